@@ -1,0 +1,26 @@
+"""Recurrent SAC, MADDPG, REDQ, DQN and PPO for Tianshou. Only the names exported here are public."""
+
+from tianshou_ext.algorithms.dqn.algorithm import DQN
+from tianshou_ext.algorithms.dqn.policy import DQNPolicy
+from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
+from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
+from tianshou_ext.algorithms.ppo.algorithm import PPO
+from tianshou_ext.algorithms.ppo.policy import PPOPolicy, RecurrentPPOPolicy
+from tianshou_ext.algorithms.ppo.recurrent import RecurrentPPO
+from tianshou_ext.algorithms.redq.algorithm import REDQ
+from tianshou_ext.algorithms.redq.policy import REDQPolicy
+from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
+from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
+from tianshou_ext.data.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
+from tianshou_ext.data.collector import FastCollector
+from tianshou_ext.envs.make import make_env
+from tianshou_ext.envs.parallel import ParallelEnvAdapter
+from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
+from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.nets.recurrent import RecurrentNet
+from tianshou_ext.runs.agent import Agent, load
+from tianshou_ext.runs.checkpoint import load_checkpoint, save_checkpoint
+from tianshou_ext.runs.evaluation import evaluate
+from tianshou_ext.runs.folder import Run
+from tianshou_ext.runs.train import resume, train
+from tianshou_ext.version import __version__

@@ -1,0 +1,1 @@
+"""One package per algorithm, over the shared parts in `base`."""

@@ -1,0 +1,1 @@
+"""What every algorithm shares: acting, optimizers, the step runner and the update loop."""

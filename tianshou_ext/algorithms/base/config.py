@@ -1,0 +1,84 @@
+"""Settings that several algorithms share.
+
+Each algorithm has a `Learning` class, which its constructor takes as keywords, and a `Config`
+subclass, which adds what `from_spaces` needs to build the networks and optimizers.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tianshou_ext.nets.recurrent import RNNKind
+from tianshou_ext.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning(Settings):
+    gamma: float = setting(0.99, "Discount per step.", ge=0, le=1)
+    max_grad_norm: float | None = setting(None, "Clip the gradient's norm to this.", gt=0)
+    reward_clip: float | None = setting(
+        None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyLearning(Learning):
+    n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1)
+    huber_loss_delta: float | None = setting(
+        None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticLearning(OffPolicyLearning):
+    tau: float = setting(0.005, "How far the target networks move per update.", gt=0, le=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftLearning(ActorCriticLearning):
+    alpha: float | Literal["auto"] = setting(
+        "auto", "Temperature: a fixed value, or auto to tune it to the target entropy.", ge=0
+    )
+    initial_alpha: float = setting(1.0, "Where a tuned temperature starts.", gt=0)
+    alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
+    target_entropy: float | None = setting(
+        None, "Entropy that the temperature aims for. none: chosen from the action space."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Networks(Settings):
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", ge=1)
+    lr: float = setting(3e-4, "Adam's learning rate.", gt=0)
+    normalize_obs: bool = setting(False, "Standardise Box observations by their running mean and spread.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticNetworks(Networks):
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of the critics' hidden layers. none: hidden_sizes.", ge=1
+    )
+    actor_lr: float | None = setting(None, "The actor's learning rate. none: lr.", gt=0)
+    critic_lr: float | None = setting(None, "The critics' learning rate. none: lr.", gt=0)
+
+    @property
+    def critic_sizes(self) -> tuple[int, ...]:
+        return self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stochastic(Settings):
+    deterministic_eval: bool = setting(True, "Outside training, take the likeliest action, not a sample.")
+    action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceLearning(Settings):
+    sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(Settings):
+    encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
+    rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")
+    rnn_size: int = setting(64, "Width of the memory.", ge=1)
+    rnn_layers: int = setting(1, "Depth of the memory.", ge=1)

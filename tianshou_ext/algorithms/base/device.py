@@ -1,0 +1,65 @@
+"""Choosing a device, and moving a tree of arrays to it in one transfer."""
+
+import re
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tianshou_ext.errors import UsageError
+
+_ALIGNMENT = 64
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    name = str(device)
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|meta|cuda(:\d+)?", name):
+        raise UsageError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    resolved = torch.device(name)
+    if resolved.type == "cuda" and (resolved.index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"device is {name}, but torch {torch.__version__} finds {count or 'no'} CUDA GPU(s). "
+            "Use device cpu or auto, or check the driver and that torch is a CUDA build."
+        )
+    return resolved
+
+
+def prepare(array: np.ndarray) -> np.ndarray:
+    """Contiguous, in a dtype that networks compute with. Bytes stay bytes."""
+    dtype = array.dtype
+    if dtype.kind == "f" and dtype.itemsize != 4:
+        return np.asarray(array, np.float32, order="C")
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        return np.asarray(array, np.int64, order="C")
+    return np.asarray(array, order="C")
+
+
+def _slots(arrays: list[np.ndarray]) -> list[int]:
+    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+    return np.cumsum([0, *sizes]).tolist()
+
+
+def pack(arrays: list[np.ndarray], pin: bool) -> Tensor:
+    """All arrays in one block of bytes. Torch reuses a pinned block only once its copy is done."""
+    slots = _slots(arrays)
+    block = torch.empty(slots[-1], dtype=torch.uint8, pin_memory=pin)
+    memory = block.numpy()
+    for array, start in zip(arrays, slots, strict=False):
+        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+    return block
+
+
+def unpack(block: Tensor, like: list[np.ndarray]) -> list[Tensor]:
+    """Views of a packed block, shaped like the arrays that went in."""
+    return [
+        block[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for array, start in zip(like, _slots(like), strict=False)
+    ]
+
+
+def send(arrays: list[np.ndarray], device: torch.device) -> list[Tensor]:
+    if device.type == "cpu":
+        return [torch.from_numpy(array) for array in arrays]
+    return unpack(pack(arrays, pin=device.type == "cuda").to(device, non_blocking=True), arrays)

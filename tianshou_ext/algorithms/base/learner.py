@@ -1,0 +1,133 @@
+"""What every algorithm shares: construction from spaces, seeding, statistics and saved state."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from gymnasium import Space
+from tianshou.algorithm.algorithm_base import Algorithm, TrainingStats
+from tianshou.utils.torch_utils import torch_train_mode
+from torch import Tensor
+
+from tianshou_ext.algorithms.base import seeding
+from tianshou_ext.algorithms.base.device import resolve_device
+from tianshou_ext.algorithms.base.optimizer import Optimizer
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.steps import StepRunner
+from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.settings import Settings
+
+
+class Learner(Algorithm, ABC):
+    Learning: ClassVar[type[Settings]]
+    """The settings that the constructor takes."""
+    Config: ClassVar[type[Settings]]
+    """The settings that `from_spaces` takes."""
+    Stats: ClassVar[type[TrainingStats]]
+
+    def __init__(
+        self, policy: BasePolicy, settings: Mapping[str, Any], seed: int | None, compile: bool
+    ) -> None:
+        super().__init__(policy=policy)
+        for name in settings:
+            if name in self.Config.hints() and name not in self.Learning.hints():
+                raise UsageError(
+                    f"{name} belongs to the policy, networks or optimizers, which this constructor takes "
+                    f"ready-made. Set it there, or use {type(self).__name__}.from_spaces."
+                )
+        self.settings: Any = self.Learning.parse(settings)
+        seed = seeding.resolve_seed(seed)
+        policy.seed(seed)
+        policy.runner.compile = compile
+        self.rng = seeding.generator(seed, seeding.LEARNING)
+        self.runner = StepRunner(self, compile)
+        self.progress: dict[str, Any] = {"updates": 0}
+        """Counters and other plain values that change while learning. They are saved with the weights."""
+        self._scheduled: list[Optimizer] | None = None
+
+    @classmethod
+    def from_spaces(
+        cls,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        seed: int | None = None,
+        device: str | torch.device = "auto",
+        compile: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Build the policy, networks and optimizers for an env's spaces."""
+        options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
+        config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
+        with seeding.seeded_init(seed):
+            policy = cls.build_policy(observation_space, action_space, config)
+            parts = cls._build_parts(policy, config)
+        for part in (policy, *parts.values()):
+            if isinstance(part, torch.nn.Module):
+                part.to(device)
+        build: Callable[..., Self] = cls
+        learning = cls.Learning.pick(config.to_dict())
+        return build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)
+
+    _constructor_options: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    @abstractmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> Any:
+        """The policy alone, which is all that a saved agent needs."""
+
+    @classmethod
+    @abstractmethod
+    def _build_parts(cls, policy: Any, config: Any) -> dict[str, Any]:
+        """The constructor's other networks and optimizer factories, by keyword."""
+
+    def stat_names(self) -> list[str]:
+        """The keys of an update's `get_loss_stats_dict()`."""
+        return [name for name in self.Stats.__dataclass_fields__ if name not in TrainingStats.__dataclass_fields__]
+
+    def _learning_mode(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.policy.is_within_training_step:
+            raise UsageError(
+                "update() must run inside a training step. Without a trainer, wrap collecting and updating "
+                "in `with tianshou.utils.torch_utils.policy_within_training_step(algorithm.policy):`."
+            )
+        return contextlib.nullcontext() if self.training and self.policy.training else torch_train_mode(self)
+
+    def _step_lr_schedulers(self) -> None:
+        if self._scheduled is None:
+            self._scheduled = [m for m in self.modules() if isinstance(m, Optimizer) and m.scheduler]
+        for optimizer in self._scheduled:
+            optimizer.advance_schedule()
+
+    def _fetch_means(self, collected: dict[str, list[Tensor]]) -> dict[str, Any]:
+        """Average each statistic over a burst of steps, with one transfer from the device."""
+        if not collected:
+            return {}
+        means = [values[0] if len(values) == 1 else torch.stack(values).mean(0) for values in collected.values()]
+        fetched = dict(zip(collected, torch.stack(means).tolist(), strict=True))
+        for name, value in fetched.items():
+            if not math.isfinite(sum(value) if isinstance(value, list) else value):
+                raise TrainingError(
+                    f"{name} is {value} at gradient step {self.progress['updates']}. "
+                    "Lower lr, set max_grad_norm, or scale the rewards and observations down."
+                )
+        return fetched
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.runner.forget()
+        return super()._apply(fn, recurse)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"rng": seeding.generator_state(self.rng), "progress": dict(self.progress)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        seeding.restore_generator(self.rng, state["rng"])
+        self.progress = dict(state["progress"])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            raise UsageError("assign=True would detach the optimizers from their parameters.")
+        return super().load_state_dict(dict(state_dict), strict)  # Tianshou's method pops a key.

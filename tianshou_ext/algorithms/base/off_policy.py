@@ -1,0 +1,156 @@
+"""The update loop of the off-policy algorithms."""
+
+import copy
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, TrainingStats
+from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
+from torch import Tensor
+
+from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.data.transitions import transitions
+from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.tree import Tree
+
+
+class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
+    """Subclasses gather a batch on the host in `_gather`, and run their steps on it in `_learn`.
+
+    A batch has `weight`, which averages statistics over its valid elements, and `loss_weight`,
+    which also holds the importance weights. A step's `td` output is |TD error| per sample.
+    """
+
+    _constructor_options = ("gradient_steps",)
+
+    def __init__(
+        self,
+        policy: BasePolicy,
+        settings: Mapping[str, Any],
+        seed: int | None,
+        compile: bool,
+        gradient_steps: int,
+    ) -> None:
+        super().__init__(policy, settings, seed, compile)
+        if not isinstance(gradient_steps, int) or gradient_steps < 1:
+            raise UsageError(f"gradient_steps must be a whole number of at least 1, not {gradient_steps!r}.")
+        self.gradient_steps = gradient_steps
+        # Statistics keep their last value through updates that skip a delayed step.
+        self.progress["latest"] = {}
+        self._last_td: list[Tensor] = []
+
+    @property
+    def last_td_errors(self) -> np.ndarray:
+        """|TD error| of each sample in the latest gradient step."""
+        return self._last_td[0].cpu().numpy() if self._last_td else np.zeros(0, np.float32)
+
+    def td_errors(self, buffer: ReplayBuffer, indices: Any) -> np.ndarray:
+        """|TD error| of the rows at `indices`, as their priorities would be. Changes nothing."""
+        batch = self._batch(Rows(buffer), np.asarray(indices), copy.deepcopy(self.rng))
+        with torch.no_grad():
+            return self._critic_loss(self.runner.tensors(batch))[1]["td"].cpu().numpy()
+
+    def check_buffer(self, buffer: ReplayBuffer) -> None:
+        """Refuse a buffer that this algorithm could never learn from."""
+
+    def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
+        """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
+        self.check_buffer(buffer)
+        started, rows = time.monotonic(), Rows(buffer)
+        collected: dict[str, list[Tensor]] = defaultdict(list)
+        # On an accelerator, priorities wait for the end of the burst so that the host never blocks.
+        pending: list[tuple[np.ndarray, Tensor]] = []
+        with self._learning_mode():
+            for _ in range(self.gradient_steps):
+                index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
+                td = self._gradient_step(rows, index, collected)
+                self._step_lr_schedulers()
+                if isinstance(buffer, PrioritizedReplayBuffer):
+                    pending.append((index, td))
+                    if td.device.type == "cpu":
+                        _write_priorities(buffer, pending)
+        stats = self._report(rows, collected)
+        _write_priorities(buffer, pending)
+        stats.train_time = time.monotonic() - started
+        return stats
+
+    def _gradient_step(self, rows: Rows, index: np.ndarray, collected: dict[str, list[Tensor]]) -> Tensor:
+        batch = self._batch(rows, index, self.rng)
+        self.progress["updates"] += 1
+        outputs = self._learn(batch)
+        self._last_td[:] = [outputs.pop("td")]
+        for name, value in outputs.items():
+            collected[name].append(value)
+        return self._last_td[0]
+
+    def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
+        self.progress["latest"] = self.progress["latest"] | self._fetch_means(collected)
+        return self._stats(rows, self.progress["latest"])
+
+    def _stats(self, rows: Rows, values: dict[str, Any]) -> TrainingStats:
+        return self.Stats(**values)
+
+    def _draws(self, sample_size: int) -> int:
+        return sample_size
+
+    def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        batch = self._gather(rows, index, rng)
+        batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), rows.importance(index))
+        return batch
+
+    def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        weight = mean_weights(valid)
+        return weight, weight if importance is None else (weight.T * importance).T
+
+    def _transitions(self, rows: Rows, index: np.ndarray) -> dict[str, Tree]:
+        settings = self.settings
+        return transitions(
+            rows,
+            index,
+            n_step=settings.n_step,
+            gamma=settings.gamma,
+            reward_clip=settings.reward_clip,
+            mask_size=self.policy.mask_size,
+        )
+
+    @abstractmethod
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        """The arrays and the noise for one step, and `valid`."""
+
+    @abstractmethod
+    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and its detached statistics with `td`."""
+
+    @abstractmethod
+    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        """Run the steps that are due on this batch."""
+
+    # Tianshou's wrapper algorithms sample by themselves, and call these two instead of `update`.
+
+    def _preprocess_batch(self, batch: Any, buffer: ReplayBuffer, indices: np.ndarray) -> Any:
+        self._sampled = (buffer, indices)
+        return batch
+
+    def _update_with_batch(self, batch: Any) -> TrainingStats:
+        buffer, indices = vars(self).pop("_sampled")
+        rows = Rows(buffer)
+        collected: dict[str, list[Tensor]] = defaultdict(list)
+        batch.weight = self._gradient_step(rows, indices, collected)
+        return self._report(rows, collected)
+
+
+def _write_priorities(buffer: Any, pending: list[tuple[np.ndarray, Tensor]]) -> None:
+    if pending:
+        errors = torch.stack([td for _, td in pending]).cpu().numpy()
+        for (index, _), error in zip(pending, errors, strict=True):
+            if np.isfinite(error).all():  # Otherwise the update is about to be refused.
+                buffer.update_weight(index, error)
+        pending.clear()

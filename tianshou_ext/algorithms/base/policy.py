@@ -1,0 +1,198 @@
+"""What every policy shares: masks, normalisation, episode starts and Tianshou's interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tianshou.data import Batch, to_numpy
+from torch import Tensor, nn
+
+from tianshou_ext.actions import ActionMap, BoundMethod, random_legal
+from tianshou_ext.algorithms.base import seeding
+from tianshou_ext.algorithms.base.steps import StepRunner
+from tianshou_ext.data.acting import ArrayPolicy, Decision
+from tianshou_ext.data.rows import CONTINUES, STARTS
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.normalizer import ObservationNormalizer
+from tianshou_ext.observations import flat_mask, info_masks, mask_size, space_tree, split_mask, stacker
+from tianshou_ext.tree import Tree, from_batch, leaves, stack, tree_map
+
+_MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
+
+
+def network_space(observation_space: Space, action_space: Space) -> Tree:
+    """The tree of spaces that the networks see: the observation without its action mask."""
+    return split_mask(space_tree(observation_space), mask_size(action_space), batch_dims=0)[0]
+
+
+class BasePolicy(ArrayPolicy, ABC):
+    """Subclasses define `compute`, a tensor function from inputs to actions."""
+
+    deterministic_eval = True
+
+    def __init__(
+        self,
+        action_space: Space,
+        observation_space: Space | None,
+        normalize_obs: bool,
+        action_scaling: bool = True,
+        action_bound_method: BoundMethod = "clip",
+    ) -> None:
+        action_scaling = action_scaling and isinstance(action_space, spaces.Box)
+        super().__init__(action_space, observation_space, action_scaling, action_bound_method)
+        self.actions = ActionMap(action_space, action_scaling, action_bound_method)
+        self.mask_size = mask_size(action_space)
+        self.normalizer: ObservationNormalizer | None = None
+        if normalize_obs:
+            if observation_space is None:
+                raise UsageError("normalize_obs needs the policy's observation_space.")
+            self.normalizer = ObservationNormalizer(network_space(observation_space, action_space))
+        self.runner = StepRunner(self)
+        self.seed(0)
+        # A list, since setting a module's attribute is slow.
+        self._last_decision: list[Decision] = []
+
+    @staticmethod
+    def _compile() -> None:
+        """Skips seconds of compiling Tianshou's return functions, which nothing here calls."""
+
+    @property
+    def mode_matters(self) -> bool:  # type: ignore[override]
+        if "_mode_matters" not in vars(self):
+            self._mode_matters = any(
+                not (type(module).__module__.startswith("tianshou_ext.") or type(module) in _MODELESS)
+                and not (isinstance(module, nn.RNNBase) and module.dropout == 0)
+                for module in self.modules()
+            )
+        return self._mode_matters
+
+    def seed(self, seed: int) -> None:
+        self.rng = seeding.generator(seed, seeding.ACTING)
+        self.eval_rng = seeding.generator(seed, seeding.EVALUATING)
+
+    def normalized(self, obs: Tree) -> Tree:
+        return obs if self.normalizer is None else self.normalizer.forward(obs)
+
+    @abstractmethod
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        """`act` and other outputs, from `obs` and perhaps `mask`, `noise` and memories."""
+
+    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
+        """The randomness in one sampled action per env. None for a deterministic policy."""
+        return None
+
+    def _observe(self, obs: Tree) -> None:
+        """Called with each observation that the policy acts on in training."""
+        if self.normalizer is not None:
+            self.normalizer.update(obs)
+
+    def memory_sizes(self) -> dict[str, int]:
+        """The inputs of `compute` that it returns, updated, for the next step."""
+        return {}
+
+    def recorded_floats(self) -> int:
+        """How many floats of memory each buffer row holds."""
+        return 0
+
+    def decide(self, obs: Tree, mask: np.ndarray | None, state: dict[str, Tree] | None) -> Decision:
+        obs, own_mask = split_mask(obs, self.mask_size)
+        count, training = len(leaves(obs)[0]), self.is_within_training_step
+        inputs, record = {"obs": obs}, {}
+        # Collectors zero the state when an episode ends and drop it on a reset, which marks the starts.
+        started = np.zeros(count, bool) if state is None else state["started"]
+        record["start"] = np.where(started, np.int8(CONTINUES), np.int8(STARTS))
+        if own_mask is not None:
+            inputs["mask"] = flat_mask(own_mask)
+        elif mask is not None:
+            inputs["mask"] = record["mask"] = mask | ~mask.any(-1, keepdims=True)
+        memories = self.memory_sizes()
+        for name, size in memories.items():
+            inputs[name] = np.zeros((count, size), np.float32) if state is None else state[name]
+        if training:
+            self._observe(obs)
+        if training or not self.deterministic_eval:
+            noise = self._noise(self.rng if training else self.eval_rng, count)
+            if noise is not None:
+                inputs["noise"] = noise
+        with torch.no_grad():
+            # Evaluation stays eager: its batches shrink as episodes end.
+            result = self.runner(self.compute, inputs) if training else self.compute(self.runner.tensors(inputs))
+        outputs = {name: tensor.cpu().numpy() for name, tensor in result.items()}
+        new_state = {"started": np.ones(count, bool)} | {name: outputs.pop(name) for name in memories}
+        decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)
+        self._finish(decision, state)
+        return decision
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        """Add what a subclass keeps in the state or stores in the buffer."""
+
+    def explore(self, decision: Decision) -> np.ndarray:
+        return decision.act
+
+    def random_actions(self, decision: Decision) -> np.ndarray:
+        count, space = len(decision.act), self.action_space
+        if isinstance(space, spaces.Box):
+            return self.actions.executed(self.rng.uniform(-1, 1, (count, self.actions.size)))
+        if isinstance(space, spaces.MultiBinary):
+            return self.rng.integers(2, size=(count, self.actions.size))
+        legal = decision.inputs.get("mask", np.ones((count, self.mask_size), bool))
+        if isinstance(space, spaces.MultiDiscrete):
+            parts = np.split(legal, space.nvec.cumsum()[:-1], axis=1)
+            return np.stack([random_legal(self.rng, part) for part in parts], axis=1)
+        return random_legal(self.rng, legal)
+
+    def forward(self, batch: Batch, state: Batch | None = None, **kwargs: Any) -> Batch:
+        """Tianshou's entry: `act`, the next `state`, and what the buffer keeps under `policy`."""
+        info = batch.get("info")
+        mask = info.get("action_mask") if self.mask_size and isinstance(info, Batch) else None
+        decision = self.decide(
+            from_batch(batch.obs),
+            None if mask is None else flat_mask(from_batch(mask)),
+            None if state is None else from_batch(state),
+        )
+        self._last_decision[:] = [decision]
+        return Batch(act=decision.act, state=decision.state, policy=decision.record, **decision.outputs)
+
+    def add_exploration_noise(self, act: Any, batch: Any) -> Any:
+        """Explores around the actions that `forward` just gave, within a training step only."""
+        if not self._last_decision:
+            self.forward(batch)
+        decision = self._last_decision.pop()
+        decision.act = to_numpy(act)
+        return self.explore(decision)
+
+    def map_action(self, act: Any) -> np.ndarray:
+        return self.actions.to_env(act if isinstance(act, np.ndarray) else to_numpy(act))
+
+    def map_action_inverse(self, act: Any) -> np.ndarray:
+        return self.actions.from_env(to_numpy(act))
+
+    def compute_action(self, obs: Any, info: dict[str, Any] | None = None, state: Any = None) -> Any:
+        """The env's action for one observation."""
+        if self.memory_sizes():
+            raise UsageError(
+                "compute_action returns no state, so a recurrent policy would forget. "
+                "Call the policy itself and pass its state back in, or use tianshou_ext.load."
+            )
+        space = self.observation_space
+        batch = stack([from_batch(obs)]) if space is None else stacker(space)([obs])
+        return self.map_action(self.decide(batch, info_masks([info or {}], self.mask_size), None).act)[0]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.runner.forget()
+        return super()._apply(fn, recurse)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        for name in ("rng", "eval_rng"):
+            seeding.restore_generator(getattr(self, name), state[name])
+
+
+def one_step(obs: Tree) -> Tree:
+    """A batch of observations as sequences of length one."""
+    return tree_map(lambda tensor: tensor.unsqueeze(1), obs)

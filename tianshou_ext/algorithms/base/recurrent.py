@@ -1,0 +1,56 @@
+"""Acting with memory."""
+
+from abc import ABC
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tianshou_ext.algorithms.base.policy import BasePolicy, one_step
+from tianshou_ext.data.acting import Decision
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.nets.recurrent import RecurrentNet
+from tianshou_ext.tree import Tree, tree_map
+
+
+class RecurrentPolicy(BasePolicy, ABC):
+    """Carries the actor's memory from step to step, and on request the critics' too."""
+
+    actor: RecurrentNet
+    _recorded: dict[str, RecurrentNet] | None = None
+
+    def record_memories(self, critics: dict[str, RecurrentNet]) -> None:
+        """Run these critics while acting, and store each state from before a step in the buffer.
+
+        They stay the algorithm's modules: a saved policy does not hold them.
+        """
+        self._recorded = critics
+
+    def memory_sizes(self) -> dict[str, int]:
+        return {name: net.state_size for name, net in {"actor": self.actor, **(self._recorded or {})}.items()}
+
+    def recorded_floats(self) -> int:
+        return 0 if self._recorded is None else sum(self.memory_sizes().values())
+
+    def advance(self, inputs: dict[str, Tree]) -> tuple[Any, dict[str, Tensor]]:
+        """The actor's output for one step, and every memory after it."""
+        obs = one_step(self.normalized(inputs["obs"]))
+        features, state = self.actor.unroll(obs, inputs["actor"])
+        memories = {name: net.unroll(obs, inputs[name])[1] for name, net in (self._recorded or {}).items()}
+        return self.actor.head(features[:, 0]), {"actor": state, **memories}
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        if self._recorded is not None:
+            decision.record["memory"] = {name: decision.inputs[name] for name in self.memory_sizes()}
+
+
+def stored_memories(rows: Rows, index: np.ndarray, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    """The states from before the rows at `index`. Rows that bypassed the policy give zeros."""
+    column = rows.optional("policy", "memory")
+    if column is None:
+        return zero_memories(len(index), sizes)
+    return {name: column[name][index] for name in sizes}
+
+
+def zero_memories(count: int, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    return tree_map(lambda size: np.zeros((count, size), np.float32), sizes)

@@ -1,0 +1,51 @@
+"""The entropy temperature of the soft actor-critic algorithms."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from tianshou.algorithm.algorithm_base import TrainingStats
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.config import SoftLearning
+from tianshou_ext.algorithms.base.optimizer import Optimizer, minimize
+from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.soft import temperature_loss
+
+
+@dataclass(kw_only=True)
+class SoftStats(TrainingStats):
+    """The actor's figures are 0 until its first step."""
+
+    critic_loss: float = 0.0
+    actor_loss: float = 0.0
+    alpha_loss: float = 0.0
+    alpha: float = 0.0
+    entropy: float = 0.0
+    q_mean: float = 0.0
+    td_error: float = 0.0
+
+
+class Temperature(nn.Module):
+    def __init__(self, settings: SoftLearning, actor_optim: Optimizer) -> None:
+        super().__init__()
+        tuned = settings.alpha == "auto"
+        alpha = settings.initial_alpha if tuned else float(settings.alpha)
+        log_alpha = torch.tensor([math.log(alpha) if alpha else -math.inf], device=actor_optim.lr.device)
+        self.log_alpha = nn.Parameter(log_alpha, requires_grad=tuned)
+        factory = AdamOptimizerFactory(lr=settings.alpha_lr or actor_optim.get_lr())
+        self.optim = Optimizer(self, factory) if tuned else None
+
+    @property
+    def alpha(self) -> Tensor:
+        return self.log_alpha.detach().exp().squeeze(0)
+
+    def tune(self, entropy: Tensor, target: Tensor | float, weight: Tensor) -> dict[str, Tensor]:
+        """One step towards the target entropy, unless the temperature is fixed."""
+        stats = {"entropy": weighted_mean(entropy.detach(), weight)}
+        if self.optim is not None:
+            loss = weighted_mean(temperature_loss(self.log_alpha, entropy, target), weight)
+            minimize(loss, self.optim)
+            stats["alpha_loss"] = loss.detach()
+        return stats

@@ -1,0 +1,117 @@
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tianshou.algorithm.algorithm_base import TrainingStats
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from torch import Tensor
+
+from tianshou_ext.actions import check_action_space
+from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
+from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
+from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.dqn.config import DQNConfig, DQNExploration, DQNLearning
+from tianshou_ext.algorithms.dqn.policy import DQNPolicy
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.td import greedy_value, td_loss, td_target
+from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
+from tianshou_ext.nets.layers import MLP
+from tianshou_ext.observations import mask_size
+from tianshou_ext.tree import Tree
+
+_NOISE_ADAPTATION_INTERVAL = 10
+
+
+@dataclass(kw_only=True)
+class DQNStats(TrainingStats):
+    loss: float = 0.0
+    q_mean: float = 0.0
+    td_error: float = 0.0
+    epsilon: float = 0.0
+
+
+class DQN(OffPolicyLearner):
+    """Deep Q-learning, with double Q, a dueling head and n-step returns as options."""
+
+    Learning, Config, Stats = DQNLearning, DQNConfig, DQNStats
+    policy: DQNPolicy
+    settings: DQNLearning
+
+    def __init__(
+        self,
+        *,
+        policy: DQNPolicy,
+        optim: OptimizerFactory,
+        gradient_steps: int = 1,
+        seed: int | None = None,
+        compile: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, settings, seed, compile, gradient_steps)
+        self.target = Target(policy.model)
+        self.optim = Optimizer(policy.model, optim, self.settings.max_grad_norm)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
+        check_action_space(action_space, "DQN", (spaces.Discrete,))
+        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes)
+        head = (DuelingHead if config.dueling else MLP)(trunk.out_size, config.head_sizes, mask_size(action_space))
+        return DQNPolicy(
+            model=Network(trunk, head),
+            action_space=action_space,
+            observation_space=observation_space,
+            normalize_obs=config.normalize_obs,
+            **DQNExploration.pick(config.to_dict()),
+        )
+
+    @classmethod
+    def _build_parts(cls, policy: DQNPolicy, config: DQNConfig) -> dict[str, Any]:
+        return {"optim": AdamOptimizerFactory(lr=config.lr)}
+
+    def update_target(self) -> None:
+        """Copy the learning network to the target network now."""
+        self.target.follow()
+
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        return self._transitions(rows, index)
+
+    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        policy, settings = self.policy, self.settings
+        with torch.no_grad():
+            obs_next = policy.normalized(batch["obs_next"])
+            q_next = output_of(self.target.net, obs_next)
+            chooser = output_of(policy.model, obs_next) if settings.is_double else q_next
+            next_value = greedy_value(q_next, chooser, batch.get("mask_next"))
+            target = td_target(batch["reward"], batch["discount"], next_value)
+        q = output_of(policy.model, policy.normalized(batch["obs"])).gather(1, batch["act"].view(-1, 1)).view(-1)
+        # Random rows of the stock collector can hold an action that the network rules out.
+        q = q.where(q > torch.finfo(q.dtype).min, target)
+        loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta), batch["loss_weight"])
+        q = q.detach()
+        td = (q - target).abs()
+        return loss, {
+            "loss": loss.detach(),
+            "q_mean": weighted_mean(q, batch["weight"]),
+            "td_error": weighted_mean(td, batch["weight"]),
+            "td": td,
+        }
+
+    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        loss, stats = self._critic_loss(batch)
+        minimize(loss, self.optim)
+        return stats
+
+    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        stats, updates = self.runner(self._step, batch), self.progress["updates"]
+        if updates % self.settings.target_update_freq == 0:
+            self.update_target()
+        if self.policy.param_noise is not None and updates % _NOISE_ADAPTATION_INTERVAL == 0:
+            tensors, seed = self.runner.tensors(batch), int(self.rng.integers(2**62, 2**63))
+            self.policy.adapt_param_noise(tensors["obs_next"], tensors.get("mask_next"), seed)
+        return stats
+
+    def _stats(self, rows: Rows, values: dict[str, Any]) -> DQNStats:
+        return DQNStats(**values, epsilon=self.policy.eps)

@@ -1,0 +1,120 @@
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from tianshou_ext.actions import check_action_space, random_legal
+from tianshou_ext.algorithms.base.config import Networks
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.dqn.config import DQNExploration
+from tianshou_ext.algorithms.dqn.param_noise import ParameterNoise
+from tianshou_ext.data.acting import Decision
+from tianshou_ext.data.rows import STARTS
+from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.td import legal_actions
+from tianshou_ext.nets.heads import output_of
+from tianshou_ext.settings import value_at
+from tianshou_ext.tree import Tree, leaves, take
+
+
+class DQNPolicy(BasePolicy):
+    """Greedy on `model`'s Q-values, which `forward` returns as `logits`.
+
+    It explores within a training step, under a collector with `exploration_noise=True`.
+    `exploration` takes the `eps_*` and `param_noise*` settings.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        action_space: Space,
+        observation_space: Space | None = None,
+        normalize_obs: bool = Networks.normalize_obs,
+        **exploration: Any,
+    ) -> None:
+        check_action_space(action_space, "DQN", (spaces.Discrete,))
+        super().__init__(action_space, observation_space, normalize_obs)
+        self.model = model
+        self.exploration = settings = DQNExploration.parse(exploration)
+        self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
+        self._epsilon: dict[str, Any] = {"steps": 0, "fixed": None}
+
+    @property
+    def eps(self) -> float:
+        """The current chance of a random action in training."""
+        settings, fixed = self.exploration, self._epsilon["fixed"]
+        if fixed is not None:
+            return fixed
+        if self._epsilon["steps"] >= settings.eps_steps:
+            return settings.eps_end
+        return value_at(((0, settings.eps_start), (settings.eps_steps, settings.eps_end)), self._epsilon["steps"])
+
+    def set_eps_training(self, eps: float | None) -> None:
+        """Fix epsilon, or return it to its schedule with None."""
+        if eps is not None and not 0 <= eps <= 1:
+            raise UsageError(f"eps must be at least 0 and at most 1, not {eps}.")
+        self._epsilon["fixed"] = None if eps is None else float(eps)
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        q = output_of(self.model, self.normalized(inputs["obs"]))
+        return {"act": _greedy(q, inputs.get("mask")), "logits": q}
+
+    def _observe(self, obs: Tree) -> None:
+        super()._observe(obs)
+        self._epsilon["steps"] += len(leaves(obs)[0])
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        if self.param_noise is not None:
+            seeds = np.zeros(len(decision.act), np.int64)
+            if previous_state is not None:
+                seeds[:] = previous_state["noise_seed"]
+            if self.is_within_training_step:
+                fresh = (decision.record["start"] == STARTS) | (seeds == 0)
+                seeds[fresh] = self.rng.integers(1, 2**62, fresh.sum())
+            decision.state["noise_seed"] = seeds
+
+    def explore(self, decision: Decision) -> np.ndarray:
+        if not self.is_within_training_step:
+            return decision.act
+        if self.param_noise is not None:
+            return self._perturbed_actions(self.param_noise, decision)
+        explores = self.rng.random(len(decision.act)) < self.eps
+        return np.where(explores, self.random_actions(decision), decision.act) if explores.any() else decision.act
+
+    def random_actions(self, decision: Decision) -> np.ndarray:
+        mask = decision.inputs.get("mask")
+        q = torch.from_numpy(decision.outputs["logits"])
+        return random_legal(self.rng, legal_actions(q, None if mask is None else torch.from_numpy(mask)).numpy())
+
+    @torch.no_grad()
+    def _perturbed_actions(self, noise: ParameterNoise, decision: Decision) -> np.ndarray:
+        actions, seeds = [], decision.state["noise_seed"].tolist()
+        noise.keep_only(seeds)
+        for row, seed in enumerate(seeds):
+            inputs = self.runner.tensors(take(decision.inputs, [row]))
+            q = noise.perturbed_output(self.model, self.normalized(inputs["obs"]), seed)
+            actions.append(_greedy(q, inputs.get("mask")))
+        return torch.cat(actions).cpu().numpy()
+
+    @torch.no_grad()
+    def adapt_param_noise(self, obs: Tree, mask: Tensor | None, seed: int) -> None:
+        """Move the noise's scale towards the target divergence, measured on these observations."""
+        assert self.param_noise is not None
+        eps = self.eps
+        target = self.exploration.param_noise_divergence or -math.log(1 - eps + eps / self.mask_size)
+        self.param_noise.adapt(self.model, self.normalized(obs), mask, seed, target)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"epsilon": dict(self._epsilon)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self._epsilon = dict(state["epsilon"])
+
+
+def _greedy(q: Tensor, mask: Tensor | None) -> Tensor:
+    return (q if mask is None else q.where(mask, -torch.inf)).argmax(-1)

@@ -1,0 +1,206 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from tianshou.algorithm.algorithm_base import TrainingStats
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
+from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
+from tianshou_ext.algorithms.maddpg.config import MADDPGConfig, MADDPGExploration, MADDPGLearning
+from tianshou_ext.algorithms.maddpg.networks import BatchedActors, BatchedCritics, OwnCritics, TeamNetwork
+from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
+from tianshou_ext.algorithms.maddpg.team import Team
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.data.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.errors import UsageError
+from tianshou_ext.joint import ABSENT
+from tianshou_ext.losses.reduce import mean_weights, weighted_mean
+from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.tree import Tree
+
+_METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
+Critics = Mapping[Any, nn.Module] | TeamNetwork
+
+
+@dataclass(kw_only=True)
+class MADDPGStats(TrainingStats):
+    agents: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def get_loss_stats_dict(self) -> dict[str, float]:
+        return {f"{agent}/{name}": value for agent, values in self.agents.items() for name, value in values.items()}
+
+
+class MADDPG(OffPolicyLearner):
+    """Decentralised actors, each trained against its own critic of the joint observation and action.
+
+    `critics` maps each agent to a network called as `critic(obs, act)`, where `obs` is all agents'
+    observations, flat and side by side (or the state), and `act` is the joint action.
+    """
+
+    Learning, Config, Stats = MADDPGLearning, MADDPGConfig, MADDPGStats
+    policy: MADDPGPolicy
+    settings: MADDPGLearning
+    own_columns: Tensor
+
+    def __init__(
+        self,
+        *,
+        policy: MADDPGPolicy,
+        policy_optim: OptimizerFactory,
+        critics: Critics,
+        critic_optim: OptimizerFactory,
+        critics2: Critics | None = None,
+        gradient_steps: int = 1,
+        seed: int | None = None,
+        compile: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, settings, seed, compile, gradient_steps)
+        team, use_state, limit = policy.team, self.settings.use_state, self.settings.max_grad_norm
+        _check_state(team, use_state)
+        given = [nets for nets in (critics, critics2) if nets is not None]
+        self.critics: Any = nn.ModuleList(
+            nets if isinstance(nets, TeamNetwork) else OwnCritics(team, nets, use_state) for nets in given
+        )
+        self.target_actors: Any = Target(policy.actors)
+        self.target_critics: Any = Target(self.critics)
+        self.policy_optims: Any = nn.ModuleList(
+            Optimizer(part, policy_optim, limit, part.stacked) for part in policy.actors.parts
+        )
+        self.critic_optims: Any = nn.ModuleList(
+            Optimizer(nn.ModuleList(twins), critic_optim, limit, twins[0].stacked)
+            for twins in zip(*(network.parts for network in self.critics), strict=True)
+        )
+        own = torch.as_tensor(team.column_agent == np.arange(len(team.agents))[:, None])
+        self.register_buffer("own_columns", own.to(self.runner.device, torch.float32), persistent=False)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
+        return MADDPGPolicy(
+            actors=BatchedActors(Team(observation_space, action_space), config.hidden_sizes, config.share_parameters),
+            observation_space=observation_space,
+            action_space=action_space,
+            normalize_obs=config.normalize_obs,
+            **MADDPGExploration.pick(config.to_dict()),
+        )
+
+    @classmethod
+    def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> dict[str, Any]:
+        _check_state(policy.team, config.use_state)
+        shape = (policy.team, config.critic_sizes, config.encoder_sizes, config.share_parameters, config.use_state)
+        return {
+            "critics": BatchedCritics(*shape),
+            "critics2": BatchedCritics(*shape) if config.twin_critics else None,
+            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
+            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+        }
+
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        settings, policy = self.settings, self.policy
+        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, settings.reward_clip)
+        shape = batch["act"].shape
+        if policy.has_choices:
+            batch["gumbel_next"] = _gumbel(rng, shape)
+        if policy.has_box and settings.policy_noise:
+            noise = settings.policy_noise * rng.standard_normal(shape, dtype=np.float32)
+            batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
+        return batch
+
+    def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        weight = mean_weights(valid, axis=1)
+        return weight, weight if importance is None else weight * importance
+
+    def _view(self, obs: Tree) -> tuple[Tree, Tensor, Tensor]:
+        """Normalised observations, who is present as [agent, batch], and the same per action column."""
+        present = (obs["status"] != ABSENT).float()
+        return self.policy.normalized(obs), present.T, present @ self.own_columns
+
+    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, weight = self.settings, batch["weight"]
+        with torch.no_grad():
+            obs, present, columns = self._view(batch["obs_next"])
+            act = self.policy.squash(self.target_actors.net(obs["agents"]), obs.get("legal"), batch.get("gumbel_next"))
+            if "target_noise" in batch:
+                act = (act + batch["target_noise"]).clamp(-1, 1)
+            q_next = torch.stack([critics(obs, present, act * columns) for critics in self.target_critics.net]).amin(0)
+            target = td_target(batch["reward"], batch["discount"], q_next)
+        obs, present, columns = self._view(batch["obs"])
+        q = torch.stack([critics(obs, present, batch["act"] * columns) for critics in self.critics])
+        losses = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"], dim=1)
+        loss, valid = losses.sum(), weight > 0
+        if settings.critic_l2:
+            for critics in self.critics:
+                loss = loss + settings.critic_l2 / 2 * critics.squared_weights(weight.sum(1))
+        td, q, seen = (q.detach() - target).abs().mean(0) * valid, q.detach().mean(0), valid.any(1)
+        return loss, {
+            "critic_loss": losses.detach(),
+            "q_mean": weighted_mean(q, weight, dim=1),
+            "q_min": q.where(valid, torch.inf).amin(1).where(seen, 0.0),
+            "q_max": q.where(valid, -torch.inf).amax(1).where(seen, 0.0),
+            "td_error": weighted_mean(td, weight, dim=1),
+            "td": td.sum(0) / valid.sum(0).clamp(min=1),
+        }
+
+    def _actor_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, policy, weight, own = self.settings, self.policy, batch["weight"], self.own_columns
+        obs, present, columns = self._view(batch["obs"])
+        raw = policy.actors(obs["agents"])
+        fresh = policy.squash(raw, obs.get("legal"), batch.get("gumbel"), settings.gumbel_temperature)
+        # Critic i sees agent i's fresh action beside the others' stored ones.
+        act = torch.lerp(batch["act"] * columns, fresh * columns, own.unsqueeze(1))
+        objective = -self.critics[0](obs, present, act)
+        if settings.logit_penalty:
+            objective = objective + settings.logit_penalty * (own / own.sum(1, keepdim=True)) @ raw.square().T
+        losses = weighted_mean(objective, weight, dim=1)
+        loss = losses.sum()
+        if settings.actor_l2:
+            loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
+        return loss, {"actor_loss": losses.detach()}
+
+    def _critic_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        loss, stats = self._critic_loss(batch)
+        minimize(loss, *self.critic_optims)
+        return stats
+
+    def _actor_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        loss, stats = self._actor_loss(batch)
+        minimize(loss, *self.policy_optims)
+        self.target_actors.follow(self.settings.tau)
+        self.target_critics.follow(self.settings.tau)
+        return stats
+
+    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        stats = self.runner(self._critic_step, batch)
+        if self.progress["updates"] % self.settings.actor_delay == 0:
+            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")}
+            if self.policy.has_choices:
+                actor_batch["gumbel"] = _gumbel(self.rng, batch["act"].shape)
+            stats |= self.runner(self._actor_step, actor_batch)
+        return stats
+
+    def stat_names(self) -> list[str]:
+        return [f"{agent}/{metric}" for agent in self.policy.team.names for metric in _METRICS]
+
+    def _stats(self, rows: Rows, values: dict[str, Any]) -> MADDPGStats:
+        if (returns := latest_agent_returns(rows)) is not None:
+            values["return"] = returns.tolist()
+        return MADDPGStats(
+            agents={
+                agent: {metric: values[metric][i] if metric in values else 0.0 for metric in _METRICS}
+                for i, agent in enumerate(self.policy.team.names)
+            }
+        )
+
+
+def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return -np.log(rng.standard_exponential(shape, dtype=np.float32).clip(1e-20))
+
+
+def _check_state(team: Team, use_state: bool) -> None:
+    if use_state and "state" not in team.tree:
+        raise UsageError("use_state needs the env's state: wrap it as ParallelEnvAdapter(env, state=True).")

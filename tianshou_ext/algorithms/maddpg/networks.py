@@ -1,0 +1,175 @@
+"""All agents' actors, or critics, behind one call: batched by group, or the user's own, one by one.
+
+Actors map `obs["agents"]` to raw joint actions, [batch, columns]. Critics take joint actions as
+[batch, columns], or one version per critic as [agent, batch, columns], and give [agent, batch].
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.maddpg.team import Team
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.encoders import Encoder, join
+from tianshou_ext.nets.heads import output_of
+from tianshou_ext.nets.layers import EnsembleLinear, EnsembleMLP, select, uniform_parameter
+from tianshou_ext.tree import Tree, tree_map
+
+
+class Part(nn.Module):
+    """The networks of some agents, which one optimizer trains."""
+
+    agents: Tensor
+    members: Tensor | None
+    stacked = True
+    """Whether the first axis of each parameter is a member."""
+
+    def __init__(self, agents: list[int], owners: list[int]) -> None:
+        super().__init__()
+        self.size = max(owners) + 1
+        self.register_buffer("agents", torch.tensor(agents), persistent=False)
+        self.register_buffer("members", torch.tensor(owners) if self.size < len(owners) else None, persistent=False)
+
+    def squared_weights(self) -> Tensor:
+        """Per agent, over weight matrices and kernels only."""
+        weights = [p for name, p in self.named_parameters() if p.ndim > 1 and "bias" not in name]
+        if not self.stacked:
+            return torch.stack([weight.square().sum() for weight in weights]).sum(0, keepdim=True)
+        return select(torch.stack([weight.square().flatten(1).sum(1) for weight in weights]).sum(0), self.members)
+
+
+class _Own(Part):
+    stacked = False
+
+    def __init__(self, agent: int, net: nn.Module) -> None:
+        super().__init__([agent], [0])
+        self.net = net
+        self.to(next(net.parameters()).device)
+
+
+class TeamNetwork(nn.Module):
+    parts: Any
+
+    def squared_weights(self, share: Tensor) -> Tensor:
+        """Each agent's `share` of its squared weights, summed."""
+        return torch.stack([(part.squared_weights() * share[part.agents]).sum() for part in self.parts]).sum()
+
+
+def _own_parts(team: Team, nets: Mapping[Any, nn.Module], role: str) -> nn.ModuleList:
+    named = {repr(agent) if repr(agent) in team.names else str(agent): net for agent, net in nets.items()}
+    if set(named) != set(team.names):
+        raise UsageError(f"Give one {role} per agent, keyed by {team.names}, not by {list(named)}.")
+    return nn.ModuleList(_Own(i, named[name]) for i, name in enumerate(team.names))
+
+
+class OwnActors(TeamNetwork):
+    def __init__(self, team: Team, nets: Mapping[Any, nn.Module]) -> None:
+        super().__init__()
+        self.parts = _own_parts(team, nets, "actor")
+
+    def forward(self, agents_obs: dict[str, Tree]) -> Tensor:
+        return torch.cat([output_of(part.net, agents_obs[f"agent_{i}"]) for i, part in enumerate(self.parts)], -1)
+
+
+class OwnCritics(TeamNetwork):
+    def __init__(self, team: Team, nets: Mapping[Any, nn.Module], use_state: bool) -> None:
+        super().__init__()
+        self.parts, self.use_state = _own_parts(team, nets, "critic"), use_state
+        spaces = [team.tree["state"]] if use_state else team.tree["agents"].values()
+        self.encoders = nn.ModuleList(Encoder(space) for space in spaces).to(self.parts[0].agents.device)
+        if any(True for _ in self.encoders.parameters()):
+            raise UsageError("Your own critics get flat observations. For images, use MADDPG.from_spaces.")
+
+    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+        if self.use_state:
+            seen = self.encoders[0](obs["state"])
+        else:
+            encoded = [encoder(obs["agents"][f"agent_{i}"]) for i, encoder in enumerate(self.encoders)]
+            seen = torch.cat([features * present[i, :, None] for i, features in enumerate(encoded)], -1)
+        act = act.expand(len(self.parts), -1, -1)
+        return torch.stack([part.net(seen, act[i]).view(-1) for i, part in enumerate(self.parts)])
+
+
+class GroupActor(Part):
+    def __init__(self, space: Tree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int) -> None:
+        super().__init__(agents, owners)
+        self.encoder = Encoder(space, self.size)
+        self.mlp = EnsembleMLP(self.size, self.encoder.out_size, hidden, actions)
+
+    def forward(self, obs: Tree, members: Tensor | None) -> Tensor:
+        return self.mlp.forward(self.encoder.forward(obs, members), members)
+
+
+class BatchedActors(TeamNetwork):
+    order: Tensor
+
+    def __init__(self, team: Team, hidden: Sequence[int], share: bool) -> None:
+        super().__init__()
+        self.team = team
+        self.parts = nn.ModuleList(
+            GroupActor(group.space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
+            for group in team.groups
+        )
+        columns = np.concatenate([np.flatnonzero(team.column_agent == i) for g in team.groups for i in g.agents])
+        self.register_buffer("order", torch.as_tensor(columns.argsort()), persistent=False)
+
+    def forward(self, agents_obs: dict[str, Tree]) -> Tensor:
+        groups = zip(self.parts, self.team.grouped(agents_obs, torch.stack), strict=True)
+        outputs = [part.forward(obs, part.members).transpose(0, 1).flatten(1) for part, obs in groups]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1).index_select(-1, self.order)
+
+    def alone(self, agent: int, obs: Tree) -> Tensor:
+        """One agent's raw action, from its observation alone."""
+        group = self.team.group_of[agent]
+        part, position = self.parts[group], self.team.groups[group].agents.index(agent)
+        members = torch.tensor([position]) if part.members is None else part.members[position : position + 1]
+        return part.forward(tree_map(lambda x: x.unsqueeze(0), obs), members).squeeze(0)
+
+
+class _CriticEnsemble(Part):
+    """Every agent's critic. A critic encodes all observations of one group with the same layers."""
+
+    def __init__(self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool) -> None:
+        agents = list(range(len(team.agents)))
+        super().__init__(agents, team.owners(agents, share))
+        self.team, self.use_state = team, use_state
+        sources = [(team.tree["state"], 1)] if use_state else [(g.space, len(g.agents)) for g in team.groups]
+        encoders = [Encoder(space, self.size) for space, _ in sources]
+        layers = [EnsembleMLP(self.size, encoder.out_size, encoder_sizes) for encoder in encoders]
+        self.encoders, self.encoder_layers = nn.ModuleList(encoders), nn.ModuleList(layers)
+        seen = sum(layer.out_size * count for layer, (_, count) in zip(layers, sources, strict=True))
+        # The first layer is split, so that observations, which all critics share, are not copied for each.
+        width = hidden[0] if hidden else 1
+        self.obs_layer = EnsembleLinear(self.size, seen, width)
+        self.action_weight = uniform_parameter(seen + team.size, self.size, team.size, width)
+        self.mlp = EnsembleMLP(self.size, width, hidden[1:], 1) if hidden else None
+        # A critic that several agents share must know whose value to give.
+        self.agent_bias = None if self.members is None else nn.Parameter(torch.zeros(self.size, len(agents), width))
+
+    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+        members, features = self.members, []
+        sources = [tree_map(lambda x: x.unsqueeze(0), obs["state"])] if self.use_state else None
+        for g, source in enumerate(sources or self.team.grouped(obs["agents"], torch.stack)):
+            rows = tree_map(lambda x: x.flatten(0, 1).unsqueeze(0), source)
+            encoded = self.encoder_layers[g](self.encoders[g](rows, members), members)
+            encoded = encoded.unflatten(1, (-1, present.shape[1]))
+            if not self.use_state:
+                encoded = encoded * torch.stack([present[i] for i in self.team.groups[g].agents]).unsqueeze(-1)
+            features.append(encoded.transpose(1, 2).flatten(2))
+        x = self.obs_layer.forward(join(features), members)
+        x = torch.baddbmm(x, act.expand(len(x), -1, -1), select(self.action_weight, members))
+        if self.agent_bias is not None:
+            x = x + self.agent_bias[members, self.agents].unsqueeze(1)
+        return (x if self.mlp is None else self.mlp.forward(torch.relu_(x), members)).squeeze(-1)
+
+
+class BatchedCritics(TeamNetwork):
+    def __init__(self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList([_CriticEnsemble(team, hidden, encoder_sizes, share, use_state)])
+
+    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+        return self.parts[0].forward(obs, present, act)

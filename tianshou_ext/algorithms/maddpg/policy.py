@@ -1,0 +1,129 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.maddpg.config import MADDPGConfig, MADDPGExploration
+from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
+from tianshou_ext.algorithms.maddpg.team import Team
+from tianshou_ext.data.acting import Decision
+from tianshou_ext.joint import ACTING
+from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
+from tianshou_ext.tree import Tree, take
+
+
+class MADDPGPolicy(BasePolicy):
+    """Every agent's actor. Each sees only its own observation.
+
+    `actors` maps each agent to a network that gives raw outputs: logits for a discrete action, and
+    values that tanh squashes for a Box. The spaces are those of a `ParallelEnvAdapter`.
+    `exploration` takes the settings `exploration`, `exploration_noise` and `ou_theta`.
+    """
+
+    info_keys = ("agent_rewards", "agent_returns")
+    is_box: Tensor
+    choice_columns: Tensor
+    choice_exists: Tensor
+    column_slot: Tensor
+
+    def __init__(
+        self,
+        *,
+        actors: Mapping[Any, nn.Module] | TeamNetwork,
+        observation_space: Space,
+        action_space: Space,
+        normalize_obs: bool = MADDPGConfig.normalize_obs,
+        **exploration: Any,
+    ) -> None:
+        self.team = team = Team(observation_space, action_space)
+        super().__init__(action_space, observation_space, normalize_obs, action_scaling=False)
+        self.actors: Any = actors if isinstance(actors, TeamNetwork) else OwnActors(team, actors)
+        self.exploration = MADDPGExploration.parse(exploration)
+        # Every discrete choice of every agent, padded to one width, so that one softmax serves all.
+        choices = [choice for agent in team.agents for choice in agent.choices]
+        self.has_box, self.has_choices = bool(team.column_is_box.any()), bool(choices)
+        starts, stops = (np.array([[getattr(c, end)] for c in choices], int).reshape(-1, 1) for end in ("start", "stop"))
+        columns = starts + np.arange((stops - starts).max(initial=1))
+        self._exists, self._columns = columns < stops, np.minimum(columns, stops - 1)
+        slots = np.zeros(team.size, int)
+        slots[columns[self._exists]] = np.flatnonzero(self._exists)
+        tables = {"is_box": team.column_is_box, "choice_columns": self._columns, "choice_exists": self._exists}
+        for name, table in (tables | {"column_slot": slots}).items():
+            self.register_buffer(name, torch.as_tensor(table, device=self.runner.device), persistent=False)
+
+    def squash(self, raw: Tensor, legal: Tensor | None, noise: Tensor | None, temperature: float | None = None) -> Tensor:
+        """Joint actions from raw outputs: tanh for a Box, and one-hot for the best noisy logit.
+
+        With a `temperature`, one-hot actions carry the gradient of a Gumbel-softmax.
+        """
+        if not self.has_choices:
+            return raw.tanh()
+        logits = raw if noise is None else raw + noise
+        logits = logits if legal is None else logits.where(legal != 0, ILLEGAL_LOGIT)
+        logits = logits.index_select(-1, self.choice_columns.flatten()).unflatten(-1, self.choice_columns.shape)
+        logits = logits.where(self.choice_exists, -torch.inf)
+        one_hot = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+        if temperature is not None:
+            soft = (logits / temperature).softmax(-1)
+            one_hot = one_hot + (soft - soft.detach())
+        one_hot = one_hot.flatten(-2).index_select(-1, self.column_slot)
+        return raw.tanh().where(self.is_box, one_hot) if self.has_box else one_hot
+
+    def normalized(self, obs: Tree) -> Tree:
+        return obs if self.normalizer is None else self.normalizer.forward(obs) | {"status": obs["status"]}
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        obs = self.normalized(inputs["obs"])
+        raw = self.actors.forward(obs["agents"])
+        return {"act": self.squash(raw, obs.get("legal"), None), "logits": raw}
+
+    def _observe(self, obs: Tree) -> None:
+        if self.normalizer is not None:  # An absent agent's placeholder is no observation.
+            acting = obs["status"] == ACTING
+            seen = {f"agent_{i}": take(obs["agents"][f"agent_{i}"], acting[:, i]) for i in range(acting.shape[1])}
+            self.normalizer.update(obs | {"agents": seen})
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        settings = self.exploration
+        if settings.exploration == "ou":
+            noise = np.zeros_like(decision.act) if previous_state is None else previous_state["ou_noise"]
+            if self.is_within_training_step:
+                noise = (1 - settings.ou_theta) * noise + self._gaussian(noise.shape)
+            decision.state["ou_noise"] = noise
+
+    def _gaussian(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self.exploration.exploration_noise * self.rng.standard_normal(shape, dtype=np.float32)
+
+    def _executed(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+        """`box` within its bounds in the Box columns, and the best legal score as one-hot in the others."""
+        act = np.where(self.team.column_is_box, box.clip(-1, 1), 0).astype(np.float32)
+        if self.has_choices:
+            scores = scores if legal is None else np.where(legal, scores, -np.inf)
+            best = scores[:, self._columns].argmax(-1)  # Padding repeats the last option, and never wins.
+            np.put_along_axis(act, self._columns[:, 0] + best, 1.0, axis=1)
+        return act
+
+    def explore(self, decision: Decision) -> np.ndarray:
+        if not self.is_within_training_step:
+            return decision.act
+        box, scores = decision.act, decision.outputs["logits"]
+        if self.has_box:
+            box = box + (decision.state["ou_noise"] if "ou_noise" in decision.state else self._gaussian(box.shape))
+        if self.has_choices:
+            scores = scores + self.rng.gumbel(size=scores.shape)
+        return self._executed(box, scores, decision.inputs["obs"].get("legal"))
+
+    def random_actions(self, decision: Decision) -> np.ndarray:
+        draws = self.rng.uniform(-1, 1, decision.act.shape)
+        return self._executed(draws, draws, decision.inputs["obs"].get("legal"))
+
+    def map_action(self, act: Any) -> np.ndarray:
+        """The adapter takes joint actions in the policy's scale."""
+        return np.asarray(act)
+
+    def map_action_inverse(self, act: Any) -> np.ndarray:
+        return self._executed(act, act)

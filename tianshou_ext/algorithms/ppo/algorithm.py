@@ -1,0 +1,258 @@
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from tianshou.algorithm.algorithm_base import OnPolicyAlgorithm, TrainingStats
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.data import ReplayBuffer
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.algorithms.base.optimizer import Optimizer, minimize
+from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.ppo.config import PPOConfig, PPOLearning
+from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
+from tianshou_ext.algorithms.ppo.policy import PPOPolicy
+from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.data.returns import clipped, gae
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.surrogate import adapt_kl_coef, probability_ratio, surrogate_loss, value_loss
+from tianshou_ext.nets.distributions import Params
+from tianshou_ext.nets.heads import Network, Trunk, output_of
+from tianshou_ext.nets.normalizer import RunningMoments
+from tianshou_ext.settings import Settings, value_at
+from tianshou_ext.tree import Tree, leaves, take, tree_map
+
+_PREDICTION_ELEMENTS = 2**23
+"""Observation elements per forward pass over a whole collection, which bounds memory for images."""
+
+
+@dataclass(kw_only=True)
+class PPOStats(TrainingStats):
+    loss: float = 0.0
+    policy_loss: float = 0.0
+    value_loss: float = 0.0
+    explained_variance: float = 0.0
+    kl: float = 0.0
+    entropy: float = 0.0
+    clip_fraction: float = 0.0
+    kl_coef: float = 0.0
+    ent_coef: float = 0.0
+    lr: float = 0.0
+
+
+class PPO(Learner, OnPolicyAlgorithm):
+    """The clipped surrogate with an optional adaptive KL penalty. `critic(obs)` gives one value per row."""
+
+    Learning: ClassVar[type[Settings]] = PPOLearning
+    Config: ClassVar[type[Settings]] = PPOConfig
+    Stats = PPOStats
+    policy: PPOPolicy
+
+    def __init__(
+        self,
+        *,
+        policy: PPOPolicy,
+        critic: nn.Module | None = None,
+        optim: OptimizerFactory,
+        seed: int | None = None,
+        compile: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, settings, seed, compile)
+        if self.settings.use_gae != (critic is not None):
+            raise UsageError("Give PPO a critic, or set use_gae=False and give it none.")
+        self.critic: Any = critic
+        networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
+        self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
+        self.returns = RunningMoments()
+        self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
+        trunk = cls._trunk(observation_space, action_space, config)
+        actor = Network(trunk, actor_head(trunk.out_size, (), action_space, config))
+        return PPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
+
+    @staticmethod
+    def _trunk(observation_space: Space, action_space: Space, config: PPOConfig) -> Trunk:
+        tree = network_space(observation_space, action_space)
+        return initialized(Trunk(tree, config.hidden_sizes, config.activation), config)
+
+    @classmethod
+    def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
+        spaces = (policy.observation_space, policy.action_space)
+        trunk = policy.actor.trunk if config.share_layers else cls._trunk(*spaces, config)
+        return Network(trunk, value_head(trunk.out_size, (), config))
+
+    @classmethod
+    def _build_parts(cls, policy: Any, config: PPOConfig) -> dict[str, Any]:
+        critic = cls._build_critic(policy, config) if config.use_gae else None
+        return {"critic": critic, "optim": AdamOptimizerFactory(lr=config.lr, eps=1e-5)}
+
+    # What recurrent PPO replaces.
+
+    def _arrange(self, rows: Rows) -> Rollout:
+        index, linked = rows.ordered()
+        obs, mask = rows.inputs("obs", index, self.policy.mask_size)
+        units = {"obs": obs, "act": rows.columns["act"][index]} | ({} if mask is None else {"mask": mask})
+        return Rollout(rows, index, linked, np.arange(len(index)), np.ones(len(index), bool), units)
+
+    def _units_per_batch(self, batch_size: int) -> int:
+        return batch_size
+
+    def _networks(self, batch: dict[str, Tree]) -> tuple[Any, Tensor | None]:
+        """The actor's output and the critic's values."""
+        actor, critic, obs = self.policy.actor, self.critic, self.policy.normalized(batch["obs"])
+        if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
+            features = actor.trunk.forward(obs)
+            return actor.head(features), critic.head(features).squeeze(-1)
+        return self.policy.actor_output(obs), None if critic is None else output_of(critic, obs).view(-1)
+
+    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """The critic's values of `obs` and `obs_next`, in time order."""
+
+        def value(obs: Tree) -> Tensor:
+            return output_of(self.critic, self.policy.normalized(obs)).view(-1)
+
+        values = self._predict(value, rollout.units["obs"])
+        next_values, cuts = np.roll(values, -1), ~rollout.linked
+        last_obs = rollout.rows.inputs("obs_next", rollout.index[cuts], self.policy.mask_size)[0]
+        next_values[cuts] = self._predict(value, last_obs)
+        return values, next_values
+
+    # The step.
+
+    def _forward(self, batch: dict[str, Tree]) -> tuple[Params, Tensor | None]:
+        output, value = self._networks(batch)
+        return self.policy.distribution.params(output, batch.get("mask")), value
+
+    def _loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, distribution, weight = self.settings, self.policy.distribution, batch["weight"]
+        params, value = self._forward(batch)
+        ratio = probability_ratio(distribution.log_prob(params, batch["act"]), batch["log_prob"])
+        loss = weighted_mean(surrogate_loss(ratio, batch["advantage"], settings.eps_clip), weight)
+        stats = {"policy_loss": loss.detach()}
+        if value is not None:
+            error = weighted_mean(value_loss(value, batch["value"], batch["return"], settings.vf_clip), weight)
+            loss, stats["value_loss"] = loss.add(error, alpha=settings.vf_coef), error.detach()
+        if "ent_coef" in batch:
+            loss = loss - batch["ent_coef"] * weighted_mean(distribution.entropy(params), weight)
+        if "kl_coef" in batch:
+            loss = loss + batch["kl_coef"] * weighted_mean(distribution.kl(batch["params"], params), weight)
+        return loss, stats | {"loss": loss.detach()}
+
+    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        loss, stats = self._loss(batch)
+        minimize(loss, self.optim)
+        return stats
+
+    # The host.
+
+    @torch.no_grad()
+    def _predict(self, fn: Callable[[Tree], Tree], units: Tree) -> Tree:
+        """`fn` over all units, in as few pieces as memory allows."""
+        count = len(leaves(units)[0])
+        size = max(1, _PREDICTION_ELEMENTS * count // sum(leaf.size for leaf in leaves(units)))
+        pieces = [fn(self.runner.tensors(take(units, slice(i, i + size)))) for i in range(0, count, size)]
+        return tree_map(lambda *parts: torch.cat(parts).cpu().numpy(), *pieces)
+
+    def _old_policy(self, batch: dict[str, Tree]) -> dict[str, Tree]:
+        params = self._forward(batch)[0]
+        return {"params": params, "log_prob": self.policy.distribution.log_prob(params, batch["act"])}
+
+    def _policy_change(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        new, distribution = self._old_policy(batch), self.policy.distribution
+        ratio = probability_ratio(new["log_prob"], batch["log_prob"])
+        return {
+            "kl": distribution.kl(batch["params"], new["params"]),
+            "entropy": distribution.entropy(new["params"]),
+            "clip_fraction": ((ratio - 1).abs() > self.settings.eps_clip).float(),
+        }
+
+    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
+        """Put advantages and value targets in the rollout. Returns values and returns, unscaled."""
+        settings = self.settings
+        values = next_values = np.zeros(len(rewards))
+        if self.critic is not None:
+            values, next_values = (scale * part.astype(np.float64) for part in self._values(rollout))
+            next_values[rollout.rows.columns["terminated"][rollout.index]] = 0
+        gae_lambda = settings.gae_lambda if settings.use_gae else 1.0
+        advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
+        returns = values + advantage
+        rollout.units["advantage"] = advantage[rollout.position]
+        rollout.units["return"] = (returns / scale).astype(np.float32)[rollout.position]
+        rollout.units.setdefault("value", (values / scale).astype(np.float32)[rollout.position])
+        return values, returns
+
+    def _apply_schedules(self) -> dict[str, float]:
+        """Set the learning rate, and give the weights of the loss terms that are in use."""
+        settings, steps, coefficients = self.settings, self.progress["env_steps"], {}
+        if settings.lr_schedule:
+            self.optim.set_lr(value_at(settings.lr_schedule, steps))
+        if settings.ent_coef_schedule:
+            coefficients["ent_coef"] = value_at(settings.ent_coef_schedule, steps)
+        elif settings.ent_coef:
+            coefficients["ent_coef"] = settings.ent_coef
+        if settings.kl_coef:
+            coefficients["kl_coef"] = self.progress["kl_coef"]
+        return coefficients
+
+    def update(self, buffer: ReplayBuffer, batch_size: int | None, repeat: int) -> PPOStats:
+        """Learn from all of `buffer` for `repeat` epochs."""
+        started = time.monotonic()
+        with self._learning_mode():
+            stats = self._learn(Rows(buffer), batch_size, repeat)
+        self._step_lr_schedulers()
+        stats.train_time = time.monotonic() - started
+        return stats
+
+    def _learn(self, rows: Rows, batch_size: int | None, repeat: int, rewards: np.ndarray | None = None) -> PPOStats:
+        settings, coefficients = self.settings, self._apply_schedules()
+        rows.require_obs_next("PPO")
+        rollout = self._arrange(rows)
+        rollout.units |= self._predict(self._old_policy, rollout.units)
+        rewards = clipped(rows.columns["rew"][rollout.index] if rewards is None else rewards, settings.reward_clip)
+        # Returns that have all been equal so far have no spread to divide by.
+        scale = float(self.returns.std) if settings.return_scaling and self.returns.var > 1e-8 else 1.0
+        values, returns = self._estimate(rollout, rewards, scale)
+
+        size = self._units_per_batch(batch_size) if batch_size else len(rollout.valid)
+        scalars = {name: np.array(value, np.float32) for name, value in coefficients.items()}
+        collected: dict[str, list[Tensor]] = defaultdict(list)
+        for epoch in range(repeat):
+            if epoch and settings.recompute_advantage:
+                self._estimate(rollout, rewards, scale)
+            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization):
+                self.progress["updates"] += 1
+                for name, value in self.runner(self._step, batch | scalars).items():
+                    collected[name].append(value)
+
+        stats = self._fetch_means(collected) | coefficients
+        for name, per_unit in self._predict(self._policy_change, rollout.units).items():
+            stats[name] = float(rollout.in_time_order(per_unit).mean())
+        if self.critic is not None and returns.var() > 0:
+            stats["explained_variance"] = float(1 - (returns - values).var() / returns.var())
+        self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
+        self.progress["env_steps"] += rows.count
+        self.returns.update(returns)
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(tree_map(rollout.in_time_order, rollout.units["obs"]))
+        return PPOStats(**stats, lr=self.optim.get_lr())
+
+    # Tianshou's wrapper algorithms call these two instead of `update`, and may change the rewards.
+
+    def _preprocess_batch(self, batch: Any, buffer: ReplayBuffer, indices: np.ndarray) -> Any:
+        self._sampled = (buffer, np.array(batch.rew))
+        return batch
+
+    def _update_with_batch(self, batch: Any, batch_size: int | None, repeat: int) -> PPOStats:
+        buffer, rewards = vars(self).pop("_sampled")
+        return self._learn(Rows(buffer), batch_size, repeat, rewards)

@@ -1,0 +1,36 @@
+"""The heads and the policy options that both PPO variants build from a config."""
+
+from typing import Any
+
+from gymnasium import Space
+from torch import nn
+
+from tianshou_ext.actions import ACTION_SPACES, check_action_space
+from tianshou_ext.algorithms.ppo.config import PPOConfig
+from tianshou_ext.nets.distributions import Gaussian, distribution_for
+from tianshou_ext.nets.heads import GaussianHead
+from tianshou_ext.nets.layers import MLP, orthogonal_init
+
+
+def initialized(module: Any, config: PPOConfig, last_gain: float | None = None) -> Any:
+    if config.orthogonal_init:
+        orthogonal_init(module, last_gain)
+    return module
+
+
+def actor_head(in_size: int, hidden: tuple[int, ...], action_space: Space, config: PPOConfig) -> nn.Module:
+    check_action_space(action_space, "PPO", ACTION_SPACES)
+    distribution = distribution_for(action_space)
+    layers = (in_size, hidden, distribution.size, config.activation)
+    head = GaussianHead(*layers, config.log_std_init) if isinstance(distribution, Gaussian) else MLP(*layers)
+    return initialized(head, config, last_gain=0.01)
+
+
+def value_head(in_size: int, hidden: tuple[int, ...], config: PPOConfig) -> nn.Module:
+    return initialized(MLP(in_size, hidden, 1, config.activation), config, last_gain=1.0)
+
+
+def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> dict[str, Any]:
+    names = ("deterministic_eval", "action_scaling", "action_bound_method", "normalize_obs")
+    spaces = {"observation_space": observation_space, "action_space": action_space}
+    return spaces | {name: getattr(config, name) for name in names}

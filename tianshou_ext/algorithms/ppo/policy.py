@@ -1,0 +1,63 @@
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from torch import Tensor, nn
+
+from tianshou_ext.actions import ACTION_SPACES, BoundMethod, check_action_space
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
+from tianshou_ext.algorithms.ppo.config import PPOConfig
+from tianshou_ext.nets.distributions import Gaussian, distribution_for
+from tianshou_ext.nets.heads import Network, logits_of, output_of
+from tianshou_ext.nets.recurrent import check_recurrent
+from tianshou_ext.tree import Tree
+
+
+class PPOPolicy(BasePolicy):
+    """`actor` maps observations to logits, or for Box actions to (mean, standard deviation)."""
+
+    def __init__(
+        self,
+        *,
+        actor: nn.Module,
+        action_space: Space,
+        observation_space: Space | None = None,
+        deterministic_eval: bool = PPOConfig.deterministic_eval,
+        action_scaling: bool = PPOConfig.action_scaling,
+        action_bound_method: BoundMethod = PPOConfig.action_bound_method,
+        normalize_obs: bool = PPOConfig.normalize_obs,
+    ) -> None:
+        check_action_space(action_space, "PPO", ACTION_SPACES)
+        super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
+        self.actor: Any = actor
+        self.distribution, self.deterministic_eval = distribution_for(action_space), deterministic_eval
+
+    def actor_output(self, normalized_obs: Tree) -> Any:
+        if isinstance(self.actor, Network) or isinstance(self.distribution, Gaussian):
+            return output_of(self.actor, normalized_obs)
+        return logits_of(self.actor, normalized_obs)
+
+    def _act(self, output: Any, inputs: dict[str, Tree]) -> Tensor:
+        return self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        return {"act": self._act(self.actor_output(self.normalized(inputs["obs"])), inputs)}
+
+    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.distribution.noise(rng, count)
+
+    def _observe(self, obs: Tree) -> None:
+        """The normaliser moves after an update instead, so that the update sees what acting saw."""
+
+
+class RecurrentPPOPolicy(RecurrentPolicy, PPOPolicy):
+    """`PPOPolicy` with a `RecurrentNet` as its actor."""
+
+    def __init__(self, *, actor: nn.Module, **options: Any) -> None:
+        check_recurrent(actor, "actor", "PPO")
+        super().__init__(actor=actor, **options)
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        output, memories = self.advance(inputs)
+        return {"act": self._act(output, inputs), **memories}

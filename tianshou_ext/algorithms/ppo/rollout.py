@@ -1,0 +1,53 @@
+"""One collection, arranged for PPO's epochs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.tree import Tree, take
+
+
+@dataclass
+class Rollout:
+    """The rows in time order, and the same rows as units: single steps, or padded sequences."""
+
+    rows: Rows
+    index: np.ndarray
+    linked: np.ndarray
+    position: np.ndarray
+    """Where each element of each unit stands in time order."""
+    valid: np.ndarray
+    units: dict[str, Tree]
+
+    def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
+        return per_unit[self.valid]
+
+    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool) -> Iterator[dict[str, Tree]]:
+        """One shuffled pass in parts of near-equal size, all padded to one shape."""
+        count = len(self.valid)
+        size = min(size, count)
+        parts = -(-count // size)
+        slots = np.arange(parts * size).reshape(size, parts).T
+        chosen = rng.permutation(count)[slots % count]
+        valid = (self.valid[chosen].T & (slots < count).T).T
+        weight = mean_weights(valid.reshape(parts, -1), axis=1)
+        advantage = self.units["advantage"][chosen].reshape(parts, -1)
+        if normalize:
+            advantage = standardized(advantage, weight)
+        advantage, weight = advantage.astype(np.float32).reshape(valid.shape), weight.reshape(valid.shape)
+        for part in range(parts):
+            yield take(self.units, chosen[part]) | {"advantage": advantage[part], "weight": weight[part]}
+
+
+def standardized(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Each row with mean 0 and sample standard deviation 1 over its valid elements.
+
+    A row with one valid element has no spread, and is left as it is.
+    """
+    count = (weight > 0).sum(1, keepdims=True)
+    centred = values - (values * weight).sum(1, keepdims=True)
+    variance = (centred**2 * weight).sum(1, keepdims=True) * count / np.maximum(count - 1, 1)
+    return np.where(count > 1, centred / (np.sqrt(variance) + 1e-8), values)

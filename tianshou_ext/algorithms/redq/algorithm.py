@@ -1,0 +1,151 @@
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from torch import Tensor, nn
+
+from tianshou_ext.actions import ActionMap, check_action_space
+from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
+from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
+from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.redq.config import REDQConfig, REDQLearning
+from tianshou_ext.algorithms.redq.policy import REDQPolicy
+from tianshou_ext.data.returns import clipped
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.soft import soft_value
+from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
+from tianshou_ext.nets.normalizer import RunningMoments
+from tianshou_ext.tree import Tree
+
+
+class REDQ(OffPolicyLearner):
+    """Soft actor-critic with an ensemble of critics, made for many updates per env step.
+
+    `critic(obs, act)` must give every member's value, as [ensemble_size, batch] or [.., 1].
+    """
+
+    Learning, Config, Stats = REDQLearning, REDQConfig, SoftStats
+    policy: REDQPolicy
+    settings: REDQLearning
+
+    def __init__(
+        self,
+        *,
+        policy: REDQPolicy,
+        policy_optim: OptimizerFactory,
+        critic: nn.Module,
+        critic_optim: OptimizerFactory,
+        gradient_steps: int = 1,
+        seed: int | None = None,
+        compile: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(policy, settings, seed, compile, gradient_steps)
+        self.critic, self.target = critic, Target(critic)
+        self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
+        self.critic_optim = Optimizer(critic, critic_optim, self.settings.max_grad_norm)
+        self.temperature = Temperature(self.settings, self.policy_optim)
+        self.rewards = RunningMoments()
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
+        check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
+        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes)
+        return REDQPolicy(
+            actor=Network(trunk, GaussianHead(trunk.out_size, (), ActionMap(action_space).size)),
+            action_space=action_space,
+            observation_space=observation_space,
+            exploration_noise=config.exploration_noise,
+            deterministic_eval=config.deterministic_eval,
+            action_scaling=config.action_scaling,
+            normalize_obs=config.normalize_obs,
+        )
+
+    @classmethod
+    def _build_parts(cls, policy: Any, config: REDQConfig) -> dict[str, Any]:
+        tree, actions = network_space(policy.observation_space, policy.action_space), policy.actions.size
+        return {
+            "critic": CriticEnsemble(
+                tree, actions, config.ensemble_size, config.critic_sizes, config.layer_norm, config.dropout
+            ),
+            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
+            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+        }
+
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        settings, count = self.settings, len(index)
+        batch = self._transitions(rows, index)
+        if settings.reward_scaling:
+            if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
+                self.rewards.update(clipped(rows.columns["rew"][index], settings.reward_clip))
+            # Constant rewards have no spread to divide by.
+            batch["reward"] = batch["reward"] / (self.rewards.std if self.rewards.var > 1e-12 else 1.0)
+        batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
+        batch["noise"] = self.policy.distribution.noise(rng, count)
+        batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
+        batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
+        return batch
+
+    def _dropout(self, rng: np.random.Generator, members: int, count: int) -> dict[str, np.ndarray]:
+        return self.critic.mlp.dropout_masks(rng, members, count) if isinstance(self.critic, CriticEnsemble) else {}
+
+    def _q(self, critic: nn.Module, obs: Tree, act: Tensor, keep: Tree, members: Tensor | None = None) -> Tensor:
+        """[member, batch] values, of the given members or of all."""
+        if isinstance(critic, CriticEnsemble):
+            return critic.forward(obs, act, members, keep).squeeze(-1)
+        q, expected = critic(obs, act), (self.settings.ensemble_size, len(act))
+        if q.shape not in (expected, (*expected, 1)):
+            raise UsageError(f"The critic gave shape {tuple(q.shape)}, not (ensemble_size, batch) = {expected}.")
+        q = q.reshape(expected)
+        return q if members is None else q.index_select(0, members)
+
+    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        policy, settings, alpha = self.policy, self.settings, self.temperature.alpha
+        with torch.no_grad():
+            obs_next = policy.normalized(batch["obs_next"])
+            act_next, log_prob = policy.distribution.squashed(policy.params(obs_next), batch["noise"])
+            drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
+            q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
+            target = td_target(batch["reward"], batch["discount"], soft_value(q_next, log_prob, alpha))
+        q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
+        loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
+        q = q.detach()
+        td = (q - target).abs().mean(0)
+        return loss, {
+            "critic_loss": loss.detach(),
+            "q_mean": weighted_mean(q.mean(0), batch["weight"]),
+            "td_error": weighted_mean(td, batch["weight"]),
+            "alpha": alpha,
+            "td": td,
+        }
+
+    def _critic_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        loss, stats = self._critic_loss(batch)
+        minimize(loss, self.critic_optim)
+        self.target.follow(self.settings.tau)
+        return stats
+
+    def _actor_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        policy, target_entropy = self.policy, self.settings.target_entropy
+        obs = policy.normalized(batch["obs"])
+        act, log_prob = policy.distribution.squashed(policy.params(obs), batch["noise"])
+        q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
+        loss = -weighted_mean(soft_value(q, log_prob, self.temperature.alpha), batch["weight"])
+        minimize(loss, self.policy_optim)
+        target_entropy = -policy.actions.size if target_entropy is None else target_entropy
+        return {"actor_loss": loss.detach(), **self.temperature.tune(-log_prob, target_entropy, batch["weight"])}
+
+    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        stats, count = self.runner(self._critic_step, batch), len(batch["weight"])
+        if self.progress["updates"] % self.settings.actor_delay == 0:
+            noise = self.policy.distribution.noise(self.rng, count)
+            keep = self._dropout(self.rng, self.settings.ensemble_size, count)
+            actor_batch = {"obs": batch["obs"], "weight": batch["weight"], "noise": noise, "keep": keep}
+            stats |= self.runner(self._actor_step, actor_batch)
+        return stats

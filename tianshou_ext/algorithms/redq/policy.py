@@ -1,0 +1,62 @@
+from typing import Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+from tianshou.exploration import BaseNoise
+from torch import Tensor, nn
+
+from tianshou_ext.actions import check_action_space
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.redq.config import REDQConfig
+from tianshou_ext.data.acting import Decision
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.distributions import Gaussian, Params
+from tianshou_ext.nets.heads import output_of
+from tianshou_ext.tree import Tree
+
+
+class REDQPolicy(BasePolicy):
+    """A tanh-squashed Gaussian. `actor` maps observations to (mean, standard deviation).
+
+    `exploration_noise` is a standard deviation or one of Tianshou's noise objects. Those draw
+    from NumPy's global generator, which the algorithm's seed does not control.
+    """
+
+    def __init__(
+        self,
+        *,
+        actor: nn.Module,
+        action_space: Space,
+        observation_space: Space | None = None,
+        exploration_noise: float | BaseNoise | None = REDQConfig.exploration_noise,
+        deterministic_eval: bool = REDQConfig.deterministic_eval,
+        action_scaling: bool = REDQConfig.action_scaling,
+        action_bound_method: Literal["clip"] | None = "clip",
+        normalize_obs: bool = REDQConfig.normalize_obs,
+    ) -> None:
+        check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
+        if action_bound_method not in ("clip", None):
+            raise UsageError("REDQ's actions are squashed already: action_bound_method must be 'clip' or None.")
+        super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
+        self.actor, self.distribution = actor, Gaussian(self.actions.size)
+        self.exploration_noise, self.deterministic_eval = exploration_noise, deterministic_eval
+
+    def params(self, normalized_obs: Tree) -> Params:
+        return self.distribution.params(output_of(self.actor, normalized_obs))
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        params = self.params(self.normalized(inputs["obs"]))
+        return {"act": self.distribution.sample(params, inputs.get("noise")).tanh()}
+
+    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.distribution.noise(rng, count)
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        decision.act = self.actions.executed(decision.act)
+
+    def explore(self, decision: Decision) -> np.ndarray:
+        noise, act = self.exploration_noise, decision.act
+        if not (noise and self.is_within_training_step):
+            return act
+        extra = noise(act.shape) if isinstance(noise, BaseNoise) else noise * self._noise(self.rng, len(act))
+        return self.actions.executed(act + extra)

@@ -1,0 +1,220 @@
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.data import ReplayBuffer
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
+from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
+from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
+from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.rnn_sac.config import RNNSACConfig, RNNSACLearning
+from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
+from tianshou_ext.data.rows import Rows
+from tianshou_ext.data.sequences import sequences_around
+from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.soft import expected_soft_value, soft_value
+from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
+from tianshou_ext.nets.heads import ActionValueHead, GaussianHead
+from tianshou_ext.nets.layers import MLP
+from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent, memory_parts
+from tianshou_ext.tree import Tree
+
+
+class RNNSAC(OffPolicyLearner):
+    """Soft actor-critic on sequences, for Box and Discrete actions.
+
+    Each critic is a `RecurrentNet`. Its head is called as `head(features, act)` and gives one value
+    for Box actions, and as `head(features)` and gives one value per action for Discrete ones.
+    """
+
+    Learning, Config, Stats = RNNSACLearning, RNNSACConfig, SoftStats
+    policy: RNNSACPolicy
+    settings: RNNSACLearning
+
+    def __init__(
+        self,
+        *,
+        policy: RNNSACPolicy,
+        policy_optim: OptimizerFactory,
+        critic: RecurrentNet,
+        critic_optim: OptimizerFactory,
+        critic2: RecurrentNet | None = None,
+        gradient_steps: int = 1,
+        seed: int | None = None,
+        compile: bool = False,
+        **settings: Any,
+    ) -> None:
+        critics = {"critic": critic} | ({} if critic2 is None else {"critic2": critic2})
+        for name, net in critics.items():
+            check_recurrent(net, name, "REDQ")
+        super().__init__(policy, settings, seed, compile, gradient_steps)
+        self.critics: Any = nn.ModuleDict(critics)
+        self.target: Any = Target(self.critics)
+        self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
+        self.critic_optim = Optimizer(self.critics, critic_optim, self.settings.max_grad_norm)
+        self.temperature = Temperature(self.settings, self.policy_optim)
+        self._memory_sizes = {name: net.state_size for name, net in {"actor": policy.actor, **critics}.items()}
+        if self.settings.stored_state:
+            policy.record_memories(critics)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
+        check_actions(action_space)
+        tree, distribution = network_space(observation_space, action_space), distribution_for(action_space)
+        encoder, rnn, size = memory_parts(tree, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
+        head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(size, config.hidden_sizes, distribution.size)
+        return RNNSACPolicy(
+            actor=RecurrentNet(encoder, rnn, head),
+            action_space=action_space,
+            observation_space=observation_space,
+            deterministic_eval=config.deterministic_eval,
+            action_scaling=config.action_scaling,
+            normalize_obs=config.normalize_obs,
+        )
+
+    @classmethod
+    def _build_parts(cls, policy: Any, config: RNNSACConfig) -> dict[str, Any]:
+        def critic() -> RecurrentNet:
+            encoder, rnn, size = memory_parts(
+                network_space(policy.observation_space, policy.action_space),
+                config.encoder_sizes if config.critic_encoder_sizes is None else config.critic_encoder_sizes,
+                config.critic_rnn or config.rnn,
+                config.critic_rnn_size or config.rnn_size,
+                config.critic_rnn_layers or config.rnn_layers,
+            )
+            head = ActionValueHead if policy.actions.is_box else MLP
+            return RecurrentNet(encoder, rnn, head(size, config.critic_sizes, policy.distribution.size))
+
+        return {
+            "critic": critic(),
+            "critic2": critic() if config.twin_critics else None,
+            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
+            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+        }
+
+    def check_buffer(self, buffer: ReplayBuffer) -> None:
+        settings, per_env = self.settings, int(np.diff(buffer.subbuffer_edges).min())
+        needed = settings.burn_in + settings.sequence_length + settings.n_step - 1
+        if per_env < needed:
+            raise UsageError(
+                f"The buffer holds {per_env} steps per env, but one sequence with its burn-in and n-step "
+                f"return needs {needed}. Raise buffer_size, or lower sequence_length or burn_in."
+            )
+
+    def _draws(self, sample_size: int) -> int:
+        return max(1, sample_size // self.settings.sequence_length)
+
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+        settings, policy = self.settings, self.policy
+        rows.require_obs_next("Recurrent SAC")
+        replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
+        members, (obs, mask) = replay.sequences.index, replay.sequences.inputs(rows, policy.mask_size)
+        batch = {"obs": obs, "act": rows.columns["act"][members[:, : replay.valid.shape[1]]], "valid": replay.valid}
+        batch |= replay.returns(rows, settings.gamma, settings.reward_clip)
+        if mask is not None:
+            batch["mask"] = mask
+        if settings.burn_in:
+            batch["burn_obs"] = rows.inputs("obs", replay.burn_in, policy.mask_size)[0]
+            batch["burns"] = replay.burns[:, None]
+        if settings.stored_state:
+            first = (replay.burn_in if settings.burn_in else members)[:, 0]
+            batch["memory"] = stored_memories(rows, first, self._memory_sizes)
+        else:
+            batch["memory"] = zero_memories(len(index), self._memory_sizes)
+        if policy.actions.is_box:
+            batch["noise"] = policy.distribution.noise(rng, len(index), members.shape[1] + 1)
+        return batch
+
+    def _unroll(self, net: RecurrentNet, name: str, batch: dict[str, Tree]) -> Tensor:
+        """Features for every step, the steps that only bootstrap included."""
+        state = batch["memory"][name]
+        if "burn_obs" in batch:
+            with torch.no_grad():
+                state = net.unroll(batch["burn_obs"], state)[1].where(batch["burns"], state)
+        return net.unroll(batch["obs"], state)[0]
+
+    def _soft_values(
+        self, critics: Any, features: dict[str, Tensor], params: Params, sample: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """Under the lowest critic: for the sampled (action, log-probability), or for all actions exactly."""
+        alpha = self.temperature.alpha
+        if sample is None:
+            with torch.no_grad():
+                q = functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
+            return expected_soft_value(q, params["log_probs"], alpha)
+        q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
+        return soft_value(q.squeeze(-1), sample[1], alpha)
+
+    def _losses(self, batch: dict[str, Tree]) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+        """The critics' loss, the actor's loss, the entropy per step, and statistics."""
+        policy, settings, distribution = self.policy, self.settings, self.policy.distribution
+        batch = batch | {key: policy.normalized(batch[key]) for key in ("obs", "burn_obs") if key in batch}
+        weight, steps = batch["weight"], batch["weight"].shape[1]
+        # One unroll serves the actor's loss and, shifted, the targets.
+        params = distribution.params(policy.actor.head(self._unroll(policy.actor, "actor", batch)), batch.get("mask"))
+        sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
+        with torch.no_grad():
+            lagged = {name: self._unroll(net, name, batch) for name, net in self.target.net.items()}
+            next_value = self._soft_values(self.target.net, lagged, params, sample).gather(1, batch["bootstrap"])
+            target = td_target(batch["reward"], batch["discount"], next_value)
+
+        features = {name: self._unroll(net, name, batch)[:, :steps] for name, net in self.critics.items()}
+        if sample is None:
+            taken = [net.head(features[name]).gather(-1, batch["act"].unsqueeze(-1)) for name, net in self.critics.items()]
+        else:
+            taken = [net.head(features[name], batch["act"]) for name, net in self.critics.items()]
+        q = torch.stack(taken).squeeze(-1)
+        critic_loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
+
+        params = {name: value[:, :steps] for name, value in params.items()}
+        sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
+        fixed = {name: value.detach() for name, value in features.items()}
+        actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample), weight)
+        entropy = distribution.entropy(params) if sample is None else -sample[1]
+
+        q, valid = q.detach(), weight > 0
+        td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share
+        stats = {
+            "critic_loss": critic_loss.detach(),
+            "actor_loss": actor_loss.detach(),
+            "q_mean": weighted_mean(q.mean(0), weight),
+            "td_error": weighted_mean(td, weight),
+            "alpha": self.temperature.alpha,
+            "td": share * td.amax(1) + (1 - share) * td.sum(1) / valid.sum(1),
+        }
+        return critic_loss, actor_loss, entropy, stats
+
+    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, _, _, stats = self._losses(batch)
+        return loss, stats
+
+    def _target_entropy(self, batch: dict[str, Tree]) -> Tensor | float:
+        settings, size = self.settings, self.policy.distribution.size
+        if settings.target_entropy is not None:
+            return settings.target_entropy
+        if self.policy.actions.is_box:
+            return -size
+        if "mask" not in batch:
+            return settings.target_entropy_share * math.log(size)
+        legal = batch["mask"][:, : batch["weight"].shape[1]].sum(-1)
+        return settings.target_entropy_share * legal.clamp(min=1).log()
+
+    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        critic_loss, actor_loss, entropy, stats = self._losses(batch)
+        # The actor goes first: its backward pass reads the critics' heads, but theirs never reads it.
+        minimize(actor_loss, self.policy_optim)
+        minimize(critic_loss, self.critic_optim)
+        self.target.follow(self.settings.tau)
+        return stats | self.temperature.tune(entropy, self._target_entropy(batch), batch["weight"])
+
+    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        return self.runner(self._step, batch)

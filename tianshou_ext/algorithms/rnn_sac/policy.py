@@ -1,0 +1,48 @@
+import numpy as np
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from tianshou_ext.actions import check_action_space
+from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
+from tianshou_ext.algorithms.rnn_sac.config import RNNSACConfig
+from tianshou_ext.data.acting import Decision
+from tianshou_ext.nets.distributions import distribution_for
+from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
+from tianshou_ext.tree import Tree
+
+
+def check_actions(action_space: Space) -> None:
+    check_action_space(action_space, "Recurrent SAC", (spaces.Box, spaces.Discrete), squashed=True)
+
+
+class RNNSACPolicy(RecurrentPolicy):
+    """`actor`'s head gives logits, or for Box actions the (mean, std) of a Gaussian that tanh squashes."""
+
+    def __init__(
+        self,
+        *,
+        actor: RecurrentNet,
+        action_space: Space,
+        observation_space: Space | None = None,
+        deterministic_eval: bool = RNNSACConfig.deterministic_eval,
+        action_scaling: bool = RNNSACConfig.action_scaling,
+        normalize_obs: bool = RNNSACConfig.normalize_obs,
+    ) -> None:
+        check_actions(action_space)
+        check_recurrent(actor, "actor", "REDQ")
+        super().__init__(action_space, observation_space, normalize_obs, action_scaling)
+        self.actor, self.distribution = actor, distribution_for(action_space)
+        self.deterministic_eval = deterministic_eval
+
+    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+        output, memories = self.advance(inputs)
+        act = self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
+        return {"act": act.tanh() if self.actions.is_box else act, **memories}
+
+    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.distribution.noise(rng, count)
+
+    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+        super()._finish(decision, previous_state)
+        if self.actions.is_box:
+            decision.act = self.actions.executed(decision.act)

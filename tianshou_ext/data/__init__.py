@@ -1,0 +1,1 @@
+"""The collector, the buffers, and sampling from any Tianshou buffer."""

@@ -1,0 +1,45 @@
+"""What the fast collector needs from a policy: acting on plain arrays."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from tianshou.algorithm.algorithm_base import Policy
+
+from tianshou_ext.tree import Tree
+
+
+@dataclass(slots=True)
+class Decision:
+    """One step of a policy for a batch of envs."""
+
+    act: np.ndarray
+    """In the policy's scale, before exploration."""
+    inputs: dict[str, Tree]
+    """What the networks were given."""
+    outputs: dict[str, Tree]
+    state: dict[str, Tree]
+    """For the next step. An env's rows are zeroed when its episode ends."""
+    record: dict[str, Tree]
+    """For the buffer's `policy` column."""
+
+
+class ArrayPolicy(Policy, ABC):
+    mask_size: int
+    """The length of an action mask, or 0 if the actions cannot be masked."""
+    info_keys: tuple[str, ...] = ()
+    """Entries of `info`, besides the mask, that the algorithm reads from the buffer."""
+    mode_matters: bool
+    """Whether the networks may behave differently after `eval()`."""
+
+    @abstractmethod
+    def decide(self, obs: Tree, mask: np.ndarray | None, state: dict[str, Tree] | None) -> Decision:
+        """`mask` is the one from `info`. A mask inside `obs` is found there."""
+
+    @abstractmethod
+    def explore(self, decision: Decision) -> np.ndarray:
+        """The decision's actions with exploration added."""
+
+    @abstractmethod
+    def random_actions(self, decision: Decision) -> np.ndarray:
+        """Uniform legal actions, for the warm-up."""

@@ -1,0 +1,34 @@
+"""Classic control with the velocities hidden, so that only an agent with memory can do well."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
+
+
+class _PositionsOnly(gym.Env):
+    """Hides inside the env, not in a wrapper, since DummyVectorEnv reports the unwrapped spaces."""
+
+    visible: slice
+
+    def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
+        super().__init__(render_mode=render_mode, **kwargs)  # type: ignore[call-arg]
+        full: Any = self.observation_space
+        self.observation_space = spaces.Box(full.low[self.visible], full.high[self.visible])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = super().reset(seed=seed, options=options)
+        return obs[self.visible].copy(), info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = super().step(action)
+        return obs[self.visible].copy(), *rest
+
+
+class CartPoleNoVel(_PositionsOnly, CartPoleEnv):
+    visible = slice(0, 4, 2)
+
+
+class PendulumNoVel(_PositionsOnly, PendulumEnv):
+    visible = slice(0, 2)

@@ -1,0 +1,101 @@
+"""PettingZoo envs as Gymnasium envs."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import aec_to_parallel
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.joint import ABSENT, ACTING, TRUNCATED, JointFormat
+
+
+class ParallelEnvAdapter(gym.Env):
+    """One joint step of a PettingZoo env per Gymnasium step.
+
+    The reward is the mean over `possible_agents`. `info["agent_rewards"]` and
+    `info["agent_returns"]` hold each agent's own, in that order. An episode ends when no agent is
+    left. With `state=True` the observation also holds the env's `state()`.
+    """
+
+    def __init__(self, env: ParallelEnv | AECEnv, *, state: bool = False) -> None:
+        self.env = env = _parallel(env)
+        self.agents: list[Hashable] = list(getattr(env, "possible_agents", ()))
+        if not self.agents:
+            raise UsageError("The env must list every agent that can ever appear in possible_agents.")
+        named = {str(agent): agent for agent in self.agents}
+        if len(named) < len(self.agents):
+            named = {repr(agent): agent for agent in self.agents}
+        state_space = getattr(env, "state_space", None) if state else None
+        if state and state_space is None:
+            raise UsageError("use_state needs an env that has state() and state_space.")
+        self.format = JointFormat(
+            {name: env.observation_space(agent) for name, agent in named.items()},
+            {name: env.action_space(agent) for name, agent in named.items()},
+            state_space,
+        )
+        self.observation_space, self.action_space = self.format.observation_space, self.format.action_space
+        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
+        self.render_mode = getattr(env, "render_mode", None)
+        self._acting: list[int] = []
+        self._returns = np.zeros(len(self.agents))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        obs, infos = self.env.reset(seed=seed, options=options)
+        self._acting, self._returns = [], np.zeros(len(self.agents))
+        return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        parts = self.format.action_space.agents
+        actions = {self.agents[i]: parts[i].to_env(action) for i in self._acting}
+        obs, rewards, terminations, truncations, infos = self.env.step(actions)
+        reward = np.array([rewards.get(agent, 0.0) for agent in self.agents], np.float64)
+        self._returns = self._returns + reward
+        joint = self._observe(obs, infos, terminations, truncations)
+        truncated = not self._acting and TRUNCATED in joint["status"].tolist()
+        return joint, float(reward.sum()) / len(reward), not (self._acting or truncated), truncated, self._info(reward)
+
+    def _info(self, reward: np.ndarray) -> dict[str, Any]:
+        return {"agent_rewards": reward, "agent_returns": self._returns}
+
+    def _observe(self, obs: Mapping, infos: Mapping, terminations: Mapping, truncations: Mapping) -> Any:
+        live, status = set(self.env.agents), []
+        if strangers := live.difference(self.agents):
+            raise UsageError(f"Agents {sorted(map(str, strangers))} appeared, but are not in possible_agents.")
+        for i, agent in enumerate(self.agents):
+            if agent not in obs or terminations.get(agent):
+                status.append(ABSENT)
+            elif truncations.get(agent):
+                status.append(TRUNCATED if i in self._acting else ABSENT)
+            else:
+                status.append(ACTING if agent in live else ABSENT)
+        self._acting = [i for i, value in enumerate(status) if value == ACTING]
+        present = {i: agent for i, agent in enumerate(self.agents) if status[i] != ABSENT}
+        return self.format.observe(
+            {i: obs[agent] for i, agent in present.items()},
+            {i: infos.get(agent) for i, agent in present.items()},
+            np.array(status, np.int8),
+            self.env.state() if self.format.state_space is not None and present else None,
+        )
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _parallel(env: Any) -> ParallelEnv:
+    if isinstance(env, AECEnv):
+        if not getattr(env, "metadata", {}).get("is_parallelizable"):
+            raise UsageError(
+                f"{env} is turn-based: it changes after each agent's move, so the agents cannot act at once. "
+                "PettingZoo converts only envs whose metadata sets is_parallelizable."
+            )
+        return aec_to_parallel(env)
+    if not isinstance(env, ParallelEnv):
+        raise UsageError(f"ParallelEnvAdapter needs a PettingZoo env, not {type(env).__name__}.")
+    return env

@@ -1,0 +1,92 @@
+"""Wrappers that users put around their own envs in plain Tianshou."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import Space, spaces
+
+from tianshou_ext.actions import ActionMap
+from tianshou_ext.errors import UsageError
+from tianshou_ext.observations import info_mask, mask_size, space_tree, stacker, tree_space
+from tianshou_ext.tree import take
+
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+class CollectableEnv(gym.Wrapper):
+    """Makes any supported env safe under Tianshou's stock collector. `FastCollector` needs no wrapper.
+
+    Observations are copied in their space's dtype, tuples become dicts, keys that `Batch` cannot
+    hold are renamed, and `info` keeps only the entries that the algorithms read.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.observation_space = tree_space(space_tree(env.observation_space))
+        self._mask_size = mask_size(env.action_space)
+
+    def _clean(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        kept = {key: info[key] for key in ("agent_rewards", "agent_returns") if key in info}
+        if (mask := info_mask(info, self._mask_size)) is not None:
+            kept["action_mask"] = mask
+        return take(stacker(self.env.observation_space)([obs]), 0), kept
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return self._clean(*self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, info = self._clean(obs, info)
+        return obs, float(reward), bool(terminated), bool(truncated), info
+
+
+class PreviousFormat:
+    """Adds `prev_action` and `prev_reward` to observations. Both are zeros when an episode starts.
+
+    A Box action is given in the policy's scale, and a categorical one as one-hot.
+    """
+
+    def __init__(self, observation_space: Space, action_space: Space, action: bool, reward: bool) -> None:
+        self.action_space, self.action, self.reward = action_space, action, reward
+        self.action_map, self.action_size = ActionMap(action_space), spaces.flatdim(action_space)
+        self.nests = not isinstance(observation_space, spaces.Dict)
+        parts = {"obs": observation_space} if self.nests else dict(observation_space.spaces)  # type: ignore
+        for key, wanted, size in (("prev_action", action, self.action_size), ("prev_reward", reward, 1)):
+            if wanted and key in parts:
+                raise UsageError(f"The observation has a {key!r} entry already. Set {key} to false.")
+            if wanted:
+                parts[key] = spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.space = spaces.Dict(list(parts.items()))
+
+    def extend(self, obs: Any, action: Any = None, reward: SupportsFloat = 0.0) -> dict[Any, Any]:
+        extended = {"obs": obs} if self.nests else dict(obs)
+        if self.action:
+            extended["prev_action"] = self._encode(action)
+        if self.reward:
+            extended["prev_reward"] = np.array(reward, np.float32).reshape(1)
+        return extended
+
+    def _encode(self, action: Any) -> np.ndarray:
+        if action is None:
+            return np.zeros(self.action_size, np.float32)
+        if self.action_map.is_box:
+            return self.action_map.from_env(np.asarray(action))[0]
+        return np.asarray(spaces.flatten(self.action_space, action), np.float32)
+
+
+class PreviousActionReward(gym.Wrapper):
+    """Shows the agent its previous action and reward, as `train` does for recurrent algorithms."""
+
+    def __init__(self, env: gym.Env, *, action: bool = True, reward: bool = True) -> None:
+        super().__init__(env)
+        self.format = PreviousFormat(env.observation_space, env.action_space, action, reward)
+        self.observation_space = self.format.space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self.format.extend(obs), info
+
+    def step(self, action: Any) -> Step:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self.format.extend(obs, action, reward), reward, terminated, truncated, info

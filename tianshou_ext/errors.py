@@ -1,0 +1,36 @@
+"""The package's exceptions, and helpers that word their messages."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """A setting, space, env or file cannot be used. The message says what to do instead."""
+
+
+class TrainingError(RuntimeError):
+    """Training had to stop: a value that is not finite, a failed env worker, a full disk."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> UsageError:
+    """The error for a misspelt name, with the nearest known one."""
+    by_lower = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
+    parts = [f"Unknown {kind} {name!r}."]
+    if nearest:
+        parts.append(f"Did you mean {by_lower[nearest[0]]!r}?")
+    return UsageError(" ".join([*parts, hint]).strip())
+
+
+def install_hint(extra: str) -> str:
+    return f"Install the '{extra}' extra: run pip install '.[{extra}]' in a clone of tianshou_ext."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"This needs {module} ({error}). {install_hint(extra)}") from error

@@ -1,0 +1,1 @@
+"""Pure tensor functions: network outputs in, per-element values out."""

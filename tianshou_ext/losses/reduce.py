@@ -1,0 +1,14 @@
+"""The one reduction that every loss and statistic goes through."""
+
+import numpy as np
+from torch import Tensor
+
+
+def mean_weights(valid: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """Weights that average over the valid elements. All zero where none is valid."""
+    return (valid / np.maximum(valid.sum(axis, keepdims=True), 1)).astype(np.float32)
+
+
+def weighted_mean(values: Tensor, weights: Tensor, dim: int | None = None) -> Tensor:
+    """The mean under `mean_weights`, which may have been multiplied by importance weights."""
+    return (values * weights).sum(dim)

@@ -1,0 +1,31 @@
+"""Temporal-difference targets and errors."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    """`discount` is gamma to the number of steps taken, and zero after termination."""
+    return torch.addcmul(reward, discount, next_value)
+
+
+def td_loss(q: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
+    """The Huber loss, or the squared error if there is no threshold."""
+    target = target.expand_as(q)
+    if huber_delta is None:
+        return F.mse_loss(q, target, reduction="none")
+    return F.huber_loss(q, target, reduction="none", delta=huber_delta)
+
+
+def legal_actions(q: Tensor, mask: Tensor | None) -> Tensor:
+    """Actions that the mask allows and that the network does not score -inf or the lowest float."""
+    scored = q > torch.finfo(q.dtype).min
+    return scored if mask is None else scored & mask
+
+
+def greedy_value(q: Tensor, chooser: Tensor, mask: Tensor | None) -> Tensor:
+    """The value in `q` of the legal action that `chooser` scores highest, or 0 if none is legal."""
+    legal = legal_actions(torch.minimum(q, chooser), mask)
+    best = chooser.where(legal, -torch.inf).argmax(-1, keepdim=True)
+    return q.where(legal, 0.0).gather(-1, best).squeeze(-1)

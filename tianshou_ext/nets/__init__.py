@@ -1,0 +1,1 @@
+"""Encoders, layers, action distributions and recurrent cores."""

@@ -1,0 +1,119 @@
+"""Output layers, and the feed-forward networks that `from_spaces` builds from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
+from tianshou_ext.nets.encoders import Encoder
+from tianshou_ext.nets.layers import MLP, Activation, EnsembleMLP
+from tianshou_ext.tree import Tree
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class Trunk(nn.Module):
+    """An encoder and the hidden layers after it."""
+
+    def __init__(self, space_tree: Tree, hidden: Sequence[int], activation: Activation = "relu") -> None:
+        super().__init__()
+        self.encoder = Encoder(space_tree)
+        self.mlp = MLP(self.encoder.out_size, hidden, activation=activation)
+        self.out_size = self.mlp.out_size
+
+    def forward(self, obs: Tree) -> Tensor:
+        return self.mlp.forward(self.encoder.forward(obs))
+
+
+class Network(nn.Module):
+    """A trunk and a head. Two networks that hold the same trunk share its layers."""
+
+    def __init__(self, trunk: Trunk, head: nn.Module) -> None:
+        super().__init__()
+        self.trunk, self.head = trunk, head
+
+    def forward(self, obs: Tree) -> Any:
+        return self.head.forward(self.trunk.forward(obs))
+
+
+class DuelingHead(nn.Module):
+    """Q = V + A - mean(A) (Wang et al. 2016)."""
+
+    def __init__(self, in_size: int, hidden: Sequence[int], actions: int) -> None:
+        super().__init__()
+        self.value, self.advantage = MLP(in_size, hidden, 1), MLP(in_size, hidden, actions)
+
+    def forward(self, x: Tensor) -> Tensor:
+        advantage = self.advantage.forward(x)
+        return advantage + (self.value.forward(x) - advantage.mean(-1, keepdim=True))
+
+
+class GaussianHead(nn.Module):
+    """Gives (mean, std). The std depends on the input, unless it has a `log_std_init`."""
+
+    def __init__(
+        self,
+        in_size: int,
+        hidden: Sequence[int],
+        actions: int,
+        activation: Activation = "relu",
+        log_std_init: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.mlp = MLP(in_size, hidden, actions * (2 if log_std_init is None else 1), activation)
+        self.log_std = None if log_std_init is None else nn.Parameter(torch.full((actions,), log_std_init))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.mlp.forward(x)
+        if self.log_std is not None:
+            return output, self.log_std.exp().expand_as(output)
+        mean, log_std = output.chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE).exp()
+
+
+class ActionValueHead(nn.Module):
+    """One value for features and a Box action."""
+
+    def __init__(self, in_size: int, hidden: Sequence[int], actions: int) -> None:
+        super().__init__()
+        self.mlp = MLP(in_size + actions, hidden, 1)
+
+    def forward(self, features: Tensor, act: Tensor) -> Tensor:
+        return self.mlp.forward(torch.cat([features, act], -1))
+
+
+class CriticEnsemble(nn.Module):
+    """Q(s, a) of every member, as [member, batch, 1]. The members share one image encoder."""
+
+    def __init__(
+        self, space_tree: Tree, actions: int, size: int, hidden: Sequence[int], layer_norm: bool, dropout: float
+    ) -> None:
+        super().__init__()
+        self.encoder = Encoder(space_tree)
+        self.mlp = EnsembleMLP(size, self.encoder.out_size + actions, hidden, 1, layer_norm, dropout)
+
+    def forward(
+        self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
+    ) -> Tensor:
+        return self.mlp.forward(torch.cat([self.encoder.forward(obs), act], -1), members, keep)
+
+
+def without_state(output: Any) -> Any:
+    """Drop the recurrent state that Tianshou's nets return beside their output."""
+    if isinstance(output, tuple) and not all(isinstance(part, Tensor) for part in output):
+        return output[0]
+    return output
+
+
+def output_of(net: nn.Module, obs: Tree) -> Any:
+    return net.forward(obs) if isinstance(net, Network) else without_state(net(obs))
+
+
+def logits_of(net: nn.Module, obs: Tree) -> Tensor:
+    """Finite logits, also from a Tianshou net that was built to output probabilities."""
+    output = output_of(net, obs)
+    if getattr(net, "softmax_output", False) is True or getattr(net, "softmax", False) is True:
+        return output.clamp(min=torch.finfo(output.dtype).tiny).log()
+    return output.clamp(min=ILLEGAL_LOGIT)

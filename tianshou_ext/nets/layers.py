@@ -1,0 +1,126 @@
+"""Dense layers, alone or as an ensemble that runs as one batched product."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Activation = Literal["relu", "tanh"]
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}
+_DROPOUT_LEVELS = 2**15
+
+
+class MLP(nn.Module):
+    """Activated hidden layers, then a linear output if `out_size` is given."""
+
+    def __init__(
+        self, in_size: int, hidden: Sequence[int], out_size: int = 0, activation: Activation = "relu"
+    ) -> None:
+        super().__init__()
+        sizes = [in_size, *hidden, *([out_size] if out_size else [])]
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in itertools.pairwise(sizes))
+        self.depth, self.out_size, self.activation = len(hidden), sizes[-1], activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        activate = _ACTIVATIONS[self.activation]
+        for i, layer in enumerate(self.layers):
+            # For small layers, calling the module costs as much as the product.
+            x = F.linear(x, layer.weight, layer.bias)  # type: ignore[arg-type]
+            if i < self.depth:
+                x = activate(x)
+        return x
+
+
+def uniform_parameter(fan_in: int, *shape: int) -> nn.Parameter:
+    """Initialised as torch initialises its own linear and convolutional layers."""
+    return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+
+
+def select(parameter: Tensor, members: Tensor | None) -> Tensor:
+    return parameter if members is None else parameter.index_select(0, members)
+
+
+class EnsembleLinear(nn.Module):
+    """Maps [batch, in] or [member, batch, in] to [member, batch, out].
+
+    In every ensemble layer the first axis of each parameter is the member, and `members` picks the
+    ones to evaluate, in any order and with repeats.
+    """
+
+    def __init__(self, size: int, in_size: int, out_size: int) -> None:
+        super().__init__()
+        self.weight = uniform_parameter(in_size, size, in_size, out_size)
+        self.bias = uniform_parameter(in_size, size, 1, out_size)
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = select(self.weight, members), select(self.bias, members)
+        x = x.expand(weight.shape[0], -1, -1)
+        if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
+            return torch.baddbmm(bias, weight.mT, x.mT).mT
+        return torch.bmm(x, weight).add_(bias)
+
+
+class EnsembleLayerNorm(nn.Module):
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(size, 1, width))
+        self.bias = nn.Parameter(torch.zeros(size, 1, width))
+
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        x = F.layer_norm(x, x.shape[-1:])
+        return torch.addcmul(select(self.bias, members), x, select(self.scale, members))
+
+
+class EnsembleMLP(nn.Module):
+    """Independent ReLU networks. Each hidden layer is linear, dropout, LayerNorm, ReLU."""
+
+    def __init__(
+        self,
+        size: int,
+        in_size: int,
+        hidden: Sequence[int],
+        out_size: int = 0,
+        layer_norm: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        sizes = [in_size, *hidden, *([out_size] if out_size else [])]
+        self.layers = nn.ModuleList(EnsembleLinear(size, a, b) for a, b in itertools.pairwise(sizes))
+        self.norms = nn.ModuleList(EnsembleLayerNorm(size, width) for width in hidden if layer_norm)
+        self.hidden, self.out_size, self.dropout = tuple(hidden), sizes[-1], dropout
+
+    def dropout_masks(self, rng: np.random.Generator, members: int, rows: int) -> dict[str, np.ndarray]:
+        """Which units each hidden layer keeps in one forward pass. Empty without dropout."""
+        masks = {}
+        for i, width in enumerate(self.hidden if self.dropout else ()):
+            count = members * rows * width
+            draws = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)[:count] >> 1
+            keep = draws >= round(self.dropout * _DROPOUT_LEVELS)
+            masks[str(i)] = keep.reshape(members, rows, width).view(np.uint8)
+        return masks
+
+    def forward(
+        self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
+    ) -> Tensor:
+        for i, layer in enumerate(self.layers):
+            x = layer.forward(x, members)
+            if i < len(self.hidden):
+                if keep:
+                    x = x * keep[str(i)].float().mul_(1 / (1 - self.dropout))
+                if self.norms:
+                    x = self.norms[i](x, members)
+                x = torch.relu_(x)
+        return x
+
+
+def orthogonal_init(module: nn.Module, last_gain: float | None = None) -> None:
+    """Orthogonal weights with gain sqrt(2), or `last_gain` in the last layer, and zero biases."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, last_gain if last_gain and layer is layers[-1] else 2**0.5)
+        assert layer.bias is not None
+        nn.init.zeros_(layer.bias)

@@ -1,0 +1,1 @@
+"""Run folders: training, evaluation, checkpoints, export, plots and sweeps."""

@@ -1,0 +1,93 @@
+"""Process-wide state that a run sets while it lasts, and puts back afterwards."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tianshou_ext.nets.layers import EnsembleLinear
+
+_LARGE_UPDATE = 5e7
+"""Trained weights times batch size above which more threads pay for their overhead."""
+_MAX_THREADS = 8
+
+
+def default_threads(algorithm: nn.Module, batch_size: int) -> int:
+    layers = [m for m in algorithm.modules() if isinstance(m, nn.Linear | EnsembleLinear | nn.RNNBase)]
+    weights = sum(p.numel() for layer in layers for p in layer.parameters() if p.requires_grad)
+    if weights * batch_size < _LARGE_UPDATE:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Half the cores: torch's threads spin, and slow down a hundredfold if they must share a core.
+    limit = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or _MAX_THREADS)
+    return max(1, min(cores // 2, limit))
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """Adam's moments for dead units decay into denormal floats, which are many times slower."""
+    before = (torch.tensor(1e-30) * 1e-10).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
+
+
+def global_rng_state() -> dict[str, Any]:
+    """The package draws nothing from these generators, but users' envs may."""
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+
+
+def restore_global_rng(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    before = global_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        restore_global_rng(before)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGINT and SIGTERM so the run can save first. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

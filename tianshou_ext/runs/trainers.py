@@ -1,0 +1,59 @@
+"""Tianshou's trainers, set up to hand a run its statistics and to call it between collections."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, TrainingStats
+from tianshou.data import CollectStats
+from tianshou.trainer import OffPolicyTrainer, OffPolicyTrainerParams, OnPolicyTrainer, OnPolicyTrainerParams
+
+_FOREVER = 2**62
+
+
+class _Reporting:
+    """Replaces the smoothing and formatting that a trainer does after every collection."""
+
+    on_collected: Callable[[CollectStats], None]
+    on_updated: Callable[[TrainingStats], None]
+
+    def _update_moving_avg_stats_and_log_update_data(self, update_stat: TrainingStats) -> None:
+        self.on_updated(update_stat)
+
+    def _create_epoch_pbar_data_dict(self, training_step_result: Any) -> dict[str, str]:
+        self.on_collected(training_step_result.get_collect_stats())
+        return {}
+
+
+class _OffPolicy(_Reporting, OffPolicyTrainer):
+    pass
+
+
+class _OnPolicy(_Reporting, OnPolicyTrainer):
+    pass
+
+
+def make_trainer(
+    algorithm: Any,
+    collector: Any,
+    run: Any,
+    before_collection: Callable[[], None],
+    on_collected: Callable[[CollectStats], None],
+    on_updated: Callable[[TrainingStats], None],
+) -> Any:
+    """A trainer that runs until `before_collection` raises."""
+    shared: dict[str, Any] = {
+        "training_collector": collector,
+        "training_fn": lambda epoch, step: before_collection(),
+        "batch_size": run.batch_size,
+        "max_epochs": 1,
+        "epoch_num_steps": _FOREVER,
+        "show_progress": False,
+        "verbose": False,
+    }
+    trainer: _Reporting
+    if isinstance(algorithm, OffPolicyAlgorithm):
+        trainer = _OffPolicy(algorithm, OffPolicyTrainerParams(**shared))
+    else:
+        trainer = _OnPolicy(algorithm, OnPolicyTrainerParams(**shared, update_step_num_repetitions=run.epochs))
+    trainer.on_collected, trainer.on_updated = on_collected, on_updated
+    return trainer

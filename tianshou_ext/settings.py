@@ -1,0 +1,203 @@
+"""Frozen, validated settings. Keywords, flags and TOML values all pass through `Settings`."""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import numbers
+import operator
+import os
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tianshou_ext.errors import UsageError, unknown
+
+Schedule = tuple[tuple[int, float], ...]
+"""(env step, value) points: linear between them, constant outside them."""
+
+_BOUNDS = {
+    "ge": (operator.ge, "at least"),
+    "gt": (operator.gt, "greater than"),
+    "le": (operator.le, "at most"),
+    "lt": (operator.lt, "less than"),
+}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def setting(default: Any, help: str, **bounds: float) -> Any:
+    """A dataclass field with its help text and range (`ge`, `gt`, `le`, `lt`)."""
+    metadata = {"help": help, "bounds": bounds}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def with_default(parent: "type[Settings]", name: str, default: Any) -> Any:
+    """A parent's setting with another default."""
+    metadata = parent.__dataclass_fields__[name].metadata
+    return setting(default, metadata["help"], **metadata["bounds"])
+
+
+def value_at(schedule: Schedule, step: int) -> float:
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(step, steps, values))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Converts each field to its declared type and checks its range."""
+
+    def __post_init__(self) -> None:
+        hints = self.hints()
+        for field in dataclasses.fields(self):
+            given = getattr(self, field.name)
+            try:
+                value = _convert(given, hints[field.name])
+            except (TypeError, ValueError, OverflowError):
+                raise UsageError(
+                    f"{field.name} must be {describe(hints[field.name])}, not {given!r}."
+                ) from None
+            _check_range(field.name, value, field.metadata["bounds"])
+            object.__setattr__(self, field.name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Refuse combinations of values that cannot work."""
+
+    @classmethod
+    def hints(cls) -> dict[str, Any]:
+        return _hints(cls)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.hints():
+                raise unknown("setting", name, cls.hints())
+        return cls(**values)
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of `values` that are settings of this class."""
+        return {name: value for name, value in values.items() if name in cls.hints()}
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else ()
+
+
+def describe(hint: Any) -> str:
+    """A setting's type in plain words."""
+    if _options(hint):
+        return " or ".join(map(describe, _options(hint)))
+    if hint == Schedule:
+        return "STEP:VALUE points with rising steps"
+    origin = typing.get_origin(hint)
+    if origin is Literal:
+        return " or ".join(map(repr, typing.get_args(hint)))
+    return {
+        bool: "true or false",
+        int: "a whole number",
+        float: "a finite number",
+        str: "text",
+        tuple: "a list of whole numbers",
+        dict: "NAME=VALUE pairs of plain data (bind other objects in a function that makes the env)",
+        type(None): "none",
+    }[origin or hint]
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if options := _options(hint):
+        if type(None) in options and (value is None or word in ("none", "null")):
+            return None
+        for option in options:
+            with contextlib.suppress(TypeError, ValueError):
+                return _convert(value, option)
+        raise ValueError
+    origin = typing.get_origin(hint)
+    if hint == Schedule:
+        return _schedule(value)
+    if origin is tuple:
+        return tuple(_number(item, int) for item in _items(value))
+    if hint is dict:
+        return _pairs(value)
+    if hint in (int, float):
+        return _number(value, hint)
+    if origin is Literal and word in typing.get_args(hint):
+        return word
+    if hint is bool and (isinstance(value, bool | np.bool_) or word in ("true", "false")):
+        return word == "true" if word else bool(value)
+    if hint is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    raise ValueError
+
+
+def _number(value: Any, kind: type) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
+        raise TypeError
+    if kind is int and (isinstance(value, numbers.Integral) or str(value).isdigit()):
+        return int(value)  # type: ignore[arg-type]
+    number = float(value)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    return kind(number)
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if isinstance(value, str):
+        return re.findall(r"[^\s,\[\]()]+", value)
+    return [value] if isinstance(value, numbers.Real) else list(value)
+
+
+def _schedule(value: Any) -> Schedule:
+    if isinstance(value, str):
+        flat = _items(value.replace(":", " "))
+        value = zip(flat[::2], flat[1::2], strict=True)
+    points = tuple((_number(step, int), _number(level, float)) for step, level in value)
+    if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
+        raise ValueError
+    return points
+
+
+def _pairs(value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str):
+        words = re.split(r"[\s,]+(?=\w+=)", value.strip())
+        value = {name: _literal(text) for name, text in (word.split("=", 1) for word in words if word)}
+    if not isinstance(value, Mapping):
+        raise TypeError
+    json.dumps(dict(value))  # A run folder must be able to record it.
+    return dict(value)
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _check_range(name: str, value: Any, bounds: Mapping[str, float]) -> None:
+    if isinstance(value, tuple):
+        for item in value:
+            _check_range(name, item[1] if isinstance(item, tuple) else item, bounds)
+    elif isinstance(value, int | float) and not all(_BOUNDS[k][0](value, v) for k, v in bounds.items()):
+        allowed = " and ".join(f"{_BOUNDS[kind][1]} {limit}" for kind, limit in bounds.items())
+        raise UsageError(f"{name} must be {allowed}, not {value}.")
