@@ -21,6 +21,48 @@ from tianshou_ext.nets.recurrent import RecurrentNet
 from tianshou_ext.runs.agent import Agent, load
 from tianshou_ext.runs.checkpoint import load_checkpoint, save_checkpoint
 from tianshou_ext.runs.evaluation import evaluate
+from tianshou_ext.runs.export import export
 from tianshou_ext.runs.folder import Run
+from tianshou_ext.runs.plot import plot
+from tianshou_ext.runs.record import record
+from tianshou_ext.runs.sweep import sweep
 from tianshou_ext.runs.train import resume, train
 from tianshou_ext.version import __version__
+
+__all__ = [
+    "DQN",
+    "MADDPG",
+    "PPO",
+    "REDQ",
+    "RNNSAC",
+    "Agent",
+    "CollectableEnv",
+    "DQNPolicy",
+    "FastCollector",
+    "FastPrioritizedReplayBuffer",
+    "FastReplayBuffer",
+    "MADDPGPolicy",
+    "PPOPolicy",
+    "ParallelEnvAdapter",
+    "PreviousActionReward",
+    "REDQPolicy",
+    "RNNSACPolicy",
+    "RecurrentNet",
+    "RecurrentPPO",
+    "RecurrentPPOPolicy",
+    "Run",
+    "TrainingError",
+    "UsageError",
+    "__version__",
+    "evaluate",
+    "export",
+    "load",
+    "load_checkpoint",
+    "make_env",
+    "plot",
+    "record",
+    "resume",
+    "save_checkpoint",
+    "sweep",
+    "train",
+]

@@ -44,11 +44,12 @@ class ActionMap:
         self.low, self.high = (limit.reshape(-1).astype(np.float64) for limit in (space.low, space.high))
         # Limits near the largest float stand for "no limit", and scaling to them would overflow.
         self.bounded = np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
-        low, high = (
-            np.where(self.bounded & scaling, limit, unit) for limit, unit in ((self.low, -1), (self.high, 1))
-        )
+        low, high = (np.where(self.bounded & scaling, limit, unit) for limit, unit in ((self.low, -1), (self.high, 1)))
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
-        self.limit = np.where(self.bounded & (bound is not None), 1.0, np.inf)
+        self.divisor = np.where(self.radius > 0, self.radius, 1)
+        reach = np.where(self.bounded & (bound is not None), self.radius, np.inf)
+        self.low = np.clip(self.centre - reach, self.low, self.high)
+        self.high = np.clip(self.centre + reach, self.low, self.high)
 
     def to_env(self, act: np.ndarray) -> np.ndarray:
         """Legal env actions, in the space's shape and dtype."""
@@ -65,8 +66,6 @@ class ActionMap:
         act = act.reshape(-1, self.size)
         if self.bound == "tanh":
             act = xp.where(constant(self.bounded), xp.tanh(act), act)
-        act = act * constant(np.ones(1))  # Widens to float64, where the limits are.
-        act = xp.minimum(xp.maximum(act, constant(-self.limit)), constant(self.limit))
         act = constant(self.centre) + constant(self.radius) * act
         act = xp.minimum(xp.maximum(act, constant(self.low)), constant(self.high))
         if self.space.dtype.kind != "f":
@@ -77,10 +76,14 @@ class ActionMap:
         if not self.is_box:
             index = (act - self.start).astype(np.int64)
             return index if isinstance(self.space, spaces.Discrete) else index.reshape(-1, self.size)
-        act = (act.reshape(-1, self.size) - self.centre) / np.where(self.radius > 0, self.radius, 1)
+        act = self.unscaled(act, np.asarray)
         if self.bound == "tanh":
             act = np.where(self.bounded, np.arctanh(np.clip(act, -1 + 1e-6, 1 - 1e-6)), act)
         return act.astype(np.float32)
+
+    def unscaled(self, act: Any, constant: Callable[[np.ndarray], Any]) -> Any:
+        """An env's Box action, as an array or a tensor, with the scaling undone."""
+        return (act.reshape(-1, self.size) - constant(self.centre)) / constant(self.divisor)
 
     def executed(self, act: np.ndarray) -> np.ndarray:
         """What the env will really do with `act`, in the policy's scale."""

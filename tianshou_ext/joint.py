@@ -89,6 +89,7 @@ class JointFormat:
         if state_space is not None:
             tree["state"] = space_tree(state_space)
             self._stack_state = stacker(state_space, "state()")
+        self.saw_mask_in_info = False
         self.observation_space, self._blank = tree_space(tree), zeros(tree)
 
     def observe(
@@ -100,7 +101,10 @@ class JointFormat:
         for i, raw in obs.items():
             seen, mask = split_mask(self._stackers[i]([raw]), self._mask_sizes[i])
             joint["agents"][f"agent_{i}"] = take(seen, 0)
-            mask = info_mask(infos.get(i) or {}, self._mask_sizes[i]) if mask is None else flat_mask(mask)[0]
+            if mask is not None:
+                mask = flat_mask(mask)[0]
+            elif (mask := info_mask(infos.get(i) or {}, self._mask_sizes[i])) is not None:
+                self.saw_mask_in_info = True
             if mask is not None and mask.any():
                 legal[self.action_space.agents[i].columns] = mask
         if "legal" in joint:

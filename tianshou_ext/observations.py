@@ -42,6 +42,13 @@ def space_tree(space: Space) -> Tree:
     )
 
 
+def raw_paths(space: Space, name: str) -> list[str]:
+    """The dotted path of each leaf under the env's own keys, in the tree's order."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [name]
+    return [path for _, key, child in _children(space) for path in raw_paths(child, f"{name}.{key}")]
+
+
 def tree_space(tree: Tree) -> Space:
     if isinstance(tree, dict):
         return spaces.Dict([(key, tree_space(value)) for key, value in tree.items()])

@@ -62,9 +62,7 @@ class Settings:
             try:
                 value = _convert(given, hints[field.name])
             except (TypeError, ValueError, OverflowError):
-                raise UsageError(
-                    f"{field.name} must be {describe(hints[field.name])}, not {given!r}."
-                ) from None
+                raise UsageError(f"{field.name} must be {describe(hints[field.name])}, not {given!r}.") from None
             _check_range(field.name, value, field.metadata["bounds"])
             object.__setattr__(self, field.name, value)
         self.check()
@@ -95,14 +93,15 @@ class Settings:
 _hints = functools.cache(typing.get_type_hints)
 
 
-def _options(hint: Any) -> tuple[Any, ...]:
+def options(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or nothing."""
     return typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else ()
 
 
 def describe(hint: Any) -> str:
     """A setting's type in plain words."""
-    if _options(hint):
-        return " or ".join(map(describe, _options(hint)))
+    if options(hint):
+        return " or ".join(map(describe, options(hint)))
     if hint == Schedule:
         return "STEP:VALUE points with rising steps"
     origin = typing.get_origin(hint)
@@ -121,10 +120,10 @@ def describe(hint: Any) -> str:
 
 def _convert(value: Any, hint: Any) -> Any:
     word = value.strip().lower() if isinstance(value, str) else None
-    if options := _options(hint):
-        if type(None) in options and (value is None or word in ("none", "null")):
+    if choices := options(hint):
+        if type(None) in choices and (value is None or word in ("none", "null")):
             return None
-        for option in options:
+        for option in choices:
             with contextlib.suppress(TypeError, ValueError):
                 return _convert(value, option)
         raise ValueError

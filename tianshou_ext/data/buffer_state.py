@@ -83,10 +83,17 @@ def buffer_state(buffer: ReplayBuffer) -> dict[str, Any]:
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
-        state["priorities"] = {"values": priorities, "max": np.asarray(buffer._max_prio), "beta": buffer._beta}
+        state["priorities"] = {
+            "values": priorities,
+            "max": np.asarray(buffer._max_prio),
+            "beta": buffer._beta,
+        }
     if isinstance(buffer, FrameStackBuffer):
         state["frames"] = {name: getattr(buffer, name) for name in _FRAME_FIELDS}
-        state["frames"] |= {"numbers": np.fromiter(buffer.frames, np.int64), "data": _frame_chunks(buffer.frames)}
+        state["frames"] |= {
+            "numbers": np.fromiter(buffer.frames, np.int64),
+            "data": _frame_chunks(buffer.frames),
+        }
     return state
 
 

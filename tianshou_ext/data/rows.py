@@ -113,9 +113,7 @@ class Rows:
 
     def require_obs_next(self, name: str) -> None:
         if not self.has_obs_next:
-            raise UsageError(
-                f"{name} needs each episode's last observation. Build the buffer without ignore_obs_next."
-            )
+            raise UsageError(f"{name} needs each episode's last observation. Build the buffer without ignore_obs_next.")
 
 
 def leading_true(flags: np.ndarray) -> np.ndarray:

@@ -44,9 +44,7 @@ class EnvStepper:
             raise UsageError("The env's reset() must return (observation, info), where info is a dict.")
         return self.stack([obs for obs, _ in results]), [info for _, info in results]
 
-    def step(
-        self, ids: Sequence[int], actions: np.ndarray
-    ) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Infos]:
+    def step(self, ids: Sequence[int], actions: np.ndarray) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Infos]:
         columns: Sequence[Any]
         if self.workers is None:
             columns = self.envs.step(actions, list(ids))

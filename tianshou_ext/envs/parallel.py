@@ -56,7 +56,13 @@ class ParallelEnvAdapter(gym.Env):
         self._returns = self._returns + reward
         joint = self._observe(obs, infos, terminations, truncations)
         truncated = not self._acting and TRUNCATED in joint["status"].tolist()
-        return joint, float(reward.sum()) / len(reward), not (self._acting or truncated), truncated, self._info(reward)
+        return (
+            joint,
+            float(reward.sum()) / len(reward),
+            not (self._acting or truncated),
+            truncated,
+            self._info(reward),
+        )
 
     def _info(self, reward: np.ndarray) -> dict[str, Any]:
         return {"agent_rewards": reward, "agent_returns": self._returns}

@@ -88,7 +88,13 @@ class CriticEnsemble(nn.Module):
     """Q(s, a) of every member, as [member, batch, 1]. The members share one image encoder."""
 
     def __init__(
-        self, space_tree: Tree, actions: int, size: int, hidden: Sequence[int], layer_norm: bool, dropout: float
+        self,
+        space_tree: Tree,
+        actions: int,
+        size: int,
+        hidden: Sequence[int],
+        layer_norm: bool,
+        dropout: float,
     ) -> None:
         super().__init__()
         self.encoder = Encoder(space_tree)

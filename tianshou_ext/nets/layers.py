@@ -17,9 +17,7 @@ _DROPOUT_LEVELS = 2**15
 class MLP(nn.Module):
     """Activated hidden layers, then a linear output if `out_size` is given."""
 
-    def __init__(
-        self, in_size: int, hidden: Sequence[int], out_size: int = 0, activation: Activation = "relu"
-    ) -> None:
+    def __init__(self, in_size: int, hidden: Sequence[int], out_size: int = 0, activation: Activation = "relu") -> None:
         super().__init__()
         sizes = [in_size, *hidden, *([out_size] if out_size else [])]
         self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in itertools.pairwise(sizes))
@@ -103,9 +101,7 @@ class EnsembleMLP(nn.Module):
             masks[str(i)] = keep.reshape(members, rows, width).view(np.uint8)
         return masks
 
-    def forward(
-        self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None) -> Tensor:
         for i, layer in enumerate(self.layers):
             x = layer.forward(x, members)
             if i < len(self.hidden):

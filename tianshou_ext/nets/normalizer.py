@@ -1,5 +1,7 @@
 """Running means and variances, and the observation normaliser built on them."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -76,6 +78,11 @@ class ObservationNormalizer(nn.Module):
         for part, rows in self._paired(obs):
             if isinstance(part, _Standardize):
                 part.update(rows)
+
+    def subtree(self, obs: Tree, *keys: str) -> Tree:
+        """Normalise only the entry that `keys` lead to."""
+        parts = functools.reduce(operator.getitem, keys, rebuild(self.structure, self.parts))
+        return tree_map(lambda part, x: part.forward(x), parts, obs)
 
     def forward(self, obs: Tree) -> Tree:
         return rebuild(self.structure, [part.forward(x) for part, x in self._paired(obs)])

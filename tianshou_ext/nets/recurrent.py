@@ -20,6 +20,7 @@ class RecurrentNet(nn.Module):
     encoder's output size plus `rnn.hidden_size`. A critic's head for Box actions also gets the
     action, as a second argument: the memory never sees the action being scored.
 
+    The encoder must accept both [batch, ...] and [batch, time, ...] observations.
     The state is one [batch, state_size] tensor, and zeros start an episode.
     """
 
@@ -44,6 +45,21 @@ class RecurrentNet(nn.Module):
             output, layers = rnn(inputs, layers)
         output = output if rnn.batch_first else output.transpose(0, 1)
         return torch.cat([encoding, output], -1), layers.transpose(0, 1).flatten(1)
+
+    def step(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
+        """`unroll` for one observation per row, without the sequence kernel's cost of setting up."""
+        output = encoding = self.encoder(obs)
+        rnn, cells = self.rnn, []
+        layers = list(state.split(rnn.hidden_size, 1))
+        weights: Any = rnn.all_weights
+        for i in range(rnn.num_layers):
+            if isinstance(rnn, nn.LSTM):
+                output, cell = torch.lstm_cell(output, (layers[i], layers[rnn.num_layers + i]), *weights[i])
+                cells.append(cell)
+            else:
+                output = torch.gru_cell(output, layers[i], *weights[i])
+            layers[i] = output
+        return torch.cat([encoding, output], -1), torch.cat(layers[: rnn.num_layers] + cells, 1)
 
     def forward(self, obs: Tree, state: Tensor) -> tuple[Any, Tensor]:
         features, state = self.unroll(obs, state)

@@ -35,7 +35,12 @@ class Agent:
             self.policy.seed(seeding.resolve_seed(seed))
 
     def act(
-        self, obs: Any, reward: Any = None, info: Mapping[Any, Any] | None = None, *, deterministic: bool = True
+        self,
+        obs: Any,
+        reward: Any = None,
+        info: Mapping[Any, Any] | None = None,
+        *,
+        deterministic: bool = True,
     ) -> Any:
         """The action for `obs`. `reward` and `info` are what the env returned with it.
 

@@ -47,9 +47,7 @@ def save_checkpoint(
     write_archive(Path(path), "checkpoint", checkpoint_content(algorithm, data, extra))
 
 
-def load_checkpoint(
-    path: str | os.PathLike, algorithm: Algorithm, data: Collector | ReplayBuffer | None = None
-) -> Any:
+def load_checkpoint(path: str | os.PathLike, algorithm: Algorithm, data: Collector | ReplayBuffer | None = None) -> Any:
     """Restore objects built as the saved ones were, and return the `extra` data.
 
     A seeded `FastCollector` continues mid-episode. With any other collector, episodes start anew.

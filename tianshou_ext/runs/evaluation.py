@@ -132,7 +132,12 @@ def check_interface(trained: Interface, given: Interface) -> None:
 
 
 def evaluate(
-    path: str | os.PathLike, *, episodes: int = 100, seed: int = 0, best: bool = False, env: EnvSource | None = None
+    path: str | os.PathLike,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    best: bool = False,
+    env: EnvSource | None = None,
 ) -> Evaluation:
     """Score a run's final or best policy on episodes that neither trained nor selected it."""
     return replay_run(path, episodes, seed, best, env)

@@ -16,7 +16,7 @@ import numpy as np
 
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.errors import UsageError
-from tianshou_ext.runs.archive import FORMAT_VERSION, atomic_write, read_archive
+from tianshou_ext.runs.archive import FORMAT_VERSION, atomic_write
 from tianshou_ext.runs.plan import Plan, read_config
 from tianshou_ext.version import __version__
 
@@ -49,24 +49,19 @@ class Run:
         return {name: np.array([float(row[i] or "nan") for row in rows]) for i, name in enumerate(header)}
 
 
+def saved_env_name(folder: Path) -> str:
+    """Empty if the env came from a function that cannot be imported."""
+    return read_config(folder / CONFIG).get("env", "")
+
+
 def saved_plan(run: Run, env: EnvSource | None = None) -> Plan:
     if (run.path / VERSIONS).exists():
         version = json.loads((run.path / VERSIONS).read_text("utf-8")).get("format", 0)
         if version > FORMAT_VERSION:
             raise UsageError(f"{run.path} has format version {version}, newer than this release. Upgrade tianshou_ext.")
-    if env is None and not read_config(run.path / CONFIG).get("env"):
-        raise UsageError(
-            f"The env of {run.path} came from a function that cannot be imported. Give it again as env."
-        )
+    if env is None and not saved_env_name(run.path):
+        raise UsageError(f"The env of {run.path} came from a function that cannot be imported. Give it again as env.")
     return Plan.resolve(None, env, {}, run.path / CONFIG)
-
-
-def trained_steps(run: Run) -> int:
-    """The step of the latest saved policy."""
-    if not (run.path / FINAL).exists():
-        return 0
-    with read_archive(run.path / FINAL, "policy") as content:
-        return content["step"]
 
 
 def check_unused(path: Path) -> None:
@@ -113,7 +108,11 @@ def write_description(path: Path, plan: Plan) -> None:
     with atomic_write(path / CONFIG) as file:
         file.write(plan.to_toml().encode())
     if not (path / VERSIONS).exists():
-        versions = {"format": FORMAT_VERSION, "tianshou_ext": __version__, "python": platform.python_version()}
+        versions = {
+            "format": FORMAT_VERSION,
+            "tianshou_ext": __version__,
+            "python": platform.python_version(),
+        }
         versions |= {name: metadata.version(name) for name in ("tianshou", "torch", "gymnasium", "pettingzoo", "numpy")}
         with atomic_write(path / VERSIONS) as file:
             file.write(json.dumps(versions, indent=2).encode())

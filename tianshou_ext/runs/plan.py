@@ -6,7 +6,7 @@ import fnmatch
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,9 @@ class Plan:
         given = {name: value for name, value in changes.items() if value is not None}
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **given))
 
+    def names(self) -> dict[str, str]:
+        return {"algorithm": self.algorithm, "env": source_name(self.env)}
+
     def values(self) -> dict[str, Any]:
         return self.run.to_dict() | self.config.to_dict()
 
@@ -67,11 +70,11 @@ class Plan:
         del values["out"]
         if "null" in (text := json.dumps(values["env_kwargs"])):  # TOML has no null.
             values["env_kwargs"] = text
-        return tomli_w.dumps({"algorithm": self.algorithm, "env": source_name(self.env), **values})
+        return tomli_w.dumps(self.names() | values)
 
 
-def check_setting_name(algorithm: str, name: str) -> None:
-    known = entry_for(algorithm).hints()
+def check_setting_name(algorithm: str, name: str, also_known: Sequence[str] = ()) -> None:
+    known = [*entry_for(algorithm).hints(), *also_known]
     if name not in known:
         others = [other for other, entry in ALGORITHMS.items() if name in entry.hints()]
         if others:

@@ -42,7 +42,10 @@ class SavedPolicy:
                 raise UsageError(f"There is no {path.name} in {folder}: the run {reason}.")
         with read_archive(path, "policy") as content:
             algorithm = entry_for(content["algorithm"]).algorithm
-            config, interface = algorithm.Config.parse(content["config"]), Interface.from_data(content["interface"])
+            config, interface = (
+                algorithm.Config.parse(content["config"]),
+                Interface.from_data(content["interface"]),
+            )
             with seeded_init(0):
                 policy = algorithm.build_policy(*interface.policy_spaces(), config)
             policy.load_state_dict(content["policy"])

@@ -19,15 +19,18 @@ _LARGE_UPDATE = 5e7
 _MAX_THREADS = 8
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_threads(algorithm: nn.Module, batch_size: int) -> int:
     layers = [m for m in algorithm.modules() if isinstance(m, nn.Linear | EnsembleLinear | nn.RNNBase)]
     weights = sum(p.numel() for layer in layers for p in layer.parameters() if p.requires_grad)
     if weights * batch_size < _LARGE_UPDATE:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Half the cores: torch's threads spin, and slow down a hundredfold if they must share a core.
     limit = int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or _MAX_THREADS)
-    return max(1, min(cores // 2, limit))
+    return max(1, min(usable_cores() // 2, limit))
 
 
 @contextlib.contextmanager
@@ -91,3 +94,8 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def interruption(number: int) -> BaseException:
+    """What a deferred signal would have done."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

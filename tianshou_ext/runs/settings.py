@@ -71,9 +71,7 @@ class MADDPGRun(OffPolicyRun):
     collect_steps: int = with_default(RunSettings, "collect_steps", 20)
     updates_per_step: float = with_default(OffPolicyRun, "updates_per_step", 0.05)
     buffer_size: int = with_default(OffPolicyRun, "buffer_size", 200_000)
-    score: str = setting(
-        "mean", "Whose return picks the best policy: mean (all agents), an agent, or a name's prefix."
-    )
+    score: str = setting("mean", "Whose return picks the best policy: mean (all agents), an agent, or a name's prefix.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ import gymnasium as gym
 
 from tianshou_ext.algorithms.base.device import resolve_device
 from tianshou_ext.data.collector import FastCollector
+from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.vector import make_vector_env
 from tianshou_ext.errors import UsageError
 from tianshou_ext.runs.evaluation import open_envs, scored_agents
@@ -27,6 +28,7 @@ class Setup:
     algorithm: Any
     collector: FastCollector
     eval_envs: list[gym.Env]
+    masks_in_info: bool
 
 
 def whole_rounds(steps: int, num_envs: int) -> int:
@@ -47,8 +49,16 @@ def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
         interface = Interface.of(plan, probe)
         scored_agents(plan, interface.agents)
         algorithm = plan.entry.algorithm.from_spaces(
-            probe.observation_space, probe.action_space, seed=run.seed, device=run.device, compile=run.compile, **settings
+            probe.observation_space,
+            probe.action_space,
+            seed=run.seed,
+            device=run.device,
+            compile=run.compile,
+            **settings,
         )
+        info = probe.reset(seed=run.seed)[-1]
+        masks_in_info = algorithm.policy.mask_size > 0 and isinstance(info, dict) and "action_mask" in info
+        masks_in_info |= isinstance(probe, ParallelEnvAdapter) and probe.format.saw_mask_in_info
         buffer = make_buffer(run, probe, algorithm.policy, whole_rounds(run.collect_steps, run.num_envs))
     if isinstance(run, OffPolicyRun):
         algorithm.check_buffer(buffer)
@@ -60,4 +70,10 @@ def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
     eval_envs = open_envs(stack, plan, run.eval_episodes) if run.eval_every else []
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
-    return Setup(plan, interface, algorithm, collector, eval_envs)
+    return Setup(plan, interface, algorithm, collector, eval_envs, masks_in_info)
+
+
+def check_plan(plan: Plan) -> None:
+    """Raise whatever starting this run would raise."""
+    with contextlib.ExitStack() as stack:
+        build(plan.with_run(vector_env="inline", eval_every=0), stack)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,18 @@ from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.runs.archive import DamagedFile
 from tianshou_ext.runs.evaluation import check_interface
 from tianshou_ext.runs.folder import (
-    CONFIG,
     FINAL,
     Run,
     check_unused,
     create_folder,
     locked,
+    saved_env_name,
     saved_plan,
     write_description,
 )
 from tianshou_ext.runs.plan import Plan
 from tianshou_ext.runs.policy_file import SavedPolicy
-from tianshou_ext.runs.process import deferred_signals
+from tianshou_ext.runs.process import deferred_signals, interruption
 from tianshou_ext.runs.setup import build
 from tianshou_ext.runs.training import Training
 
@@ -103,8 +102,8 @@ def _train(training: Training) -> Run:
             error.args = (f"{error}\nThe run in {training.folder} stopped at env step {training.step}.",)
         raise
     if signals:
-        if 'env = ""' in (training.folder / CONFIG).read_text("utf-8").splitlines():
+        if not saved_env_name(training.folder):
             command = f"tianshou_ext.resume({str(training.folder)!r}, env=...)"
         print(f"Saved at step {training.step}. Continue with: {command}", file=sys.stderr)
-        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+        raise interruption(signals[0])
     return Run(training.folder)

@@ -99,7 +99,10 @@ class Training:
     def _before_collection(self) -> None:
         self._periodic_jobs()
         run, params = self.run, self._trainer.params
-        count, left = whole_rounds(run.collect_steps, run.num_envs), whole_rounds(run.steps - self.step, run.num_envs)
+        count, left = (
+            whole_rounds(run.collect_steps, run.num_envs),
+            whole_rounds(run.steps - self.step, run.num_envs),
+        )
         if isinstance(run, OffPolicyRun):
             count = min(count, left)
             # The trainer makes one call per collection, and the algorithm makes the steps that are owed.
@@ -170,7 +173,7 @@ class Training:
     def _write_policy(self, name: str, score: float | None) -> None:
         plan, recorded = self.setup.plan, getattr(self.collector.buffer, "policy", {})
         parts = (plan.algorithm, plan.config, self.setup.interface, self.algorithm.policy)
-        SavedPolicy(*parts, "mask" in recorded, self.step, score).write(self.folder / name)
+        SavedPolicy(*parts, self.setup.masks_in_info or "mask" in recorded, self.step, score).write(self.folder / name)
 
     def _save(self) -> None:
         self.marks.update(checkpoint=self.step, seconds=time.monotonic() - self._started)

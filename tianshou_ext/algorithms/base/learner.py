@@ -28,9 +28,7 @@ class Learner(Algorithm, ABC):
     """The settings that `from_spaces` takes."""
     Stats: ClassVar[type[TrainingStats]]
 
-    def __init__(
-        self, policy: BasePolicy, settings: Mapping[str, Any], seed: int | None, compile: bool
-    ) -> None:
+    def __init__(self, policy: BasePolicy, settings: Mapping[str, Any], seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():

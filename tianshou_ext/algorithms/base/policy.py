@@ -18,7 +18,7 @@ from tianshou_ext.data.rows import CONTINUES, STARTS
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.normalizer import ObservationNormalizer
 from tianshou_ext.observations import flat_mask, info_masks, mask_size, space_tree, split_mask, stacker
-from tianshou_ext.tree import Tree, from_batch, leaves, stack, tree_map
+from tianshou_ext.tree import Tree, from_batch, leaves, stack
 
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
@@ -191,8 +191,3 @@ class BasePolicy(ArrayPolicy, ABC):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         for name in ("rng", "eval_rng"):
             seeding.restore_generator(getattr(self, name), state[name])
-
-
-def one_step(obs: Tree) -> Tree:
-    """A batch of observations as sequences of length one."""
-    return tree_map(lambda tensor: tensor.unsqueeze(1), obs)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tianshou_ext.algorithms.base.policy import BasePolicy, one_step
+from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.data.acting import Decision
 from tianshou_ext.data.rows import Rows
 from tianshou_ext.nets.recurrent import RecurrentNet
@@ -34,10 +34,10 @@ class RecurrentPolicy(BasePolicy, ABC):
 
     def advance(self, inputs: dict[str, Tree]) -> tuple[Any, dict[str, Tensor]]:
         """The actor's output for one step, and every memory after it."""
-        obs = one_step(self.normalized(inputs["obs"]))
-        features, state = self.actor.unroll(obs, inputs["actor"])
-        memories = {name: net.unroll(obs, inputs[name])[1] for name, net in (self._recorded or {}).items()}
-        return self.actor.head(features[:, 0]), {"actor": state, **memories}
+        obs = self.normalized(inputs["obs"])
+        features, state = self.actor.step(obs, inputs["actor"])
+        memories = {name: net.step(obs, inputs[name])[1] for name, net in (self._recorded or {}).items()}
+        return self.actor.head(features), {"actor": state, **memories}
 
     def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
         if self._recorded is not None:

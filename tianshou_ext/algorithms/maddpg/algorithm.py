@@ -92,7 +92,13 @@ class MADDPG(OffPolicyLearner):
     @classmethod
     def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> dict[str, Any]:
         _check_state(policy.team, config.use_state)
-        shape = (policy.team, config.critic_sizes, config.encoder_sizes, config.share_parameters, config.use_state)
+        shape = (
+            policy.team,
+            config.critic_sizes,
+            config.encoder_sizes,
+            config.share_parameters,
+            config.use_state,
+        )
         return {
             "critics": BatchedCritics(*shape),
             "critics2": BatchedCritics(*shape) if config.twin_critics else None,

@@ -132,7 +132,9 @@ class BatchedActors(TeamNetwork):
 class _CriticEnsemble(Part):
     """Every agent's critic. A critic encodes all observations of one group with the same layers."""
 
-    def __init__(self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool) -> None:
+    def __init__(
+        self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool
+    ) -> None:
         agents = list(range(len(team.agents)))
         super().__init__(agents, team.owners(agents, share))
         self.team, self.use_state = team, use_state
@@ -167,7 +169,9 @@ class _CriticEnsemble(Part):
 
 
 class BatchedCritics(TeamNetwork):
-    def __init__(self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool) -> None:
+    def __init__(
+        self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool
+    ) -> None:
         super().__init__()
         self.parts = nn.ModuleList([_CriticEnsemble(team, hidden, encoder_sizes, share, use_state)])
 

@@ -46,16 +46,24 @@ class MADDPGPolicy(BasePolicy):
         # Every discrete choice of every agent, padded to one width, so that one softmax serves all.
         choices = [choice for agent in team.agents for choice in agent.choices]
         self.has_box, self.has_choices = bool(team.column_is_box.any()), bool(choices)
-        starts, stops = (np.array([[getattr(c, end)] for c in choices], int).reshape(-1, 1) for end in ("start", "stop"))
+        starts, stops = (
+            np.array([[getattr(c, end)] for c in choices], int).reshape(-1, 1) for end in ("start", "stop")
+        )
         columns = starts + np.arange((stops - starts).max(initial=1))
         self._exists, self._columns = columns < stops, np.minimum(columns, stops - 1)
         slots = np.zeros(team.size, int)
         slots[columns[self._exists]] = np.flatnonzero(self._exists)
-        tables = {"is_box": team.column_is_box, "choice_columns": self._columns, "choice_exists": self._exists}
+        tables = {
+            "is_box": team.column_is_box,
+            "choice_columns": self._columns,
+            "choice_exists": self._exists,
+        }
         for name, table in (tables | {"column_slot": slots}).items():
             self.register_buffer(name, torch.as_tensor(table, device=self.runner.device), persistent=False)
 
-    def squash(self, raw: Tensor, legal: Tensor | None, noise: Tensor | None, temperature: float | None = None) -> Tensor:
+    def squash(
+        self, raw: Tensor, legal: Tensor | None, noise: Tensor | None, temperature: float | None = None
+    ) -> Tensor:
         """Joint actions from raw outputs: tanh for a Box, and one-hot for the best noisy logit.
 
         With a `temperature`, one-hot actions carry the gradient of a Gumbel-softmax.

@@ -29,7 +29,12 @@ class RecurrentPPO(PPO):
     policy: RecurrentPPOPolicy
 
     def __init__(
-        self, *, policy: RecurrentPPOPolicy, critic: nn.Module | None = None, optim: OptimizerFactory, **options: Any
+        self,
+        *,
+        policy: RecurrentPPOPolicy,
+        critic: nn.Module | None = None,
+        optim: OptimizerFactory,
+        **options: Any,
     ) -> None:
         if not isinstance(policy, RecurrentPPOPolicy):
             raise UsageError(f"{type(policy).__name__} has no memory. Use RecurrentPPOPolicy, or PPO.")

@@ -139,7 +139,10 @@ class REDQ(OffPolicyLearner):
         loss = -weighted_mean(soft_value(q, log_prob, self.temperature.alpha), batch["weight"])
         minimize(loss, self.policy_optim)
         target_entropy = -policy.actions.size if target_entropy is None else target_entropy
-        return {"actor_loss": loss.detach(), **self.temperature.tune(-log_prob, target_entropy, batch["weight"])}
+        return {
+            "actor_loss": loss.detach(),
+            **self.temperature.tune(-log_prob, target_entropy, batch["weight"]),
+        }
 
     def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
         stats, count = self.runner(self._critic_step, batch), len(batch["weight"])

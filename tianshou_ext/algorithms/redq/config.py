@@ -16,9 +16,7 @@ class REDQLearning(SoftLearning):
 
     def check(self) -> None:
         if self.subset_size > self.ensemble_size:
-            raise UsageError(
-                f"subset_size ({self.subset_size}) must be at most ensemble_size ({self.ensemble_size})."
-            )
+            raise UsageError(f"subset_size ({self.subset_size}) must be at most ensemble_size ({self.ensemble_size}).")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,7 +71,9 @@ class RNNSAC(OffPolicyLearner):
         check_actions(action_space)
         tree, distribution = network_space(observation_space, action_space), distribution_for(action_space)
         encoder, rnn, size = memory_parts(tree, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
-        head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(size, config.hidden_sizes, distribution.size)
+        head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(
+            size, config.hidden_sizes, distribution.size
+        )
         return RNNSACPolicy(
             actor=RecurrentNet(encoder, rnn, head),
             action_space=action_space,
@@ -118,7 +120,11 @@ class RNNSAC(OffPolicyLearner):
         rows.require_obs_next("Recurrent SAC")
         replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
         members, (obs, mask) = replay.sequences.index, replay.sequences.inputs(rows, policy.mask_size)
-        batch = {"obs": obs, "act": rows.columns["act"][members[:, : replay.valid.shape[1]]], "valid": replay.valid}
+        batch = {
+            "obs": obs,
+            "act": rows.columns["act"][members[:, : replay.valid.shape[1]]],
+            "valid": replay.valid,
+        }
         batch |= replay.returns(rows, settings.gamma, settings.reward_clip)
         if mask is not None:
             batch["mask"] = mask
@@ -169,7 +175,9 @@ class RNNSAC(OffPolicyLearner):
 
         features = {name: self._unroll(net, name, batch)[:, :steps] for name, net in self.critics.items()}
         if sample is None:
-            taken = [net.head(features[name]).gather(-1, batch["act"].unsqueeze(-1)) for name, net in self.critics.items()]
+            taken = [
+                net.head(features[name]).gather(-1, batch["act"].unsqueeze(-1)) for name, net in self.critics.items()
+            ]
         else:
             taken = [net.head(features[name], batch["act"]) for name, net in self.critics.items()]
         q = torch.stack(taken).squeeze(-1)

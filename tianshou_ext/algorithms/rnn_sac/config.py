@@ -22,7 +22,10 @@ class RNNSACLearning(SequenceLearning, SoftLearning):
         0.5, "For Discrete actions, the target entropy as a share of log(legal actions).", ge=0, lt=1
     )
     priority_max_share: float = setting(
-        0.9, "A sequence's priority is this share of its largest TD error, and the rest of its mean.", ge=0, le=1
+        0.9,
+        "A sequence's priority is this share of its largest TD error, and the rest of its mean.",
+        ge=0,
+        le=1,
     )
 
 

@@ -1,0 +1,219 @@
+"""One function per command: parse, call, print."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+from tyro.conf import Positional
+
+from tianshou_ext.cli.flags import parse, parse_settings
+from tianshou_ext.errors import UsageError
+from tianshou_ext.runs import evaluation, export, plot, record, sweep, train
+from tianshou_ext.runs.folder import Run
+from tianshou_ext.runs.plan import Plan
+from tianshou_ext.runs.table import ALGORITHMS
+
+_ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
+
+
+@dataclasses.dataclass
+class TrainOptions:
+    """Train an agent and write a run folder. Defaults shown include the env's preset."""
+
+    config: Path | None = None
+    """A TOML file of settings. Flags override it."""
+
+
+@dataclasses.dataclass
+class SweepOptions:
+    """Train seeds and a grid of settings. Run it again to finish what is missing."""
+
+    config: Path | None = None
+    """A TOML file of settings. Flags override it."""
+    out: Path | None = None
+    """The folder for all runs. Default: runs/ALGORITHM-ENV-sweep."""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    """The seeds to train at each point of the grid."""
+    grid: tyro.conf.UseAppendAction[list[list[str]]] = dataclasses.field(default_factory=list)
+    """Values to try, such as lr=1e-3,3e-4 hidden-sizes=[64,64],[256]."""
+    episodes: int = 100
+    """Episodes that score each final policy."""
+    workers: int | None = None
+    """Local processes. Default: one per core."""
+    ray: tuple[str, ...] | None = None
+    """Run the trials on Ray: a local one, or the cluster at the address given."""
+    cpus_per_trial: float = 1
+    """CPUs for each trial."""
+    gpus_per_trial: float = 0
+    """Share of a GPU that Ray reserves for each trial."""
+
+
+def _training_arguments(args: Sequence[str], own: type, prog: str) -> tuple[Any, Any, Any, dict[str, Any]]:
+    """(algorithm, env, the command's own options, settings). The flags depend on the first two."""
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), args))
+    flags, wants_help = list(args[len(names) :]), bool({"-h", "--help"} & set(args))
+    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    config = next((path for flag, path in itertools.pairwise(words) if flag == "--config"), None)
+    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is one of {', '.join(ALGORITHMS)}. {_ENV_HELP}"
+    if wants_help and not names:
+        print(f"{usage}\n`{prog} ALGORITHM --help` explains every flag.")
+        raise SystemExit(0)
+    if len(names) > 2 or (len(names) < 2 and not (config or wants_help)):
+        raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
+    algorithm, env = [*names, None, None][:2]
+    plan = Plan.resolve(algorithm, env or ("ENV" if wants_help else None), {}, config)
+    options, settings = parse_settings(plan.algorithm, plan.values(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
+    return algorithm, env, options, settings
+
+
+def _report(run: Run) -> None:
+    scores = [score for score in run.metrics()["eval/score"].tolist() if score == score]
+    summary = f" Last evaluation: {scores[-1]:.4g}, best: {max(scores):.4g}." if scores else ""
+    print(f"The run is in {run.path}.{summary}")
+
+
+def train_command(args: Sequence[str], prog: str) -> None:
+    algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
+    _report(train.train(algorithm, env, config=options.config, **settings))
+
+
+def sweep_command(args: Sequence[str], prog: str) -> None:
+    algorithm, env, parsed, settings = _training_arguments(args, SweepOptions, prog)
+    options = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(SweepOptions)}
+    grid = {}
+    for entry in itertools.chain(*options["grid"]):
+        name, _, values = entry.partition("=")
+        if not values:
+            raise UsageError(f"--grid takes NAME=VALUE,VALUE, not {entry!r}.")
+        grid[name.replace("-", "_")] = re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,]+", values)
+    ray = options["ray"] is not None and (" ".join(options["ray"]) or True)
+    result = sweep.sweep(algorithm, env, **options | {"grid": grid, "ray": ray}, **settings)
+    print(f"{result}\nThe runs, results.csv and curves.png are in {result.path}.")
+    if result.failures:
+        raise SystemExit(1)
+
+
+def _resume(
+    run: Positional[Path],
+    steps: str | None = None,
+    env: str | None = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> None:
+    """Continue a run from its checkpoint.
+
+    Args:
+        run: The run folder.
+        steps: A new total of env steps. Default: the planned one.
+        env: The env, if the run's own name for it no longer finds it.
+        device: Continue on another device.
+        progress: Show a progress bar.
+    """
+    total: Any = steps  # Converted as every count is, so 1e6 works.
+    _report(train.resume(run, total, env, device=device, progress=progress))
+
+
+def _eval(
+    run: Positional[Path],
+    episodes: int = 100,
+    seed: int = 0,
+    best: bool = False,
+    env: str | None = None,
+    as_json: Annotated[bool, tyro.conf.arg(name="json")] = False,
+) -> None:
+    """Score a run's policy on fresh episodes.
+
+    Args:
+        run: The run folder.
+        episodes: How many episodes to play.
+        seed: Decides the episodes.
+        best: Use the best evaluated policy, not the final one.
+        env: Another env with the same spaces.
+        as_json: Print one JSON object.
+    """
+    result = evaluation.evaluate(run, episodes=episodes, seed=seed, best=best, env=env)
+
+    def summary(returns: Any) -> dict[str, float]:
+        return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
+
+    overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
+    if as_json:
+        details = {"episodes": episodes, "mean_length": float(result.lengths.mean()), "agents": agents}
+        print(json.dumps(overall | details | {"returns": result.returns.tolist()}))
+        return
+    for name, values in {f"Return over {episodes} episodes": overall, **agents}.items():
+        print(f"{name}: " + ", ".join(f"{key} {value:.4g}" for key, value in values.items()))
+
+
+def _record(
+    run: Positional[Path],
+    out: Path | None = None,
+    episodes: int = 1,
+    seed: int = 0,
+    best: bool = False,
+    max_frames: int = 1000,
+    env: str | None = None,
+) -> None:
+    """Record the agent as a GIF or an MP4.
+
+    Args:
+        run: The run folder.
+        out: A .gif or .mp4 file. Default: agent.gif in the run folder.
+        episodes: How many episodes to play.
+        seed: Decides the episodes.
+        best: Use the best evaluated policy, not the final one.
+        max_frames: Stop after this many frames.
+        env: Another env with the same spaces.
+    """
+    print(f"Wrote {record.record(run, out, episodes=episodes, seed=seed, best=best, max_frames=max_frames, env=env)}")
+
+
+def _export(run: Positional[Path], out: Path | None = None, best: bool = False) -> None:
+    """Export the policy to ONNX.
+
+    Args:
+        run: The run folder.
+        out: The model's file. Default: policy.onnx in the run folder.
+        best: Use the best evaluated policy, not the final one.
+    """
+    for file in export.export(run, out, best=best):
+        print(f"Wrote {file}")
+
+
+def _plot(runs: Positional[list[Path]], out: Path | None = None, metric: str | None = None) -> None:
+    """Draw learning curves, grouped over seeds.
+
+    Args:
+        runs: Run folders, or folders that hold some.
+        out: The picture's file. Default: curves.png in the first folder.
+        metric: A column of metrics.csv. Default: eval/score.
+    """
+    print(f"Wrote {plot.plot(runs, out, metric=metric)}")
+
+
+def _plain(function: Callable[..., None]) -> Callable[[Sequence[str], str], None]:
+    def command(args: Sequence[str], prog: str) -> None:
+        @functools.wraps(function)
+        def bind(*positional: Any, **named: Any) -> Callable[[], None]:
+            return lambda: function(*positional, **named)
+
+        parse(bind, args, prog)()  # Called outside the parser, which captures what it prints.
+
+    return command
+
+
+COMMANDS: dict[str, tuple[Callable[[Sequence[str], str], None], str | None]] = {
+    "train": (train_command, TrainOptions.__doc__),
+    "resume": (_plain(_resume), _resume.__doc__),
+    "eval": (_plain(_eval), _eval.__doc__),
+    "record": (_plain(_record), _record.__doc__),
+    "export": (_plain(_export), _export.__doc__),
+    "plot": (_plain(_plot), _plot.__doc__),
+    "sweep": (sweep_command, SweepOptions.__doc__),
+}

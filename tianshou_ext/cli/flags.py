@@ -1,0 +1,91 @@
+"""Flags for an algorithm's settings, derived from its config dataclasses."""
+
+import contextlib
+import dataclasses
+import io
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.runs.plan import check_setting_name
+from tianshou_ext.runs.table import entry_for
+from tianshou_ext.settings import Schedule, options
+
+_METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
+
+
+def parse(spec: Any, args: Sequence[str], prog: str) -> Any:
+    """tyro's parser, with its complaints raised as one plain error."""
+    if {"-h", "--help"} & set(args):
+        tyro.cli(spec, args=["--help"], prog=prog)
+    said = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(said):
+            return tyro.cli(spec, args=args, prog=prog)
+    except SystemExit:
+        lines = re.sub(r"\x1b\[[0-9;]*m|[─│╭╮╰╯]", "", said.getvalue()).splitlines()
+        raise UsageError(" ".join(" ".join(lines[1:]).split())) from None
+
+
+def _metavar(hint: Any) -> str:
+    if options(hint):
+        return "|".join(map(_metavar, options(hint)))
+    if typing.get_origin(hint) is Literal:
+        return "|".join(typing.get_args(hint))
+    return "STEP:VALUE ..." if hint == Schedule else _METAVARS.get(hint, "INT ...")
+
+
+def as_text(value: Any) -> str:
+    """A setting's value as it is typed after its flag."""
+    if isinstance(value, dict):
+        return " ".join(f"{name}={item}" for name, item in value.items()) or "{}"
+    if isinstance(value, tuple):
+        return " ".join(":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in value) or "[]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _words(metavar: str) -> Any:
+    """A flag's words as one text, which `Settings` converts as it converts keywords and TOML."""
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar=metavar,
+        instance_from_str=" ".join,
+        is_instance=lambda _: True,
+        str_from_instance=lambda text: text.split(),
+    )
+
+
+def parse_settings(
+    algorithm: str, defaults: Mapping[str, Any], own: type, args: Sequence[str], prog: str
+) -> tuple[Any, dict[str, Any]]:
+    """The command's `own` options, and the settings that `args` give. `defaults` are shown in the help."""
+    entry, own_names = entry_for(algorithm), [field.name for field in dataclasses.fields(own)]
+    hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
+    args, given = list(args), set()
+    for i, word in enumerate(args):
+        if word.startswith("--") and word != "--help":
+            flag, equals, value = word[2:].partition("=")
+            name = flag.replace("-", "_").removeprefix("no_")
+            if name not in own_names:
+                check_setting_name(algorithm, name, own_names)
+                given.add(name)
+            following = value if equals else args[i + 1] if args[i + 1 :] else "--"
+            if hints.get(name) is bool and not following.startswith("--"):
+                dashed = name.replace("_", "-")
+                raise UsageError(f"--{dashed} takes no value. Write --{dashed} or --no-{dashed}.")
+            if name in hints and hints[name] is not bool and following.startswith("--"):
+                raise UsageError(f"--{flag} needs a value: {_metavar(hints[name])}.")
+    fields = []
+    for name, hint in hints.items():
+        described = tyro.conf.arg(help=entry.fields()[name].metadata["help"])
+        if hint is bool:
+            fields.append((name, Annotated[bool, described], defaults[name]))
+        else:
+            fields.append((name, Annotated[Any, _words(_metavar(hint)), described], as_text(defaults[name])))
+    spec = dataclasses.make_dataclass("Flags", fields, bases=(own,), namespace={"__doc__": own.__doc__})
+    parsed = parse(spec, args, prog)
+    return parsed, {name: getattr(parsed, name) for name in given}
