@@ -18,10 +18,11 @@ from tianshou_ext.observations import (
     tree_space,
     zeros,
 )
-from tianshou_ext.tree import Tree, take
+from tianshou_ext.tree import Tree, take, tree_map
 
 ABSENT, ACTING, TRUNCATED = range(3)
 """An agent's `status`. A truncated agent acts no more, but its last observation bootstraps."""
+AGENT_INFO_KEYS: tuple[str, ...] = ("agent_rewards", "agent_returns")
 
 
 class AgentActions:
@@ -38,7 +39,9 @@ class AgentActions:
         if isinstance(space, spaces.MultiBinary):
             self.counts = [2] * self.map.size
         elif not self.map.is_box:
-            self.counts = np.reshape(space.n if isinstance(space, spaces.Discrete) else space.nvec, -1).tolist()
+            self.counts = np.reshape(
+                space.nvec if isinstance(space, spaces.MultiDiscrete) else mask_size(space), -1
+            ).tolist()
         self.size = sum(self.counts) or self.map.size
         self.columns = slice(start, start + self.size)
         ends = (start + np.cumsum(self.counts)).tolist()
@@ -96,7 +99,9 @@ class JointFormat:
         self, obs: Mapping[int, Any], infos: Mapping[int, Any], status: np.ndarray, state: Any = None
     ) -> dict[str, Tree]:
         """`obs` and `infos` are keyed by the agent's position. Agents left out read as zeros."""
-        joint = self._blank | {"agents": dict(self._blank["agents"]), "status": status}
+        blanks = enumerate(self._blank["agents"].items())
+        agents = {key: None if i in obs else tree_map(np.copy, blank) for i, (key, blank) in blanks}
+        joint: dict[str, Tree] = {"agents": agents, "status": status}
         legal = np.ones(self.action_space.shape, np.int8)
         for i, raw in obs.items():
             seen, mask = split_mask(self._stackers[i]([raw]), self._mask_sizes[i])
@@ -107,8 +112,10 @@ class JointFormat:
                 self.saw_mask_in_info = True
             if mask is not None and mask.any():
                 legal[self.action_space.agents[i].columns] = mask
-        if "legal" in joint:
+        if "legal" in self._blank:
             joint["legal"] = legal
         if state is not None:
             joint["state"] = take(self._stack_state([state]), 0)
+        elif self.state_space is not None:
+            joint["state"] = tree_map(np.copy, self._blank["state"])
         return joint

@@ -12,7 +12,7 @@ from tianshou_ext.tree import Tree, leaves, tree_map
 
 MASK_KEYS = ("action_mask", "mask")
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_BATCH_ATTRIBUTES = frozenset(dir(Batch))
+_BATCH_ATTRIBUTES = frozenset(dir(Batch)) | {"keys", "items", "values"}
 
 
 def _children(space: spaces.Dict | spaces.Tuple) -> Iterator[tuple[str, Any, Space]]:

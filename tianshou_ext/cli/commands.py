@@ -92,8 +92,8 @@ def sweep_command(args: Sequence[str], prog: str) -> None:
         if not values:
             raise UsageError(f"--grid takes NAME=VALUE,VALUE, not {entry!r}.")
         grid[name.replace("-", "_")] = re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,]+", values)
-    ray = options["ray"] is not None and (" ".join(options["ray"]) or True)
-    result = sweep.sweep(algorithm, env, **options | {"grid": grid, "ray": ray}, **settings)
+    options.update(grid=grid, ray=options["ray"] is not None and (" ".join(options["ray"]) or True))
+    result = sweep.sweep(algorithm, env, **options, **settings)
     print(f"{result}\nThe runs, results.csv and curves.png are in {result.path}.")
     if result.failures:
         raise SystemExit(1)

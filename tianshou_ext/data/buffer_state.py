@@ -75,7 +75,7 @@ def _frame_chunks(frames: dict[int, bytes]) -> Iterator[np.ndarray]:
 
 
 def buffer_state(buffer: ReplayBuffer) -> dict[str, Any]:
-    state = {
+    state: dict[str, Any] = {
         "layout": _layout(buffer),
         "rings": [{name.lstrip("_"): getattr(ring, name) for name in _RING_FIELDS} for ring in _rings(buffer)],
         "columns": _save_columns(buffer, buffer._meta, ""),
@@ -110,7 +110,7 @@ def load_buffer_state(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
         buffer._lengths[:] = [len(ring) for ring in buffer.buffers]
         buffer.last_index[:] = buffer._offset + [ring.last_index[0] for ring in buffer.buffers]
     if state["columns"]:
-        buffer.set_batch(_load_columns(buffer, state["columns"]))  # type: ignore[arg-type]
+        buffer.set_batch(_load_columns(buffer, state["columns"]))
     if isinstance(buffer, PrioritizedReplayBuffer):
         buffer.weight[np.arange(buffer.maxsize)] = state["priorities"]["values"]
         buffer._max_prio, buffer._beta = state["priorities"]["max"][()], state["priorities"]["beta"]

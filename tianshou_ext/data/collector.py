@@ -170,7 +170,7 @@ class FastCollector(Collector):
             if isinstance(self.buffer, RowWriter):
                 self.buffer.write(rows, ids)
             else:
-                self.buffer.add(Batch(rows), np.array(ids))  # type: ignore[arg-type]
+                self.buffer.add(Batch(rows), np.array(ids))
         for env, action, reward in zip(ids, act, rew.tolist(), strict=True):
             episode = self._episodes[env]
             episode.total += reward

@@ -62,7 +62,7 @@ class FrameStackBuffer(RowWriter):
     def _forget(self, env: int) -> None:
         ring = self.buffers[env]
         oldest_row = self._offset[env] + ring._insertion_idx % ring._size
-        while self.oldest_frame[env] < self._meta.obs[oldest_row, 0]:  # type: ignore[index]
+        while self.oldest_frame[env] < vars(self._meta)["obs"][oldest_row, 0]:
             del self.frames[self.oldest_frame[env]]
             self.oldest_frame[env] += self.buffer_num
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tianshou.env import BaseVectorEnv
+from tianshou.env import BaseVectorEnv, VectorEnvWrapper
 from tianshou.env.worker import DummyEnvWorker
 
 from tianshou_ext.errors import UsageError
@@ -25,10 +25,12 @@ class EnvStepper:
             raise UsageError("FastCollector steps all envs together. Build them without wait_num or timeout.")
         self.envs = envs
         self.workers: Any = envs.workers if type(envs).step is BaseVectorEnv.step else None
+        while isinstance(envs, VectorEnvWrapper):
+            envs = envs.venv
         worker = envs.workers[0]
         # DummyVectorEnv reports the spaces of the unwrapped env.
         in_process = isinstance(worker, DummyEnvWorker)
-        space = vars(worker)["env"].observation_space if in_process else envs.observation_space[0]  # type: ignore
+        space = vars(worker)["env"].observation_space if in_process else envs.observation_space[0]
         self.stack = stacker(space)
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[dict[str, Any]]) -> tuple[Tree, Infos]:

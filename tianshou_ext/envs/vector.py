@@ -13,6 +13,7 @@ from tianshou.env import BaseVectorEnv, DummyVectorEnv, RayVectorEnv
 from tianshou.env.worker import SubprocEnvWorker
 
 from tianshou_ext.errors import TrainingError, require
+from tianshou_ext.joint import AGENT_INFO_KEYS
 
 VectorKind = Literal["inline", "subprocess", "ray"]
 _CLOSE_SECONDS = 3
@@ -59,7 +60,7 @@ class _Reporting(gym.Wrapper):
         try:
             *values, info = method(*args, **kwargs)
             # The rest of `info` is never read, and may not survive pickling.
-            return *values, {key: info[key] for key in ("action_mask", "agent_rewards", "agent_returns") if key in info}
+            return *values, {key: info[key] for key in ("action_mask", *AGENT_INFO_KEYS) if key in info}
         except Exception:
             return _Failure(traceback.format_exc()), {}
 

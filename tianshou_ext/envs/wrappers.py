@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.actions import ActionMap
 from tianshou_ext.errors import UsageError
+from tianshou_ext.joint import AGENT_INFO_KEYS
 from tianshou_ext.observations import info_mask, mask_size, space_tree, stacker, tree_space
 from tianshou_ext.tree import take
 
@@ -27,7 +28,7 @@ class CollectableEnv(gym.Wrapper):
         self._mask_size = mask_size(env.action_space)
 
     def _clean(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        kept = {key: info[key] for key in ("agent_rewards", "agent_returns") if key in info}
+        kept = {key: info[key] for key in AGENT_INFO_KEYS if key in info}
         if (mask := info_mask(info, self._mask_size)) is not None:
             kept["action_mask"] = mask
         return take(stacker(self.env.observation_space)([obs]), 0), kept

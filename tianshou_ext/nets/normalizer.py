@@ -24,8 +24,9 @@ class RunningMoments(nn.Module):
         self.count, self.mean, self.var = 0, np.zeros(shape), np.ones(shape)
 
     @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.var + _EPS)
+    def spread(self) -> float:
+        """What to divide scalars by: their standard deviation, or 1 while they have all been equal."""
+        return float(np.sqrt(self.var)) if self.var > 1e-12 else 1.0
 
     def update(self, rows: np.ndarray) -> None:
         if len(rows):
@@ -54,7 +55,7 @@ class _Standardize(RunningMoments):
     def update(self, rows: np.ndarray) -> None:
         super().update(rows)
         self.shift.copy_(torch.as_tensor(self.mean))
-        self.scale.copy_(torch.as_tensor(1 / self.std))
+        self.scale.copy_(torch.as_tensor(1 / np.sqrt(self.var + _EPS)))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x.float() - self.shift) * self.scale).clamp(-_CLIP, _CLIP)

@@ -82,7 +82,7 @@ def play(
     policy.eval_rng = seeding.generator(seed[0], seeding.EVALUATING)
     with policy_within_training_step(policy, False):
         for first in range(0, episodes, len(envs)):
-            playing = np.arange(first, min(first + len(envs), episodes))
+            playing: Any = np.arange(first, min(first + len(envs), episodes))
             starts = [envs[episode - first].reset(seed=seeds[episode]) for episode in playing]
             obs, infos, state = stack([obs for obs, _ in starts]), [info for _, info in starts], None
             while len(playing):

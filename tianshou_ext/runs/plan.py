@@ -15,6 +15,7 @@ import tomli_w
 
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.runs.settings import RunSettings
 from tianshou_ext.runs.table import ALGORITHMS, Entry, entry_for
 
 
@@ -44,12 +45,14 @@ class Plan:
             raise UsageError("Name an algorithm and an env, such as: ppo CartPole-v1.")
         if saved_algorithm not in (None, algorithm):
             raise UsageError(f"{config} is for {saved_algorithm}, not {algorithm}.")
-        entry, values, env_kwargs = entry_for(algorithm), {}, {}
+        entry = entry_for(algorithm)
+        values: dict[str, Any] = {}
+        env_kwargs: dict[str, Any] = {}
         for layer in (preset(algorithm, source_name(env)), saved, settings):
             for name in layer:
                 check_setting_name(algorithm, name)
             values.update(layer)
-            env_kwargs |= entry.run(env_kwargs=layer.get("env_kwargs", {})).to_dict()["env_kwargs"]  # type: ignore
+            env_kwargs |= RunSettings(env_kwargs=layer.get("env_kwargs", {})).env_kwargs
         run = entry.run(**entry.run.pick(values | {"env_kwargs": env_kwargs}))
         return cls(algorithm, env, run, entry.algorithm.Config(**entry.algorithm.Config.pick(values)))
 
@@ -97,17 +100,17 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode("utf-16" if utf16 else "utf-8-sig", "replace")
         table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")
+        if "\N{REPLACEMENT CHARACTER}" in f"{key}{value}":  # Harmless in a comment, but not here.
+            raise UsageError(f"{path} is not UTF-8 text where it sets {name}. Save it as UTF-8.")
         if name in values:
             raise UsageError(f"{path} sets {name} twice, once with dashes.")
         if isinstance(value, dict) and name != "env_kwargs":

@@ -120,7 +120,7 @@ class BasePolicy(ArrayPolicy, ABC):
         with torch.no_grad():
             # Evaluation stays eager: its batches shrink as episodes end.
             result = self.runner(self.compute, inputs) if training else self.compute(self.runner.tensors(inputs))
-        outputs = {name: tensor.cpu().numpy() for name, tensor in result.items()}
+        outputs = {name: tensor.numpy(force=True) for name, tensor in result.items()}
         new_state = {"started": np.ones(count, bool)} | {name: outputs.pop(name) for name in memories}
         decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)
         self._finish(decision, state)

@@ -11,7 +11,7 @@ from tianshou_ext.algorithms.maddpg.config import MADDPGConfig, MADDPGExploratio
 from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
 from tianshou_ext.algorithms.maddpg.team import Team
 from tianshou_ext.data.acting import Decision
-from tianshou_ext.joint import ACTING
+from tianshou_ext.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
 from tianshou_ext.tree import Tree, take
 
@@ -24,7 +24,7 @@ class MADDPGPolicy(BasePolicy):
     `exploration` takes the settings `exploration`, `exploration_noise` and `ou_theta`.
     """
 
-    info_keys = ("agent_rewards", "agent_returns")
+    info_keys = AGENT_INFO_KEYS
     is_box: Tensor
     choice_columns: Tensor
     choice_exists: Tensor

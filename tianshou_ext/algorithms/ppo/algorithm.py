@@ -192,6 +192,17 @@ class PPO(Learner, OnPolicyAlgorithm):
         rollout.units.setdefault("value", (values / scale).astype(np.float32)[rollout.position])
         return values, returns
 
+    def _return_scale(self, rewards: np.ndarray, linked: np.ndarray) -> float:
+        """The running spread of discounted rewards.
+
+        Bootstrapped returns would feed back: a larger scale inflates the values, and they the scale.
+        """
+        if not self.settings.return_scaling:
+            return 1.0
+        nothing = np.zeros(len(rewards))
+        self.returns.update(gae(rewards, nothing, nothing, linked, self.settings.gamma, 1.0))
+        return self.returns.spread
+
     def _apply_schedules(self) -> dict[str, float]:
         """Set the learning rate, and give the weights of the loss terms that are in use."""
         settings, steps, coefficients = self.settings, self.progress["env_steps"], {}
@@ -220,8 +231,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
         rewards = clipped(rows.columns["rew"][rollout.index] if rewards is None else rewards, settings.reward_clip)
-        # Returns that have all been equal so far have no spread to divide by.
-        scale = float(self.returns.std) if settings.return_scaling and self.returns.var > 1e-8 else 1.0
+        scale = self._return_scale(rewards, rollout.linked)
         values, returns = self._estimate(rollout, rewards, scale)
 
         size = self._units_per_batch(batch_size) if batch_size else len(rollout.valid)
@@ -235,14 +245,13 @@ class PPO(Learner, OnPolicyAlgorithm):
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)
 
-        stats = self._fetch_means(collected) | coefficients
+        stats: dict[str, Any] = self._fetch_means(collected) | coefficients
         for name, per_unit in self._predict(self._policy_change, rollout.units).items():
             stats[name] = float(rollout.in_time_order(per_unit).mean())
         if self.critic is not None and returns.var() > 0:
             stats["explained_variance"] = float(1 - (returns - values).var() / returns.var())
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
         self.progress["env_steps"] += rows.count
-        self.returns.update(returns)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(tree_map(rollout.in_time_order, rollout.units["obs"]))
         return PPOStats(**stats, lr=self.optim.get_lr())

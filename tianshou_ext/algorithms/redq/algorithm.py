@@ -84,8 +84,7 @@ class REDQ(OffPolicyLearner):
         if settings.reward_scaling:
             if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
                 self.rewards.update(clipped(rows.columns["rew"][index], settings.reward_clip))
-            # Constant rewards have no spread to divide by.
-            batch["reward"] = batch["reward"] / (self.rewards.std if self.rewards.var > 1e-12 else 1.0)
+            batch["reward"] = batch["reward"] / self.rewards.spread
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
