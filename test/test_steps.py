@@ -69,7 +69,6 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "maddpg"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     (eager, make), (compiled, _) = case(name), case(name, compile=True)

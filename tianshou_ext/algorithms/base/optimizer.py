@@ -141,10 +141,13 @@ def _adam_formula(decoupled: bool) -> Callable[..., None]:
     return formula
 
 
-ADAM_DECOMPOSITIONS = {
+DECOMPOSITIONS = {
+    torch.ops.aten._foreach_norm.Scalar: lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
+    torch.ops.aten._foreach_mul.Tensor: lambda tensors, factor: [x * factor for x in tensors],
     torch.ops.aten._fused_adam_.tensor_lr: _adam_formula(decoupled=False),
     torch.ops.aten._fused_adamw_.tensor_lr: _adam_formula(decoupled=True),
 }
+"""What the compiler is given in place of the multi-tensor kernels, which it cannot fuse on CPU."""
 
 
 class Target(nn.Module):

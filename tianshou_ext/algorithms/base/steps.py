@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.device import pack, prepare, send, unpack
-from tianshou_ext.algorithms.base.optimizer import ADAM_DECOMPOSITIONS, Optimizer
+from tianshou_ext.algorithms.base.optimizer import DECOMPOSITIONS, Optimizer
 from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
 
 StepFn = Callable[[Tree], dict[str, Tensor]]
@@ -114,7 +114,7 @@ def _compile(step: Callable[[list[Tensor]], dict[str, Tensor]], state: list[Tens
 
     inputs = [torch.tensor(array) for array in arrays]
     with _undone(state):
-        graph = make_fx(flat, decomposition_table=ADAM_DECOMPOSITIONS)(*state, *inputs)
+        graph = make_fx(flat, decomposition_table=DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     used = []
     for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):
@@ -126,7 +126,8 @@ def _compile(step: Callable[[list[Tensor]], dict[str, Tensor]], state: list[Tens
         node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
     graph.graph.set_codegen(torch.fx.CodeGen())
     graph.recompile()
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About torch's own internals.
         compiled: Any = _inductor.compile(graph, [*used, *inputs], _INDUCTOR_OPTIONS)
 
     def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install -q -c constraints.txt
+
+.PHONY: demo test lint docs benchmark cuda
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.core
+	$(BIN)/python docs/write_settings.py
+
+benchmark: .venv/.dev
+	$(INSTALL) -e '.[benchmark]'
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scaling.py
+
+# Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco and mpe2.
+cuda:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
+	$(PYTHON) -m pytest -q test/test_cuda.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --no-peers
+
+.venv/.core: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(INSTALL) -e '.[dev]'
+	touch $@

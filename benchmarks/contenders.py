@@ -1,0 +1,219 @@
+"""The same training job in each library. `speed.py` runs each in a process of its own.
+
+Every contender returns a function that trains for a number of env steps more. All use one thread,
+the same networks, batch size and update ratio, and no evaluation.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Train = Callable[[int], Any]
+
+OURS: dict[str, tuple[str, dict[str, Any]]] = {
+    "dqn": (
+        "CartPole-v1",
+        {"batch_size": 64, "collect_steps": 4, "updates_per_step": 0.25, "warmup_steps": 1000, "is_double": False},
+    ),
+    "ppo": ("CartPole-v1", {"num_envs": 8, "collect_steps": 2048, "epochs": 10, "batch_size": 64}),
+    "recurrent-ppo": (
+        "CartPole-v1",
+        {"num_envs": 8, "collect_steps": 2048, "epochs": 10, "batch_size": 256, "encoder_sizes": ()}
+        | {"prev_action": False, "prev_reward": False},
+    ),
+    "redq": ("Hopper-v5", {"warmup_steps": 300}),
+    "maddpg": (
+        "mpe/simple_spread-v4",
+        {"num_envs": 4, "batch_size": 1024, "collect_steps": 100, "updates_per_step": 0.01, "warmup_steps": 1000}
+        | {"env_kwargs": {"continuous_actions": True}},
+    ),
+}
+
+
+def ours(job: str, device: str, compile: bool = False) -> Train:
+    """The loop of `tx.train`, with its logging, paused between calls and without the final save."""
+    import tianshou_ext as tx
+    from tianshou_ext.runs.plan import Plan
+    from tianshou_ext.runs.setup import build
+    from tianshou_ext.runs.training import Training
+
+    env, settings = OURS[job]
+    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1}
+    # A factory, so that no preset applies.
+    plan = Plan.resolve(
+        job, lambda **kwargs: tx.make_env(env, **kwargs), settings | quiet | {"device": device, "compile": compile}
+    )
+    stack = contextlib.ExitStack()
+    training = Training(build(plan, stack), Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    training._save = lambda: None
+
+    def train(steps: int, keep_open: Any = stack) -> None:
+        training.run = plan.with_run(steps=training.step + steps).run
+        training.train([])
+
+    return train
+
+
+def stable_baselines(job: str, device: str, jax: bool = False) -> Train:
+    from stable_baselines3.common.env_util import make_vec_env
+
+    library = __import__("sbx" if jax else "sb3_contrib" if job == "recurrent-ppo" else "stable_baselines3")
+    if job == "dqn":
+        options = {"learning_starts": 1000, "train_freq": 4, "buffer_size": 100_000, "target_update_interval": 1000}
+        model = library.DQN(
+            "MlpPolicy", "CartPole-v1", batch_size=64, policy_kwargs={"net_arch": [64, 64]}, device=device, **options
+        )
+    elif job == "ppo":
+        envs, net = make_vec_env("CartPole-v1", 8), {"net_arch": [64, 64]}
+        model = library.PPO(
+            "MlpPolicy", envs, n_steps=256, batch_size=64, n_epochs=10, policy_kwargs=net, device=device
+        )
+    else:
+        envs, net = make_vec_env("CartPole-v1", 8), {"net_arch": [64], "lstm_hidden_size": 64}
+        model = library.RecurrentPPO(
+            "MlpLstmPolicy", envs, n_steps=256, batch_size=256, n_epochs=10, policy_kwargs=net, device=device
+        )
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
+def stock_tianshou(job: str, device: str) -> Train:
+    import gymnasium as gym
+    import torch
+    from tianshou import trainer
+    from tianshou.algorithm.modelfree import dqn, ppo, redq, reinforce, sac
+    from tianshou.algorithm.optim import AdamOptimizerFactory
+    from tianshou.data import Collector, VectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+    from tianshou.utils.net import common, continuous, discrete
+
+    name, settings = OURS[job]
+    env, count, adam = gym.make(name), settings.get("num_envs", 1), AdamOptimizerFactory(lr=3e-4)
+    shape, space = env.observation_space.shape, env.action_space
+    if job == "dqn":
+        net = common.Net(state_shape=shape, action_shape=2, hidden_sizes=[64, 64])
+        policy = dqn.DiscreteQLearningPolicy(model=net, action_space=space, eps_training=0.1)
+        algorithm = dqn.DQN(policy=policy, optim=adam, target_update_freq=250, is_double=False, huber_loss_delta=1)
+        loop = {"collection_step_num_env_steps": 4, "update_step_num_gradient_steps_per_sample": 0.25, "batch_size": 64}
+    elif job == "ppo":
+        bodies = [common.Net(state_shape=shape, hidden_sizes=[64, 64], activation=torch.nn.Tanh) for _ in range(2)]
+        policy = reinforce.DiscreteActorPolicy(
+            actor=discrete.DiscreteActor(preprocess_net=bodies[0], action_shape=2, softmax_output=False),
+            action_space=space,
+        )
+        algorithm = ppo.PPO(
+            policy=policy, critic=discrete.DiscreteCritic(preprocess_net=bodies[1]), optim=adam, max_grad_norm=0.5
+        )
+        loop = {"collection_step_num_env_steps": 2048, "update_step_num_repetitions": 10, "batch_size": 64}
+    else:
+
+        def layer(inputs: int, outputs: int) -> Any:
+            return common.EnsembleLinear(10, inputs, outputs)
+
+        body = common.Net(state_shape=shape, hidden_sizes=[256, 256])
+        actor = continuous.ContinuousActorProbabilistic(
+            preprocess_net=body, action_shape=3, unbounded=True, conditioned_sigma=True
+        )
+        body = common.Net(state_shape=shape, action_shape=3, hidden_sizes=[256, 256], concat=True, linear_layer=layer)
+        critic = continuous.ContinuousCritic(preprocess_net=body, linear_layer=layer, flatten_input=False)
+        policy = redq.REDQPolicy(actor=actor, action_space=space)
+        algorithm = redq.REDQ(
+            policy=policy, policy_optim=adam, critic=critic, critic_optim=adam, alpha=sac.AutoAlpha(-3, 0.0, adam)
+        )
+        loop = {"collection_step_num_env_steps": 1, "update_step_num_gradient_steps_per_sample": 20, "batch_size": 256}
+    buffer = VectorReplayBuffer(2048 if job == "ppo" else 100_000, count)
+    collector = Collector(
+        algorithm.to(device), DummyVectorEnv([lambda: gym.make(name)] * count), buffer, exploration_noise=True
+    )
+    collector.reset()
+    params = trainer.OnPolicyTrainerParams if job == "ppo" else trainer.OffPolicyTrainerParams
+
+    def train(steps: int) -> None:
+        if warmup := max(0, settings.get("warmup_steps", 0) - collector.collect_step):
+            collector.collect(n_step=warmup, random=True)
+        options = params(
+            training_collector=collector, max_epochs=1, epoch_num_steps=steps - warmup, show_progress=False, **loop
+        )
+        algorithm.create_trainer(options).run(reset_collectors=False)
+
+    return train
+
+
+def torchrl_maddpg(job: str, device: str) -> Train:
+    import torch
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl import collectors, data, envs, modules, objectives
+
+    import tianshou_ext as tx
+
+    def make() -> Any:
+        return envs.PettingZooWrapper(tx.make_env("mpe/simple_spread-v4", continuous_actions=True))
+
+    env = envs.SerialEnv(4, make)
+    obs, act, both, value = (("agent", key) for key in ("observation", "action", "both", "state_action_value"))
+    shape = {"n_agents": 3, "share_params": False, "depth": 2, "num_cells": 64, "activation_class": torch.nn.ReLU}
+    net = torch.nn.Sequential(modules.MultiAgentMLP(18, 5, centralized=False, **shape), torch.nn.Sigmoid())
+    actor = TensorDictModule(net, [obs], [act]).to(device)
+    critic = TensorDictSequential(
+        TensorDictModule(lambda o, a: torch.cat([o, a], -1), [obs, act], [both]),
+        TensorDictModule(modules.MultiAgentMLP(23, 1, centralized=True, **shape), [both], [value]),
+    ).to(device)
+    loss = objectives.DDPGLoss(actor, critic, delay_actor=True, delay_value=True)
+    loss.set_keys(
+        state_action_value=value, reward=("agent", "reward"), done=("agent", "done"), terminated=("agent", "terminated")
+    )
+    loss.make_value_estimator(objectives.ValueEstimators.TD0, gamma=0.95)
+    targets = objectives.SoftUpdate(loss, tau=0.01)
+    groups = {"loss_value": loss.value_network_params, "loss_actor": loss.actor_network_params}
+    optimizers = {name: torch.optim.Adam(params.flatten_keys().values(), lr=1e-3) for name, params in groups.items()}
+    noise = modules.AdditiveGaussianModule(
+        env.full_action_spec_unbatched[act], sigma_init=0.1, sigma_end=0.1, action_key=act
+    )
+    batches = iter(
+        collectors.Collector(env, TensorDictSequential(actor, noise), frames_per_batch=100, policy_device=device)
+    )
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(200_000), batch_size=1024)
+
+    def train(steps: int) -> None:
+        for _ in range(steps // 100):
+            buffer.extend(next(batches).reshape(-1))
+            losses = loss(buffer.sample().to(device))
+            (losses["loss_value"] + losses["loss_actor"]).backward()
+            for optimizer in optimizers.values():
+                torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+            targets.step()
+
+    return train
+
+
+def env_alone(job: str, device: str) -> Train:
+    import numpy as np
+
+    import tianshou_ext as tx
+
+    name, settings = OURS[job]
+    env, rng = tx.make_env(name, **settings["env_kwargs"]), np.random.default_rng(0)
+    env.reset(seed=0)
+
+    def train(steps: int) -> None:
+        for actions in rng.random((steps, 3, 5), np.float32):
+            env.step(dict(zip(env.agents, actions, strict=True)))
+            if not env.agents:
+                env.reset()
+
+    return train
+
+
+CONTENDERS: dict[str, Callable[[str, str], Train]] = {
+    "ours": ours,
+    "ours, compiled": lambda job, device: ours(job, device, compile=True),
+    "Tianshou": stock_tianshou,
+    "Stable-Baselines3": stable_baselines,
+    "sb3-contrib": stable_baselines,
+    "SBX": lambda job, device: stable_baselines(job, device, jax=True),
+    "TorchRL": torchrl_maddpg,
+    "the env alone": env_alone,
+}

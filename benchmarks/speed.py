@@ -1,0 +1,100 @@
+"""Env steps per second of training, for this package and the installed peers, on one core.
+
+    python benchmarks/speed.py [dqn ppo recurrent-ppo redq maddpg] [--rounds 3] [--device cuda]
+
+Each contender lives in its own process, and they take turns. "Start-up" is importing and building.
+"First steps" is the untimed stretch that holds the warm-up and any compiling. Needs an idle machine.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from multiprocessing.connection import Connection
+
+from contenders import CONTENDERS
+
+JOBS = {
+    # (steps before timing, steps per round, peers)
+    "dqn": (1200, 3000, ["Tianshou", "Stable-Baselines3", "SBX"]),
+    "ppo": (2048, 6144, ["Tianshou", "Stable-Baselines3", "SBX"]),
+    "recurrent-ppo": (2048, 2048, ["sb3-contrib"]),
+    "redq": (301, 4, ["Tianshou"]),
+    "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
+}
+MODULES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "SBX": "sbx", "TorchRL": "torchrl"}
+
+
+def serve(pipe: Connection, name: str, job: str, device: str) -> None:
+    """Build a contender, then train on request, answering with the seconds taken and the peak memory."""
+    if hasattr(os, "sched_setaffinity") and device == "cpu":
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    started = time.perf_counter()
+    try:
+        train = CONTENDERS[name](job, device)
+        while True:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+            pipe.send((time.perf_counter() - started, peak))
+            steps, started = pipe.recv(), time.perf_counter()
+            train(steps)
+    finally:
+        sys.stderr = sys.__stderr__
+
+
+def race(job: str, rounds: int, device: str, peers: bool) -> None:
+    first_steps, steps, rivals = JOBS[job]
+    installed = [name for name in rivals if peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
+    compiles = device != "cpu" or job != "recurrent-ppo"
+    context, pipes, processes, startup, first = multiprocessing.get_context("spawn"), {}, [], {}, {}
+    for name in ["ours", *(["ours, compiled"] if compiles else []), *installed]:
+        pipes[name], theirs = context.Pipe()
+        processes.append(context.Process(target=serve, args=(theirs, name, job, device)))
+        processes[-1].start()
+        theirs.close()
+        startup[name] = pipes[name].recv()[0]
+        pipes[name].send(first_steps)
+        first[name] = pipes[name].recv()[0]
+    speeds: dict[str, list[float]] = {name: [] for name in pipes}
+    memory = {}
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            pipe.send(steps)
+            seconds, memory[name] = pipe.recv()
+            speeds[name].append(steps / seconds)
+    for process in processes:
+        process.kill()
+    median = {name: statistics.median(values) for name, values in speeds.items()}
+    for name, speed in median.items():
+        ratios = [f"{median[own] / speed:.2f}" if own in median else "" for own in ("ours", "ours, compiled")]
+        cells = [job, name, f"{speed:,.0f}" if speed > 100 else f"{speed:.2f}", *ratios]
+        print(
+            "|",
+            " | ".join([*cells, f"{startup[name]:.1f}", f"{first[name]:.1f}", f"{memory[name]:,.0f}"]),
+            "|",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", metavar="JOB")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-peers", action="store_true")
+    args = parser.parse_args()
+    if set(args.jobs) - set(JOBS):
+        parser.error(f"the jobs are {', '.join(JOBS)}")
+    os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"))
+    print("| job | library | steps/s | ours / it | compiled / it | start-up, s | first steps, s | peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for job in args.jobs or JOBS:
+        race(job, args.rounds, args.device, not args.no_peers)
+
+
+if __name__ == "__main__":
+    main()

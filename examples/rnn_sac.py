@@ -1,0 +1,39 @@
+"""Recurrent SAC on Pendulum without its velocity, with only stock parts."""
+
+import sys
+
+import gymnasium as gym
+from tianshou.data import Collector, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv
+from tianshou.trainer import OffPolicyTrainerParams
+
+import tianshou_ext as tx
+
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 50_000
+
+
+def make_env() -> gym.Env:
+    return tx.PreviousActionReward(gym.make("tianshou_ext/PendulumNoVel-v1"))
+
+
+env = make_env()
+algorithm = tx.RNNSAC.from_spaces(env.observation_space, env.action_space, seed=0, gamma=0.97)
+
+envs, test_envs = DummyVectorEnv([make_env] * 4), DummyVectorEnv([make_env] * 5)
+envs.seed(0)
+test_envs.seed(100)
+collector = Collector(algorithm, envs, VectorReplayBuffer(50_000, len(envs)), exploration_noise=True)
+collector.collect(n_step=1000, random=True, reset_before_collect=True)
+result = algorithm.run_training(
+    OffPolicyTrainerParams(
+        training_collector=collector,
+        test_collector=Collector(algorithm, test_envs),
+        test_step_num_episodes=5,
+        max_epochs=2,
+        epoch_num_steps=STEPS // 2,
+        collection_step_num_env_steps=64,
+        update_step_num_gradient_steps_per_sample=0.25,
+        batch_size=256,
+    )
+)
+print(f"Best test return: {result.best_reward:.1f}")

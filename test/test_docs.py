@@ -1,0 +1,77 @@
+"""The examples, and the code and commands in the README and the docs, really run."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import tianshou_ext as tx
+from tianshou_ext.cli import main
+from tianshou_ext.runs.plan import Plan
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "rnn_sac", "recurrent_ppo", "maddpg"])
+def test_examples(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, "16"])
+    assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["algorithm"].progress["updates"] > 0
+
+
+def test_the_demo_solves_its_env(capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    score, picture = re.search(r"episodes: (\S+) of.*curve is (\S+)\.", capsys.readouterr().out, re.DOTALL).groups()
+    assert float(score) >= 475
+    assert Path(picture).exists()
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    """Shortens every run, after its settings have been checked."""
+    resolve = Plan.resolve
+
+    def shortened(*args, **kwargs):
+        plan = resolve(*args, **kwargs)
+        warmup = (
+            {"warmup_steps": 40, "updates_per_step": 0.05, "buffer_size": 2000}
+            if "warmup_steps" in plan.values()
+            else {}
+        )
+        return plan.with_run(steps=min(plan.run.steps, 160), eval_episodes=1, progress=False, compile=False, **warmup)
+
+    monkeypatch.setattr(Plan, "resolve", shortened)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if FENCE.search(page.read_text())], ids=lambda page: page.name)
+def test_the_code_on_each_page(page, short_runs):
+    """Blocks marked `text` are not run. A block that starts with `# NAME.ext` is saved as that file."""
+    namespace = {"__name__": "__main__"}
+    for language, code in FENCE.findall(page.read_text()):
+        if saved := re.match(r"# (\w+\.\w+)\n", code):
+            Path(saved[1]).write_text(code)
+        elif language == "python":
+            exec(code, namespace)
+        elif language == "sh":
+            for line in code.splitlines():
+                command, *args = shlex.split(line, comments=True)
+                assert command != "tianshou-ext" or main(args) == 0, line
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_settings_page_is_current_and_every_public_name_is_documented():
+    assert runpy.run_path(str(ROOT / "docs/write_settings.py"))["page"]() == (ROOT / "docs/settings.md").read_text(), (
+        "run `make docs`"
+    )
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in tx.__all__ if f"`{name}" not in reference] == []
