@@ -88,9 +88,8 @@ def buffer() -> None:
         for column in columns:
             column.reshape(-1, 10_000, *column.shape[1:])[1:] = column[:10_000]
         rows._lengths[0] = rows.buffers[0]._size = size
-        print(
-            f"{size:,} rows: the arrays are {sum(c.nbytes for c in columns) / 1e6:.1f} MB, the process grew {resident_mb() - before:.1f} MB"
-        )
+        stored, grown = sum(column.nbytes for column in columns) / 1e6, resident_mb() - before
+        print(f"{size:,} rows: the arrays are {stored:.1f} MB, and the process grew {grown:.1f} MB.")
 
         def train() -> None:
             for _ in range(250):
@@ -146,9 +145,8 @@ def atari() -> None:
     collector.collect(n_step=1000, random=True)
     before = resident_mb()
     collector.collect(n_step=10_000, random=True)
-    print(
-        f"Pong: 10,000 transitions take {resident_mb() - before:.1f} MB, so 1M take {(resident_mb() - before) / 10:.1f} GB."
-    )
+    grown = resident_mb() - before
+    print(f"Pong: 10,000 transitions take {grown:.1f} MB, so 1M take {grown / 10:.1f} GB.")
 
 
 if __name__ == "__main__":

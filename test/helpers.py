@@ -20,13 +20,25 @@ MEMORY = {"encoder_sizes": (6,), "rnn_size": 5, "sequence_length": 4}
 
 CASES = {
     "dqn": (tx.DQN, Counter, {"n_step": 2, "target_update_freq": 2}),
-    "ppo": (tx.PPO, Counter, {"kl_coef": 0.2, "lr_schedule": ((0, 1e-2), (400, 0)), "ent_coef_schedule": ((0, 0.1), (400, 0))}),
-    "redq": (tx.REDQ, lambda: Counter(BOX), {"ensemble_size": 3, "actor_delay": 2, "dropout": 0.1, "layer_norm": True, "reward_scaling": True}),
+    "ppo": (
+        tx.PPO,
+        Counter,
+        {"kl_coef": 0.2, "lr_schedule": ((0, 1e-2), (400, 0)), "ent_coef_schedule": ((0, 0.1), (400, 0))},
+    ),
+    "redq": (
+        tx.REDQ,
+        lambda: Counter(BOX),
+        {"ensemble_size": 3, "actor_delay": 2, "dropout": 0.1, "layer_norm": True, "reward_scaling": True},
+    ),
     "rnn-sac": (tx.RNNSAC, lambda: Counter(BOX), {**MEMORY, "burn_in": 2, "stored_state": True}),
     "rnn-sac-discrete": (tx.RNNSAC, lambda: Counter(masks=True), {**MEMORY, "burn_in": 2, "rnn": "gru"}),
     "recurrent-ppo": (tx.RecurrentPPO, lambda: Counter(BOX), MEMORY),
-    "maddpg": (tx.MADDPG, lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)), {"twin_critics": True, "policy_noise": 0.2}),
-}  # fmt: skip
+    "maddpg": (
+        tx.MADDPG,
+        lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)),
+        {"twin_critics": True, "policy_noise": 0.2},
+    ),
+}
 OFF_POLICY = [name for name in CASES if "ppo" not in name]
 
 

@@ -76,7 +76,8 @@ def test_help_explains_every_setting(algorithm, capsys):
 
 
 def test_flags_reach_the_run_and_eval_reports_each_agent(capsys):
-    flags = "--steps 1e2 --warmup_steps=40 --num-envs 2 --batch-size 8 --hidden-sizes 8 4 --twin-critics --no-share-parameters"
+    flags = "--steps 1e2 --warmup_steps=40 --num-envs 2 --batch-size 8 --hidden-sizes 8 4"
+    flags += " --twin-critics --no-share-parameters"
     flags += " --max-grad-norm none --eval-episodes 1 --env-kwargs N=2 continuous_actions=true --out a"
     assert main(f"train maddpg mpe/simple_spread-v4 {flags}".split()) == 0
     out, err = capsys.readouterr()

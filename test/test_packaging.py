@@ -14,11 +14,11 @@ def state():
     patched = dict(vars(tianshou.data.Collector)), dict(vars(tianshou.data.ReplayBuffer))
     return torch.get_num_threads(), torch.get_rng_state().tolist(), signal.getsignal(signal.SIGINT), patched
 
-before = state()
+before, modules = state(), set(sys.modules)
 import tianshou_ext
 assert state() == before, "importing changed the process"
 assert "installed" in tianshou_ext.__file__
-assert not {"ray", "onnx", "imageio", "mpe2", "popgym", "mujoco"} & set(sys.modules)
+assert not {"ray", "onnx", "imageio", "mpe2", "popgym", "mujoco"} & set(sys.modules) - modules
 """
 
 

@@ -59,7 +59,8 @@ def test_whatever_fills_the_padding_changes_nothing():
     batches = spy_on_batches(algorithm)
     update(algorithm, collect(algorithm, Counter), 64)
     batch, results = batches[0], []
-    assert (padding := batch["weight"] == 0).any()
+    padding = batch["weight"] == 0
+    assert padding.any()
     for _ in range(2):
         loss, stats = algorithm._loss(batch)
         results.append((stats, torch.autograd.grad(loss, algorithm.optim.params)))

@@ -11,6 +11,7 @@ from helpers import CASES, case, collect, update, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tianshou_ext.algorithms.base import device, steps
+from tianshou_ext.algorithms.base.optimizer import DECOMPOSITIONS
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 
@@ -37,7 +38,8 @@ class OneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         assert all(x.is_meta or x.ndim == 0 for x in tensors), op
-        return op(*args, **kwargs or {})
+        # Fused Adam has no meta kernel.
+        return DECOMPOSITIONS.get(op, op)(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -40,7 +40,21 @@ def test_a_failed_trial_stops_no_other_and_a_rerun_does_only_what_is_missing(cap
         "    assert g == 5 or os.path.exists('fixed'), 'too heavy'\n"
         "    return gymnasium.make('Pendulum-v1', g=g)\n"
     )
-    command = "sweep ppo own_env:make --seeds 3 --grid env-kwargs=g=5,g=9 --out s --episodes 2 --workers 2".split()
+    command = [
+        "sweep",
+        "ppo",
+        "own_env:make",
+        "--seeds",
+        "3",
+        "--grid",
+        "env-kwargs=g=5,g=9",
+        "--out",
+        "s",
+        "--episodes",
+        "2",
+        "--workers",
+        "2",
+    ]
     command += [word for name, value in SMALL.items() for word in (f"--{name}", str(value))]
     with pytest.raises(SystemExit, match="1"):
         main(command)

@@ -141,7 +141,7 @@ def _adam_formula(decoupled: bool) -> Callable[..., None]:
     return formula
 
 
-DECOMPOSITIONS = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._foreach_norm.Scalar: lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
     torch.ops.aten._foreach_mul.Tensor: lambda tensors, factor: [x * factor for x in tensors],
     torch.ops.aten._fused_adam_.tensor_lr: _adam_formula(decoupled=False),
