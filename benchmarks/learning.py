@@ -52,16 +52,14 @@ TASKS = [
     Task("rnn-sac", CARTPOLE, 100_000, 3, 475),
     Task("rnn-sac", REPEAT, 200_000, 3, 0.95),
     Task("recurrent-ppo", CARTPOLE, 100_000, 3, 495),
-    Task("recurrent-ppo", REPEAT, 1_000_000, 3, 0.95),
+    Task("recurrent-ppo", REPEAT, 400_000, 3, 0.95),
     # The controls: no memory, so no target.
     Task("ppo", PENDULUM, 50_000, 3, None),
     Task("ppo", CARTPOLE, 100_000, 3, None),
     Task("ppo", REPEAT, 200_000, 3, None),
-    Task("maddpg", "mpe/simple_speaker_listener-v4", 500_000, 3, -12),
-    Task("maddpg", "mpe/simple_spread-v4", 1_000_000, 3, -15),
-    Task(
-        "maddpg", "mpe/simple_spread-v4", 1_000_000, 3, -15, "continuous", {"env_kwargs": {"continuous_actions": True}}
-    ),
+    Task("maddpg", "mpe/simple_speaker_listener-v4", 250_000, 3, -12),
+    Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15),
+    Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15, "continuous", {"env_kwargs": {"continuous_actions": True}}),
 ]
 
 

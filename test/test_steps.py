@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import CASES, case, collect, update, weights
+from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch.utils._python_dispatch import TorchDispatchMode
+from toy_envs import Counter
 
+import tianshou_ext as tx
 from tianshou_ext.algorithms.base import device, steps
 from tianshou_ext.algorithms.base.optimizer import DECOMPOSITIONS
+from tianshou_ext.observations import stacker
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 
@@ -37,7 +41,7 @@ class OneDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        assert all(x.is_meta or x.ndim == 0 for x in tensors), op
+        assert all(x.is_meta for x in tensors), op
         # Fused Adam has no meta kernel.
         return DECOMPOSITIONS.get(op, op)(*args, **kwargs or {})
 
@@ -54,6 +58,22 @@ def test_every_step_runs_on_the_meta_device(name):
         with OneDevice():
             outputs = getattr(meta, step)(tensors)
         assert all(value.is_meta and not value.requires_grad for value in outputs.values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_acting_runs_on_the_meta_device(name):
+    (algorithm, make), (meta, _) = case(name, normalize_obs=True), case(name, device="meta", normalize_obs=True)
+    env, algorithm.policy.is_within_training_step = make(), True
+    decision = algorithm.policy.decide(stacker(env.observation_space)([env.reset(seed=0)[0]]), None, None)
+    inputs = meta.policy.runner.tensors(decision.inputs)
+    with OneDevice():
+        assert meta.policy.compute(inputs)["act"].shape == decision.act.shape
+
+
+def test_a_policys_own_tensors_join_the_device_of_the_users_network():
+    spaces = {"action_space": Counter().action_space, "observation_space": Counter().observation_space}
+    policy = tx.DQNPolicy(model=torch.nn.Linear(2, 3, device="meta"), normalize_obs=True, param_noise=True, **spaces)
+    assert all(buffer.is_meta for buffer in tx.DQN(policy=policy, optim=AdamOptimizerFactory()).buffers())
 
 
 def test_one_packed_block_carries_every_array():

@@ -24,7 +24,7 @@ RUNS = {
     "dqn": ("Taxi-v4", {"prioritized": True, "n_step": 3, "param_noise": True, "buffer_size": 60}),
     "ppo": ("Pendulum-v1", {"normalize_obs": True, "anneal_lr": True, "kl_coef": 0.1}),
     "redq": ("Pendulum-v1", {"dropout": 0.1, "actor_delay": 3, "reward_scaling": True, "updates_per_step": 0.3}),
-    "rnn-sac": ("tianshou_ext/PendulumNoVel-v1", {"stored_state": True, "prioritized": True}),
+    "rnn-sac": ("tianshou_ext/PendulumNoVel-v1", {"stored_state": True, "prioritized": True, "anneal_lr": True}),
     "recurrent-ppo": ("tianshou_ext/CartPoleNoVel-v1", {"deterministic_eval": False}),
     "maddpg": ("mpe/simple_spread-v4", {"exploration": "ou", "env_kwargs": {"continuous_actions": True}}),
 }
@@ -150,6 +150,17 @@ def test_an_env_that_ignores_its_seed_is_cut_and_says_so_once():
         tx.resume(run, steps=144)
     assert len(caught) == 1
     assert run.metrics()["step"][-1] == 144
+
+
+def test_each_off_policy_learning_rate_anneals_from_its_own_start():
+    def rates():
+        with archive.read_archive(Path("a/checkpoint.npz"), "checkpoint") as content:
+            return [content["algorithm"][f"{name}_optim.lr"].item() for name in ("policy", "critic")]
+
+    quick_train("redq", "Pendulum-v1", out="a", steps=80, actor_lr=0.01, critic_lr=0.02, anneal_lr=True)
+    assert rates() == pytest.approx([0.001, 0.002])  # The last collection began at step 72 of 80.
+    tx.resume("a", 160)
+    assert rates() == pytest.approx([0.0005, 0.001])
 
 
 def test_an_annealed_run_that_is_extended_keeps_learning():

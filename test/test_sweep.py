@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from helpers import quick_train
 from test_survival import assert_same_run
@@ -73,12 +74,18 @@ def test_a_failed_trial_stops_no_other_and_a_rerun_does_only_what_is_missing(cap
     assert "was run with gamma=0.99" in capsys.readouterr().err
 
 
+def listening_addresses():
+    family = {process.pid for process in [psutil.Process(), *psutil.Process().children(recursive=True)]}
+    sockets = [s for s in psutil.net_connections("tcp") if s.pid in family and s.status == psutil.CONN_LISTEN]
+    return {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets}
+
+
 @pytest.fixture(scope="module")
 def local_ray():
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Makes Ray use the loopback address only.
     ray = pytest.importorskip("ray")
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
     directory = tempfile.mkdtemp(prefix="ray")
-    context = ray.init(
+    ray.init(
         address="local",
         num_cpus=2,
         include_dashboard=False,
@@ -86,10 +93,12 @@ def local_ray():
         _temp_dir=directory,
         object_store_memory=10**8,
     )
-    assert context.address_info["node_ip_address"] == "127.0.0.1"
-    yield
-    ray.shutdown()
-    shutil.rmtree(directory, ignore_errors=True)
+    try:
+        assert listening_addresses() == {"127.0.0.1"}
+        yield
+    finally:
+        ray.shutdown()
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def test_a_ray_worker_killed_in_mid_run_resumes(local_ray, tmp_path):

@@ -24,7 +24,7 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
         if isinstance(space, ACTION_SPACES):
             advice = "Use PPO (ppo, or recurrent-ppo for memory), which can drive it."
         raise UsageError(f"{name} needs {kinds} actions, but the action space is {space}. {advice}")
-    if squashed and isinstance(space, spaces.Box) and not space.is_bounded():
+    if squashed and isinstance(space, spaces.Box) and not ActionMap(space).bounded.all():
         raise UsageError(
             f"{name} squashes actions into their bounds, but {space} is unbounded. "
             "Give the action space finite bounds, or use PPO (ppo)."

@@ -123,8 +123,12 @@ def _width(leaf: Any, batch_dims: int) -> int:
 
 
 def flat_mask(mask: Tree) -> np.ndarray:
-    """One boolean array from a mask, which for MultiDiscrete may come in one part per choice."""
-    return (np.concatenate(leaves(mask), axis=-1) if isinstance(mask, dict) else mask) != 0
+    """One boolean array from a mask, which for MultiDiscrete may come in one part per choice.
+
+    A row that allows nothing, as at an episode's end or where no mask was stored, allows everything.
+    """
+    legal = (np.concatenate(leaves(mask), axis=-1) if isinstance(mask, dict) else mask) != 0
+    return legal | ~legal.any(-1, keepdims=True)
 
 
 def info_mask(info: dict[str, Any], size: int) -> np.ndarray | None:

@@ -60,8 +60,7 @@ class Rows:
         if stored is None and recorded is None:
             return obs, None
         column = stored if key == "obs_next" else recorded
-        mask = np.zeros((*index.shape, mask_size), bool) if column is None else column[index] != 0
-        return obs, mask | ~mask.any(-1, keepdims=True)  # A row without a mask holds zeros.
+        return obs, np.ones((*index.shape, mask_size), bool) if column is None else flat_mask(column[index])
 
     def walk(self, index: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The rows `steps` away from each index in its env's ring, on a new last axis."""

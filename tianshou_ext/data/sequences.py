@@ -61,10 +61,10 @@ class Replay:
 def sequences_around(rows: Rows, anchors: np.ndarray, length: int, burn_in: int, n_step: int) -> Replay:
     """The sequence that belongs to each sampled row, and so to that row's priority.
 
-    A sequence is centred on its anchor and slid to lie inside the episode, so an episode's first and
-    last steps train about as often as the others. Burn-in is all or nothing: a sequence too close to
-    the episode's start for it begins at the first row instead, and then trains on up to
-    `max(length, burn_in)` rows, so that no row is out of every sequence's reach.
+    A sequence is centred on its anchor and slid to lie inside the episode, so even an episode's first
+    and last steps train at least half as often as one in its middle. Burn-in is all or nothing: a
+    sequence too close to the episode's start for it begins at the first row instead, and then trains
+    on up to `max(length, burn_in)` rows, so that no row is out of every sequence's reach.
     """
     span = max(length, burn_in)
     back, ahead = span + burn_in, span + n_step - 1

@@ -61,15 +61,18 @@ class _Standardize(RunningMoments):
         return ((x.float() - self.shift) * self.scale).clamp(-_CLIP, _CLIP)
 
 
+def _needs_scaling(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and not (image_axes(space) and space.dtype in (np.uint8, np.bool_))
+
+
 class ObservationNormalizer(nn.Module):
-    """Standardises the Box parts of an observation. Images and categories pass unchanged."""
+    """Standardises the Box parts of an observation. Byte and bool images, and categories, pass unchanged."""
 
     def __init__(self, space_tree: Tree) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         self.parts = nn.ModuleList(
-            _Standardize(s.shape) if isinstance(s, spaces.Box) and not image_axes(s) else nn.Identity()
-            for s in leaves(space_tree)
+            _Standardize(s.shape) if _needs_scaling(s) else nn.Identity() for s in leaves(space_tree)
         )
 
     def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Any]]":

@@ -36,8 +36,9 @@ class SavedPolicy:
         """From a run folder, or from one of its policy files."""
         path = Path(path)
         if not path.is_file():
-            folder, path = Run(path).path, path / (BEST if best else FINAL)
+            folder, path = path, path / (BEST if best else FINAL)
             if not path.exists():
+                folder = Run(folder).path
                 reason = "has not been evaluated" if best else "has not reached its first checkpoint"
                 raise UsageError(f"There is no {path.name} in {folder}: the run {reason}.")
         with read_archive(path, "policy") as content:

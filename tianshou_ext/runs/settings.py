@@ -20,6 +20,7 @@ class RunSettings(Settings):
     vector_env: VectorKind = setting("inline", "Where the envs step: this process, subprocesses or Ray.")
     collect_steps: int = setting(1, "Env steps between updates, rounded up to a multiple of num_envs.", ge=1)
     batch_size: int = setting(256, "Transitions per gradient step.", ge=1)
+    anneal_lr: bool = setting(False, "Let every learning rate fall linearly to 0 at the last step.")
     eval_every: int = setting(10_000, "Env steps between evaluations. 0: never.", ge=0)
     eval_episodes: int = setting(10, "Episodes per evaluation.", ge=1)
     eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", ge=1)
@@ -80,7 +81,6 @@ class PPORun(RunSettings):
     collect_steps: int = with_default(RunSettings, "collect_steps", 1024)
     batch_size: int = with_default(RunSettings, "batch_size", 64)
     epochs: int = setting(10, "Passes over each collection.", ge=1)
-    anneal_lr: bool = setting(False, "Let the learning rate fall linearly to 0 at the last step.")
 
 
 @dataclass(frozen=True, kw_only=True)

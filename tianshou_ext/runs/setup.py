@@ -41,7 +41,7 @@ def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
     run, settings = plan.run, plan.config.to_dict()
     if resolve_device(run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
-    if getattr(run, "anneal_lr", False) and settings["lr_schedule"] is None:
+    if run.anneal_lr and not isinstance(run, OffPolicyRun) and settings["lr_schedule"] is None:
         settings["lr_schedule"] = ((0, settings["lr"]), (run.steps, 0.0))
     stack.enter_context(seeded_globals(run.seed))
     stack.enter_context(torch_threads(1))

@@ -12,6 +12,7 @@ from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 from tqdm import tqdm
 
+from tianshou_ext.algorithms.base.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.runs.archive import DamagedFile, write_archive
 from tianshou_ext.runs.checkpoint import checkpoint_content, load_checkpoint
@@ -39,6 +40,8 @@ class Training:
         """The steps at which each periodic job last ran, the best score, and the time spent before."""
         self._log_state: dict[str, Any] | None = None
         self._warmup = whole_rounds(getattr(self.run, "warmup_steps", 0), self.run.num_envs)
+        # Read before a checkpoint replaces them. PPO anneals through its own lr_schedule.
+        self._initial_rates = {m: m.get_lr() for m in self.algorithm.modules() if isinstance(m, Optimizer)}
 
     @property
     def step(self) -> int:
@@ -109,6 +112,9 @@ class Training:
             params.update_step_num_gradient_steps_per_sample = 1 / count
             owed = math.floor(run.updates_per_step * (self.step + count - self._warmup) + 1e-6)
             self.algorithm.gradient_steps = max(0, owed - self.algorithm.progress["updates"])
+            if run.anneal_lr:
+                for optimizer, rate in self._initial_rates.items():
+                    optimizer.set_lr(rate * (1 - self.step / run.steps))
         elif left < 1.5 * count:  # Many epochs on a small remainder would harm the final policy.
             count = left
         params.collection_step_num_env_steps = count

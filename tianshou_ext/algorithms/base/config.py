@@ -7,6 +7,8 @@ subclass, which adds what `from_spaces` needs to build the networks and optimize
 from dataclasses import dataclass
 from typing import Literal
 
+from tianshou.algorithm.optim import AdamOptimizerFactory
+
 from tianshou_ext.nets.recurrent import RNNKind
 from tianshou_ext.settings import Settings, setting
 
@@ -63,6 +65,11 @@ class ActorCriticNetworks(Networks):
     @property
     def critic_sizes(self) -> tuple[int, ...]:
         return self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+
+    def optimizers(self) -> dict[str, AdamOptimizerFactory]:
+        """By the constructors' keywords."""
+        rates = {"policy_optim": self.actor_lr, "critic_optim": self.critic_lr}
+        return {name: AdamOptimizerFactory(lr=rate or self.lr) for name, rate in rates.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ class Learner(Algorithm, ABC):
                 )
         self.settings: Any = self.Learning.parse(settings)
         seed = seeding.resolve_seed(seed)
-        policy.seed(seed)
+        policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
         self.runner = StepRunner(self, compile)
@@ -81,6 +81,11 @@ class Learner(Algorithm, ABC):
     @abstractmethod
     def _build_parts(cls, policy: Any, config: Any) -> dict[str, Any]:
         """The constructor's other networks and optimizer factories, by keyword."""
+
+    def _check_no_shared_weights(self, advice: str) -> None:
+        trained = [id(p) for module in self.modules() if isinstance(module, Optimizer) for p in module.params]
+        if len(set(trained)) < len(trained):
+            raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {advice}")
 
     def stat_names(self) -> list[str]:
         """The keys of an update's `get_loss_stats_dict()`."""

@@ -32,6 +32,8 @@ class BasePolicy(ArrayPolicy, ABC):
     """Subclasses define `compute`, a tensor function from inputs to actions."""
 
     deterministic_eval = True
+    distribution: Any = None
+    """What actions are sampled from. None for a policy that explores around a deterministic action."""
 
     def __init__(
         self,
@@ -69,6 +71,11 @@ class BasePolicy(ArrayPolicy, ABC):
             )
         return self._mode_matters
 
+    @property
+    def is_sampling(self) -> bool:
+        """Whether acting draws noise now."""
+        return self.is_within_training_step or not self.deterministic_eval
+
     def seed(self, seed: int) -> None:
         self.rng = seeding.generator(seed, seeding.ACTING)
         self.eval_rng = seeding.generator(seed, seeding.EVALUATING)
@@ -79,10 +86,6 @@ class BasePolicy(ArrayPolicy, ABC):
     @abstractmethod
     def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
         """`act` and other outputs, from `obs` and perhaps `mask`, `noise` and memories."""
-
-    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray | None:
-        """The randomness in one sampled action per env. None for a deterministic policy."""
-        return None
 
     def _observe(self, obs: Tree) -> None:
         """Called with each observation that the policy acts on in training."""
@@ -107,16 +110,14 @@ class BasePolicy(ArrayPolicy, ABC):
         if own_mask is not None:
             inputs["mask"] = flat_mask(own_mask)
         elif mask is not None:
-            inputs["mask"] = record["mask"] = mask | ~mask.any(-1, keepdims=True)
+            inputs["mask"] = record["mask"] = flat_mask(mask)
         memories = self.memory_sizes()
         for name, size in memories.items():
             inputs[name] = np.zeros((count, size), np.float32) if state is None else state[name]
         if training:
             self._observe(obs)
-        if training or not self.deterministic_eval:
-            noise = self._noise(self.rng if training else self.eval_rng, count)
-            if noise is not None:
-                inputs["noise"] = noise
+        if self.distribution is not None and self.is_sampling:
+            inputs["noise"] = self.distribution.noise(self.rng if training else self.eval_rng, count)
         with torch.no_grad():
             # Evaluation stays eager: its batches shrink as episodes end.
             result = self.runner(self.compute, inputs) if training else self.compute(self.runner.tensors(inputs))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.device import pack, prepare, send, unpack
 from tianshou_ext.algorithms.base.optimizer import DECOMPOSITIONS, Optimizer
-from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
+from tianshou_ext.tree import Tree, leaves, named_leaves, rebuild, tree_map
 
 StepFn = Callable[[Tree], dict[str, Tensor]]
 _Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
@@ -55,8 +55,8 @@ class StepRunner:
     def __call__(self, step: StepFn, batch: Tree) -> dict[str, Tensor]:
         if not self.compile:
             return step(self.tensors(batch))
-        arrays = [prepare(array) for array in leaves(batch)]
-        key = (step.__name__, *batch, *[(array.shape, array.dtype) for array in arrays])
+        named = [(path, prepare(array)) for path, array in named_leaves(batch, step.__name__)]
+        key, arrays = tuple([(path, a.shape, a.dtype) for path, a in named]), [array for _, array in named]
         if key not in self.prepared:
             if not self._can_compile():
                 self.compile = False

@@ -91,7 +91,7 @@ class DQN(OffPolicyLearner):
         q = q.where(q > torch.finfo(q.dtype).min, target)
         loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta), batch["loss_weight"])
         q = q.detach()
-        td = (q - target).abs()
+        td = (q - target).abs() * batch["weight"].sign()
         return loss, {
             "loss": loss.detach(),
             "q_mean": weighted_mean(q, batch["weight"]),

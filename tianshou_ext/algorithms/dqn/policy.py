@@ -72,7 +72,7 @@ class DQNPolicy(BasePolicy):
             seeds = np.zeros(len(decision.act), np.int64)
             if previous_state is not None:
                 seeds[:] = previous_state["noise_seed"]
-            if self.is_within_training_step:
+            if self.is_sampling:
                 fresh = (decision.record["start"] == STARTS) | (seeds == 0)
                 seeds[fresh] = self.rng.integers(1, 2**62, fresh.sum())
             decision.state["noise_seed"] = seeds

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 from tianshou.algorithm.algorithm_base import TrainingStats
-from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
@@ -76,6 +76,7 @@ class MADDPG(OffPolicyLearner):
             Optimizer(nn.ModuleList(twins), critic_optim, limit, twins[0].stacked)
             for twins in zip(*(network.parts for network in self.critics), strict=True)
         )
+        self._check_no_shared_weights("Give each agent its own, or use from_spaces with share_parameters.")
         own = torch.as_tensor(team.column_agent == np.arange(len(team.agents))[:, None])
         self.register_buffer("own_columns", own.to(self.runner.device, torch.float32), persistent=False)
 
@@ -102,8 +103,7 @@ class MADDPG(OffPolicyLearner):
         return {
             "critics": BatchedCritics(*shape),
             "critics2": BatchedCritics(*shape) if config.twin_critics else None,
-            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
-            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+            **config.optimizers(),
         }
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:

@@ -99,7 +99,7 @@ class MADDPGPolicy(BasePolicy):
         settings = self.exploration
         if settings.exploration == "ou":
             noise = np.zeros_like(decision.act) if previous_state is None else previous_state["ou_noise"]
-            if self.is_within_training_step:
+            if self.is_sampling:
                 noise = (1 - settings.ou_theta) * noise + self._gaussian(noise.shape)
             decision.state["ou_noise"] = noise
 

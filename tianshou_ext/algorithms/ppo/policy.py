@@ -1,6 +1,5 @@
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -43,9 +42,6 @@ class PPOPolicy(BasePolicy):
 
     def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
         return {"act": self._act(self.actor_output(self.normalized(inputs["obs"])), inputs)}
-
-    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return self.distribution.noise(rng, count)
 
     def _observe(self, obs: Tree) -> None:
         """The normaliser moves after an update instead, so that the update sees what acting saw."""

@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
 from tianshou_ext.actions import ActionMap, check_action_space
@@ -74,8 +74,7 @@ class REDQ(OffPolicyLearner):
             "critic": CriticEnsemble(
                 tree, actions, config.ensemble_size, config.critic_sizes, config.layer_norm, config.dropout
             ),
-            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
-            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+            **config.optimizers(),
         }
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
@@ -83,7 +82,8 @@ class REDQ(OffPolicyLearner):
         batch = self._transitions(rows, index)
         if settings.reward_scaling:
             if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
-                self.rewards.update(clipped(rows.columns["rew"][index], settings.reward_clip))
+                anywhere = rows.walk(index, rng.integers(2**31, size=(count, 1)))[:, 0]  # Free of priorities.
+                self.rewards.update(clipped(rows.columns["rew"][anywhere], settings.reward_clip))
             batch["reward"] = batch["reward"] / self.rewards.spread
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
@@ -115,7 +115,7 @@ class REDQ(OffPolicyLearner):
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
         loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
         q = q.detach()
-        td = (q - target).abs().mean(0)
+        td = (q - target).abs().mean(0) * batch["weight"].sign()
         return loss, {
             "critic_loss": loss.detach(),
             "q_mean": weighted_mean(q.mean(0), batch["weight"]),

@@ -48,9 +48,6 @@ class REDQPolicy(BasePolicy):
         params = self.params(self.normalized(inputs["obs"]))
         return {"act": self.distribution.sample(params, inputs.get("noise")).tanh()}
 
-    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return self.distribution.noise(rng, count)
-
     def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
         decision.act = self.actions.executed(decision.act)
 
@@ -58,5 +55,6 @@ class REDQPolicy(BasePolicy):
         noise, act = self.exploration_noise, decision.act
         if not (noise and self.is_within_training_step):
             return act
-        extra = noise(act.shape) if isinstance(noise, BaseNoise) else noise * self._noise(self.rng, len(act))
-        return self.actions.executed(act + extra)
+        if isinstance(noise, BaseNoise):
+            return self.actions.executed(act + noise(act.shape))
+        return self.actions.executed(act + noise * self.distribution.noise(self.rng, len(act)))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.algorithm.optim import OptimizerFactory
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
@@ -62,6 +62,7 @@ class RNNSAC(OffPolicyLearner):
         self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
         self.critic_optim = Optimizer(self.critics, critic_optim, self.settings.max_grad_norm)
         self.temperature = Temperature(self.settings, self.policy_optim)
+        self._check_no_shared_weights("Give the actor and the critics their own encoder and rnn.")
         self._memory_sizes = {name: net.state_size for name, net in {"actor": policy.actor, **critics}.items()}
         if self.settings.stored_state:
             policy.record_memories(critics)
@@ -99,8 +100,7 @@ class RNNSAC(OffPolicyLearner):
         return {
             "critic": critic(),
             "critic2": critic() if config.twin_critics else None,
-            "policy_optim": AdamOptimizerFactory(lr=config.actor_lr or config.lr),
-            "critic_optim": AdamOptimizerFactory(lr=config.critic_lr or config.lr),
+            **config.optimizers(),
         }
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:

@@ -1,4 +1,3 @@
-import numpy as np
 from gymnasium import Space, spaces
 from torch import Tensor
 
@@ -38,9 +37,6 @@ class RNNSACPolicy(RecurrentPolicy):
         output, memories = self.advance(inputs)
         act = self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
         return {"act": act.tanh() if self.actions.is_box else act, **memories}
-
-    def _noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return self.distribution.noise(rng, count)
 
     def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
         super()._finish(decision, previous_state)
