@@ -26,7 +26,7 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "redq": ("Hopper-v5", {"warmup_steps": 300}),
     "maddpg": (
         "mpe/simple_spread-v4",
-        {"num_envs": 4, "batch_size": 1024, "collect_steps": 100, "updates_per_step": 0.01, "warmup_steps": 1000}
+        {"num_envs": 20, "batch_size": 1024, "collect_steps": 100, "updates_per_step": 0.01, "warmup_steps": 1000}
         | {"env_kwargs": {"continuous_actions": True}},
     ),
 }
@@ -150,7 +150,7 @@ def torchrl_maddpg(job: str, device: str) -> Train:
     def make() -> Any:
         return envs.PettingZooWrapper(tx.make_env("mpe/simple_spread-v4", continuous_actions=True))
 
-    env = envs.SerialEnv(4, make)
+    env = envs.SerialEnv(OURS[job][1]["num_envs"], make)
     obs, act, both, value = (("agent", key) for key in ("observation", "action", "both", "state_action_value"))
     shape = {"n_agents": 3, "share_params": False, "depth": 2, "num_cells": 64, "activation_class": torch.nn.ReLU}
     net = torch.nn.Sequential(modules.MultiAgentMLP(18, 5, centralized=False, **shape), torch.nn.Sigmoid())

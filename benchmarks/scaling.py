@@ -86,7 +86,7 @@ def buffer() -> None:
         # Copies of real rows fill the rest, which collecting would take minutes to do.
         columns = leaves(from_batch(rows._meta))
         for column in columns:
-            column.reshape(-1, 10_000, *column.shape[1:])[1:] = column[:10_000]
+            column.reshape(-1, 10_000, *column.shape[1:])[1:] = column[:10_000].copy()
         rows._lengths[0] = rows.buffers[0]._size = size
         stored, grown = sum(column.nbytes for column in columns) / 1e6, resident_mb() - before
         print(f"{size:,} rows: the arrays are {stored:.1f} MB, and the process grew {grown:.1f} MB.")

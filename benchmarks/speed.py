@@ -1,6 +1,6 @@
 """Env steps per second of training, for this package and the installed peers, on one core.
 
-    python benchmarks/speed.py [dqn ppo recurrent-ppo redq maddpg] [--rounds 3] [--device cuda]
+    python benchmarks/speed.py [dqn ppo recurrent-ppo redq maddpg] [--rounds 5] [--device cuda]
 
 Each contender lives in its own process, and they take turns. "Start-up" is importing and building.
 "First steps" is the untimed stretch that holds the warm-up and any compiling. Needs an idle machine.
@@ -41,6 +41,8 @@ def serve(pipe: Connection, name: str, job: str, device: str) -> None:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
             pipe.send((time.perf_counter() - started, peak))
             steps, started = pipe.recv(), time.perf_counter()
+            if not steps:
+                return
             train(steps)
     finally:
         sys.stderr = sys.__stderr__
@@ -66,8 +68,9 @@ def race(job: str, rounds: int, device: str, peers: bool) -> None:
             pipe.send(steps)
             seconds, memory[name] = pipe.recv()
             speeds[name].append(steps / seconds)
-    for process in processes:
-        process.kill()
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(0)
+        process.join()
     median = {name: statistics.median(values) for name, values in speeds.items()}
     for name, speed in median.items():
         ratios = [f"{median[own] / speed:.2f}" if own in median else "" for own in ("ours", "ours, compiled")]
@@ -83,7 +86,7 @@ def race(job: str, rounds: int, device: str, peers: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()

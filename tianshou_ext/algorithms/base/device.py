@@ -26,6 +26,14 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return resolved
 
 
+def reuse_large_blocks() -> None:
+    """Spare an update the page faults of taking its activations from the operating system each time.
+
+    glibc keeps freed blocks for reuse up to the size of the largest one freed so far, at most 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def prepare(array: np.ndarray) -> np.ndarray:
     """Contiguous, in a dtype that networks compute with. Bytes stay bytes."""
     dtype = array.dtype

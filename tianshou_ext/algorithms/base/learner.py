@@ -13,7 +13,7 @@ from tianshou.utils.torch_utils import torch_train_mode
 from torch import Tensor
 
 from tianshou_ext.algorithms.base import seeding
-from tianshou_ext.algorithms.base.device import resolve_device
+from tianshou_ext.algorithms.base.device import resolve_device, reuse_large_blocks
 from tianshou_ext.algorithms.base.optimizer import Optimizer
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.steps import StepRunner
@@ -45,6 +45,7 @@ class Learner(Algorithm, ABC):
         self.progress: dict[str, Any] = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self._scheduled: list[Optimizer] | None = None
+        reuse_large_blocks()
 
     @classmethod
     def from_spaces(

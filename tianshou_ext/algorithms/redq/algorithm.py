@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from tianshou.algorithm.optim import OptimizerFactory
+from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor, nn
 
 from tianshou_ext.actions import ActionMap, check_action_space
@@ -82,8 +83,10 @@ class REDQ(OffPolicyLearner):
         batch = self._transitions(rows, index)
         if settings.reward_scaling:
             if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
-                anywhere = rows.walk(index, rng.integers(2**31, size=(count, 1)))[:, 0]  # Free of priorities.
-                self.rewards.update(clipped(rows.columns["rew"][anywhere], settings.reward_clip))
+                seen = index
+                if isinstance(rows.buffer, PrioritizedReplayBuffer):  # Its draws favour surprising rewards.
+                    seen = rows.walk(index, rng.integers(2**31, size=(count, 1)))[:, 0]
+                self.rewards.update(clipped(rows.columns["rew"][seen], settings.reward_clip))
             batch["reward"] = batch["reward"] / self.rewards.spread
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
