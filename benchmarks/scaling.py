@@ -5,10 +5,12 @@
 Needs an idle machine.
 """
 
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -149,11 +151,17 @@ def atari() -> None:
     print(f"Pong: 10,000 transitions take {grown:.1f} MB, so 1M take {grown / 10:.1f} GB.")
 
 
-if __name__ == "__main__":
+def measure(part: Callable[[], None]) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
+    part()
+
+
+if __name__ == "__main__":
     parts = {part.__name__: part for part in (agents, buffer, recurrent, atari)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        # A process each, or memory that one part freed would hide the next one's growth.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(measure, parts[name]).result()

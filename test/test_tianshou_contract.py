@@ -21,6 +21,7 @@ import tianshou_ext as tx
 def test_the_trainers_call_the_hooks_that_runs_replace(trainer):
     source = "".join(inspect.getsource(cls) for cls in trainer.__mro__ if cls.__module__ == trainer.__module__)
     assert "self._update_moving_avg_stats_and_log_update_data(" in source
+    assert "self._update_step(collect_stats)" in source
     assert "self._create_epoch_pbar_data_dict(training_step_result)" in source
 
 

@@ -1,8 +1,13 @@
 """Temporal-difference targets and errors."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
@@ -18,9 +23,9 @@ def td_loss(q: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
     return F.huber_loss(q, target, reduction="none", delta=huber_delta)
 
 
-def legal_actions(q: Tensor, mask: Tensor | None) -> Tensor:
+def legal_actions(q: Array, mask: Array | None) -> Array:
     """Actions that the mask allows and that the network does not score -inf or the lowest float."""
-    scored = q > torch.finfo(q.dtype).min
+    scored = q > (torch.finfo(q.dtype) if isinstance(q, Tensor) else np.finfo(q.dtype)).min
     return scored if mask is None else scored & mask
 
 

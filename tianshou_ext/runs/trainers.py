@@ -25,7 +25,9 @@ class _Reporting:
 
 
 class _OffPolicy(_Reporting, OffPolicyTrainer):
-    pass
+    def _update_step(self, collect_stats: Any) -> TrainingStats:
+        """One call per collection, in which the algorithm makes all the gradient steps that are owed."""
+        return self._sample_and_update(self.params.training_collector.buffer)
 
 
 class _OnPolicy(_Reporting, OnPolicyTrainer):

@@ -108,8 +108,6 @@ class Training:
         )
         if isinstance(run, OffPolicyRun):
             count = min(count, left)
-            # The trainer makes one call per collection, and the algorithm makes the steps that are owed.
-            params.update_step_num_gradient_steps_per_sample = 1 / count
             owed = math.floor(run.updates_per_step * (self.step + count - self._warmup) + 1e-6)
             self.algorithm.gradient_steps = max(0, owed - self.algorithm.progress["updates"])
             if run.anneal_lr:

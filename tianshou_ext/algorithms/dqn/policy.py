@@ -16,7 +16,6 @@ from tianshou_ext.data.rows import STARTS
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.settings import value_at
 from tianshou_ext.tree import Tree, leaves, take
 
 
@@ -51,7 +50,9 @@ class DQNPolicy(BasePolicy):
             return fixed
         if self._epsilon["steps"] >= settings.eps_steps:
             return settings.eps_end
-        return value_at(((0, settings.eps_start), (settings.eps_steps, settings.eps_end)), self._epsilon["steps"])
+        return (
+            settings.eps_start + (settings.eps_end - settings.eps_start) / settings.eps_steps * self._epsilon["steps"]
+        )
 
     def set_eps_training(self, eps: float | None) -> None:
         """Fix epsilon, or return it to its schedule with None."""
@@ -86,9 +87,7 @@ class DQNPolicy(BasePolicy):
         return np.where(explores, self.random_actions(decision), decision.act) if explores.any() else decision.act
 
     def random_actions(self, decision: Decision) -> np.ndarray:
-        mask = decision.inputs.get("mask")
-        q = torch.from_numpy(decision.outputs["logits"])
-        return random_legal(self.rng, legal_actions(q, None if mask is None else torch.from_numpy(mask)).numpy())
+        return random_legal(self.rng, legal_actions(decision.outputs["logits"], decision.inputs.get("mask")))
 
     @torch.no_grad()
     def _perturbed_actions(self, noise: ParameterNoise, decision: Decision) -> np.ndarray:
