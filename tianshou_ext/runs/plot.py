@@ -60,13 +60,14 @@ def plot(
     across = min(len(panels), _MAX_PANELS_ACROSS)
     down = -(-len(panels) // across)
     figure = Figure(figsize=(6.4 if across == 1 else 4.8 * across, 3.8 * down), layout="constrained")
+    colors: dict[str, str] = {}  # A label keeps its colour in every panel.
     for number, (title, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, number, title=title, xlabel="env steps", ylabel=metric)
         groups = defaultdict(list)
         for config, steps, values in curves:
             groups[_label(config, [other for other, _, _ in curves])].append((steps, values))
         for label, members in groups.items():
-            _draw(axes, label, members)
+            _draw(axes, label, colors.setdefault(label, f"C{len(colors)}"), members)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
@@ -99,7 +100,7 @@ def _label(config: dict[str, Any], others: list[dict[str, Any]]) -> str:
     return " ".join([config["algorithm"], "\n".join(lines)]).strip()
 
 
-def _draw(axes: Any, label: str, members: list[tuple[np.ndarray, np.ndarray]]) -> None:
+def _draw(axes: Any, label: str, color: str, members: list[tuple[np.ndarray, np.ndarray]]) -> None:
     from tianshou_ext.runs.statistics import bootstrap_interval
 
     # Only as far as every seed has come, or the mean would jump where one ends.
@@ -108,5 +109,5 @@ def _draw(axes: Any, label: str, members: list[tuple[np.ndarray, np.ndarray]]) -
         grid = np.linspace(grid[0], grid[-1], _MAX_POINTS)
     values = np.array([np.interp(grid, steps, series) for steps, series in members])
     label += f" ({len(members)} seeds)" if len(members) > 1 else ""
-    (line,) = axes.plot(grid, values.mean(0), label=label, marker="o" if len(grid) < 30 else None, markersize=3)
-    axes.fill_between(grid, *bootstrap_interval(values, np.mean), color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.plot(grid, values.mean(0), label=label, color=color, marker="o" if len(grid) < 30 else None, markersize=3)
+    axes.fill_between(grid, *bootstrap_interval(values, np.mean), color=color, alpha=0.2, linewidth=0)
