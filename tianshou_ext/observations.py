@@ -82,7 +82,17 @@ def stacker(space: Space, name: str = "obs") -> Callable[[Sequence[Any]], Tree]:
             return array.reshape(-1, *shape)
         raise UsageError(f"{name} has shape {array.shape[1:]}, but its space {space} has shape {shape}.")
 
-    return stack_leaf
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return stack_leaf
+    first, end = space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+    def stack_categories(observations: Sequence[Any]) -> np.ndarray:
+        array = stack_leaf(observations)
+        if (outside := (array < first) | (array >= end)).any():  # One-hot, all such values would look alike.
+            raise UsageError(f"{name} holds {array[outside][0]}, which is outside its space {space}.")
+        return array
+
+    return stack_categories
 
 
 def zeros(tree: Tree) -> Tree:

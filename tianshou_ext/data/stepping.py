@@ -7,6 +7,7 @@ import numpy as np
 from tianshou.env import BaseVectorEnv, VectorEnvWrapper
 from tianshou.env.worker import DummyEnvWorker
 
+from tianshou_ext.env_results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
 from tianshou_ext.observations import stacker
 from tianshou_ext.tree import Tree
@@ -42,9 +43,8 @@ class EnvStepper:
                 self.workers[i].send(None, **arguments)
         if self.workers is not None:
             results = [self.workers[i].recv() for i in ids]
-        if any(not isinstance(r, tuple | list) or len(r) != 2 or not isinstance(r[1], dict) for r in results):
-            raise UsageError("The env's reset() must return (observation, info), where info is a dict.")
-        return self.stack([obs for obs, _ in results]), [info for _, info in results]
+        obs, infos = zip(*map(checked_reset, results), strict=True)
+        return self.stack(obs), list(infos)
 
     def step(self, ids: Sequence[int], actions: np.ndarray) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Infos]:
         columns: Sequence[Any]
@@ -59,12 +59,6 @@ class EnvStepper:
 
 def unpack_steps(stack: Any, columns: Sequence[Any]) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Infos]:
     """Arrays from the five columns of several envs' `step` results."""
-    if len(columns) != 5:
-        raise UsageError("The env's step() must return (observation, reward, terminated, truncated, info).")
-    obs, rewards, terminated, truncated, infos = columns
-    try:
-        rew = np.array(rewards, np.float64).reshape(len(infos))
-    except (TypeError, ValueError):
-        raise UsageError(f"The env's reward must be one number, not {rewards[0]!r}.") from None
-    flags = np.array((terminated, truncated), bool).reshape(2, len(infos))
-    return stack(obs), rew, flags[0], flags[1], list(infos)
+    obs, rewards, terminated, truncated, infos = checked_step(columns)
+    flags = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
+    return stack(obs), scalars(rewards, np.float64, "reward"), *flags, list(infos)

@@ -40,14 +40,28 @@ def make_env(env: EnvSource, **env_kwargs: Any) -> Any:
         return _make_registered(source, env_kwargs)
     if not callable(source):
         raise UsageError(f"env must be an id or a function that makes the env, not {env!r}.")
-    try:
-        inspect.signature(source).bind(**env_kwargs)
-    except TypeError as error:
-        raise UsageError(f"The env factory cannot be called with {env_kwargs}: {error}.") from error
+    if problem := _call_problem(source, **env_kwargs):
+        raise UsageError(f"The env factory cannot be called with {env_kwargs}: {problem}.")
     made = source(**env_kwargs)
     if not isinstance(made, gym.Env | ParallelEnv | AECEnv):
         raise UsageError(f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env.")
+    if _call_problem(made.unwrapped.reset, seed=0):
+        raise UsageError("The env's reset() must take a seed. Define it as reset(self, seed=None, options=None).")
     return made
+
+
+def takes_keywords(env: EnvSource, **env_kwargs: Any) -> bool:
+    """Whether `make_env` could pass these on. Any registered env is taken to accept them."""
+    source = _resolve(env) if isinstance(env, str) else env
+    return not (callable(source) and _call_problem(source, **env_kwargs))
+
+
+def _call_problem(function: Callable[..., Any], /, **kwargs: Any) -> str:
+    try:
+        inspect.signature(function).bind(**kwargs)
+    except TypeError as error:
+        return str(error)
+    return ""
 
 
 def source_name(env: EnvSource) -> str:

@@ -1,6 +1,6 @@
 """PettingZoo envs as Gymnasium envs."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -8,6 +8,7 @@ import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
+from tianshou_ext.env_results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
 from tianshou_ext.joint import ABSENT, ACTING, TRUNCATED, JointFormat
 
@@ -44,15 +45,17 @@ class ParallelEnvAdapter(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        obs, infos = self.env.reset(seed=seed, options=options)
+        obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
+        self._check_keys(self.env.agents, observations=obs)
         self._acting, self._returns = [], np.zeros(len(self.agents))
         return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         parts = self.format.action_space.agents
         actions = {self.agents[i]: parts[i].to_env(action) for i in self._acting}
-        obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        reward = np.array([rewards.get(agent, 0.0) for agent in self.agents], np.float64)
+        obs, rewards, terminations, truncations, infos = checked_step(self.env.step(actions))
+        self._check_keys(actions, observations=obs, rewards=rewards, terminations=terminations, truncations=truncations)
+        reward = scalars([rewards.get(agent, 0.0) for agent in self.agents], np.float64, "reward for an agent")
         self._returns = self._returns + reward
         joint = self._observe(obs, infos, terminations, truncations)
         truncated = not self._acting and TRUNCATED in joint["status"].tolist()
@@ -63,6 +66,16 @@ class ParallelEnvAdapter(gym.Env):
             truncated,
             self._info(reward),
         )
+
+    def _check_keys(self, agents: Iterable[Hashable], **results: Any) -> None:
+        """A value under a wrong key would otherwise read as an absent agent, or as no reward."""
+        for name, result in results.items():
+            if not isinstance(result, Mapping):
+                raise UsageError(f"The env's {name} must be a dict keyed by agent, not {type(result).__name__}.")
+            # PettingZoo allows extra entries, such as "common", beside the agents' own.
+            missing = [agent for agent in agents if agent not in result]
+            if missing and (strangers := [key for key in result if key not in self.agents]):
+                raise UsageError(f"The env's {name} have the keys {strangers}, and none for the agents {missing}.")
 
     def _info(self, reward: np.ndarray) -> dict[str, Any]:
         return {"agent_rewards": reward, "agent_returns": self._returns}

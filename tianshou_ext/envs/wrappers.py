@@ -1,5 +1,6 @@
 """Wrappers that users put around their own envs in plain Tianshou."""
 
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -7,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from tianshou_ext.actions import ActionMap
+from tianshou_ext.env_results import checked_reset, checked_step
 from tianshou_ext.errors import UsageError
 from tianshou_ext.joint import AGENT_INFO_KEYS
 from tianshou_ext.observations import info_mask, mask_size, space_tree, stacker, tree_space
@@ -61,6 +63,8 @@ class PreviousFormat:
         self.space = spaces.Dict(list(parts.items()))
 
     def extend(self, obs: Any, action: Any = None, reward: SupportsFloat = 0.0) -> dict[Any, Any]:
+        if not (self.nests or isinstance(obs, Mapping)):
+            raise UsageError(f"obs must be a dict, as its space is a Dict, not {type(obs).__name__}.")
         extended = {"obs": obs} if self.nests else dict(obs)
         if self.action:
             extended["prev_action"] = self._encode(action)
@@ -85,9 +89,9 @@ class PreviousActionReward(gym.Wrapper):
         self.observation_space = self.format.space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
         return self.format.extend(obs), info
 
     def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
         return self.format.extend(obs, action, reward), reward, terminated, truncated, info

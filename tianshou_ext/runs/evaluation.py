@@ -13,11 +13,11 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from tianshou_ext.algorithms.base import seeding
 from tianshou_ext.data.buffers import check_finite
 from tianshou_ext.data.stepping import unpack_steps
-from tianshou_ext.envs.make import EnvSource
+from tianshou_ext.envs.make import EnvSource, takes_keywords
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.observations import info_masks, stacker
 from tianshou_ext.runs.folder import Run, saved_plan
-from tianshou_ext.runs.interface import Interface, training_env
+from tianshou_ext.runs.interface import Interface, check_distinct, training_env
 from tianshou_ext.runs.plan import Plan
 from tianshou_ext.runs.policy_file import SavedPolicy
 from tianshou_ext.runs.process import torch_threads
@@ -62,7 +62,9 @@ def score_of(result: Evaluation, plan: Plan) -> float:
 
 def open_envs(stack: contextlib.ExitStack, plan: Plan, episodes: int, **kwargs: Any) -> list[gym.Env]:
     count = min(episodes, _MAX_ENVS)
-    return [stack.enter_context(contextlib.closing(training_env(plan, **kwargs))) for _ in range(count)]
+    envs = [stack.enter_context(contextlib.closing(training_env(plan, **kwargs))) for _ in range(count)]
+    check_distinct(envs)
+    return envs
 
 
 def play(
@@ -116,7 +118,10 @@ def replay_run(
         raise UsageError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
     plan, saved = saved_plan(Run(path), env), SavedPolicy.read(path, best)
     with contextlib.ExitStack() as stack, torch_threads(1):
-        envs = open_envs(stack, plan, 1, render_mode="rgb_array") if watch else open_envs(stack, plan, episodes)
+        drawing = {"render_mode": "rgb_array"}
+        if not (watch and takes_keywords(plan.env, **plan.run.env_kwargs | drawing)):
+            drawing = {}
+        envs = open_envs(stack, plan, 1 if watch else episodes, **drawing)
         check_interface(saved.interface, Interface.of(plan, envs[0]))
         stream, agents = (seed, AFTER_TRAINING), saved.interface.agents
         on_step = (lambda: watch(envs[0])) if watch else (lambda: None)

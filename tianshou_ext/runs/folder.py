@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -20,7 +21,7 @@ from tianshou_ext.runs.archive import FORMAT_VERSION, atomic_write
 from tianshou_ext.runs.plan import Plan, read_config
 from tianshou_ext.version import __version__
 
-CONFIG, VERSIONS, METRICS = "config.toml", "versions.json", "metrics.csv"
+CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
 FINAL, BEST = "final.npz", "best.npz"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
 _LOCK = ".lock"
@@ -60,7 +61,9 @@ def saved_plan(run: Run, env: EnvSource | None = None) -> Plan:
         if version > FORMAT_VERSION:
             raise UsageError(f"{run.path} has format version {version}, newer than this release. Upgrade tianshou_ext.")
     if env is None and not saved_env_name(run.path):
-        raise UsageError(f"The env of {run.path} came from a function that cannot be imported. Give it again as env.")
+        raise UsageError(
+            f"The env of {run.path} came from a function that cannot be imported. Give it again, as env= in Python."
+        )
     return Plan.resolve(None, env, {}, run.path / CONFIG)
 
 
@@ -89,6 +92,13 @@ def create_folder(plan: Plan) -> Path:
         return path
     except OSError as error:
         raise UsageError(f"Cannot create the run folder {error.filename}: {error.strerror}.") from error
+
+
+def discard(path: Path) -> None:
+    """Remove the files of a run that never began."""
+    for name in (CONFIG, VERSIONS, METRICS):
+        (path / name).unlink(missing_ok=True)
+    shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
 
 
 @contextlib.contextmanager

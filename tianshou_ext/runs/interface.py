@@ -30,6 +30,12 @@ def training_env(plan: Plan, **extra_kwargs: Any) -> gym.Env:
     return PreviousActionReward(env, action=action, reward=reward) if action or reward else env
 
 
+def check_distinct(envs: list[gym.Env]) -> None:
+    cores = [(env.env if isinstance(env, ParallelEnvAdapter) else env).unwrapped for env in envs]
+    if len(set(map(id, cores))) < len(cores):
+        raise UsageError("The env factory returned the same env twice. It must build a new one each time it is called.")
+
+
 def _previous(plan: Plan) -> tuple[bool, bool]:
     return getattr(plan.run, "prev_action", False), getattr(plan.run, "prev_reward", False)
 

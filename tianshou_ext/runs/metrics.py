@@ -11,7 +11,7 @@ from typing import Any
 from tianshou.utils import TensorboardLogger
 from torch.utils.tensorboard import SummaryWriter
 
-from tianshou_ext.runs.folder import METRICS
+from tianshou_ext.runs.folder import METRICS, TENSORBOARD
 
 
 class MetricsLog:
@@ -25,7 +25,7 @@ class MetricsLog:
         self._file.truncate(position)
         if position == 0:
             self._append(self.columns)
-        writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        writer = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
         self._tensorboard = TensorboardLogger(writer, write_flush=False)
 
     def add(self, name: str, total: float, count: int = 1) -> None:

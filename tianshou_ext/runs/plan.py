@@ -18,6 +18,9 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.runs.settings import RunSettings
 from tianshou_ext.runs.table import ALGORITHMS, Entry, entry_for
 
+_OTHER_NAMES = {"learning_rate": "lr", "total_timesteps": "steps", "timesteps": "steps", "net_arch": "hidden_sizes"}
+"""Other libraries' names for settings, where the nearest spelling would mislead."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -82,6 +85,8 @@ def check_setting_name(algorithm: str, name: str, also_known: Sequence[str] = ()
         others = [other for other, entry in ALGORITHMS.items() if name in entry.hints()]
         if others:
             raise UsageError(f"{algorithm} has no setting {name!r}. It belongs to {', '.join(others)}.")
+        if name in _OTHER_NAMES:
+            raise UsageError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
         raise unknown("setting", name, known, f"`tianshou-ext train {algorithm} --help` lists them all.")
 
 

@@ -49,7 +49,10 @@ def record(
         except NotImplementedError:
             frame = None
         if not isinstance(frame, np.ndarray):
-            raise UsageError("To be recorded, an env's render() must return an image under render_mode='rgb_array'.")
+            raise UsageError(
+                "To be recorded, an env's render() must return an image. "
+                "A factory that takes render_mode is called with render_mode='rgb_array'."
+            )
         frames.append(_pixels(frame))
         rates.append(playing.metadata.get("render_fps") or 30)
         if len(frames) == max_frames:

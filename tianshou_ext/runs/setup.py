@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import gymnasium as gym
 
 from tianshou_ext.algorithms.base.device import resolve_device
 from tianshou_ext.data.collector import FastCollector
+from tianshou_ext.env_results import checked_reset
 from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.vector import make_vector_env
 from tianshou_ext.errors import UsageError
 from tianshou_ext.runs.evaluation import open_envs, scored_agents
-from tianshou_ext.runs.interface import Interface, training_env
+from tianshou_ext.runs.interface import Interface, check_distinct, training_env
 from tianshou_ext.runs.plan import Plan
 from tianshou_ext.runs.process import default_threads, flushed_denormals, seeded_globals, torch_threads
 from tianshou_ext.runs.settings import OffPolicyRun
@@ -56,16 +56,16 @@ def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
             compile=run.compile,
             **settings,
         )
-        info = probe.reset(seed=run.seed)[-1]
-        masks_in_info = algorithm.policy.mask_size > 0 and isinstance(info, dict) and "action_mask" in info
+        info = checked_reset(probe.reset(seed=run.seed))[1]
+        masks_in_info = algorithm.policy.mask_size > 0 and "action_mask" in info
         masks_in_info |= isinstance(probe, ParallelEnvAdapter) and probe.format.saw_mask_in_info
         buffer = make_buffer(run, probe, algorithm.policy, whole_rounds(run.collect_steps, run.num_envs))
     if isinstance(run, OffPolicyRun):
         algorithm.check_buffer(buffer)
-        if run.warmup_steps >= run.steps:
-            warnings.warn(f"All {run.steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=2)
     envs = make_vector_env(functools.partial(training_env, plan), run.num_envs, run.vector_env)
     stack.callback(envs.close)
+    if run.vector_env == "inline":
+        check_distinct([probe, *(vars(worker)["env"] for worker in envs.workers)])
     collector = FastCollector(algorithm, envs, buffer, exploration_noise=True, seed=run.seed)
     eval_envs = open_envs(stack, plan, run.eval_episodes) if run.eval_every else []
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))

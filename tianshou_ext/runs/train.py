@@ -5,6 +5,7 @@ import errno
 import os
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tianshou_ext.runs.folder import (
     Run,
     check_unused,
     create_folder,
+    discard,
     locked,
     saved_env_name,
     saved_plan,
@@ -49,11 +51,20 @@ def start(plan: Plan) -> Run:
         check_unused(Path(plan.run.out))
     with contextlib.ExitStack() as stack:
         setup = build(plan, stack)
+        if getattr(plan.run, "warmup_steps", 0) >= (steps := plan.run.steps):
+            warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         folder = create_folder(plan)
         stack.enter_context(locked(folder))  # After the env workers start, so they do not inherit it.
         check_unused(folder)
         write_description(folder, plan)
-        return _train(Training(setup, folder))
+        training = Training(setup, folder)
+        try:
+            return _train(training)
+        except Exception as error:
+            # An env that fails at once has left nothing to keep, and the mended one wants this folder.
+            if training.step <= plan.run.num_envs and not isinstance(error, TrainingError):
+                discard(folder)
+            raise
 
 
 def resume(

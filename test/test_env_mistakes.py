@@ -1,0 +1,89 @@
+"""The mistakes that people make in their own envs are refused, with the cause."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import quick_train
+from toy_envs import Counter, Crowd
+
+import tianshou_ext as tx
+
+
+def altered(base, reset=lambda *result: result, step=lambda *result: result):
+    class Altered(base):
+        def reset(self, seed=None, options=None):
+            return reset(*super().reset(seed=seed, options=options))
+
+        def step(self, action):
+            return step(*super().step(action))
+
+    return Altered
+
+
+def with_rewards(change):
+    return altered(Crowd, step=lambda obs, rewards, *rest: (obs, change(rewards), *rest))
+
+
+@pytest.mark.parametrize(("algorithm", "base"), [("ppo", Counter), ("rnn-sac", Counter), ("maddpg", Crowd)])
+def test_old_style_envs_are_refused_and_leave_the_folder_free(algorithm, base):
+    with pytest.raises(tx.UsageError, match=r"reset\(\) must return \(observation, info\)"):
+        quick_train(algorithm, altered(base, reset=lambda obs, info: obs), out="a")
+    with pytest.raises(tx.UsageError, match=r"step\(\) must return .* truncated"):
+        quick_train(algorithm, altered(base, step=lambda *result: result[:4]), out="a")
+    with pytest.raises(tx.UsageError, match="must take a seed"):
+        quick_train(algorithm, type("Seedless", (base,), {"reset": lambda self: None}), out="a")
+    assert quick_train(algorithm, base, out="a").metrics()["step"][-1] == 96
+
+
+@pytest.mark.parametrize(("algorithm", "base"), [("ppo", Counter), ("recurrent-ppo", Counter), ("maddpg", Crowd)])
+def test_a_factory_must_make_a_new_env(algorithm, base):
+    env, run = base(), quick_train(algorithm, base)
+    with pytest.raises(tx.UsageError, match="same env twice"):
+        quick_train(algorithm, lambda: env, eval_every=0)
+    with pytest.raises(tx.UsageError, match="same env twice"):
+        tx.evaluate(run, env=lambda: env)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda rewards: {str(agent).title(): r for agent, r in rewards.items()}, "keys .*'Picker'.*agents .*'picker'"),
+        (lambda rewards: 1.0, "rewards must be a dict keyed by agent, not float"),
+        (lambda rewards: dict.fromkeys(rewards, np.ones(2)), "reward for an agent must be one number"),
+    ],
+)
+def test_wrong_agent_rewards(change, words):
+    with pytest.raises(tx.UsageError, match=words):
+        quick_train("maddpg", with_rewards(change))
+
+
+def test_arrays_of_one_element_count_as_numbers():
+    boxed = {
+        "maddpg": (Crowd, with_rewards(lambda rewards: {agent: np.array([r]) for agent, r in rewards.items()})),
+        "ppo": (Counter, altered(Counter, step=lambda o, r, end, cut, info: (o, r, end, cut or np.array([0]), info))),
+    }
+    for algorithm, envs in boxed.items():
+        np.testing.assert_array_equal(*(quick_train(algorithm, env).metrics()["train/return"] for env in envs))
+
+
+@pytest.mark.parametrize(
+    ("space", "good", "bad"), [(spaces.Discrete(3, start=1), 3, 0), (spaces.MultiDiscrete([2, 5]), [1, 4], [2, 0])]
+)
+def test_a_category_outside_its_space(space, good, bad):
+    def make(value):
+        env = altered(Counter, lambda obs, info: (good, info), lambda obs, *rest: (value, *rest))()
+        env.observation_space = space
+        return env
+
+    with pytest.raises(tx.UsageError, match="outside its space"):
+        quick_train("dqn", lambda: make(bad))
+    with pytest.raises(tx.UsageError, match="outside its space"):
+        tx.load(quick_train("dqn", lambda: make(good))).act(bad)
+
+
+def test_record_works_with_a_factory_that_takes_no_render_mode():
+    drawing = type("Drawing", (Counter,), {"render": lambda self: np.zeros((8, 8, 3), np.uint8)})
+    run = quick_train("ppo", Counter)
+    assert tx.record(run, env=lambda: drawing()).stat().st_size > 0
+    with pytest.raises(tx.UsageError, match="must return an image"):
+        tx.record(run)
