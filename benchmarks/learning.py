@@ -57,7 +57,7 @@ TASKS = [
     Task("ppo", PENDULUM, 50_000, 3, None),
     Task("ppo", CARTPOLE, 100_000, 3, None),
     Task("ppo", REPEAT, 200_000, 3, None),
-    Task("maddpg", "mpe/simple_speaker_listener-v4", 250_000, 3, -12),
+    Task("maddpg", "mpe/simple_speaker_listener-v4", 500_000, 3, -12),
     Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15),
     Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15, "continuous", {"env_kwargs": {"continuous_actions": True}}),
 ]
