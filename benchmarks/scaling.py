@@ -146,9 +146,9 @@ def atari() -> None:
     collector = collector_for(algorithm, make, rows)
     collector.collect(n_step=1000, random=True)
     before = resident_mb()
-    collector.collect(n_step=10_000, random=True)
+    collector.collect(n_step=40_000, random=True)
     grown = resident_mb() - before
-    print(f"Pong: 10,000 transitions take {grown:.1f} MB, so 1M take {grown / 10:.1f} GB.")
+    print(f"Pong: 40,000 transitions take {grown:.0f} MB, so 1M take {grown / 40:.1f} GB.")
 
 
 def measure(part: Callable[[], None]) -> None:

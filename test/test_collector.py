@@ -12,7 +12,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from toy_envs import Counter, Faulty, Strict, Unruly
 
 import tianshou_ext as tx
-from tianshou_ext.data.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
+from tianshou_ext.data.frames import FrameStore, PrioritizedFrameStackBuffer, UniformFrameStackBuffer
 from tianshou_ext.tree import from_batch
 
 
@@ -134,3 +134,14 @@ def test_frame_stacks_read_back_exactly_from_one_copy(padding, prioritized, tmp_
         assert_identical(loaded[:][key], buffers[1][:][key])
     # One frame per row, one or two per episode start, and the oldest row's stack.
     assert len(buffers[0].frames) <= 40 + 2 * 8 + 2 * 4
+
+
+def test_a_frame_store_acts_as_a_dict_and_reuses_its_room():
+    store, plain, rng = FrameStore(), {}, np.random.default_rng(0)
+    for number in range(3000):
+        store[number] = plain[number] = rng.bytes(5)
+        if len(plain) > 700:
+            gone = rng.choice(list(plain))
+            del store[gone], plain[gone]
+    assert list(store.items()) == list(plain.items())
+    assert len(store._blocks) == 2

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer, ReplayBufferManager
 
-from tianshou_ext.data.frames import FrameStackBuffer
+from tianshou_ext.data.frames import FrameStackBuffer, FrameStore
 from tianshou_ext.errors import UsageError
 
 _CHUNK_BYTES = 2**24
@@ -68,7 +68,7 @@ def _load_columns(buffer: ReplayBuffer, saved: dict[str, Any]) -> Batch:
     return columns
 
 
-def _frame_chunks(frames: dict[int, bytes]) -> Iterator[np.ndarray]:
+def _frame_chunks(frames: FrameStore) -> Iterator[np.ndarray]:
     remaining = iter(frames.values())
     while chunk := list(itertools.islice(remaining, _FRAMES_PER_CHUNK)):
         yield np.frombuffer(b"".join(chunk), np.uint8).reshape(len(chunk), -1)
@@ -118,4 +118,5 @@ def load_buffer_state(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
         frames = state["frames"]
         vars(buffer).update({name: frames[name] for name in _FRAME_FIELDS})
         data = (frame.tobytes() for chunk in frames["data"] for frame in chunk)
-        buffer.frames = dict(zip(frames["numbers"].tolist(), data, strict=True))
+        buffer.frames = FrameStore()
+        buffer.frames.update(zip(frames["numbers"].tolist(), data, strict=True))

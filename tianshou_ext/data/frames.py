@@ -1,6 +1,6 @@
 """Buffers for stacked frames that keep each frame once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,40 @@ import numpy as np
 from tianshou_ext.data.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Tree
+
+_FRAMES_PER_BLOCK = 512
+
+
+class FrameStore(MutableMapping[int, bytes]):
+    """Frames of one size by number, packed in large blocks. One object each would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, int] = {}
+        self._free: list[int] = []
+        self._blocks: list[np.ndarray] = []
+
+    def _row(self, number: int) -> np.ndarray:
+        block, row = divmod(self._slots[number], _FRAMES_PER_BLOCK)
+        return self._blocks[block][row]
+
+    def __getitem__(self, number: int) -> bytes:
+        return self._row(number).tobytes()
+
+    def __setitem__(self, number: int, frame: bytes) -> None:
+        if number not in self._slots:
+            self._slots[number] = self._free.pop() if self._free else len(self._slots)
+            if self._slots[number] == len(self._blocks) * _FRAMES_PER_BLOCK:
+                self._blocks.append(np.empty((_FRAMES_PER_BLOCK, len(frame)), np.uint8))
+        self._row(number)[:] = np.frombuffer(frame, np.uint8)
+
+    def __delitem__(self, number: int) -> None:
+        self._free.append(self._slots.pop(number))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
 
 class FrameStackBuffer(RowWriter):
@@ -20,7 +54,7 @@ class FrameStackBuffer(RowWriter):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.frames: dict[int, bytes] = {}
+        self.frames = FrameStore()
         self.frame_shape: tuple[int, ...] = ()
         self.frame_dtype = "uint8"
         self.oldest_frame = list(range(self.buffer_num))
@@ -28,7 +62,7 @@ class FrameStackBuffer(RowWriter):
 
     def reset(self, keep_statistics: bool = False) -> None:
         super().reset(keep_statistics)
-        self.frames, self.oldest_frame = {}, list(self.next_frame)
+        self.frames, self.oldest_frame = FrameStore(), list(self.next_frame)
 
     def add(self, batch: Any, buffer_ids: Any = None) -> Any:
         raise UsageError("A frame-stack buffer is filled by FastCollector only.")
