@@ -151,7 +151,7 @@ class BasePolicy(ArrayPolicy, ABC):
         mask = info.get("action_mask") if self.mask_size and isinstance(info, Batch) else None
         decision = self.decide(
             from_batch(batch.obs),
-            None if mask is None else flat_mask(from_batch(mask)),
+            None if mask is None else from_batch(mask),
             None if state is None else from_batch(state),
         )
         self._last_decision[:] = [decision]
