@@ -35,6 +35,24 @@ def test_old_style_envs_are_refused_and_leave_the_folder_free(algorithm, base):
     assert quick_train(algorithm, base, out="a").metrics()["step"][-1] == 96
 
 
+def test_collectable_env_names_the_same_mistakes():
+    def stepped(**changes):
+        env = tx.CollectableEnv(altered(Counter, **changes)())
+        env.reset(seed=0)
+        return env.step(env.action_space.sample())
+
+    def paying(reward):
+        return lambda obs, _, *rest: (obs, reward, *rest)
+
+    with pytest.raises(tx.UsageError, match=r"reset\(\) must return"):
+        stepped(reset=lambda obs, info: obs)
+    with pytest.raises(tx.UsageError, match=r"step\(\) must return"):
+        stepped(step=lambda *result: result[:4])
+    with pytest.raises(tx.UsageError, match="reward must be one number"):
+        stepped(step=paying(np.ones(2)))
+    assert stepped(step=paying(np.array([1.5])))[1] == 1.5
+
+
 @pytest.mark.parametrize(("algorithm", "base"), [("ppo", Counter), ("recurrent-ppo", Counter), ("maddpg", Crowd)])
 def test_a_factory_must_make_a_new_env(algorithm, base):
     env, run = base(), quick_train(algorithm, base)

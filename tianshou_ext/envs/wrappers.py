@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from tianshou_ext.actions import ActionMap
-from tianshou_ext.env_results import checked_reset, checked_step
+from tianshou_ext.env_results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
 from tianshou_ext.joint import AGENT_INFO_KEYS
 from tianshou_ext.observations import info_mask, mask_size, space_tree, stacker, tree_space
@@ -36,12 +36,12 @@ class CollectableEnv(gym.Wrapper):
         return take(stacker(self.env.observation_space)([obs]), 0), kept
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._clean(*self.env.reset(seed=seed, options=options))
+        return self._clean(*checked_reset(self.env.reset(seed=seed, options=options)))
 
     def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
         obs, info = self._clean(obs, info)
-        return obs, float(reward), bool(terminated), bool(truncated), info
+        return obs, scalars([reward], float, "reward").item(), bool(terminated), bool(truncated), info
 
 
 class PreviousFormat:
