@@ -14,6 +14,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.core
 	$(BIN)/python docs/write_settings.py
@@ -26,7 +27,7 @@ benchmark: .venv/.dev
 # Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco and mpe2.
 cuda:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(PYTHON) -m pytest -q test/test_cuda.py
+	$(PYTHON) -m pytest -q -m cuda
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --no-peers
 
 .venv/.core: setup.cfg constraints.txt

@@ -35,9 +35,9 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
 def ours(job: str, device: str, compile: bool = False) -> Train:
     """The loop of `tx.train`, with its logging, paused between calls and without the final save."""
     import tianshou_ext as tx
-    from tianshou_ext.runs.plan import Plan
-    from tianshou_ext.runs.setup import build
-    from tianshou_ext.runs.training import Training
+    from tianshou_ext.plan.plan import Plan
+    from tianshou_ext.training.loop import Training
+    from tianshou_ext.training.setup import build
 
     env, settings = OURS[job]
     quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1}

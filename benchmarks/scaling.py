@@ -22,8 +22,8 @@ from tianshou.utils.net.common import Net
 from tianshou.utils.net.continuous import ContinuousCritic
 
 import tianshou_ext as tx
-from tianshou_ext.data.frames import UniformFrameStackBuffer
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.replay.frames import UniformFrameStackBuffer
+from tianshou_ext.replay.rows import Rows
 from tianshou_ext.tree import from_batch, leaves
 
 

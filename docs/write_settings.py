@@ -1,10 +1,13 @@
-"""Write docs/settings.md from the config dataclasses: `make docs`."""
+"""Write docs/settings.md and tianshou_ext/keywords.py from the settings' dataclasses: `make docs`."""
 
+import json
+import typing
 from pathlib import Path
 
 from tianshou_ext.cli.flags import as_text
-from tianshou_ext.runs.plan import Plan
-from tianshou_ext.runs.table import ALGORITHMS
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.table import ALGORITHMS
+from tianshou_ext.settings import Schedule, Settings, options
 
 INTRO = """# Settings
 
@@ -15,9 +18,17 @@ cell means that the algorithm lacks the setting. A preset may change these defau
 `tianshou-ext train ALGORITHM ENV --help` shows the values in force.
 """
 
+KEYWORDS_INTRO = '''"""Lets an editor complete the settings. Written by `make docs` from their dataclasses."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+'''
+
 
 def table(title: str, part: str) -> list[str]:
-    plans = [Plan.resolve(name, "an env with no preset", {}) for name in ALGORITHMS]
+    plans = [Plan.resolve(name, "an env with no preset") for name in ALGORITHMS]
     configs = [getattr(plan, part) for plan in plans]
     lines = [f"## {title}", "", f"| setting | meaning | {' | '.join(ALGORITHMS)} |", "|---" * (len(plans) + 2) + "|"]
     for name in dict.fromkeys(name for config in configs for name in config.hints()):
@@ -34,5 +45,31 @@ def page() -> str:
     )
 
 
+def annotation(hint: object) -> str:
+    if options(hint):
+        return " | ".join(map(annotation, options(hint)))
+    if typing.get_origin(hint) is typing.Literal:
+        return f"Literal{json.dumps(typing.get_args(hint))}"
+    wider = {Schedule: "Sequence[tuple[int, float]]", tuple[int, ...]: "Sequence[int]", dict: "Mapping[str, object]"}
+    return (wider | {type(None): "None"}).get(hint) or hint.__name__
+
+
+def keyword_lines(parts: list[type[Settings]], leave_out: tuple[str, ...] = ()) -> list[str]:
+    fields = {name: (hint, part) for part in parts for name, hint in part.hints().items() if name not in leave_out}
+    return [
+        f'    {name}: {annotation(hint)}\n    """{part.__dataclass_fields__[name].metadata["help"]}"""'
+        for name, (hint, part) in fields.items()
+    ]
+
+
+def keywords() -> str:
+    configs, runs = zip(*((entry.algorithm.Config, entry.run) for entry in ALGORITHMS.values()), strict=True)
+    lines = [KEYWORDS_INTRO, "class _AlgorithmSettings(TypedDict, total=False):", *keyword_lines(configs)]
+    lines += ["\n\nclass AlgorithmKeywords(_AlgorithmSettings, total=False):", "    gradient_steps: int"]
+    lines += ["\n\nclass TrainKeywords(_AlgorithmSettings, total=False):", *keyword_lines(runs, ("out",))]
+    return "\n".join([*lines, "    out: str | os.PathLike | None", ""])
+
+
 if __name__ == "__main__":
+    Path(__file__).parent.with_name("tianshou_ext").joinpath("keywords.py").write_text(keywords(), "utf-8")
     Path(__file__).with_name("settings.md").write_text(page(), "utf-8")

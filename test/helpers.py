@@ -1,6 +1,9 @@
 """Building small algorithms and buffers, and comparing their state."""
 
 import copy
+import json
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +15,9 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from toy_envs import Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.engine.steps import StepRunner
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.store.archive import read_archive
 
 BOX = spaces.Box(-2, 2, (2,))
 TINY = {"hidden_sizes": (8,)}
@@ -120,3 +125,47 @@ def quick_train(algorithm, env, **settings):
     if algorithm in ("rnn-sac", "recurrent-ppo"):
         small |= MEMORY
     return tx.train(algorithm, env, **small | settings)
+
+
+def rewrite_header(path, **changes):
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    entries["tree.json"] = json.dumps(json.loads(entries["tree.json"]) | changes)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in entries.items():
+            archive.writestr(name, data)
+
+
+def recorded_steps(algorithm, buffer):
+    """(step's name, host batch) of each step in two updates."""
+    calls, runner = [], algorithm.runner
+
+    class Recording(StepRunner):
+        def __call__(self, step, batch):
+            calls.append((step.__name__, batch))
+            return super().__call__(step, batch)
+
+    algorithm.runner = Recording(algorithm)
+    for _ in range(2):
+        update(algorithm, buffer)
+    algorithm.runner = runner
+    return calls
+
+
+def assert_same_run(a, b):
+    metrics = [tx.Run(path).metrics() for path in (a, b)]
+    assert all(columns.pop("seconds").size for columns in metrics)
+    assert_identical(*metrics)
+    for best in (False, True):
+        assert_identical(*(tx.load(path, best=best).policy.state_dict() for path in (a, b)))
+    with (
+        read_archive(Path(a, "checkpoint.npz"), "checkpoint") as one,
+        read_archive(Path(b, "checkpoint.npz"), "checkpoint") as two,
+    ):
+        assert_identical(one["algorithm"], two["algorithm"])
+
+
+def spy_on_batches(algorithm):
+    batches, step = [], algorithm._step
+    algorithm._step = lambda batch: (batches.append(batch), step(batch))[1]
+    return batches

@@ -1,5 +1,6 @@
-"""The examples, and the code and commands in the README and the docs, really run."""
+"""The examples run, and so do the code and commands in the README and the docs, with every run cut short."""
 
+import json
 import re
 import runpy
 import shlex
@@ -10,11 +11,40 @@ import pytest
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
-from tianshou_ext.runs.plan import Plan
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.store.config_file import read_config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def made(folder, *names):
+    return all(Path(folder, name).stat().st_size for name in names)
+
+
+def repeated(first):
+    (again,) = Path("runs").glob("ppo-CartPole-v1-*")
+    return read_config(again / "config.toml")["gamma"] == read_config(first / "config.toml")["gamma"] == 0.98
+
+
+OUTCOMES = {
+    "README.md": lambda names, printed: made("runs/memory", "policy.onnx", "final.npz"),
+    "runs.md": lambda names, printed: (
+        made("runs/first", "curves.png", "agent.gif", "best.npz", "versions.json")
+        and len(json.loads(next(line for line in printed.splitlines() if line.startswith("{")))["returns"]) == 20
+        and repeated(Path("runs/first"))
+    ),
+    "your-env.md": lambda names, printed: tx.load("runs/corridor").act(0, info={"action_mask": [0, 1]}) == 1,
+    "deploy.md": lambda names, printed: (
+        [given.name for given in names["model"].get_inputs()] == ["obs", "reward", "state"]
+        and names["env"].action_space.contains(names["action"][0])
+    ),
+    "scaling-out.md": lambda names, printed: made("runs/lr", "lr=0.001/seed-0/score.json", "results.csv", "curves.png"),
+    "maddpg.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
+    "plain-tianshou.md": lambda names, printed: names["algorithm"].progress["updates"] == 400 * 0.25,
+}
+"""What each page says that its code leaves behind. A cut run learns nothing, so none is a score."""
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "rnn_sac", "recurrent_ppo", "maddpg"])
@@ -49,7 +79,7 @@ def short_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if FENCE.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_on_each_page(page, short_runs):
+def test_the_code_on_each_page_runs_when_cut_to_160_steps(page, short_runs, capsys):
     """Blocks marked `text` are not run. A block that starts with `# NAME.ext` is saved as that file."""
     namespace = {"__name__": "__main__"}
     for language, code in FENCE.findall(page.read_text()):
@@ -61,6 +91,8 @@ def test_the_code_on_each_page(page, short_runs):
             for line in code.splitlines():
                 command, *args = shlex.split(line, comments=True)
                 assert command != "tianshou-ext" or main(args) == 0, line
+    if page.name in OUTCOMES:
+        assert OUTCOMES[page.name](namespace, capsys.readouterr().out)
 
 
 def test_links_lead_somewhere():
@@ -70,8 +102,8 @@ def test_links_lead_somewhere():
 
 
 def test_the_settings_page_is_current_and_every_public_name_is_documented():
-    assert runpy.run_path(str(ROOT / "docs/write_settings.py"))["page"]() == (ROOT / "docs/settings.md").read_text(), (
-        "run `make docs`"
-    )
+    writer = runpy.run_path(str(ROOT / "docs/write_settings.py"))
+    assert writer["page"]() == (ROOT / "docs/settings.md").read_text(), "run `make docs`"
+    assert writer["keywords"]() == (ROOT / "tianshou_ext/keywords.py").read_text(), "run `make docs`"
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in tx.__all__ if f"`{name}" not in reference] == []

@@ -3,32 +3,49 @@
 A failure here means that a new release changed it. The other tests then say what broke.
 """
 
-import inspect
-
 import numpy as np
 import pytest
 import torch
-from helpers import build, collect, vector
-from tianshou.algorithm.algorithm_base import Policy
-from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBufferManager, VectorReplayBuffer
-from tianshou.trainer import OffPolicyTrainer, OffPolicyTrainerParams, OnPolicyTrainer
+from helpers import build, case, collect, vector
+from tianshou.algorithm import algorithm_base
+from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer, VectorReplayBuffer
+from tianshou.data.buffer import manager
+from tianshou.trainer import OffPolicyTrainerParams
 from toy_envs import Counter
 
 import tianshou_ext as tx
+from tianshou_ext.training.trainers import make_trainer
 
 
-@pytest.mark.parametrize("trainer", [OffPolicyTrainer, OnPolicyTrainer])
-def test_the_trainers_call_the_hooks_that_runs_replace(trainer):
-    source = "".join(inspect.getsource(cls) for cls in trainer.__mro__ if cls.__module__ == trainer.__module__)
-    assert "self._update_moving_avg_stats_and_log_update_data(" in source
-    assert "self._update_step(collect_stats)" in source
-    assert "self._create_epoch_pbar_data_dict(training_step_result)" in source
+@pytest.mark.parametrize(("name", "updates"), [("dqn", 1), ("ppo", 2)])
+def test_a_runs_trainer_reports_each_collection_and_its_one_update_in_order(name, updates):
+    algorithm, make = case(name)
+    collector, events = tx.FastCollector(algorithm, vector(make), tx.FastReplayBuffer(99, 2)), []
+
+    def before():
+        if collector.collect_step == 16:
+            raise StopIteration
+        events.append("before")
+        trainer.params.collection_step_num_env_steps = 8
+
+    run = algorithm.Run.parse({"batch_size": 8} | ({"epochs": 2} if name == "ppo" else {}))
+    hooks = (lambda stats: events.append(stats.n_collected_steps), lambda stats: events.append(type(stats)))
+    trainer = make_trainer(algorithm, collector, run, before, *hooks)
+    with pytest.raises(StopIteration):
+        trainer.run()
+    assert events == ["before", algorithm.Stats, 8] * 2
+    assert algorithm.progress["updates"] == 2 * updates
 
 
-def test_the_compile_hooks_that_are_skipped_exist():
-    assert callable(Policy._compile)
-    assert callable(ReplayBufferManager._compile)
-    assert callable(torch._fused_adam_)
+def test_building_our_policies_and_buffers_calls_none_of_tianshous_jitted_functions(monkeypatch):
+    calls = []
+    for module, name in ((algorithm_base, "_gae"), (algorithm_base, "_nstep_return"), (manager, "_prev_index")):
+        monkeypatch.setattr(module, name, lambda *_, name=name: calls.append(name))
+    build(tx.DQN, Counter), tx.FastReplayBuffer(4, 2)
+    assert calls == []
+    DiscreteQLearningPolicy(model=torch.nn.Linear(2, 3), action_space=Counter().action_space), VectorReplayBuffer(4, 2)
+    assert set(calls) == {"_gae", "_nstep_return", "_prev_index"}
 
 
 def test_a_vector_buffers_bookkeeping():

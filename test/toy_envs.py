@@ -208,3 +208,32 @@ class Crowd(ParallelEnv):
         self.agents = [agent for agent in seen if not (terminations[agent] or truncations[agent])]
         obs, infos = self._see(seen)
         return obs, rewards, terminations, truncations, infos
+
+
+def image(*shape, dtype=np.uint8):
+    return spaces.Box(0, 255 if dtype == np.uint8 else 1, shape, dtype)
+
+
+OBSERVATIONS = {
+    "scalar": spaces.Box(-1, 1, (), np.float64),
+    "matrix": spaces.Box(0, 9, (2, 3), np.uint16),
+    "discrete": spaces.Discrete(4, start=-2),
+    "images": spaces.Tuple(
+        [image(3, 36, 40), image(18, 18, 3), image(5, 5, 2, dtype=bool), image(16, 20), image(2, 8, 8, 3)]
+    ),
+    "nested": spaces.Dict(
+        {
+            "items": spaces.Tuple(
+                [spaces.MultiDiscrete([[2, 3]], start=[[1, 1]]), spaces.Dict({3: spaces.MultiBinary((2, 2))})]
+            ),
+            "x": UNIT,
+        }
+    ),
+}
+LOPSIDED = spaces.Box(np.array([[-3, 0], [1, 5]], np.float32), np.array([[0.1, 9], [2, 5]], np.float32))
+
+
+def unbounded():
+    env = gym.make("Pendulum-v1")
+    env.action_space = type(env.action_space)(-np.inf, np.inf, (1,))
+    return env

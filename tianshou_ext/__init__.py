@@ -5,28 +5,29 @@ from tianshou_ext.algorithms.dqn.policy import DQNPolicy
 from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.ppo.algorithm import PPO
-from tianshou_ext.algorithms.ppo.policy import PPOPolicy, RecurrentPPOPolicy
-from tianshou_ext.algorithms.ppo.recurrent import RecurrentPPO
+from tianshou_ext.algorithms.ppo.policy import PPOPolicy
+from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
+from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
 from tianshou_ext.algorithms.redq.algorithm import REDQ
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
 from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
 from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
-from tianshou_ext.data.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
-from tianshou_ext.data.collector import FastCollector
+from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.envs.make import make_env
 from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
 from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.experiments.plot import plot
+from tianshou_ext.experiments.sweep import sweep
+from tianshou_ext.inference.agent import Agent, load
+from tianshou_ext.inference.evaluation import evaluate
+from tianshou_ext.inference.export import export
+from tianshou_ext.inference.record import record
 from tianshou_ext.nets.recurrent import RecurrentNet
-from tianshou_ext.runs.agent import Agent, load
-from tianshou_ext.runs.checkpoint import load_checkpoint, save_checkpoint
-from tianshou_ext.runs.evaluation import evaluate
-from tianshou_ext.runs.export import export
-from tianshou_ext.runs.folder import Run
-from tianshou_ext.runs.plot import plot
-from tianshou_ext.runs.record import record
-from tianshou_ext.runs.sweep import sweep
-from tianshou_ext.runs.train import resume, train
+from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
+from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
+from tianshou_ext.store.folder import Run
+from tianshou_ext.training.train import resume, train
 from tianshou_ext.version import __version__
 
 __all__ = [

@@ -13,8 +13,8 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
@@ -22,6 +22,12 @@ from tianshou_ext.errors import UsageError, unknown
 
 Schedule = tuple[tuple[int, float], ...]
 """(env step, value) points: linear between them, constant outside them."""
+
+Values = dict[str, Any]
+"""Settings by name."""
+Hint = Any
+"""A type annotation, as a value."""
+Number = TypeVar("Number", int, float)
 
 _BOUNDS = {
     "ge": (operator.ge, "at least"),
@@ -32,7 +38,7 @@ _BOUNDS = {
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def setting(default: Any, help: str, **bounds: float) -> Any:
+def setting(default: object, help: str, **bounds: float) -> Any:
     """A dataclass field with its help text and range (`ge`, `gt`, `le`, `lt`)."""
     metadata = {"help": help, "bounds": bounds}
     if isinstance(default, dict):
@@ -40,10 +46,11 @@ def setting(default: Any, help: str, **bounds: float) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def with_default(parent: "type[Settings]", name: str, default: Any) -> Any:
-    """A parent's setting with another default."""
-    metadata = parent.__dataclass_fields__[name].metadata
-    return setting(default, metadata["help"], **metadata["bounds"])
+def like(owner: "type[Settings]", name: str, default: object = dataclasses.MISSING) -> Any:
+    """The setting of that name in `owner`, perhaps with another default."""
+    field = owner.__dataclass_fields__[name]
+    default = field.default if default is dataclasses.MISSING else default
+    return setting(default, field.metadata["help"], **field.metadata["bounds"])
 
 
 def value_at(schedule: Schedule, step: int) -> float:
@@ -71,40 +78,43 @@ class Settings:
         """Refuse combinations of values that cannot work."""
 
     @classmethod
-    def hints(cls) -> dict[str, Any]:
-        return _hints(cls)
+    def hints(cls) -> dict[str, Hint]:
+        return _hints(cast(type, cls))
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, object]) -> Self:
         for name in values:
             if name not in cls.hints():
                 raise unknown("setting", name, cls.hints())
         return cls(**values)
 
     @classmethod
-    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def pick(cls, values: Mapping[str, object]) -> Values:
         """The entries of `values` that are settings of this class."""
         return {name: value for name, value in values.items() if name in cls.hints()}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Values:
         return dataclasses.asdict(self)
 
 
-_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+@functools.cache
+def _hints(owner: type) -> dict[str, Hint]:
+    hints = typing.get_type_hints(owner)
+    return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
 
 
-def options(hint: Any) -> tuple[Any, ...]:
+def options(hint: Hint) -> tuple[Hint, ...]:
     """The members of a union, or nothing."""
     return typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else ()
 
 
-def describe(hint: Any) -> str:
+def describe(hint: Hint) -> str:
     """A setting's type in plain words."""
     if options(hint):
         return " or ".join(map(describe, options(hint)))
     if hint == Schedule:
         return "STEP:VALUE points with rising steps"
-    origin = typing.get_origin(hint)
+    origin: Hint = typing.get_origin(hint)
     if origin is Literal:
         return " or ".join(map(repr, typing.get_args(hint)))
     return {
@@ -118,7 +128,7 @@ def describe(hint: Any) -> str:
     }[origin or hint]
 
 
-def _convert(value: Any, hint: Any) -> Any:
+def _convert(value: object, hint: Hint) -> object:
     word = value.strip().lower() if isinstance(value, str) else None
     if choices := options(hint):
         if type(None) in choices and (value is None or word in ("none", "null")):
@@ -145,11 +155,11 @@ def _convert(value: Any, hint: Any) -> Any:
     raise ValueError
 
 
-def _number(value: Any, kind: type) -> Any:
+def _number(value: object, kind: type[Number]) -> Number:
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         raise TypeError
     if kind is int and (isinstance(value, numbers.Integral) or str(value).isdigit()):
-        return int(value)  # type: ignore[arg-type]
+        return kind(value)  # type: ignore[arg-type]
     number = float(value)
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError
@@ -172,7 +182,7 @@ def _schedule(value: Any) -> Schedule:
     return points
 
 
-def _pairs(value: Any) -> dict[str, Any]:
+def _pairs(value: object) -> Values:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = json.loads(value)
     elif isinstance(value, str):
@@ -184,7 +194,7 @@ def _pairs(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
@@ -193,7 +203,7 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _check_range(name: str, value: Any, bounds: Mapping[str, float]) -> None:
+def _check_range(name: str, value: object, bounds: Mapping[str, float]) -> None:
     if isinstance(value, tuple):
         for item in value:
             _check_range(name, item[1] if isinstance(item, tuple) else item, bounds)

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from tianshou_ext.cli.commands import COMMANDS
 from tianshou_ext.errors import TrainingError, UsageError, unknown
@@ -17,7 +16,7 @@ def _overview() -> str:
     return "\n".join([f"usage: {_PROG} COMMAND ...", "", *lines, "", f"`{_PROG} COMMAND --help` says more."])
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: object, *_: object, **__: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 

@@ -7,17 +7,21 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, cast
 
+import numpy as np
 import tyro
 from tyro.conf import Positional
 
-from tianshou_ext.cli.flags import parse, parse_settings
+from tianshou_ext.cli.flags import Parsed, parse, parse_settings
 from tianshou_ext.errors import UsageError
-from tianshou_ext.runs import evaluation, export, plot, record, sweep, train
-from tianshou_ext.runs.folder import Run
-from tianshou_ext.runs.plan import Plan
-from tianshou_ext.runs.table import ALGORITHMS
+from tianshou_ext.experiments import plot, sweep
+from tianshou_ext.inference import evaluation, export, record
+from tianshou_ext.plan.table import ALGORITHMS
+from tianshou_ext.settings import Values
+from tianshou_ext.store.config_file import load_plan
+from tianshou_ext.store.folder import Run
+from tianshou_ext.training import train
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
 
@@ -54,7 +58,9 @@ class SweepOptions:
     """Share of a GPU that Ray reserves for each trial."""
 
 
-def _training_arguments(args: Sequence[str], own: type, prog: str) -> tuple[Any, Any, Any, dict[str, Any]]:
+def _training_arguments(
+    args: Sequence[str], own: type[Parsed], prog: str
+) -> tuple[str | None, str | None, Parsed, Values]:
     """(algorithm, env, the command's own options, settings). The flags depend on the first two."""
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), args))
     flags, wants_help = list(args[len(names) :]), bool({"-h", "--help"} & set(args))
@@ -67,7 +73,7 @@ def _training_arguments(args: Sequence[str], own: type, prog: str) -> tuple[Any,
     if len(names) > 2 or (len(names) < 2 and not (config or wants_help)):
         raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
     algorithm, env = [*names, None, None][:2]
-    plan = Plan.resolve(algorithm, env or ("ENV" if wants_help else None), {}, config)
+    plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
     options, settings = parse_settings(plan.algorithm, plan.values(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
     return algorithm, env, options, settings
 
@@ -115,7 +121,7 @@ def _resume(
         device: Continue on another device.
         progress: Show a progress bar.
     """
-    total: Any = steps  # Converted as every count is, so 1e6 works.
+    total = cast(int, steps)  # Converted as every count is, so 1e6 works.
     _report(train.resume(run, total, env, device=device, progress=progress))
 
 
@@ -139,7 +145,7 @@ def _eval(
     """
     result = evaluation.evaluate(run, episodes=episodes, seed=seed, best=best, env=env)
 
-    def summary(returns: Any) -> dict[str, float]:
+    def summary(returns: np.ndarray) -> dict[str, float]:
         return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
 
     overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
@@ -200,7 +206,7 @@ def _plot(runs: Positional[list[Path]], out: Path | None = None, metric: str | N
 def _plain(function: Callable[..., None]) -> Callable[[Sequence[str], str], None]:
     def command(args: Sequence[str], prog: str) -> None:
         @functools.wraps(function)
-        def bind(*positional: Any, **named: Any) -> Callable[[], None]:
+        def bind(*positional: object, **named: object) -> Callable[[], None]:
             return lambda: function(*positional, **named)
 
         parse(bind, args, prog)()  # Called outside the parser, which captures what it prints.

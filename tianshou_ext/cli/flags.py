@@ -5,20 +5,21 @@ import dataclasses
 import io
 import re
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.runs.plan import check_setting_name
-from tianshou_ext.runs.table import entry_for
-from tianshou_ext.settings import Schedule, options
+from tianshou_ext.plan.plan import check_setting_name
+from tianshou_ext.plan.table import entry_for
+from tianshou_ext.settings import Hint, Schedule, Values, options
 
+Parsed = TypeVar("Parsed")
 _METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
 
 
-def parse(spec: Any, args: Sequence[str], prog: str) -> Any:
+def parse(spec: Callable[..., Parsed], args: Sequence[str], prog: str) -> Parsed:
     """tyro's parser, with its complaints raised as one plain error."""
     if {"-h", "--help"} & set(args):
         tyro.cli(spec, args=["--help"], prog=prog)
@@ -31,7 +32,7 @@ def parse(spec: Any, args: Sequence[str], prog: str) -> Any:
         raise UsageError(" ".join(" ".join(lines[1:]).split())) from None
 
 
-def _metavar(hint: Any) -> str:
+def _metavar(hint: Hint) -> str:
     if options(hint):
         return "|".join(map(_metavar, options(hint)))
     if typing.get_origin(hint) is Literal:
@@ -39,7 +40,7 @@ def _metavar(hint: Any) -> str:
     return "STEP:VALUE ..." if hint == Schedule else _METAVARS.get(hint, "INT ...")
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """A setting's value as it is typed after its flag."""
     if isinstance(value, dict):
         return " ".join(f"{name}={item}" for name, item in value.items()) or "{}"
@@ -48,7 +49,7 @@ def as_text(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def _words(metavar: str) -> Any:
+def _words(metavar: str) -> tyro.constructors.PrimitiveConstructorSpec:
     """A flag's words as one text, which `Settings` converts as it converts keywords and TOML."""
     return tyro.constructors.PrimitiveConstructorSpec(
         nargs="*",
@@ -60,10 +61,10 @@ def _words(metavar: str) -> Any:
 
 
 def parse_settings(
-    algorithm: str, defaults: Mapping[str, Any], own: type, args: Sequence[str], prog: str
-) -> tuple[Any, dict[str, Any]]:
+    algorithm: str, defaults: Values, own: type[Parsed], args: Sequence[str], prog: str
+) -> tuple[Parsed, Values]:
     """The command's `own` options, and the settings that `args` give. `defaults` are shown in the help."""
-    entry, own_names = entry_for(algorithm), [field.name for field in dataclasses.fields(own)]
+    entry, own_names = entry_for(algorithm), list(typing.get_type_hints(own))
     hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
     args, given = list(args), set()
     for i, word in enumerate(args):

@@ -4,10 +4,10 @@ import importlib
 import inspect
 import os
 import sys
+import typing
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import gymnasium as gym
 import pettingzoo
@@ -16,8 +16,10 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
+from tianshou_ext.settings import Values
 
-EnvSource = str | Callable[..., Any]
+EnvSource = str | Callable[..., object]
+AnyEnv: typing.TypeAlias = gym.Env | ParallelEnv | AECEnv
 
 _FAMILIES = {
     "ALE/": ("ale_py", "atari"),
@@ -28,7 +30,7 @@ _FAMILIES = {
 """The module that registers the ids with each prefix, and the extra that installs it."""
 
 
-def make_env(env: EnvSource, **env_kwargs: Any) -> Any:
+def make_env(env: EnvSource, **env_kwargs: object) -> AnyEnv:
     """The Gymnasium or PettingZoo env that `train` builds from an id or a factory.
 
     Atari ids get Gymnasium's standard preprocessing: 84x84 grey, 4 frames skipped and 4 stacked.
@@ -50,13 +52,13 @@ def make_env(env: EnvSource, **env_kwargs: Any) -> Any:
     return made
 
 
-def takes_keywords(env: EnvSource, **env_kwargs: Any) -> bool:
+def takes_keywords(env: EnvSource, **env_kwargs: object) -> bool:
     """Whether `make_env` could pass these on. Any registered env is taken to accept them."""
     source = _resolve(env) if isinstance(env, str) else env
     return not (callable(source) and _call_problem(source, **env_kwargs))
 
 
-def _call_problem(function: Callable[..., Any], /, **kwargs: Any) -> str:
+def _call_problem(function: Callable[..., object], /, **kwargs: object) -> str:
     try:
         inspect.signature(function).bind(**kwargs)
     except TypeError as error:
@@ -107,7 +109,7 @@ def _import(name: str) -> ModuleType:
         raise UsageError(f"There is no module {name!r}. Install it, or run from the folder it is in.") from error
 
 
-def _make_registered(name: str, kwargs: dict[str, Any]) -> Any:
+def _make_registered(name: str, kwargs: Values) -> AnyEnv:
     try:
         if name.startswith("ALE/"):
             require("cv2", "atari")

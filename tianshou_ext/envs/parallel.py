@@ -1,16 +1,16 @@
 """PettingZoo envs as Gymnasium envs."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
-from tianshou_ext.env_results import checked_reset, checked_step, scalars
+from tianshou_ext.envs.results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
-from tianshou_ext.joint import ABSENT, ACTING, TRUNCATED, JointFormat
+from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, JointFormat
+from tianshou_ext.tree import Info, Raw
 
 
 class ParallelEnvAdapter(gym.Env):
@@ -43,14 +43,14 @@ class ParallelEnvAdapter(gym.Env):
         self._acting: list[int] = []
         self._returns = np.zeros(len(self.agents))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         super().reset(seed=seed)
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
         self._check_keys(self.env.agents, observations=obs)
         self._acting, self._returns = [], np.zeros(len(self.agents))
         return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
 
-    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[Raw, float, bool, bool, Info]:
         parts = self.format.action_space.agents
         actions = {self.agents[i]: parts[i].to_env(action) for i in self._acting}
         obs, rewards, terminations, truncations, infos = checked_step(self.env.step(actions))
@@ -67,7 +67,7 @@ class ParallelEnvAdapter(gym.Env):
             self._info(reward),
         )
 
-    def _check_keys(self, agents: Iterable[Hashable], **results: Any) -> None:
+    def _check_keys(self, agents: Iterable[Hashable], **results: object) -> None:
         """A value under a wrong key would otherwise read as an absent agent, or as no reward."""
         for name, result in results.items():
             if not isinstance(result, Mapping):
@@ -77,10 +77,10 @@ class ParallelEnvAdapter(gym.Env):
             if missing and (strangers := [key for key in result if key not in self.agents]):
                 raise UsageError(f"The env's {name} have the keys {strangers}, and none for the agents {missing}.")
 
-    def _info(self, reward: np.ndarray) -> dict[str, Any]:
+    def _info(self, reward: np.ndarray) -> Info:
         return {"agent_rewards": reward, "agent_returns": self._returns}
 
-    def _observe(self, obs: Mapping, infos: Mapping, terminations: Mapping, truncations: Mapping) -> Any:
+    def _observe(self, obs: Mapping, infos: Mapping, terminations: Mapping, truncations: Mapping) -> Raw:
         live, status = set(self.env.agents), []
         if strangers := live.difference(self.agents):
             raise UsageError(f"Agents {sorted(map(str, strangers))} appeared, but are not in possible_agents.")
@@ -100,14 +100,14 @@ class ParallelEnvAdapter(gym.Env):
             self.env.state() if self.format.state_space is not None and present else None,
         )
 
-    def render(self) -> Any:
+    def render(self) -> Raw:
         return self.env.render()
 
     def close(self) -> None:
         self.env.close()
 
 
-def _parallel(env: Any) -> ParallelEnv:
+def _parallel(env: object) -> ParallelEnv:
     if isinstance(env, AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
             raise UsageError(

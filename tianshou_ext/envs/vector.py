@@ -6,14 +6,16 @@ import signal
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import gymnasium as gym
 from tianshou.env import BaseVectorEnv, DummyVectorEnv, RayVectorEnv
 from tianshou.env.worker import SubprocEnvWorker
 
 from tianshou_ext.errors import TrainingError, require
-from tianshou_ext.joint import AGENT_INFO_KEYS
+from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
+from tianshou_ext.tree import Raw
 
 VectorKind = Literal["inline", "subprocess", "ray"]
 _CLOSE_SECONDS = 3
@@ -28,7 +30,7 @@ def make_vector_env(make: Callable[[], gym.Env], count: int, kind: VectorKind) -
     return DummyVectorEnv([make] * count)
 
 
-def start_ray(address: str | None = None) -> Any:
+def start_ray(address: str | None = None) -> ModuleType:
     """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or a local one."""
     ray = require("ray", "ray")
     if not ray.is_initialized():
@@ -49,14 +51,14 @@ class _Reporting(gym.Wrapper):
             signal.signal(number, signal.SIG_IGN)
         super().__init__(make())
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Raw) -> Raw:
         return self._guarded(self.env.reset, **kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Raw) -> Raw:
         return self._guarded(self.env.step, action)
 
     @staticmethod
-    def _guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _guarded(method: Callable[..., Raw], *args: Raw, **kwargs: Raw) -> Raw:
         try:
             *values, info = method(*args, **kwargs)
             # The rest of `info` is never read, and may not survive pickling.
@@ -66,11 +68,11 @@ class _Reporting(gym.Wrapper):
 
 
 class _Worker(SubprocEnvWorker):
-    def send(self, action: Any, **kwargs: Any) -> None:
+    def send(self, action: Raw, **kwargs: Raw) -> None:
         with contextlib.suppress(ConnectionError):  # `recv` reports it.
             super().send(action, **kwargs)
 
-    def recv(self) -> Any:
+    def recv(self) -> Raw:
         try:
             result = super().recv()
         except (EOFError, ConnectionError):

@@ -1,20 +1,21 @@
 """Wrappers that users put around their own envs in plain Tianshou."""
 
 from collections.abc import Mapping
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
-from tianshou_ext.actions import ActionMap
-from tianshou_ext.env_results import checked_reset, checked_step, scalars
+from tianshou_ext.envs.results import checked_reset, checked_step, unpack_steps
 from tianshou_ext.errors import UsageError
-from tianshou_ext.joint import AGENT_INFO_KEYS
-from tianshou_ext.observations import info_mask, mask_size, space_tree, stacker, tree_space
-from tianshou_ext.tree import take
+from tianshou_ext.spaces.actions import ActionMap
+from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
+from tianshou_ext.spaces.masks import info_mask, mask_size
+from tianshou_ext.spaces.observations import space_tree, stacker, tree_space
+from tianshou_ext.tree import Info, Raw, take
 
-Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+Step = tuple[Raw, SupportsFloat, bool, bool, Info]
 
 
 class CollectableEnv(gym.Wrapper):
@@ -28,20 +29,21 @@ class CollectableEnv(gym.Wrapper):
         super().__init__(env)
         self.observation_space = tree_space(space_tree(env.observation_space))
         self._mask_size = mask_size(env.action_space)
+        self._stack = stacker(env.observation_space)
 
-    def _clean(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _kept(self, info: Info) -> Info:
         kept = {key: info[key] for key in AGENT_INFO_KEYS if key in info}
         if (mask := info_mask(info, self._mask_size)) is not None:
             kept["action_mask"] = mask
-        return take(stacker(self.env.observation_space)([obs]), 0), kept
+        return kept
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._clean(*checked_reset(self.env.reset(seed=seed, options=options)))
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        return take(self._stack([obs]), 0), self._kept(info)
 
-    def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
-        obs, info = self._clean(obs, info)
-        return obs, scalars([reward], float, "reward").item(), bool(terminated), bool(truncated), info
+    def step(self, action: Raw) -> Step:
+        obs, reward, terminated, truncated, infos = unpack_steps(self._stack, [self.env.step(action)])
+        return take(obs, 0), reward.item(), terminated.item(), truncated.item(), self._kept(infos[0])
 
 
 class PreviousFormat:
@@ -62,7 +64,7 @@ class PreviousFormat:
                 parts[key] = spaces.Box(-np.inf, np.inf, (size,), np.float32)
         self.space = spaces.Dict(list(parts.items()))
 
-    def extend(self, obs: Any, action: Any = None, reward: SupportsFloat = 0.0) -> dict[Any, Any]:
+    def extend(self, obs: Raw, action: Raw = None, reward: SupportsFloat = 0.0) -> dict[str, Raw]:
         if not (self.nests or isinstance(obs, Mapping)):
             raise UsageError(f"obs must be a dict, as its space is a Dict, not {type(obs).__name__}.")
         extended = {"obs": obs} if self.nests else dict(obs)
@@ -72,7 +74,7 @@ class PreviousFormat:
             extended["prev_reward"] = np.array(reward, np.float32).reshape(1)
         return extended
 
-    def _encode(self, action: Any) -> np.ndarray:
+    def _encode(self, action: Raw) -> np.ndarray:
         if action is None:
             return np.zeros(self.action_size, np.float32)
         if self.action_map.is_box:
@@ -88,10 +90,10 @@ class PreviousActionReward(gym.Wrapper):
         self.format = PreviousFormat(env.observation_space, env.action_space, action, reward)
         self.observation_space = self.format.space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
         return self.format.extend(obs), info
 
-    def step(self, action: Any) -> Step:
+    def step(self, action: Raw) -> Step:
         obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
         return self.format.extend(obs, action, reward), reward, terminated, truncated, info

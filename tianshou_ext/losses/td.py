@@ -1,4 +1,4 @@
-"""Temporal-difference targets and errors."""
+"""Temporal-difference targets and errors, plain and with an entropy bonus."""
 
 from typing import TypeVar
 
@@ -34,3 +34,23 @@ def greedy_value(q: Tensor, chooser: Tensor, mask: Tensor | None) -> Tensor:
     legal = legal_actions(torch.minimum(q, chooser), mask)
     best = chooser.where(legal, -torch.inf).argmax(-1, keepdim=True)
     return q.where(legal, 0.0).gather(-1, best).squeeze(-1)
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """The critics' target value for one sampled action. Its negative is the actor's loss."""
+    return q - alpha * log_prob
+
+
+def expected_soft_value(q: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
+    """`soft_value`, averaged exactly over discrete actions."""
+    return (log_probs.exp() * soft_value(q, log_probs, alpha)).sum(-1)
+
+
+def entropy_bonus(entropy: Tensor, discount: Tensor, alpha: Tensor) -> Tensor:
+    """What a soft n-step return earns in the states that it passes, which lie on the last axis."""
+    return alpha * (discount * entropy).sum(-1)
+
+
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
+    """Its gradient lowers the temperature while the entropy is above its target."""
+    return log_alpha * (entropy.detach() - target_entropy)

@@ -10,6 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 from torch.nn import functional as F
 
+Output = Any
+"""What a head gives: a tensor, or the (mean, std) of a Gaussian."""
 Params = dict[str, Tensor]
 ILLEGAL_LOGIT = -1e9
 """Gives probability 0 like -inf, but keeps `0 * log p` and every KL finite."""
@@ -21,7 +23,7 @@ class Distribution(ABC):
     """How many outputs the network gives per row."""
 
     @abstractmethod
-    def params(self, output: Any, mask: Tensor | None = None) -> Params: ...
+    def params(self, output: Output, mask: Tensor | None = None) -> Params: ...
 
     @abstractmethod
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray: ...

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,7 +13,7 @@ from tianshou_ext.nets.layers import select, uniform_parameter
 from tianshou_ext.tree import Tree, leaves, tree_map
 
 
-def image_axes(space: Any) -> tuple[int, int] | None:
+def image_axes(space: Space) -> tuple[int, int] | None:
     """The height and width axes if `space` holds images. Its other axes are channels."""
     if not isinstance(space, spaces.Box):
         return None

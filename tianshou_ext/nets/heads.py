@@ -1,14 +1,13 @@
 """Output layers, and the feed-forward networks that `from_spaces` builds from them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
+from tianshou_ext.nets.distributions import ILLEGAL_LOGIT, Output
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.nets.layers import MLP, Activation, EnsembleMLP
+from tianshou_ext.nets.layers import MLP, Activation
 from tianshou_ext.tree import Tree
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -34,7 +33,7 @@ class Network(nn.Module):
         super().__init__()
         self.trunk, self.head = trunk, head
 
-    def forward(self, obs: Tree) -> Any:
+    def forward(self, obs: Tree) -> Output:
         return self.head.forward(self.trunk.forward(obs))
 
 
@@ -98,7 +97,9 @@ class CriticEnsemble(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder(space_tree)
-        self.mlp = EnsembleMLP(size, self.encoder.out_size + actions, hidden, 1, layer_norm, dropout)
+        self.mlp = MLP(
+            self.encoder.out_size + actions, hidden, 1, ensemble_size=size, layer_norm=layer_norm, dropout=dropout
+        )
 
     def forward(
         self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
@@ -106,14 +107,14 @@ class CriticEnsemble(nn.Module):
         return self.mlp.forward(torch.cat([self.encoder.forward(obs), act], -1), members, keep)
 
 
-def without_state(output: Any) -> Any:
+def without_state(output: Output) -> Output:
     """Drop the recurrent state that Tianshou's nets return beside their output."""
     if isinstance(output, tuple) and not all(isinstance(part, Tensor) for part in output):
         return output[0]
     return output
 
 
-def output_of(net: nn.Module, obs: Tree) -> Any:
+def output_of(net: nn.Module, obs: Tree) -> Output:
     return net.forward(obs) if isinstance(net, Network) else without_state(net(obs))
 
 

@@ -14,25 +14,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tan
 _DROPOUT_LEVELS = 2**15
 
 
-class MLP(nn.Module):
-    """Activated hidden layers, then a linear output if `out_size` is given."""
-
-    def __init__(self, in_size: int, hidden: Sequence[int], out_size: int = 0, activation: Activation = "relu") -> None:
-        super().__init__()
-        sizes = [in_size, *hidden, *([out_size] if out_size else [])]
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in itertools.pairwise(sizes))
-        self.depth, self.out_size, self.activation = len(hidden), sizes[-1], activation
-
-    def forward(self, x: Tensor) -> Tensor:
-        activate = _ACTIVATIONS[self.activation]
-        for i, layer in enumerate(self.layers):
-            # For small layers, calling the module costs as much as the product.
-            x = F.linear(x, layer.weight, layer.bias)  # type: ignore[arg-type]
-            if i < self.depth:
-                x = activate(x)
-        return x
-
-
 def uniform_parameter(fan_in: int, *shape: int) -> nn.Parameter:
     """Initialised as torch initialises its own linear and convolutional layers."""
     return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
@@ -62,34 +43,51 @@ class EnsembleLinear(nn.Module):
         return torch.bmm(x, weight).add_(bias)
 
 
-class EnsembleLayerNorm(nn.Module):
-    def __init__(self, size: int, width: int) -> None:
+class LayerNorm(nn.Module):
+    def __init__(self, ensemble_size: int | None, width: int) -> None:
         super().__init__()
-        self.scale = nn.Parameter(torch.ones(size, 1, width))
-        self.bias = nn.Parameter(torch.zeros(size, 1, width))
+        shape = (width,) if ensemble_size is None else (ensemble_size, 1, width)
+        self.scale = nn.Parameter(torch.ones(shape))
+        self.bias = nn.Parameter(torch.zeros(shape))
 
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        if self.scale.ndim == 1:
+            return F.layer_norm(x, x.shape[-1:], self.scale, self.bias)
         x = F.layer_norm(x, x.shape[-1:])
         return torch.addcmul(select(self.bias, members), x, select(self.scale, members))
 
 
-class EnsembleMLP(nn.Module):
-    """Independent ReLU networks. Each hidden layer is linear, dropout, LayerNorm, ReLU."""
+class Linear(nn.Linear):
+    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class MLP(nn.Module):
+    """Hidden layers of linear, dropout, LayerNorm and activation, then a linear output if `out_size` is given.
+
+    With `ensemble_size`, that many independent networks run as one.
+    """
 
     def __init__(
         self,
-        size: int,
         in_size: int,
         hidden: Sequence[int],
         out_size: int = 0,
+        activation: Activation = "relu",
+        *,
+        ensemble_size: int | None = None,
         layer_norm: bool = False,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
         sizes = [in_size, *hidden, *([out_size] if out_size else [])]
-        self.layers = nn.ModuleList(EnsembleLinear(size, a, b) for a, b in itertools.pairwise(sizes))
-        self.norms = nn.ModuleList(EnsembleLayerNorm(size, width) for width in hidden if layer_norm)
-        self.hidden, self.out_size, self.dropout = tuple(hidden), sizes[-1], dropout
+        self.layers = nn.ModuleList(
+            Linear(a, b) if ensemble_size is None else EnsembleLinear(ensemble_size, a, b)
+            for a, b in itertools.pairwise(sizes)
+        )
+        self.norms = nn.ModuleList(LayerNorm(ensemble_size, width) for width in hidden if layer_norm)
+        self.hidden, self.out_size, self.activation, self.dropout = tuple(hidden), sizes[-1], activation, dropout
+        self.layer_norm = layer_norm
 
     def dropout_masks(self, rng: np.random.Generator, members: int, rows: int) -> dict[str, np.ndarray]:
         """Which units each hidden layer keeps in one forward pass. Empty without dropout."""
@@ -103,13 +101,13 @@ class EnsembleMLP(nn.Module):
 
     def forward(self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None) -> Tensor:
         for i, layer in enumerate(self.layers):
-            x = layer.forward(x, members)
+            x = layer.forward(x, members)  # For small layers, calling the module costs as much as the product.
             if i < len(self.hidden):
                 if keep:
                     x = x * keep[str(i)].float().mul_(1 / (1 - self.dropout))
-                if self.norms:
-                    x = self.norms[i](x, members)
-                x = torch.relu_(x)
+                if self.layer_norm:
+                    x = self.norms[i].forward(x, members)
+                x = _ACTIVATIONS[self.activation](x)
         return x
 
 

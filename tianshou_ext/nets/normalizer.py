@@ -2,15 +2,14 @@
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.nets.encoders import image_axes
-from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
+from tianshou_ext.tree import State, Tree, leaves, rebuild, tree_map
 
 _CLIP = 10.0
 _EPS = 1e-8
@@ -35,10 +34,10 @@ class RunningMoments(nn.Module):
             self.mean = self.mean + share * shift
             self.var = (1 - share) * (self.var + share * shift**2) + share * rows.var(0, dtype=np.float64)
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> State:
         return {"count": self.count, "mean": torch.tensor(self.mean), "var": torch.tensor(self.var)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         self.count = state["count"]
         self.mean, self.var = state["mean"].cpu().numpy().copy(), state["var"].cpu().numpy().copy()
 
@@ -61,7 +60,7 @@ class _Standardize(RunningMoments):
         return ((x.float() - self.shift) * self.scale).clamp(-_CLIP, _CLIP)
 
 
-def _needs_scaling(space: Any) -> bool:
+def _needs_scaling(space: Space) -> bool:
     return isinstance(space, spaces.Box) and not (image_axes(space) and space.dtype in (np.uint8, np.bool_))
 
 
@@ -75,7 +74,7 @@ class ObservationNormalizer(nn.Module):
             _Standardize(s.shape) if _needs_scaling(s) else nn.Identity() for s in leaves(space_tree)
         )
 
-    def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Any]]":
+    def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Tree]]":
         return zip(self.parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)
 
     def update(self, obs: Tree) -> None:

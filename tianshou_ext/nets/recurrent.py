@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import Trunk
 from tianshou_ext.tree import Tree
 
@@ -61,7 +62,7 @@ class RecurrentNet(nn.Module):
             layers[i] = output
         return torch.cat([encoding, output], -1), torch.cat(layers[: rnn.num_layers] + cells, 1)
 
-    def forward(self, obs: Tree, state: Tensor) -> tuple[Any, Tensor]:
+    def forward(self, obs: Tree, state: Tensor) -> tuple[Output, Tensor]:
         features, state = self.unroll(obs, state)
         return self.head(features), state
 

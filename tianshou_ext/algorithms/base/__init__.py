@@ -1,1 +1,1 @@
-"""What every algorithm shares: acting, optimizers, the step runner and the update loop."""
+"""What every algorithm shares: settings, acting and the update loop."""

@@ -4,31 +4,40 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import torch
 from gymnasium import Space
 from tianshou.algorithm.algorithm_base import Algorithm, TrainingStats
+from tianshou.data import ReplayBuffer
 from tianshou.utils.torch_utils import torch_train_mode
 from torch import Tensor
 
-from tianshou_ext.algorithms.base import seeding
-from tianshou_ext.algorithms.base.device import resolve_device, reuse_large_blocks
-from tianshou_ext.algorithms.base.optimizer import Optimizer
+from tianshou_ext.algorithms.base import settings as base
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.base.steps import StepRunner
+from tianshou_ext.algorithms.base.run import RunSettings
+from tianshou_ext.engine import seeding
+from tianshou_ext.engine.device import resolve_device, reuse_large_blocks
+from tianshou_ext.engine.optimizer import Optimizer
+from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.settings import Settings
+from tianshou_ext.keywords import AlgorithmKeywords
+from tianshou_ext.settings import Values
+from tianshou_ext.tree import State
 
 
 class Learner(Algorithm, ABC):
-    Learning: ClassVar[type[Settings]]
+    Learning: ClassVar[type[base.Learning]]
     """The settings that the constructor takes."""
-    Config: ClassVar[type[Settings]]
+    Config: ClassVar[type[base.Learning]]
     """The settings that `from_spaces` takes."""
+    Run: ClassVar[type[RunSettings]]
+    """The settings that `train` takes as well."""
     Stats: ClassVar[type[TrainingStats]]
+    multi_agent: ClassVar[bool] = False
+    policy: BasePolicy
 
-    def __init__(self, policy: BasePolicy, settings: Mapping[str, Any], seed: int | None, compile: bool) -> None:
+    def __init__(self, policy: BasePolicy, settings: Values, seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():
@@ -36,14 +45,16 @@ class Learner(Algorithm, ABC):
                     f"{name} belongs to the policy, networks or optimizers, which this constructor takes "
                     f"ready-made. Set it there, or use {type(self).__name__}.from_spaces."
                 )
-        self.settings: Any = self.Learning.parse(settings)
+        self.settings = self.Learning.parse(settings)
         seed = seeding.resolve_seed(seed)
         policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
         self.runner = StepRunner(self, compile)
-        self.progress: dict[str, Any] = {"updates": 0}
+        self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
+        self.gradient_steps = 1
+        """How many an off-policy `update` makes."""
         self._scheduled: list[Optimizer] | None = None
         reuse_large_blocks()
 
@@ -56,9 +67,10 @@ class Learner(Algorithm, ABC):
         seed: int | None = None,
         device: str | torch.device = "auto",
         compile: bool = False,
-        **settings: Any,
+        **keywords: Unpack[AlgorithmKeywords],
     ) -> Self:
         """Build the policy, networks and optimizers for an env's spaces."""
+        settings: Values = dict(keywords)
         options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
         config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
         with seeding.seeded_init(seed):
@@ -75,24 +87,30 @@ class Learner(Algorithm, ABC):
 
     @classmethod
     @abstractmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> Any:
+    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> BasePolicy:
         """The policy alone, which is all that a saved agent needs."""
 
     @classmethod
     @abstractmethod
-    def _build_parts(cls, policy: Any, config: Any) -> dict[str, Any]:
+    def _build_parts(cls, policy: Any, config: Any) -> Values:
         """The constructor's other networks and optimizer factories, by keyword."""
 
     def _check_no_shared_weights(self, advice: str) -> None:
-        trained = [id(p) for module in self.modules() if isinstance(module, Optimizer) for p in module.params]
+        trained = [id(p) for optimizer in self.optimizers() for p in optimizer.params]
         if len(set(trained)) < len(trained):
             raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {advice}")
+
+    def check_buffer(self, buffer: ReplayBuffer) -> None:
+        """Refuse a buffer that this algorithm could never learn from."""
+
+    def optimizers(self) -> list[Optimizer]:
+        return [module for module in self.modules() if isinstance(module, Optimizer)]
 
     def stat_names(self) -> list[str]:
         """The keys of an update's `get_loss_stats_dict()`."""
         return [name for name in self.Stats.__dataclass_fields__ if name not in TrainingStats.__dataclass_fields__]
 
-    def _learning_mode(self) -> contextlib.AbstractContextManager[Any]:
+    def _learning_mode(self) -> contextlib.AbstractContextManager[object]:
         if not self.policy.is_within_training_step:
             raise UsageError(
                 "update() must run inside a training step. Without a trainer, wrap collecting and updating "
@@ -102,11 +120,11 @@ class Learner(Algorithm, ABC):
 
     def _step_lr_schedulers(self) -> None:
         if self._scheduled is None:
-            self._scheduled = [m for m in self.modules() if isinstance(m, Optimizer) and m.scheduler]
+            self._scheduled = [optimizer for optimizer in self.optimizers() if optimizer.scheduler]
         for optimizer in self._scheduled:
             optimizer.advance_schedule()
 
-    def _fetch_means(self, collected: dict[str, list[Tensor]]) -> dict[str, Any]:
+    def _fetch_means(self, collected: dict[str, list[Tensor]]) -> State:
         """Average each statistic over a burst of steps, with one transfer from the device."""
         if not collected:
             return {}
@@ -124,10 +142,10 @@ class Learner(Algorithm, ABC):
         self.runner.forget()
         return super()._apply(fn, recurse)
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> State:
         return {"rng": seeding.generator_state(self.rng), "progress": dict(self.progress)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         seeding.restore_generator(self.rng, state["rng"])
         self.progress = dict(state["progress"])
 

@@ -4,21 +4,23 @@ import copy
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, TrainingStats
 from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
+from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.data.rows import Rows
-from tianshou_ext.data.transitions import transitions
+from tianshou_ext.algorithms.base.settings import OffPolicyLearning
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.transitions import transitions
+from tianshou_ext.settings import Values
 from tianshou_ext.tree import Tree
 
 
@@ -29,12 +31,13 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     which also holds the importance weights. A step's `td` output is |TD error| per sample.
     """
 
+    settings: OffPolicyLearning
     _constructor_options = ("gradient_steps",)
 
     def __init__(
         self,
         policy: BasePolicy,
-        settings: Mapping[str, Any],
+        settings: Values,
         seed: int | None,
         compile: bool,
         gradient_steps: int,
@@ -52,14 +55,11 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         """|TD error| of each sample in the latest gradient step."""
         return self._last_td[0].cpu().numpy() if self._last_td else np.zeros(0, np.float32)
 
-    def td_errors(self, buffer: ReplayBuffer, indices: Any) -> np.ndarray:
+    def td_errors(self, buffer: ReplayBuffer, indices: ArrayLike) -> np.ndarray:
         """|TD error| of the rows at `indices`, as their priorities would be. Changes nothing."""
         batch = self._batch(Rows(buffer), np.asarray(indices), copy.deepcopy(self.rng))
         with torch.no_grad():
             return self._critic_loss(self.runner.tensors(batch))[1]["td"].cpu().numpy()
-
-    def check_buffer(self, buffer: ReplayBuffer) -> None:
-        """Refuse a buffer that this algorithm could never learn from."""
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
@@ -95,7 +95,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self.progress["latest"] = self.progress["latest"] | self._fetch_means(collected)
         return self._stats(rows, self.progress["latest"])
 
-    def _stats(self, rows: Rows, values: dict[str, Any]) -> TrainingStats:
+    def _stats(self, rows: Rows, values: Values) -> TrainingStats:
         return self.Stats(**values)
 
     def _draws(self, sample_size: int) -> int:
@@ -110,7 +110,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         weight = mean_weights(valid)
         return weight, weight if importance is None else (weight.T * importance).T
 
-    def _transitions(self, rows: Rows, index: np.ndarray) -> dict[str, Tree]:
+    def _transitions(self, rows: Rows, index: np.ndarray, soft: bool = False) -> dict[str, Tree]:
         settings = self.settings
         return transitions(
             rows,
@@ -119,6 +119,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             gamma=settings.gamma,
             reward_clip=settings.reward_clip,
             mask_size=self.policy.mask_size,
+            soft=soft,
         )
 
     @abstractmethod
@@ -135,11 +136,13 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     # Tianshou's wrapper algorithms sample by themselves, and call these two instead of `update`.
 
-    def _preprocess_batch(self, batch: Any, buffer: ReplayBuffer, indices: np.ndarray) -> Any:
+    def _preprocess_batch(
+        self, batch: RolloutBatchProtocol, buffer: ReplayBuffer, indices: np.ndarray
+    ) -> RolloutBatchProtocol:
         self._sampled = (buffer, indices)
         return batch
 
-    def _update_with_batch(self, batch: Any) -> TrainingStats:
+    def _update_with_batch(self, batch: RolloutBatchProtocol) -> TrainingStats:
         buffer, indices = vars(self).pop("_sampled")
         rows = Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
@@ -147,7 +150,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return self._report(rows, collected)
 
 
-def _write_priorities(buffer: Any, pending: list[tuple[np.ndarray, Tensor]]) -> None:
+def _write_priorities(buffer: ReplayBuffer, pending: list[tuple[np.ndarray, Tensor]]) -> None:
     if pending:
         errors = torch.stack([td for _, td in pending]).cpu().numpy()
         for (index, _), error in zip(pending, errors, strict=True):

@@ -10,15 +10,17 @@ from gymnasium import Space, spaces
 from tianshou.data import Batch, to_numpy
 from torch import Tensor, nn
 
-from tianshou_ext.actions import ActionMap, BoundMethod, random_legal
-from tianshou_ext.algorithms.base import seeding
-from tianshou_ext.algorithms.base.steps import StepRunner
-from tianshou_ext.data.acting import ArrayPolicy, Decision
-from tianshou_ext.data.rows import CONTINUES, STARTS
+from tianshou_ext.collect.acting import ArrayPolicy, Decision
+from tianshou_ext.engine import seeding
+from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.normalizer import ObservationNormalizer
-from tianshou_ext.observations import flat_mask, info_masks, mask_size, space_tree, split_mask, stacker
-from tianshou_ext.tree import Tree, from_batch, leaves, stack
+from tianshou_ext.replay.rows import CONTINUES, STARTS
+from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_legal
+from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, split_mask
+from tianshou_ext.spaces.observations import space_tree, stacker
+from tianshou_ext.spaces.team import Team
+from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack
 
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
@@ -145,7 +147,7 @@ class BasePolicy(ArrayPolicy, ABC):
             return np.stack([random_legal(self.rng, part) for part in parts], axis=1)
         return random_legal(self.rng, legal)
 
-    def forward(self, batch: Batch, state: Batch | None = None, **kwargs: Any) -> Batch:
+    def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         """Tianshou's entry: `act`, the next `state`, and what the buffer keeps under `policy`."""
         info = batch.get("info")
         mask = info.get("action_mask") if self.mask_size and isinstance(info, Batch) else None
@@ -157,7 +159,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self._last_decision[:] = [decision]
         return Batch(act=decision.act, state=decision.state, policy=decision.record, **decision.outputs)
 
-    def add_exploration_noise(self, act: Any, batch: Any) -> Any:
+    def add_exploration_noise(self, act: Tree, batch: Tree) -> Tree:
         """Explores around the actions that `forward` just gave, within a training step only."""
         if not self._last_decision:
             self.forward(batch)
@@ -165,13 +167,13 @@ class BasePolicy(ArrayPolicy, ABC):
         decision.act = to_numpy(act)
         return self.explore(decision)
 
-    def map_action(self, act: Any) -> np.ndarray:
+    def map_action(self, act: Tree) -> np.ndarray:
         return self.actions.to_env(act if isinstance(act, np.ndarray) else to_numpy(act))
 
-    def map_action_inverse(self, act: Any) -> np.ndarray:
+    def map_action_inverse(self, act: Tree) -> np.ndarray:
         return self.actions.from_env(to_numpy(act))
 
-    def compute_action(self, obs: Any, info: dict[str, Any] | None = None, state: Any = None) -> Any:
+    def compute_action(self, obs: Raw, info: Info | None = None, state: object = None) -> Raw:
         """The env's action for one observation."""
         if self.memory_sizes():
             raise UsageError(
@@ -186,9 +188,19 @@ class BasePolicy(ArrayPolicy, ABC):
         self.runner.forget()
         return super()._apply(fn, recurse)
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> State:
         return {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         for name in ("rng", "eval_rng"):
             seeding.restore_generator(getattr(self, name), state[name])
+
+
+class TeamPolicy(BasePolicy, ABC):
+    """The policy of several agents, each of which can also act alone."""
+
+    team: Team
+
+    @abstractmethod
+    def raw_action(self, agent: int, obs: Tree) -> Tensor:
+        """One agent's logits, or its Box action before the tanh, from its own raw observation."""

@@ -1,15 +1,15 @@
 """Acting with memory."""
 
 from abc import ABC
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.data.acting import Decision
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.collect.acting import Decision
+from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.recurrent import RecurrentNet
+from tianshou_ext.replay.rows import Rows
 from tianshou_ext.tree import Tree, tree_map
 
 
@@ -32,7 +32,7 @@ class RecurrentPolicy(BasePolicy, ABC):
     def recorded_floats(self) -> int:
         return 0 if self._recorded is None else sum(self.memory_sizes().values())
 
-    def advance(self, inputs: dict[str, Tree]) -> tuple[Any, dict[str, Tensor]]:
+    def advance(self, inputs: dict[str, Tree]) -> tuple[Output, dict[str, Tensor]]:
         """The actor's output for one step, and every memory after it."""
         obs = self.normalized(inputs["obs"])
         features, state = self.actor.step(obs, inputs["actor"])

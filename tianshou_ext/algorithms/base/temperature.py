@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.config import SoftLearning
-from tianshou_ext.algorithms.base.optimizer import Optimizer, minimize
+from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.soft import temperature_loss
+from tianshou_ext.losses.td import temperature_loss
 
 
 @dataclass(kw_only=True)
@@ -28,13 +28,15 @@ class SoftStats(TrainingStats):
 
 
 class Temperature(nn.Module):
-    def __init__(self, settings: SoftLearning, actor_optim: Optimizer) -> None:
+    def __init__(
+        self, alpha: float | Literal["auto"], initial: float, lr: float | None, actor_optim: Optimizer
+    ) -> None:
         super().__init__()
-        tuned = settings.alpha == "auto"
-        alpha = settings.initial_alpha if tuned else float(settings.alpha)
+        tuned = alpha == "auto"
+        alpha = initial if tuned else float(alpha)
         log_alpha = torch.tensor([math.log(alpha) if alpha else -math.inf], device=actor_optim.lr.device)
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=tuned)
-        factory = AdamOptimizerFactory(lr=settings.alpha_lr or actor_optim.get_lr())
+        factory = AdamOptimizerFactory(lr=lr or actor_optim.get_lr())
         self.optim = Optimizer(self, factory) if tuned else None
 
     @property

@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -8,18 +7,19 @@ from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
 from torch import Tensor
 
-from tianshou_ext.actions import check_action_space
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
 from tianshou_ext.algorithms.base.policy import network_space
-from tianshou_ext.algorithms.dqn.config import DQNConfig, DQNExploration, DQNLearning
 from tianshou_ext.algorithms.dqn.policy import DQNPolicy
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning, DQNRun
+from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import greedy_value, td_loss, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
 from tianshou_ext.nets.layers import MLP
-from tianshou_ext.observations import mask_size
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.actions import check_action_space
+from tianshou_ext.spaces.masks import mask_size
 from tianshou_ext.tree import Tree
 
 _NOISE_ADAPTATION_INTERVAL = 10
@@ -36,7 +36,7 @@ class DQNStats(TrainingStats):
 class DQN(OffPolicyLearner):
     """Deep Q-learning, with double Q, a dueling head and n-step returns as options."""
 
-    Learning, Config, Stats = DQNLearning, DQNConfig, DQNStats
+    Learning, Config, Run, Stats = DQNLearning, DQNConfig, DQNRun, DQNStats
     policy: DQNPolicy
     settings: DQNLearning
 
@@ -48,7 +48,7 @@ class DQN(OffPolicyLearner):
         gradient_steps: int = 1,
         seed: int | None = None,
         compile: bool = False,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
         self.target = Target(policy.model)
@@ -68,7 +68,7 @@ class DQN(OffPolicyLearner):
         )
 
     @classmethod
-    def _build_parts(cls, policy: DQNPolicy, config: DQNConfig) -> dict[str, Any]:
+    def _build_parts(cls, policy: DQNPolicy, config: DQNConfig) -> Values:
         return {"optim": AdamOptimizerFactory(lr=config.lr)}
 
     def update_target(self) -> None:
@@ -113,5 +113,5 @@ class DQN(OffPolicyLearner):
             self.policy.adapt_param_noise(tensors["obs_next"], tensors.get("mask_next"), seed)
         return stats
 
-    def _stats(self, rows: Rows, values: dict[str, Any]) -> DQNStats:
+    def _stats(self, rows: Rows, values: Values) -> DQNStats:
         return DQNStats(**values, epsilon=self.policy.eps)

@@ -1,22 +1,21 @@
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from tianshou_ext.actions import check_action_space, random_legal
-from tianshou_ext.algorithms.base.config import Networks
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.dqn.config import DQNExploration
+from tianshou_ext.algorithms.base.settings import Networks
 from tianshou_ext.algorithms.dqn.param_noise import ParameterNoise
-from tianshou_ext.data.acting import Decision
-from tianshou_ext.data.rows import STARTS
+from tianshou_ext.algorithms.dqn.settings import DQNExploration
+from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.tree import Tree, leaves, take
+from tianshou_ext.replay.rows import STARTS
+from tianshou_ext.spaces.actions import check_action_space, random_legal
+from tianshou_ext.tree import State, Tree, leaves, take
 
 
 class DQNPolicy(BasePolicy):
@@ -33,14 +32,14 @@ class DQNPolicy(BasePolicy):
         action_space: Space,
         observation_space: Space | None = None,
         normalize_obs: bool = Networks.normalize_obs,
-        **exploration: Any,
+        **exploration: object,
     ) -> None:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
         super().__init__(action_space, observation_space, normalize_obs)
         self.model = model
         self.exploration = settings = DQNExploration.parse(exploration)
         self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
-        self._epsilon: dict[str, Any] = {"steps": 0, "fixed": None}
+        self._epsilon: State = {"steps": 0, "fixed": None}
 
     @property
     def eps(self) -> float:
@@ -107,10 +106,10 @@ class DQNPolicy(BasePolicy):
         target = self.exploration.param_noise_divergence or -math.log(1 - eps + eps / self.mask_size)
         self.param_noise.adapt(self.model, self.normalized(obs), mask, seed, target)
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> State:
         return super().get_extra_state() | {"epsilon": dict(self._epsilon)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
         self._epsilon = dict(state["epsilon"])
 

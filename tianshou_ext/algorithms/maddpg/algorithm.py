@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,21 +10,23 @@ from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
-from tianshou_ext.algorithms.maddpg.config import MADDPGConfig, MADDPGExploration, MADDPGLearning
+from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.maddpg.networks import BatchedActors, BatchedCritics, OwnCritics, TeamNetwork
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
-from tianshou_ext.algorithms.maddpg.team import Team
-from tianshou_ext.data.rows import Rows
-from tianshou_ext.data.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning, MADDPGRun
+from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
-from tianshou_ext.joint import ABSENT
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.joint import ABSENT
+from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree
 
 _METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
-Critics = Mapping[Any, nn.Module] | TeamNetwork
+Critics = Mapping[Hashable, nn.Module] | TeamNetwork
 
 
 @dataclass(kw_only=True)
@@ -42,7 +44,8 @@ class MADDPG(OffPolicyLearner):
     observations, flat and side by side (or the state), and `act` is the joint action.
     """
 
-    Learning, Config, Stats = MADDPGLearning, MADDPGConfig, MADDPGStats
+    Learning, Config, Run, Stats = MADDPGLearning, MADDPGConfig, MADDPGRun, MADDPGStats
+    multi_agent = True
     policy: MADDPGPolicy
     settings: MADDPGLearning
     own_columns: Tensor
@@ -58,7 +61,7 @@ class MADDPG(OffPolicyLearner):
         gradient_steps: int = 1,
         seed: int | None = None,
         compile: bool = False,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
         team, use_state, limit = policy.team, self.settings.use_state, self.settings.max_grad_norm
@@ -91,11 +94,11 @@ class MADDPG(OffPolicyLearner):
         )
 
     @classmethod
-    def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> dict[str, Any]:
+    def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> Values:
         _check_state(policy.team, config.use_state)
         shape = (
             policy.team,
-            config.critic_sizes,
+            own_or(config.critic_hidden_sizes, config.hidden_sizes),
             config.encoder_sizes,
             config.share_parameters,
             config.use_state,
@@ -103,7 +106,7 @@ class MADDPG(OffPolicyLearner):
         return {
             "critics": BatchedCritics(*shape),
             "critics2": BatchedCritics(*shape) if config.twin_critics else None,
-            **config.optimizers(),
+            **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
@@ -192,7 +195,7 @@ class MADDPG(OffPolicyLearner):
     def stat_names(self) -> list[str]:
         return [f"{agent}/{metric}" for agent in self.policy.team.names for metric in _METRICS]
 
-    def _stats(self, rows: Rows, values: dict[str, Any]) -> MADDPGStats:
+    def _stats(self, rows: Rows, values: Values) -> MADDPGStats:
         if (returns := latest_agent_returns(rows)) is not None:
             values["return"] = returns.tolist()
         return MADDPGStats(

@@ -4,18 +4,18 @@ Actors map `obs["agents"]` to raw joint actions, [batch, columns]. Critics take 
 [batch, columns], or one version per critic as [agent, batch, columns], and give [agent, batch].
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.maddpg.team import Team
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.encoders import Encoder, join
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.nets.layers import EnsembleLinear, EnsembleMLP, select, uniform_parameter
+from tianshou_ext.nets.layers import MLP, EnsembleLinear, select, uniform_parameter
+from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree, tree_map
 
 
@@ -58,7 +58,7 @@ class TeamNetwork(nn.Module):
         return torch.stack([(part.squared_weights() * share[part.agents]).sum() for part in self.parts]).sum()
 
 
-def _own_parts(team: Team, nets: Mapping[Any, nn.Module], role: str) -> nn.ModuleList:
+def _own_parts(team: Team, nets: Mapping[Hashable, nn.Module], role: str) -> nn.ModuleList:
     named = {repr(agent) if repr(agent) in team.names else str(agent): net for agent, net in nets.items()}
     if set(named) != set(team.names):
         raise UsageError(f"Give one {role} per agent, keyed by {team.names}, not by {list(named)}.")
@@ -66,7 +66,7 @@ def _own_parts(team: Team, nets: Mapping[Any, nn.Module], role: str) -> nn.Modul
 
 
 class OwnActors(TeamNetwork):
-    def __init__(self, team: Team, nets: Mapping[Any, nn.Module]) -> None:
+    def __init__(self, team: Team, nets: Mapping[Hashable, nn.Module]) -> None:
         super().__init__()
         self.parts = _own_parts(team, nets, "actor")
 
@@ -75,7 +75,7 @@ class OwnActors(TeamNetwork):
 
 
 class OwnCritics(TeamNetwork):
-    def __init__(self, team: Team, nets: Mapping[Any, nn.Module], use_state: bool) -> None:
+    def __init__(self, team: Team, nets: Mapping[Hashable, nn.Module], use_state: bool) -> None:
         super().__init__()
         self.parts, self.use_state = _own_parts(team, nets, "critic"), use_state
         spaces = [team.tree["state"]] if use_state else team.tree["agents"].values()
@@ -97,7 +97,7 @@ class GroupActor(Part):
     def __init__(self, space: Tree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int) -> None:
         super().__init__(agents, owners)
         self.encoder = Encoder(space, self.size)
-        self.mlp = EnsembleMLP(self.size, self.encoder.out_size, hidden, actions)
+        self.mlp = MLP(self.encoder.out_size, hidden, actions, ensemble_size=self.size)
 
     def forward(self, obs: Tree, members: Tensor | None) -> Tensor:
         return self.mlp.forward(self.encoder.forward(obs, members), members)
@@ -140,14 +140,14 @@ class _CriticEnsemble(Part):
         self.team, self.use_state = team, use_state
         sources = [(team.tree["state"], 1)] if use_state else [(g.space, len(g.agents)) for g in team.groups]
         encoders = [Encoder(space, self.size) for space, _ in sources]
-        layers = [EnsembleMLP(self.size, encoder.out_size, encoder_sizes) for encoder in encoders]
+        layers = [MLP(encoder.out_size, encoder_sizes, ensemble_size=self.size) for encoder in encoders]
         self.encoders, self.encoder_layers = nn.ModuleList(encoders), nn.ModuleList(layers)
         seen = sum(layer.out_size * count for layer, (_, count) in zip(layers, sources, strict=True))
         # The first layer is split, so that observations, which all critics share, are not copied for each.
         width = hidden[0] if hidden else 1
         self.obs_layer = EnsembleLinear(self.size, seen, width)
         self.action_weight = uniform_parameter(seen + team.size, self.size, team.size, width)
-        self.mlp = EnsembleMLP(self.size, width, hidden[1:], 1) if hidden else None
+        self.mlp = MLP(width, hidden[1:], 1, ensemble_size=self.size) if hidden else None
         # A critic that several agents share must know whose value to give.
         self.agent_bias = None if self.members is None else nn.Parameter(torch.zeros(self.size, len(agents), width))
 

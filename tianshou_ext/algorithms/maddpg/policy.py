@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -6,17 +6,17 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.maddpg.config import MADDPGConfig, MADDPGExploration
+from tianshou_ext.algorithms.base.policy import TeamPolicy
 from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
-from tianshou_ext.algorithms.maddpg.team import Team
-from tianshou_ext.data.acting import Decision
-from tianshou_ext.joint import ACTING, AGENT_INFO_KEYS
+from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration
+from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
+from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
+from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree, take
 
 
-class MADDPGPolicy(BasePolicy):
+class MADDPGPolicy(TeamPolicy):
     """Every agent's actor. Each sees only its own observation.
 
     `actors` maps each agent to a network that gives raw outputs: logits for a discrete action, and
@@ -33,11 +33,11 @@ class MADDPGPolicy(BasePolicy):
     def __init__(
         self,
         *,
-        actors: Mapping[Any, nn.Module] | TeamNetwork,
+        actors: Mapping[Hashable, nn.Module] | TeamNetwork,
         observation_space: Space,
         action_space: Space,
         normalize_obs: bool = MADDPGConfig.normalize_obs,
-        **exploration: Any,
+        **exploration: object,
     ) -> None:
         self.team = team = Team(observation_space, action_space)
         super().__init__(action_space, observation_space, normalize_obs, action_scaling=False)
@@ -89,6 +89,11 @@ class MADDPGPolicy(BasePolicy):
         raw = self.actors.forward(obs["agents"])
         return {"act": self.squash(raw, obs.get("legal"), None), "logits": raw}
 
+    def raw_action(self, agent: int, obs: Tree) -> Tensor:
+        if self.normalizer is not None:
+            obs = self.normalizer.subtree(obs, "agents", f"agent_{agent}")
+        return self.actors.alone(agent, obs)
+
     def _observe(self, obs: Tree) -> None:
         if self.normalizer is not None:  # An absent agent's placeholder is no observation.
             acting = obs["status"] == ACTING
@@ -129,9 +134,9 @@ class MADDPGPolicy(BasePolicy):
         draws = self.rng.uniform(-1, 1, decision.act.shape)
         return self._executed(draws, draws, decision.inputs["obs"].get("legal"))
 
-    def map_action(self, act: Any) -> np.ndarray:
+    def map_action(self, act: Tree) -> np.ndarray:
         """The adapter takes joint actions in the policy's scale."""
         return np.asarray(act)
 
-    def map_action_inverse(self, act: Any) -> np.ndarray:
+    def map_action_inverse(self, act: Tree) -> np.ndarray:
         return self._executed(act, act)

@@ -1,1 +1,1 @@
-"""Proximal policy optimization (Schulman et al. 2017), without and with memory."""
+"""Proximal policy optimization (Schulman et al. 2017)."""

@@ -10,24 +10,25 @@ from gymnasium import Space
 from tianshou.algorithm.algorithm_base import OnPolicyAlgorithm, TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
 from tianshou.data import ReplayBuffer
+from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.optimizer import Optimizer, minimize
 from tianshou_ext.algorithms.base.policy import network_space
-from tianshou_ext.algorithms.ppo.config import PPOConfig, PPOLearning
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
-from tianshou_ext.data.returns import clipped, gae
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning, PPORun
+from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.surrogate import adapt_kl_coef, probability_ratio, surrogate_loss, value_loss
-from tianshou_ext.nets.distributions import Params
+from tianshou_ext.nets.distributions import Output, Params
 from tianshou_ext.nets.heads import Network, Trunk, output_of
 from tianshou_ext.nets.normalizer import RunningMoments
-from tianshou_ext.settings import Settings, value_at
+from tianshou_ext.replay.returns import clipped, gae
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.settings import Values, value_at
 from tianshou_ext.tree import Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
@@ -51,10 +52,12 @@ class PPOStats(TrainingStats):
 class PPO(Learner, OnPolicyAlgorithm):
     """The clipped surrogate with an optional adaptive KL penalty. `critic(obs)` gives one value per row."""
 
-    Learning: ClassVar[type[Settings]] = PPOLearning
-    Config: ClassVar[type[Settings]] = PPOConfig
+    Learning: ClassVar[type[PPOLearning]] = PPOLearning
+    Config: ClassVar[type[PPOConfig]] = PPOConfig
+    Run: ClassVar[type[PPORun]] = PPORun
     Stats = PPOStats
     policy: PPOPolicy
+    settings: PPOLearning
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         optim: OptimizerFactory,
         seed: int | None = None,
         compile: bool = False,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile)
         if self.settings.use_gae != (critic is not None):
@@ -93,7 +96,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         return Network(trunk, value_head(trunk.out_size, (), config))
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: PPOConfig) -> dict[str, Any]:
+    def _build_parts(cls, policy: Any, config: PPOConfig) -> Values:
         critic = cls._build_critic(policy, config) if config.use_gae else None
         return {"critic": critic, "optim": AdamOptimizerFactory(lr=config.lr, eps=1e-5)}
 
@@ -108,7 +111,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     def _units_per_batch(self, batch_size: int) -> int:
         return batch_size
 
-    def _networks(self, batch: dict[str, Tree]) -> tuple[Any, Tensor | None]:
+    def _networks(self, batch: dict[str, Tree]) -> tuple[Output, Tensor | None]:
         """The actor's output and the critic's values."""
         actor, critic, obs = self.policy.actor, self.critic, self.policy.normalized(batch["obs"])
         if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
@@ -245,7 +248,7 @@ class PPO(Learner, OnPolicyAlgorithm):
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)
 
-        stats: dict[str, Any] = self._fetch_means(collected) | coefficients
+        stats: Values = self._fetch_means(collected) | coefficients
         for name, per_unit in self._predict(self._policy_change, rollout.units).items():
             stats[name] = float(rollout.in_time_order(per_unit).mean())
         if self.critic is not None and returns.var() > 0:
@@ -258,10 +261,12 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     # Tianshou's wrapper algorithms call these two instead of `update`, and may change the rewards.
 
-    def _preprocess_batch(self, batch: Any, buffer: ReplayBuffer, indices: np.ndarray) -> Any:
+    def _preprocess_batch(
+        self, batch: RolloutBatchProtocol, buffer: ReplayBuffer, indices: np.ndarray
+    ) -> RolloutBatchProtocol:
         self._sampled = (buffer, np.array(batch.rew))
         return batch
 
-    def _update_with_batch(self, batch: Any, batch_size: int | None, repeat: int) -> PPOStats:
+    def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:
         buffer, rewards = vars(self).pop("_sampled")
         return self._learn(Rows(buffer), batch_size, repeat, rewards)

@@ -1,18 +1,21 @@
 """The heads and the policy options that both PPO variants build from a config."""
 
-from typing import Any
+from typing import TypeVar
 
 from gymnasium import Space
 from torch import nn
 
-from tianshou_ext.actions import ACTION_SPACES, check_action_space
-from tianshou_ext.algorithms.ppo.config import PPOConfig
+from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, distribution_for
 from tianshou_ext.nets.heads import GaussianHead
 from tianshou_ext.nets.layers import MLP, orthogonal_init
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def initialized(module: Any, config: PPOConfig, last_gain: float | None = None) -> Any:
+def initialized(module: Module, config: PPOConfig, last_gain: float | None = None) -> Module:
     if config.orthogonal_init:
         orthogonal_init(module, last_gain)
     return module
@@ -30,7 +33,7 @@ def value_head(in_size: int, hidden: tuple[int, ...], config: PPOConfig) -> nn.M
     return initialized(MLP(in_size, hidden, 1, config.activation), config, last_gain=1.0)
 
 
-def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> dict[str, Any]:
+def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> Values:
     names = ("deterministic_eval", "action_scaling", "action_bound_method", "normalize_obs")
     spaces = {"observation_space": observation_space, "action_space": action_space}
     return spaces | {name: getattr(config, name) for name in names}

@@ -3,13 +3,11 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_ext.actions import ACTION_SPACES, BoundMethod, check_action_space
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
-from tianshou_ext.algorithms.ppo.config import PPOConfig
-from tianshou_ext.nets.distributions import Gaussian, distribution_for
+from tianshou_ext.algorithms.ppo.settings import PPOConfig
+from tianshou_ext.nets.distributions import Gaussian, Output, distribution_for
 from tianshou_ext.nets.heads import Network, logits_of, output_of
-from tianshou_ext.nets.recurrent import check_recurrent
+from tianshou_ext.spaces.actions import ACTION_SPACES, BoundMethod, check_action_space
 from tianshou_ext.tree import Tree
 
 
@@ -32,12 +30,12 @@ class PPOPolicy(BasePolicy):
         self.actor: Any = actor
         self.distribution, self.deterministic_eval = distribution_for(action_space), deterministic_eval
 
-    def actor_output(self, normalized_obs: Tree) -> Any:
+    def actor_output(self, normalized_obs: Tree) -> Output:
         if isinstance(self.actor, Network) or isinstance(self.distribution, Gaussian):
             return output_of(self.actor, normalized_obs)
         return logits_of(self.actor, normalized_obs)
 
-    def _act(self, output: Any, inputs: dict[str, Tree]) -> Tensor:
+    def _act(self, output: Output, inputs: dict[str, Tree]) -> Tensor:
         return self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
 
     def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
@@ -45,15 +43,3 @@ class PPOPolicy(BasePolicy):
 
     def _observe(self, obs: Tree) -> None:
         """The normaliser moves after an update instead, so that the update sees what acting saw."""
-
-
-class RecurrentPPOPolicy(RecurrentPolicy, PPOPolicy):
-    """`PPOPolicy` with a `RecurrentNet` as its actor."""
-
-    def __init__(self, *, actor: nn.Module, **options: Any) -> None:
-        check_recurrent(actor, "actor", "PPO")
-        super().__init__(actor=actor, **options)
-
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
-        output, memories = self.advance(inputs)
-        return {"act": self._act(output, inputs), **memories}

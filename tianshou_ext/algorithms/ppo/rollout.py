@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tianshou_ext.data.rows import Rows
 from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.replay.rows import Rows
 from tianshou_ext.tree import Tree, take
 
 

@@ -7,21 +7,22 @@ from tianshou.algorithm.optim import OptimizerFactory
 from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor, nn
 
-from tianshou_ext.actions import ActionMap, check_action_space
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
 from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
-from tianshou_ext.algorithms.redq.config import REDQConfig, REDQLearning
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
-from tianshou_ext.data.returns import clipped
-from tianshou_ext.data.rows import Rows
+from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning, REDQRun
+from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.soft import soft_value
-from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.losses.td import entropy_bonus, soft_value, td_loss, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.nets.normalizer import RunningMoments
+from tianshou_ext.replay.returns import clipped
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.actions import ActionMap, check_action_space
 from tianshou_ext.tree import Tree
 
 
@@ -29,9 +30,10 @@ class REDQ(OffPolicyLearner):
     """Soft actor-critic with an ensemble of critics, made for many updates per env step.
 
     `critic(obs, act)` must give every member's value, as [ensemble_size, batch] or [.., 1].
+    Layers that the actor and the critic share are trained by the critic's loss alone.
     """
 
-    Learning, Config, Stats = REDQLearning, REDQConfig, SoftStats
+    Learning, Config, Run, Stats = REDQLearning, REDQConfig, REDQRun, SoftStats
     policy: REDQPolicy
     settings: REDQLearning
 
@@ -45,13 +47,15 @@ class REDQ(OffPolicyLearner):
         gradient_steps: int = 1,
         seed: int | None = None,
         compile: bool = False,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
         self.critic, self.target = critic, Target(critic)
-        self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
+        self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm, leave=critic)
         self.critic_optim = Optimizer(critic, critic_optim, self.settings.max_grad_norm)
-        self.temperature = Temperature(self.settings, self.policy_optim)
+        self.temperature = Temperature(
+            self.settings.alpha, self.settings.initial_alpha, self.settings.alpha_lr, self.policy_optim
+        )
         self.rewards = RunningMoments()
 
     @classmethod
@@ -69,18 +73,23 @@ class REDQ(OffPolicyLearner):
         )
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: REDQConfig) -> dict[str, Any]:
+    def _build_parts(cls, policy: Any, config: REDQConfig) -> Values:
         tree, actions = network_space(policy.observation_space, policy.action_space), policy.actions.size
         return {
             "critic": CriticEnsemble(
-                tree, actions, config.ensemble_size, config.critic_sizes, config.layer_norm, config.dropout
+                tree,
+                actions,
+                config.ensemble_size,
+                own_or(config.critic_hidden_sizes, config.hidden_sizes),
+                config.layer_norm,
+                config.dropout,
             ),
-            **config.optimizers(),
+            **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         settings, count = self.settings, len(index)
-        batch = self._transitions(rows, index)
+        batch = self._transitions(rows, index, soft=True)
         if settings.reward_scaling:
             if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
                 seen = index
@@ -90,6 +99,8 @@ class REDQ(OffPolicyLearner):
             batch["reward"] = batch["reward"] / self.rewards.spread
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
+        if "obs_passed" in batch:
+            batch["noise_passed"] = self.policy.distribution.noise(rng, batch["discount_passed"].size)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
         batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
         return batch
@@ -115,6 +126,10 @@ class REDQ(OffPolicyLearner):
             drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
             q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
             target = td_target(batch["reward"], batch["discount"], soft_value(q_next, log_prob, alpha))
+            if "obs_passed" in batch:
+                passed = policy.params(policy.normalized(batch["obs_passed"]))
+                entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1]
+                target = target + entropy_bonus(entropy.view(len(target), -1), batch["discount_passed"], alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
         loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
         q = q.detach()

@@ -5,13 +5,13 @@ from gymnasium import Space, spaces
 from tianshou.exploration import BaseNoise
 from torch import Tensor, nn
 
-from tianshou_ext.actions import check_action_space
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.redq.config import REDQConfig
-from tianshou_ext.data.acting import Decision
+from tianshou_ext.algorithms.redq.settings import REDQConfig
+from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Gaussian, Params
 from tianshou_ext.nets.heads import output_of
+from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.tree import Tree
 
 

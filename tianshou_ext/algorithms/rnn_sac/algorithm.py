@@ -10,22 +10,23 @@ from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.optimizer import Optimizer, Target, minimize
 from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
+from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
-from tianshou_ext.algorithms.rnn_sac.config import RNNSACConfig, RNNSACLearning
 from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
-from tianshou_ext.data.rows import Rows
-from tianshou_ext.data.sequences import sequences_around
+from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning, RNNSACRun
+from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.soft import expected_soft_value, soft_value
-from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.losses.td import entropy_bonus, expected_soft_value, soft_value, td_loss, td_target
 from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
 from tianshou_ext.nets.heads import ActionValueHead, GaussianHead
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent, memory_parts
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.sequences import sequences_around
+from tianshou_ext.settings import Values
 from tianshou_ext.tree import Tree
 
 
@@ -36,7 +37,7 @@ class RNNSAC(OffPolicyLearner):
     for Box actions, and as `head(features)` and gives one value per action for Discrete ones.
     """
 
-    Learning, Config, Stats = RNNSACLearning, RNNSACConfig, SoftStats
+    Learning, Config, Run, Stats = RNNSACLearning, RNNSACConfig, RNNSACRun, SoftStats
     policy: RNNSACPolicy
     settings: RNNSACLearning
 
@@ -51,7 +52,7 @@ class RNNSAC(OffPolicyLearner):
         gradient_steps: int = 1,
         seed: int | None = None,
         compile: bool = False,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         critics = {"critic": critic} | ({} if critic2 is None else {"critic2": critic2})
         for name, net in critics.items():
@@ -61,7 +62,9 @@ class RNNSAC(OffPolicyLearner):
         self.target: Any = Target(self.critics)
         self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
         self.critic_optim = Optimizer(self.critics, critic_optim, self.settings.max_grad_norm)
-        self.temperature = Temperature(self.settings, self.policy_optim)
+        self.temperature = Temperature(
+            self.settings.alpha, self.settings.initial_alpha, self.settings.alpha_lr, self.policy_optim
+        )
         self._check_no_shared_weights("Give the actor and the critics their own encoder and rnn.")
         self._memory_sizes = {name: net.state_size for name, net in {"actor": policy.actor, **critics}.items()}
         if self.settings.stored_state:
@@ -85,22 +88,26 @@ class RNNSAC(OffPolicyLearner):
         )
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: RNNSACConfig) -> dict[str, Any]:
+    def _build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
         def critic() -> RecurrentNet:
             encoder, rnn, size = memory_parts(
                 network_space(policy.observation_space, policy.action_space),
-                config.encoder_sizes if config.critic_encoder_sizes is None else config.critic_encoder_sizes,
+                own_or(config.critic_encoder_sizes, config.encoder_sizes),
                 config.critic_rnn or config.rnn,
                 config.critic_rnn_size or config.rnn_size,
                 config.critic_rnn_layers or config.rnn_layers,
             )
             head = ActionValueHead if policy.actions.is_box else MLP
-            return RecurrentNet(encoder, rnn, head(size, config.critic_sizes, policy.distribution.size))
+            return RecurrentNet(
+                encoder,
+                rnn,
+                head(size, own_or(config.critic_hidden_sizes, config.hidden_sizes), policy.distribution.size),
+            )
 
         return {
             "critic": critic(),
             "critic2": critic() if config.twin_critics else None,
-            **config.optimizers(),
+            **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:
@@ -168,10 +175,14 @@ class RNNSAC(OffPolicyLearner):
         # One unroll serves the actor's loss and, shifted, the targets.
         params = distribution.params(policy.actor.head(self._unroll(policy.actor, "actor", batch)), batch.get("mask"))
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
+        entropy = distribution.entropy(params) if sample is None else -sample[1]
         with torch.no_grad():
             lagged = {name: self._unroll(net, name, batch) for name, net in self.target.net.items()}
             next_value = self._soft_values(self.target.net, lagged, params, sample).gather(1, batch["bootstrap"])
             target = td_target(batch["reward"], batch["discount"], next_value)
+            if "discount_passed" in batch:
+                passed = entropy[:, 1:-1].unfold(1, settings.n_step - 1, 1)
+                target = target + entropy_bonus(passed, batch["discount_passed"], self.temperature.alpha)
 
         features = {name: self._unroll(net, name, batch)[:, :steps] for name, net in self.critics.items()}
         if sample is None:
@@ -187,7 +198,6 @@ class RNNSAC(OffPolicyLearner):
         sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
         fixed = {name: value.detach() for name, value in features.items()}
         actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample), weight)
-        entropy = distribution.entropy(params) if sample is None else -sample[1]
 
         q, valid = q.detach(), weight > 0
         td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share
@@ -199,7 +209,7 @@ class RNNSAC(OffPolicyLearner):
             "alpha": self.temperature.alpha,
             "td": share * td.amax(1) + (1 - share) * td.sum(1) / valid.sum(1),
         }
-        return critic_loss, actor_loss, entropy, stats
+        return critic_loss, actor_loss, entropy[:, :steps], stats
 
     def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         loss, _, _, stats = self._losses(batch)

@@ -1,12 +1,12 @@
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from tianshou_ext.actions import check_action_space
 from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
-from tianshou_ext.algorithms.rnn_sac.config import RNNSACConfig
-from tianshou_ext.data.acting import Decision
+from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig
+from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
+from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.tree import Tree
 
 

@@ -1,0 +1,70 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from helpers import CASES, case, collect, quick_train, recorded_steps, update, weights
+from toy_envs import Crowd, Recall
+
+import tianshou_ext as tx
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cuda_agrees_with_cpu_and_the_graph_with_eager(name):
+    (cpu, make), (eager, _), (graph, _) = case(name), case(name, device="cuda"), case(name, device="cuda", compile=True)
+    buffer = collect(case(name)[0], make)
+    for _ in range(4):
+        expected = update(cpu, buffer).get_loss_stats_dict()
+        for algorithm in (eager, graph):
+            assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-2, abs=1e-4)
+    assert 1 <= len(graph.runner.prepared) <= 2
+    torch.testing.assert_close(weights(graph), weights(eager), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(weights(eager), weights(cpu), atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_never_waits_for_the_device(name):
+    algorithm, make = case(name, device="cuda")
+    calls = recorded_steps(algorithm, collect(algorithm, make))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = [algorithm.runner(getattr(algorithm, step), batch) for step, batch in calls]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(value.is_cuda for output in outputs for value in output.values())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings", "least"),
+    [
+        (
+            "dqn",
+            "FrozenLake-v1",
+            {"steps": 8000, "gamma": 0.9, "target_update_freq": 50, "env_kwargs": {"is_slippery": False}},
+            0.9,
+        ),
+        ("ppo", "CartPole-v1", {"steps": 20_000}, 200),
+        ("redq", "Pendulum-v1", {"steps": 4000}, -400),
+        ("rnn-sac", functools.partial(Recall, True), {"steps": 3000}, 0.6),
+        ("recurrent-ppo", Recall, {"steps": 8000}, 0.9),
+        ("maddpg", Crowd, {"steps": 4000, "updates_per_step": 0.15, "lr": 0.01, "gamma": 0}, 1.5),
+    ],
+)
+def test_learns_from_a_graph(algorithm, env, settings, least):
+    run = tx.train(algorithm, env, device="cuda", compile=True, progress=False, eval_every=0, **settings)
+    assert tx.evaluate(run, episodes=20, env=env).mean > least
+
+
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_checkpoint_moves_between_devices(first, second):
+    run = quick_train("rnn-sac", "Pendulum-v1", device=first, prioritized=True, normalize_obs=True)
+    assert tx.resume(run, steps=192, device=second).metrics()["step"][-1] == 192
+    obs = np.ones(3, np.float32)
+    assert tx.load(run, device="cuda").act(obs) == pytest.approx(tx.load(run).act(obs), abs=1e-4)

@@ -1,0 +1,104 @@
+"""Compiled steps, and the rules that let a step run on a GPU, checked without one."""
+
+import copy
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from helpers import CASES, case, collect, recorded_steps, update, weights
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from torch.utils._python_dispatch import TorchDispatchMode
+from toy_envs import Counter
+
+import tianshou_ext as tx
+from tianshou_ext.engine import device, steps
+from tianshou_ext.engine.optimizer import DECOMPOSITIONS
+from tianshou_ext.spaces.observations import stacker
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails on what a CUDA graph cannot hold: a tensor made on the host inside the step."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        assert all(x.is_meta for x in tensors), op
+        # Fused Adam has no meta kernel.
+        return DECOMPOSITIONS.get(op, op)(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_step_runs_on_the_meta_device(name):
+    """Meta tensors have no values, so .item(), NumPy, x[mask] or a branch on a value would raise."""
+    settings = {"max_grad_norm": 1.0, "normalize_obs": True}
+    (algorithm, make), (meta, _) = case(name, **settings), case(name, device="meta", **settings)
+    calls = recorded_steps(algorithm, collect(algorithm, make))
+    assert len({step for step, _ in calls}) == (2 if name in ("redq", "maddpg") else 1)
+    for step, batch in dict(calls).items():
+        tensors = meta.runner.tensors(batch)
+        with OneDevice():
+            outputs = getattr(meta, step)(tensors)
+        assert all(value.is_meta and not value.requires_grad for value in outputs.values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_acting_runs_on_the_meta_device(name):
+    (algorithm, make), (meta, _) = case(name, normalize_obs=True), case(name, device="meta", normalize_obs=True)
+    env, algorithm.policy.is_within_training_step = make(), True
+    decision = algorithm.policy.decide(stacker(env.observation_space)([env.reset(seed=0)[0]]), None, None)
+    inputs = meta.policy.runner.tensors(decision.inputs)
+    with OneDevice():
+        assert meta.policy.compute(inputs)["act"].shape == decision.act.shape
+
+
+def test_a_policys_own_tensors_join_the_device_of_the_users_network():
+    spaces = {"action_space": Counter().action_space, "observation_space": Counter().observation_space}
+    policy = tx.DQNPolicy(model=torch.nn.Linear(2, 3, device="meta"), normalize_obs=True, param_noise=True, **spaces)
+    assert all(buffer.is_meta for buffer in tx.DQN(policy=policy, optim=AdamOptimizerFactory()).buffers())
+
+
+def test_one_packed_block_carries_every_array():
+    arrays = [
+        np.arange(3, dtype=np.uint8),
+        np.array(0.5, np.float32),
+        np.eye(3, dtype=bool),
+        np.arange(6).reshape(2, 3),
+        np.zeros((0, 2), np.float32),
+    ]
+    tensors = device.unpack(device.pack(arrays, pin=False), arrays)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+    for tensor, array in zip(tensors, arrays, strict=True):
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "maddpg"])
+def test_compiled_and_eager_agree_and_nothing_recompiles(name):
+    (eager, make), (compiled, _) = case(name), case(name, compile=True)
+    counts = []
+    for turn in range(4):
+        # Acting is compiled in the same way for all, so one algorithm shows it.
+        buffer = collect(copy.deepcopy(eager), make, steps=60 + 2 * turn)
+        if name == "dqn" and turn == 0:
+            assert (collect(compiled, make).act == collect(eager, make).act).all()
+            assert len(compiled.policy.runner.prepared) == 1
+        expected, stats = (update(algorithm, buffer).get_loss_stats_dict() for algorithm in (eager, compiled))
+        assert stats == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        counts.append(len(compiled.runner.prepared))
+    assert counts[1:] == [2 if name in ("redq", "maddpg") else 1] * 3
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "words"), [("dqn", "no C"), ("rnn-sac", "recurrent")])
+def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(name, words, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(steps, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pairs = case(name), case(name, compile=True)
+        stats = [update(algorithm, collect(algorithm, make)).get_loss_stats_dict() for algorithm, make in pairs]
+    assert stats[0] == stats[1]
+    assert [words in str(warning.message) for warning in caught if "compile" in str(warning.message)] == [True]

@@ -1,0 +1,133 @@
+"""Transitions and sequences, against a naive walk through a log of what really happened."""
+
+import pickle
+
+import numpy as np
+import pytest
+from helpers import build, vector
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
+from toy_envs import Constant, Counter
+
+import tianshou_ext as tx
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.sequences import sequences_around, split_into_sequences
+from tianshou_ext.replay.transitions import transitions
+
+BUFFERS = {
+    "single": (Collector, lambda: ReplayBuffer(47), 1),
+    "vector": (Collector, lambda: VectorReplayBuffer(94, 2), 2),
+    "unfilled": (Collector, lambda: VectorReplayBuffer(900, 2), 2),
+    "prioritized": (Collector, lambda: PrioritizedVectorReplayBuffer(94, 2, alpha=0.6, beta=0.4), 2),
+    "fast": (tx.FastCollector, lambda: tx.FastReplayBuffer(94, 2), 2),
+}
+
+
+def messy(kind, seed):
+    """A buffer with wrap-around, random rows, and episodes joined by resets."""
+    collector_class, make_buffer, count = BUFFERS[kind]
+    collector = collector_class(build(tx.DQN, Counter), vector(lambda: Counter(longest=20), count, seed), make_buffer())
+    rng = np.random.default_rng(seed)
+    for _ in range(7):
+        collector.collect(n_step=count * int(rng.integers(5, 20)), random=rng.random() < 0.4, reset_before_collect=True)
+    return collector.buffer
+
+
+def episode_around(buffer, row):
+    """The stored rows of this row's episode, found by the episode number that the env shows."""
+    edges = buffer.subbuffer_edges
+    ring = [
+        i
+        for i in buffer.sample_indices(0)
+        if np.searchsorted(edges, i, "right") == np.searchsorted(edges, row, "right")
+    ]
+    return [i for i in ring if buffer.obs[i, 0] == buffer.obs[row, 0]]
+
+
+def naive_return(buffer, rows, gamma):
+    total = sum(gamma**k * buffer.rew[row] for k, row in enumerate(rows))
+    return total, 0 if buffer.terminated[rows[-1]] else gamma ** len(rows)
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize(("seed", "n_step"), [(0, 1), (1, 3), (2, 6)])
+def test_transitions_equal_a_naive_walk(kind, seed, n_step):
+    buffer = pickle.loads(pickle.dumps(messy(kind, seed))) if seed == 2 else messy(kind, seed)
+    index = buffer.sample_indices(0)
+    batch = transitions(Rows(buffer), index, n_step=n_step, gamma=0.9, reward_clip=None, mask_size=0)
+    for i, row in enumerate(index):
+        episode = episode_around(buffer, row)
+        rows = episode[episode.index(row) :][:n_step]
+        assert (batch["reward"][i], batch["discount"][i]) == pytest.approx(naive_return(buffer, rows, 0.9), rel=1e-5)
+        assert (batch["obs_next"][i] == buffer.obs_next[rows[-1]]).all()
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize(("length", "burn_in", "n_step"), [(4, 0, 1), (6, 2, 3), (3, 7, 2), (1, 1, 1), (30, 4, 2)])
+def test_sequences_equal_a_naive_walk(kind, length, burn_in, n_step):
+    buffer = messy(kind, length)
+    rows, anchors = Rows(buffer), buffer.sample_indices(0)
+    replay = sequences_around(rows, anchors, length, burn_in, n_step)
+    obs, returns = replay.sequences.inputs(rows, 0)[0], replay.returns(rows, 0.9, None)
+    for i, anchor in enumerate(anchors):
+        episode, count = episode_around(buffer, anchor), replay.valid[i].sum()
+        start = episode.index(replay.sequences.index[i, 0])
+        trained = episode[start : start + count]
+        assert replay.valid[i, :count].all(), "padding is on the right"
+        assert replay.sequences.index[i, :count].tolist() == trained
+        assert anchor in trained, "so every row trains"
+        assert count >= min(length, len(episode) - start)
+        if replay.burns[i]:
+            assert replay.burn_in[i].tolist() == episode[start - burn_in : start]
+        else:
+            assert start == 0 or burn_in == 0
+        for t, row in enumerate(trained):
+            window = episode[start + t :][:n_step]
+            assert (obs[i, t] == buffer.obs[row]).all()
+            assert (obs[i, returns["bootstrap"][i, t]] == buffer.obs_next[window[-1]]).all()
+            assert (returns["reward"][i, t], returns["discount"][i, t]) == pytest.approx(
+                naive_return(buffer, window, 0.9), rel=1e-5
+            )
+
+
+def test_on_policy_sequences_hold_each_row_once():
+    pieces = split_into_sequences(np.array([1, 1, 1, 1, 0, 0, 1, 0], bool), 3)
+    assert pieces.index.tolist() == [[0, 1, 2], [3, 4, 4], [5, 5, 5], [6, 7, 7]]
+    assert pieces.lengths.tolist() == [3, 2, 1, 2]
+
+
+def test_a_reset_to_the_same_observation_is_still_a_boundary():
+    class Endless(Constant):
+        def step(self, action):
+            return *super().step(action)[:2], False, False, {}
+
+    def make():
+        return Endless(Counter().action_space, False)
+
+    collector = Collector(build(tx.DQN, make), vector(make, 1), ReplayBuffer(9))
+    collector.collect(n_step=3, random=True, reset_before_collect=True)
+    collector.collect(n_step=3, reset_before_collect=True)
+    assert Rows(collector.buffer).ordered()[1].tolist() == [True, True, False, True, True, False]
+
+
+def test_sampling_is_uniform_over_unequal_rings_and_follows_the_seed():
+    collector = Collector(build(tx.DQN, Counter), vector(Counter, 3), VectorReplayBuffer(300, 3))
+    collector.collect(n_episode=5, reset_before_collect=True)
+    rows = Rows(collector.buffer)
+    assert len(set(rows.lengths)) > 1
+    values, counts = np.unique(rows.sample(np.random.default_rng(0), 50_000), return_counts=True)
+    assert values.tolist() == sorted(collector.buffer.sample_indices(0))
+    assert counts == pytest.approx(50_000 / rows.count, rel=0.1)
+    assert (rows.sample(np.random.default_rng(1), 9) != rows.sample(np.random.default_rng(2), 9)).any()
+
+
+def test_without_obs_next_rows_whose_successor_is_lost_do_not_train():
+    collector = Collector(
+        build(tx.DQN, Counter), vector(Counter, 1), ReplayBuffer(99, ignore_obs_next=True, stack_num=2)
+    )
+    collector.collect(n_step=60, reset_before_collect=True)
+    buffer, index = collector.buffer, np.arange(60)
+    batch = transitions(Rows(buffer), index, n_step=1, gamma=0.9, reward_clip=None, mask_size=0)
+    assert (batch["valid"] == buffer.terminated[:60] | ~(buffer.truncated[:60] | (index == 59))).all()
+    going_on = batch["valid"] & ~buffer.terminated[:60]
+    assert (batch["obs"] == buffer[index].obs).all()
+    assert (batch["obs_next"][going_on] == buffer[index].obs_next[going_on]).all()

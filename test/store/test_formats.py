@@ -1,0 +1,110 @@
+"""Run folders and checkpoints of every released format still open whole. formats/ is never rewritten."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pytest
+from freeze import FORMATS, STEPS, episode_actions, plain_buffer
+from gymnasium import spaces
+from helpers import assert_identical, case, collect, update, weights
+from onnx_model import OnnxModel
+from tianshou.algorithm.optim import AdamOptimizerFactory, RMSpropOptimizerFactory
+from torch import nn
+from toy_envs import Counter
+
+import tianshou_ext as tx
+from tianshou_ext.plan.table import ALGORITHMS
+from tianshou_ext.store import migrations
+from tianshou_ext.store.archive import read_archive
+from tianshou_ext.store.config_file import read_config
+
+RUNS = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
+CHECKPOINTS = sorted(FORMATS.glob("*/plain/*.npz"))
+each_run = pytest.mark.parametrize("old", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
+
+
+def env_of(folder):
+    config = read_config(folder / "config.toml")
+    return tx.make_env(config["env"], **config["env_kwargs"])
+
+
+def saved_state(folder):
+    def whole(value):
+        if isinstance(value, dict):
+            return {key: whole(item) for key, item in value.items()}
+        if isinstance(value, Iterator | list | tuple):
+            return dict(enumerate(map(whole, value)))
+        return value
+
+    with read_archive(folder / "checkpoint.npz", "checkpoint") as content:
+        return whole({key: content[key] for key in ("algorithm", "buffer", "counters")})
+
+
+@each_run
+def test_an_old_run_acts_as_it_did_and_resumes(old):
+    folder = shutil.copytree(old, Path("run"))
+    file, steps = (old / "episode.json", 5) if (old / "episode.json").exists() else (old / "actions.json", 1)
+    assert episode_actions(folder, env_of(old), steps) == pytest.approx(json.loads(file.read_text()), abs=1e-5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be replayed")
+        tx.resume(folder)  # It is at its end, so this only loads and saves.
+    assert_identical(saved_state(old), saved_state(folder))
+    before, after = tx.Run(old).metrics(), tx.resume(folder, steps=2 * STEPS).metrics()
+    assert_identical(before, {name: after[name][: len(before["step"])] for name in before})
+    assert after["step"][-1] == 2 * STEPS
+
+
+@each_run
+def test_an_old_config_repeats_its_run(old):
+    """Up to rounding, which differs between processors."""
+    before, again = tx.Run(old).metrics(), tx.train(config=old / "config.toml").metrics()
+    for name in before.keys() - {"seconds"}:
+        np.testing.assert_allclose(again[name], before[name], rtol=1e-2, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["dqn-masked-dict", "redq-normalized", "rnn-sac-stored-state", "maddpg-unlike"])
+def test_an_old_run_exports(name):
+    old = FORMATS / "1" / name
+    obs, info = env_of(old).reset(seed=0)
+    if name.startswith("maddpg"):
+        obs, info = obs["picker"], info["picker"]
+    action = OnnxModel(tx.export(old, "model.onnx")[0], 1).act([obs], [0.0], [info]).ravel()
+    assert action == pytest.approx(json.loads((old / "episode.json").read_text())[: len(action)], abs=1e-4)
+
+
+@pytest.mark.parametrize("file", CHECKPOINTS, ids=lambda path: path.stem)
+def test_an_old_checkpoint_learns_on_as_it_did(file):
+    (algorithm, _), buffer = case(file.stem, seed=5), plain_buffer()
+    assert tx.load_checkpoint(file, algorithm, buffer) == {"epoch": (1, None)}
+    for expected in json.loads(file.with_suffix(".json").read_text()):
+        assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", migrations.first_format_settings())
+def test_every_later_setting_says_what_old_files_meant(algorithm):
+    """If this fails, add the new setting to `ADDED_SETTINGS`, with the value that gives the old behaviour."""
+    old = dict.fromkeys([*migrations.first_format_settings()[algorithm], "out"])
+    assert migrations.upgraded_settings(algorithm, old, 1).keys() == ALGORITHMS[algorithm].hints().keys()
+
+
+@pytest.mark.parametrize("factory", [AdamOptimizerFactory(lr=0.1), RMSpropOptimizerFactory()])
+def test_moments_follow_their_parameters_when_layers_are_reordered(factory):
+    class Net(nn.ModuleDict):
+        def forward(self, obs):
+            return self["a"](self["b"](self["c"](obs)))
+
+    def dqn(order):
+        model = Net({name: nn.Linear(2, 3 if name == "a" else 2) for name in order})
+        return tx.DQN(policy=tx.DQNPolicy(model=model, action_space=spaces.Discrete(3)), optim=factory, seed=0)
+
+    then, now = dqn("abc"), dqn("bca")
+    update(then, buffer := collect(then, Counter))
+    tx.save_checkpoint("c.npz", then)
+    tx.load_checkpoint("c.npz", now)
+    for algorithm in (then, now):
+        update(algorithm, buffer)
+    assert_identical(weights(then), weights(now))

@@ -1,0 +1,107 @@
+"""The settings of a run, apart from its algorithm's, and what they tell the layers that carry it out."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tianshou_ext.envs.vector import VectorKind
+from tianshou_ext.settings import Settings, setting
+
+
+def whole_rounds(steps: int, num_envs: int) -> int:
+    """`steps` rounded up so that every env takes the same number."""
+    return -(-steps // num_envs) * num_envs
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """Its methods are those of an on-policy run."""
+
+    steps: int = setting(100_000, "Env steps in all, summed over envs, warm-up included.", ge=1)
+    seed: int = setting(0, "Decides the weights, the exploration, the batches and the envs.", ge=0, lt=2**32)
+    out: str | None = setting(None, "The run folder, new or empty. none: a new one under runs/.")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
+    compile: bool = setting(False, "Compile the update and acting. Costs time at the start.")
+    threads: int | None = setting(None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", ge=1)
+    progress: bool = setting(True, "Show a progress bar.")
+    env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.")
+    num_envs: int = setting(1, "Envs that collect side by side.", ge=1)
+    vector_env: VectorKind = setting("inline", "Where the envs step: this process, subprocesses or Ray.")
+    collect_steps: int = setting(1, "Env steps between updates, rounded up to a multiple of num_envs.", ge=1)
+    batch_size: int = setting(256, "Transitions per gradient step.", ge=1)
+    anneal_lr: bool = setting(False, "Let every learning rate fall linearly to 0 at the last step.")
+    eval_every: int = setting(10_000, "Env steps between evaluations. 0: never.", ge=0)
+    eval_episodes: int = setting(10, "Episodes per evaluation.", ge=1)
+    eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", ge=1)
+    checkpoint_every: int = setting(50_000, "Env steps between checkpoints. 0: only when the run stops.", ge=0)
+    log_every: int = setting(1000, "Env steps between rows of metrics.csv.", ge=1)
+
+    sized_by: ClassVar[str] = "collect_steps"
+    """The setting that decides `buffer_rows`."""
+
+    @property
+    def buffer_rows(self) -> int:
+        return 2 * whole_rounds(self.collect_steps, self.num_envs)  # Room for a longer last collection.
+
+    @property
+    def priorities(self) -> dict[str, float] | None:
+        """The arguments of a prioritized buffer, or None for a uniform one."""
+        return None
+
+    @property
+    def random_steps(self) -> int:
+        return 0
+
+    @property
+    def passes(self) -> int:
+        """How often an on-policy update goes through its collection."""
+        return 1
+
+    @property
+    def previous(self) -> tuple[bool, bool]:
+        """Whether the observations hold the previous action, and the previous reward."""
+        return False, False
+
+    @property
+    def scored(self) -> str:
+        """What picks the best policy."""
+        return "mean"
+
+    def next_collection(self, step: int) -> int:
+        """Takes in a small remainder, since many epochs on that alone would harm the final policy."""
+        count, left = (whole_rounds(steps, self.num_envs) for steps in (self.collect_steps, self.steps - step))
+        return left if left < 1.5 * count else count
+
+    def updates_by(self, step: int) -> int | None:
+        """The gradient steps that are due once `step` is reached. None: each update decides for itself."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyRun(RunSettings):
+    buffer_size: int = setting(1_000_000, "Transitions that the replay buffer holds.", ge=1)
+    warmup_steps: int = setting(1000, "Steps with random actions before learning starts.", ge=0)
+    updates_per_step: float = setting(1.0, "Gradient steps per env step.", gt=0)
+    prioritized: bool = setting(False, "Sample in proportion to TD error.")
+    priority_alpha: float = setting(0.6, "Exponent on the priorities.", gt=0)
+    priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
+
+    sized_by: ClassVar[str] = "buffer_size"
+
+    @property
+    def buffer_rows(self) -> int:
+        return self.buffer_size
+
+    @property
+    def priorities(self) -> dict[str, float] | None:
+        return {"alpha": self.priority_alpha, "beta": self.priority_beta} if self.prioritized else None
+
+    @property
+    def random_steps(self) -> int:
+        return whole_rounds(self.warmup_steps, self.num_envs)
+
+    def next_collection(self, step: int) -> int:
+        return whole_rounds(min(self.collect_steps, self.steps - step), self.num_envs)
+
+    def updates_by(self, step: int) -> int:
+        return math.floor(self.updates_per_step * (step - self.random_steps) + 1e-6)

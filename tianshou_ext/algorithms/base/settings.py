@@ -1,0 +1,82 @@
+"""Settings that several algorithms share.
+
+Each algorithm has a `Learning` subclass, which its constructor takes as keywords, and a `Config`
+subclass of that, which adds what `from_spaces` needs to build the networks and optimizers.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tianshou.algorithm.optim import AdamOptimizerFactory
+
+from tianshou_ext.nets.recurrent import RNNKind
+from tianshou_ext.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning(Settings):
+    gamma: float = setting(0.99, "Discount per step.", ge=0, le=1)
+    max_grad_norm: float | None = setting(None, "Clip the gradient's norm to this.", gt=0)
+    reward_clip: float | None = setting(
+        None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
+    )
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether the observations must hold a multi-agent env's `state()`."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyLearning(Learning):
+    n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1)
+    huber_loss_delta: float | None = setting(
+        None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Networks(Settings):
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", ge=1)
+    lr: float = setting(3e-4, "Adam's learning rate.", gt=0)
+    normalize_obs: bool = setting(False, "Standardise Box observations by their running mean and spread.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared(Settings):
+    """A catalogue, never a base class. An algorithm takes what it needs with `like(Shared, name)`."""
+
+    tau: float = setting(0.005, "How far the target networks move per update.", gt=0, le=1)
+    alpha: float | Literal["auto"] = setting(
+        "auto", "Temperature: a fixed value, or auto to tune it to the target entropy.", ge=0
+    )
+    initial_alpha: float = setting(1.0, "Where a tuned temperature starts.", gt=0)
+    alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
+    target_entropy: float | None = setting(
+        None, "Entropy that the temperature aims for. none: chosen from the action space."
+    )
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of the critics' hidden layers. none: hidden_sizes.", ge=1
+    )
+    actor_lr: float | None = setting(None, "The actor's learning rate. none: lr.", gt=0)
+    critic_lr: float | None = setting(None, "The critics' learning rate. none: lr.", gt=0)
+    deterministic_eval: bool = setting(True, "Outside training, take the likeliest action, not a sample.")
+    action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
+    sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1)
+    encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
+    rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")
+    rnn_size: int = setting(64, "Width of the memory.", ge=1)
+    rnn_layers: int = setting(1, "Depth of the memory.", ge=1)
+    prev_action: bool = setting(True, "Show the networks the previous action.")
+    prev_reward: bool = setting(True, "Show the networks the previous reward. act() then needs it.")
+
+
+def own_or(own: tuple[int, ...] | None, otherwise: tuple[int, ...]) -> tuple[int, ...]:
+    """No layers at all is a choice too."""
+    return otherwise if own is None else own
+
+
+def adam_pair(lr: float, actor_lr: float | None, critic_lr: float | None) -> dict[str, AdamOptimizerFactory]:
+    """By the constructors' keywords."""
+    rates = {"policy_optim": actor_lr, "critic_optim": critic_lr}
+    return {name: AdamOptimizerFactory(lr=rate or lr) for name, rate in rates.items()}

@@ -1,0 +1,101 @@
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from tianshou.algorithm.optim import OptimizerFactory
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.base.recurrent import stored_memories
+from tianshou_ext.algorithms.ppo.algorithm import PPO
+from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
+from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
+from tianshou_ext.algorithms.recurrent_ppo.settings import RecurrentPPOConfig, RecurrentPPOLearning, RecurrentPPORun
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.distributions import Output
+from tianshou_ext.nets.heads import Trunk
+from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent, memory_parts
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.sequences import Sequences, split_into_sequences
+from tianshou_ext.tree import Tree
+
+
+class RecurrentPPO(PPO):
+    """PPO on sequences, each unrolled from the memory that the networks had when acting.
+
+    The actor and the critic are `RecurrentNet`s. Given the same encoder and rnn, they share one memory.
+    """
+
+    Learning, Config, Run = RecurrentPPOLearning, RecurrentPPOConfig, RecurrentPPORun
+    policy: RecurrentPPOPolicy
+    settings: RecurrentPPOLearning
+
+    def __init__(
+        self,
+        *,
+        policy: RecurrentPPOPolicy,
+        critic: nn.Module | None = None,
+        optim: OptimizerFactory,
+        **options: Any,
+    ) -> None:
+        if not isinstance(policy, RecurrentPPOPolicy):
+            raise UsageError(f"{type(policy).__name__} has no memory. Use RecurrentPPOPolicy, or PPO.")
+        if critic is not None:
+            check_recurrent(critic, "critic", "PPO")
+        super().__init__(policy=policy, critic=critic, optim=optim, **options)
+        actor = policy.actor
+        self._shared = critic is None or (critic.rnn is actor.rnn and critic.encoder is actor.encoder)
+        policy.record_memories({} if self._shared else {"critic": self.critic})
+
+    @staticmethod
+    def _memory(
+        observation_space: Space, action_space: Space, config: RecurrentPPOConfig
+    ) -> tuple[Trunk, nn.LSTM | nn.GRU, int]:
+        tree = network_space(observation_space, action_space)
+        encoder, rnn, size = memory_parts(tree, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
+        return initialized(encoder, config), rnn, size
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> RecurrentPPOPolicy:
+        encoder, rnn, size = cls._memory(observation_space, action_space, config)
+        actor = RecurrentNet(encoder, rnn, actor_head(size, config.hidden_sizes, action_space, config))
+        return RecurrentPPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
+
+    @classmethod
+    def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
+        encoder, rnn, size = cls._memory(policy.observation_space, policy.action_space, config)
+        if config.share_layers:
+            encoder, rnn = policy.actor.encoder, policy.actor.rnn
+        return RecurrentNet(encoder, rnn, value_head(size, config.hidden_sizes, config))
+
+    def _arrange(self, rows: Rows) -> Rollout:
+        index, linked = rows.ordered()
+        pieces = split_into_sequences(linked, self.settings.sequence_length)
+        members = index[pieces.index]
+        obs, mask = rows.inputs("obs", members, self.policy.mask_size)
+        units = {"obs": obs, "act": rows.columns["act"][members]} | ({} if mask is None else {"mask": mask})
+        units["memory"] = stored_memories(rows, members[:, 0], self.policy.memory_sizes())
+        return Rollout(rows, index, linked, pieces.index, pieces.valid, units)
+
+    def _units_per_batch(self, batch_size: int) -> int:
+        return max(1, batch_size // self.settings.sequence_length)
+
+    def _networks(self, batch: dict[str, Tree]) -> tuple[Output, Tensor | None]:
+        actor, obs = self.policy.actor, self.policy.normalized(batch["obs"])
+        features = critic_features = actor.unroll(obs, batch["memory"]["actor"])[0]
+        if not self._shared:
+            critic_features = self.critic.unroll(obs, batch["memory"]["critic"])[0]
+        return actor.head(features), None if self.critic is None else self.critic.head(critic_features).squeeze(-1)
+
+    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """One unroll over an extra step, shifted, so that each `obs_next` meets the right memory."""
+
+        def value(batch: dict[str, Tree]) -> Tensor:
+            return self.critic(self.policy.normalized(batch["obs"]), batch["state"])[0].squeeze(-1)
+
+        sequences = Sequences(rollout.index[rollout.position], rollout.valid.sum(1))
+        obs = sequences.inputs(rollout.rows, self.policy.mask_size)[0]
+        state = rollout.units["memory"]["actor" if self._shared else "critic"]
+        values = self._predict(value, {"obs": obs, "state": state})
+        return rollout.in_time_order(values[:, :-1]), rollout.in_time_order(values[:, 1:])

@@ -1,0 +1,46 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
+from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
+from tianshou_ext.errors import UsageError
+from tianshou_ext.settings import like, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class REDQLearning(OffPolicyLearning):
+    tau: float = like(Shared, "tau")
+    alpha: float | Literal["auto"] = like(Shared, "alpha")
+    initial_alpha: float = like(Shared, "initial_alpha")
+    alpha_lr: float | None = like(Shared, "alpha_lr")
+    target_entropy: float | None = like(Shared, "target_entropy")
+    ensemble_size: int = setting(10, "Number of critics.", ge=1)
+    subset_size: int = setting(2, "Critics drawn for each target.", ge=1)
+    target_mode: Literal["min", "mean"] = setting("min", "How the drawn critics are combined.")
+    actor_delay: int = setting(20, "Critic steps per step of the actor and the temperature.", ge=1)
+    reward_scaling: bool = setting(False, "Divide rewards by their running standard deviation.")
+
+    def check(self) -> None:
+        if self.subset_size > self.ensemble_size:
+            raise UsageError(f"subset_size ({self.subset_size}) must be at most ensemble_size ({self.ensemble_size}).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class REDQConfig(REDQLearning, Networks):
+    hidden_sizes: tuple[int, ...] = like(Networks, "hidden_sizes", (256, 256))
+    critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
+    actor_lr: float | None = like(Shared, "actor_lr")
+    critic_lr: float | None = like(Shared, "critic_lr")
+    deterministic_eval: bool = like(Shared, "deterministic_eval")
+    action_scaling: bool = like(Shared, "action_scaling")
+    layer_norm: bool = setting(False, "LayerNorm in the critics (DroQ).")
+    dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)
+    exploration_noise: float = setting(0.0, "Standard deviation of extra noise on training actions.", ge=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class REDQRun(OffPolicyRun):
+    eval_every: int = like(RunSettings, "eval_every", 1000)
+    checkpoint_every: int = like(RunSettings, "checkpoint_every", 2000)
+    warmup_steps: int = like(OffPolicyRun, "warmup_steps", 5000)
+    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 20.0)

@@ -1,0 +1,61 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
+from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
+from tianshou_ext.nets.recurrent import RNNKind
+from tianshou_ext.settings import like, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNSACLearning(OffPolicyLearning):
+    tau: float = like(Shared, "tau", 0.01)
+    alpha: float | Literal["auto"] = like(Shared, "alpha")
+    initial_alpha: float = like(Shared, "initial_alpha", 0.1)
+    alpha_lr: float | None = like(Shared, "alpha_lr")
+    target_entropy: float | None = like(Shared, "target_entropy")
+    sequence_length: int = like(Shared, "sequence_length")
+    burn_in: int = setting(8, "Steps before a sequence that warm the memory, with no loss or gradient.", ge=0)
+    stored_state: bool = setting(False, "Start from the memories stored when acting, not from zeros.")
+    target_entropy_share: float = setting(
+        0.5, "For Discrete actions, the target entropy as a share of log(legal actions).", ge=0, lt=1
+    )
+    priority_max_share: float = setting(
+        0.9,
+        "A sequence's priority is this share of its largest TD error, and the rest of its mean.",
+        ge=0,
+        le=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNSACConfig(RNNSACLearning, Networks):
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the layers after the memory.", ge=1)
+    lr: float = like(Networks, "lr", 1e-3)
+    critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
+    actor_lr: float | None = like(Shared, "actor_lr")
+    critic_lr: float | None = like(Shared, "critic_lr")
+    deterministic_eval: bool = like(Shared, "deterministic_eval")
+    action_scaling: bool = like(Shared, "action_scaling")
+    encoder_sizes: tuple[int, ...] = like(Shared, "encoder_sizes")
+    rnn: RNNKind = like(Shared, "rnn")
+    rnn_size: int = like(Shared, "rnn_size")
+    rnn_layers: int = like(Shared, "rnn_layers")
+    twin_critics: bool = setting(True, "Learn two critics and use the lower.")
+    critic_encoder_sizes: tuple[int, ...] | None = setting(None, "The critics' own encoder_sizes.", ge=1)
+    critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.")
+    critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", ge=1)
+    critic_rnn_layers: int | None = setting(None, "The critics' own rnn_layers.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNSACRun(OffPolicyRun):
+    collect_steps: int = like(RunSettings, "collect_steps", 4)
+    checkpoint_every: int = like(RunSettings, "checkpoint_every", 20_000)
+    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
+    prev_action: bool = like(Shared, "prev_action")
+    prev_reward: bool = like(Shared, "prev_reward")
+
+    @property
+    def previous(self) -> tuple[bool, bool]:
+        return self.prev_action, self.prev_reward

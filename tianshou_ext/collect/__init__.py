@@ -1,0 +1,1 @@
+"""The collector, and stepping every kind of vector env."""

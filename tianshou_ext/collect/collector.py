@@ -1,0 +1,232 @@
+"""A collector that moves plain arrays, and whose envs can be restored mid-episode."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+import numpy as np
+from tianshou.algorithm import Algorithm
+from tianshou.data import Batch, Collector, CollectStats, ReplayBuffer
+from tianshou.env import BaseVectorEnv
+from tianshou.utils.torch_utils import torch_train_mode
+
+from tianshou_ext.collect.acting import ArrayPolicy
+from tianshou_ext.collect.stepping import EnvStepper
+from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.masks import info_masks
+from tianshou_ext.tree import Info, State, Tree, leaves, take, tree_map
+
+_MAX_JOURNAL = 100_000
+"""Actions kept per episode for replay. A longer episode is cut on restore."""
+
+
+@dataclass
+class _Episode:
+    number: int = -1
+    total: float = 0.0
+    length: int = 0
+    actions: list[np.ndarray] = field(default_factory=list)
+
+
+class FastCollector(Collector):
+    """A `Collector` for this package's policies, with no `Batch` built per step.
+
+    It stores what the stock collector stores, except for `policy.hidden_state` and the entries of
+    `info` that nothing reads: name those you want in `info_keys`. Observations are copied in their
+    space's dtype, NaN and infinity are refused, and `collect(random=True)` honours action masks.
+
+    With `seed`, each episode starts from its own seed, derived from that one. That is what lets
+    `save_checkpoint` restore the envs mid-episode.
+    """
+
+    policy: ArrayPolicy
+
+    def __init__(
+        self,
+        policy: Algorithm | ArrayPolicy,
+        env: gym.Env | BaseVectorEnv,
+        buffer: ReplayBuffer | None = None,
+        exploration_noise: bool = False,
+        *,
+        seed: int | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self._stores = buffer is not None
+        if buffer is None:
+            count = len(env) if isinstance(env, BaseVectorEnv) else 1
+            buffer = FastReplayBuffer(count, count)
+        super().__init__(policy, env, buffer, exploration_noise, raise_on_nan_in_buffer=False)
+        if not isinstance(self.policy, ArrayPolicy):
+            raise UsageError("FastCollector drives tianshou_ext's policies. Use Tianshou's Collector here.")
+        self._envs = EnvStepper(self.env)
+        self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
+        self._episodes = [_Episode() for _ in range(self.env_num)]
+        self._obs: Tree = None
+        self._infos: list[Info] = []
+        self._state: dict[str, Tree] | None = None
+
+    def set_on_step_hook(self, hook: object) -> None:
+        raise UsageError("FastCollector runs no hooks. Use Tianshou's Collector for them.")
+
+    set_on_episode_done_hook = set_on_step_hook
+
+    def reset_env(self, gym_reset_kwargs: Values | None = None) -> tuple[Tree, np.ndarray]:
+        self._obs, self._infos = self._start_episodes(range(self.env_num), gym_reset_kwargs or {})
+        self._state = None
+        return self._obs, np.array(self._infos)
+
+    def _start_episodes(self, ids: Sequence[int], kwargs: Values) -> tuple[Tree, list[Info]]:
+        for i in ids:
+            self._episodes[i] = _Episode(self._episodes[i].number + 1)
+        obs, infos = self._envs.reset(ids, [self._seeding(i) | kwargs for i in ids])
+        check_finite(obs, "The reset observation obs", ids, self.collect_step)
+        return obs, infos
+
+    def _seeding(self, env: int) -> Values:
+        if self._seed is None:
+            return {}
+        entropy = np.random.SeedSequence([self._seed, env, self._episodes[env].number])
+        return {"seed": int(entropy.generate_state(1)[0] >> 1)}
+
+    def collect(
+        self,
+        n_step: int | None = None,
+        n_episode: int | None = None,
+        random: bool = False,
+        render: float | None = None,
+        reset_before_collect: bool = False,
+        gym_reset_kwargs: Values | None = None,
+    ) -> CollectStats:
+        self._validate_n_step_n_episode(n_episode, n_step)
+        if reset_before_collect or self._obs is None:
+            self.reset_env(gym_reset_kwargs)
+        started = time.monotonic()
+        with torch_train_mode(self.policy, False) if self.policy.mode_matters else contextlib.nullcontext():
+            stats = self._collect(n_step, n_episode, random, render, gym_reset_kwargs)
+        stats.set_collect_time(max(time.monotonic() - started, 1e-9))
+        self.collect_time += stats.collect_time
+        return stats
+
+    def _collect(
+        self,
+        n_step: int | None = None,
+        n_episode: int | None = None,
+        random: bool = False,
+        render: float | None = None,
+        gym_reset_kwargs: Values | None = None,
+    ) -> CollectStats:
+        ids, first_step = list(range(self.env_num)), self.collect_step
+        finished: list[_Episode] = []
+        if n_episode and n_episode < len(ids):
+            ids = self._keep(ids, ids[:n_episode])
+        while True:
+            ended = self._step(ids, random)
+            if render:
+                self.env.render()
+                time.sleep(render)
+            if ended:
+                finished += [self._episodes[ids[row]] for row in ended]
+                self._restart(ids, ended, gym_reset_kwargs or {})
+            if n_episode and len(finished) >= n_episode:
+                self.reset_env(gym_reset_kwargs)
+                break
+            if n_step and self.collect_step - first_step >= n_step:
+                break
+            if n_episode and (surplus := len(ids) - (n_episode - len(finished))) > 0:
+                # Episodes under way must finish, or the sample would favour short ones.
+                ids = self._keep(ids, [row for row in range(len(ids)) if row not in ended[:surplus]])
+        self.collect_episode += len(finished)
+        return CollectStats.with_autogenerated_stats(
+            returns=np.array([episode.total for episode in finished]),
+            lens=np.array([episode.length for episode in finished], int),
+            n_collected_episodes=len(finished),
+            n_collected_steps=self.collect_step - first_step,
+        )
+
+    def _keep(self, ids: list[int], rows: list[int]) -> list[int]:
+        self._obs, self._infos = take(self._obs, rows), [self._infos[row] for row in rows]
+        self._state = self._state and take(self._state, rows)
+        return [ids[row] for row in rows]
+
+    def _step(self, ids: list[int], random: bool) -> list[int]:
+        """Step the envs once, store the rows, and return the positions of those that ended."""
+        policy = self.policy
+        decision = policy.decide(self._obs, info_masks(self._infos, policy.mask_size), self._state)
+        if random:
+            act = policy.random_actions(decision)
+        else:
+            act = policy.explore(decision) if self.exploration_noise else decision.act
+        self.collect_step += len(ids)
+        check_finite(act, "The policy's action act", ids, self.collect_step)
+        obs_next, rew, terminated, truncated, infos = self._envs.step(ids, policy.map_action(act))
+        check_finite(obs_next, "The observation obs", ids, self.collect_step)
+        check_finite(rew, "The reward", ids, self.collect_step)
+        done = terminated | truncated
+        if self._stores:
+            rows = {"obs": self._obs, "act": act, "rew": rew, "obs_next": obs_next, "policy": decision.record}
+            rows.update(terminated=terminated, truncated=truncated, done=done, info=self._kept(infos))
+            if isinstance(self.buffer, RowWriter):
+                self.buffer.write(rows, ids)
+            else:
+                self.buffer.add(Batch(rows), np.array(ids))
+        for env, action, reward in zip(ids, act, rew.tolist(), strict=True):
+            episode = self._episodes[env]
+            episode.total += reward
+            episode.length += 1
+            if self._seed is not None and episode.length <= _MAX_JOURNAL:
+                episode.actions.append(action)
+        self._obs, self._infos, self._state = obs_next, infos, decision.state
+        return done.nonzero()[0].tolist()
+
+    def _kept(self, infos: list[Info]) -> dict[str, np.ndarray]:
+        try:
+            kept = {key: np.array([info[key] for info in infos]) for key in self._info_keys}
+        except KeyError as error:
+            raise UsageError(f"info[{error}] is to be stored, so every step must give it.") from error
+        if (mask := info_masks(infos, self.policy.mask_size)) is not None:
+            kept["action_mask"] = mask
+        return kept
+
+    def _restart(self, ids: Sequence[int], rows: list[int], kwargs: Values) -> None:
+        obs, infos = self._start_episodes([ids[row] for row in rows], kwargs)
+        tree_map(lambda current, new: current.__setitem__(rows, new), self._obs, obs)
+        for row, info in zip(rows, infos, strict=True):
+            self._infos[row] = info
+        for array in leaves(self._state or {}):
+            array[rows] = 0
+
+    def state_dict(self) -> State:
+        episodes = [{**vars(episode), "actions": np.array(episode.actions)} for episode in self._episodes]
+        return {"seed": self._seed, "episodes": episodes, "obs": self._obs, "state": self._state}
+
+    def load_state_dict(self, state: State) -> list[int]:
+        """Replay each env's episode so far. Returns the envs where that failed, which start anew."""
+        if len(state["episodes"]) != self.env_num:
+            raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
+        self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
+        self._episodes = [_Episode(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
+        if self._obs is None:
+            return []
+        self._infos = [{} for _ in self._episodes]
+        cut = [env for env in range(self.env_num) if not self._replay(env)]
+        if cut:
+            self._restart(range(self.env_num), cut, {})
+        return cut
+
+    def _replay(self, env: int) -> bool:
+        episode, total = self._episodes[env], 0.0
+        if self._seed is None or episode.length != len(episode.actions):
+            return False
+        obs, infos = self._envs.reset([env], [self._seeding(env)])
+        for act in episode.actions:
+            obs, rew, terminated, truncated, infos = self._envs.step([env], self.policy.map_action(act[None]))
+            total += rew.item()
+            if terminated[0] or truncated[0]:
+                return False
+        self._infos[env] = infos[0]
+        same = tree_map(np.array_equal, obs, take(self._obs, [env]))
+        return total == episode.total and all(leaves(same))

@@ -1,1 +1,0 @@
-"""The collector, the buffers, and sampling from any Tianshou buffer."""

@@ -1,0 +1,1 @@
+"""What runs a step: devices, optimizers, compiling, seeds and the process's own state."""

@@ -1,0 +1,188 @@
+"""Optimizers and target networks that can run inside a step."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from tianshou.algorithm.optim import OptimizerFactory
+from torch import Tensor, nn
+
+from tianshou_ext.tree import State
+
+
+class Optimizer(nn.Module):
+    """What a Tianshou optimizer factory builds, with gradient clipping.
+
+    Adam and AdamW run as torch's fused kernel, with their moments and learning rate held as
+    buffers, so they follow `to()` and can be compiled. Other optimizers run as they are.
+    With `per_member`, the first axis of every parameter is an ensemble member, clipped on its own.
+    Parameters that are also in `leave` are left to that module's optimizer.
+    """
+
+    lr: Tensor
+    count: Tensor
+
+    def __init__(
+        self,
+        module: nn.Module,
+        factory: OptimizerFactory,
+        max_grad_norm: float | None = None,
+        per_member: bool = False,
+        leave: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.held = [p for p in module.parameters() if p.requires_grad]
+        """Each has a place in the saved state, whether it is stepped or not."""
+        left = set() if leave is None else set(leave.parameters())
+        self._stepped = [i for i, parameter in enumerate(self.held) if parameter not in left]
+        self.params = [self.held[i] for i in self._stepped]
+        self.max_grad_norm, self.per_member = max_grad_norm, per_member
+        self.inner, self.scheduler = factory.create_instances(module)
+        group = self.inner.param_groups[0]
+        self.fused = (
+            type(self.inner) in (torch.optim.Adam, torch.optim.AdamW)
+            and len(self.inner.param_groups) == 1
+            and not (group["amsgrad"] or group["maximize"])
+        )
+        device = self.held[0].device
+        self.register_buffer("lr", torch.tensor(float(group["lr"]), device=device))
+        if self.fused:
+            vars(self.inner)["_opt_called"] = True  # Or its scheduler warns that it never steps.
+            self.register_buffer("count", torch.zeros((), device=device))
+            for i, parameter in enumerate(self.held):
+                self.register_buffer(f"mean_{i}", torch.zeros_like(parameter))
+                self.register_buffer(f"square_{i}", torch.zeros_like(parameter))
+
+    def get_lr(self) -> float:
+        return float(self.inner.param_groups[0]["lr"])
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        self.lr.fill_(lr)
+
+    def advance_schedule(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.step()
+            self.lr.fill_(self.get_lr())
+
+    def apply_gradients(self, grads: Sequence[Tensor]) -> None:
+        if self.max_grad_norm is not None:
+            grads = self._clipped(grads, self.max_grad_norm)
+        if not self.fused:
+            for parameter, grad in zip(self.params, grads, strict=True):
+                parameter.grad = grad
+            self.inner.step()
+            return
+        group, moments = self.inner.param_groups[0], list(self._buffers.values())[2:]
+        kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel(
+            self.params,
+            [_laid_out_like(grad, parameter) for grad, parameter in zip(grads, self.params, strict=True)],
+            [moments[2 * i] for i in self._stepped],
+            [moments[2 * i + 1] for i in self._stepped],
+            [],
+            [self.count.add_(1)] * len(grads),
+            lr=self.lr,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _clipped(self, grads: Sequence[Tensor], limit: float) -> Sequence[Tensor]:
+        # Not in place: autograd may hand the same tensor to two parameters.
+        if self.per_member:
+            norm = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
+        else:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(grads))))
+        scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+        if self.per_member:
+            return [grad * scale.view(-1, *[1] * (grad.ndim - 1)) for grad in grads]
+        return torch._foreach_mul(list(grads), scale)
+
+    def get_extra_state(self) -> State:
+        scheduler = None if self.scheduler is None else self.scheduler.state_dict()
+        return {"inner": self.inner.state_dict(), "scheduler": scheduler}
+
+    def set_extra_state(self, state: State) -> None:
+        state = copy.deepcopy(state)
+        self.inner.load_state_dict(state["inner"])
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+
+
+def _laid_out_like(grad: Tensor, parameter: Tensor) -> Tensor:
+    """The fused kernel walks raw memory, so a gradient must have its parameter's strides."""
+    return grad.contiguous() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(grad)
+
+
+def minimize(loss: Tensor, *optimizers: Optimizer) -> None:
+    """One step of each optimizer. No other parameter gets a gradient."""
+    params = [parameter for optimizer in optimizers for parameter in optimizer.params]
+    grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
+    with torch.no_grad():
+        for optimizer in optimizers:
+            optimizer.apply_gradients(grads[: len(optimizer.params)])
+            grads = grads[len(optimizer.params) :]
+
+
+def _adam_formula(decoupled: bool) -> Callable[..., None]:
+    """The fused kernel spelled out, so that the compiler can merge it with the backward pass."""
+
+    def formula(params: Any, grads: Any, means: Any, squares: Any, _: Any, counts: Any, **given: Any) -> None:
+        lr, beta1, beta2, decay = (given[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+        count = counts[0].double()
+        step_size, correction = (lr / (1 - beta1**count)).float(), (1 - beta2**count).rsqrt().float()
+        for parameter, grad, mean, square in zip(params, grads, means, squares, strict=True):
+            if decay and decoupled:
+                parameter.mul_(1 - lr * decay)
+            elif decay:
+                grad = grad + decay * parameter
+            mean.mul_(beta1).add_(grad, alpha=1 - beta1)
+            square.mul_(beta2).add_(grad * grad, alpha=1 - beta2)
+            parameter.sub_(step_size * mean / (square.sqrt() * correction + given["eps"]))
+
+    return formula
+
+
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {
+    torch.ops.aten._foreach_norm.Scalar: lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
+    torch.ops.aten._foreach_mul.Tensor: lambda tensors, factor: [x * factor for x in tensors],
+    torch.ops.aten._fused_adam_.tensor_lr: _adam_formula(decoupled=False),
+    torch.ops.aten._fused_adamw_.tensor_lr: _adam_formula(decoupled=True),
+}
+"""What the compiler is given in place of the multi-tensor kernels, which it cannot fuse on CPU."""
+
+
+class Target(nn.Module):
+    """A lagging copy of a network. It takes no gradient and stays in evaluation mode."""
+
+    def __init__(self, source: nn.Module) -> None:
+        super().__init__()
+        self.net = copy.deepcopy(source).requires_grad_(False).eval()
+        self._pairs = list(self.net.parameters()), list(source.parameters())
+        # Running statistics, such as batch norm's, are copied whole.
+        self._stateful = [
+            (copied, original)
+            for copied, original in zip(self.net.modules(), source.modules(), strict=True)
+            if original._buffers.keys() - original._non_persistent_buffers_set
+        ]
+        for module in self.net.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    @torch.no_grad()
+    def follow(self, tau: float = 1.0) -> None:
+        """Move a share `tau` of the way to the source."""
+        own: Any = self._pairs[0]
+        torch._foreach_lerp_(own, self._pairs[1], tau)  # type: ignore[arg-type]
+        for copied, original in self._stateful:
+            for buffer, value in zip(copied.buffers(False), original.buffers(False), strict=True):
+                buffer.copy_(value)

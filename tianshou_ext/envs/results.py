@@ -1,0 +1,46 @@
+"""Checks on the form of what an env's `reset` and `step` return."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.observations import Stacker
+from tianshou_ext.tree import Info, Raw, Tree
+
+Steps = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, list[Info]]
+"""Observations, rewards, terminated, truncated and infos of several envs."""
+
+
+def checked_reset(result: object) -> tuple[Raw, Info]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
+        raise UsageError("The env's reset() must return (observation, info), where info is a dict.")
+    return result[0], dict(result[1])
+
+
+def checked_step(result: object) -> Sequence[Raw]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise UsageError("The env's step() must return (observation, reward, terminated, truncated, info).")
+    return result
+
+
+def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
+    """One number per entry. An array of one element counts as a number."""
+    try:
+        return np.array(values, dtype).reshape(len(values))
+    except (TypeError, ValueError):
+        pass  # Slower, for arrays mixed with plain numbers, and to name the entry that is wrong.
+    result: np.ndarray = np.empty(len(values), dtype)
+    for i, value in enumerate(values):
+        try:
+            result[i] = np.asarray(value).item()
+        except (TypeError, ValueError):
+            raise UsageError(f"The env's {name} must be one number, not {value!r}.") from None
+    return result
+
+
+def unpack_steps(stack: Stacker, results: Sequence[object]) -> Steps:
+    """Arrays from several envs' `step` results."""
+    obs, rewards, terminated, truncated, infos = zip(*map(checked_step, results), strict=True)
+    flags = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
+    return stack(obs), scalars(rewards, np.float64, "reward"), *flags, list(infos)

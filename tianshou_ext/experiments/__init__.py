@@ -1,0 +1,1 @@
+"""Many runs: sweeps, their workers, plots and intervals."""

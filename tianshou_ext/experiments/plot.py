@@ -1,0 +1,118 @@
+"""Learning curves, grouped over seeds."""
+
+import os
+import typing
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.settings import Values
+from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.folder import CONFIG, Run
+
+if typing.TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NOT_A_DIFFERENCE = {
+    "format",
+    "seed",
+    "progress",
+    "threads",
+    "device",
+    "compile",
+    "vector_env",
+    "checkpoint_every",
+    "log_every",
+}
+_MAX_POINTS, _MAX_PANELS_ACROSS, _MAX_LABEL_SETTINGS = 300, 3, 4
+
+
+def plot(
+    paths: str | os.PathLike | Iterable[str | os.PathLike],
+    out: str | os.PathLike | None = None,
+    *,
+    metric: str | None = None,
+) -> Path:
+    """Draw runs, or folders of runs, with one panel per env, by default to curves.png in the first path.
+
+    Runs that differ only in their seed are one curve: the mean, with a 95% bootstrap band.
+    `metric` is a column of metrics.csv: eval/score, or train/return for runs never evaluated.
+    """
+    from matplotlib.backend_bases import FigureCanvasBase
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    folders = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    runs = _find_runs(folders)
+    target = folders[0] / "curves.png" if out is None else Path(out)
+    if target.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise UsageError(f"{target} is not a picture's name. End it with .png, .svg or .pdf.")
+    tables = [run.metrics() for run in runs]
+    columns = {name for table in tables for name, values in table.items() if not np.isnan(values).all()}
+    metric = metric or ("eval/score" if "eval/score" in columns else "train/return")
+    if metric not in columns:
+        raise unknown("metric", metric, columns, "These runs have logged no value of it.")
+
+    panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]] = defaultdict(list)
+    for run, table in zip(runs, tables, strict=True):
+        config = {k: v for k, v in read_config(run.path / CONFIG).items() if k not in _NOT_A_DIFFERENCE}
+        if metric in table and (logged := ~np.isnan(table[metric])).any():
+            title = " ".join([config.pop("env"), *(f"{k}={v}" for k, v in _dict(config.pop("env_kwargs")).items())])
+            panels[title].append((config, table["step"][logged], table[metric][logged]))
+    across = min(len(panels), _MAX_PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    figure = Figure(figsize=(6.4 if across == 1 else 4.8 * across, 3.8 * down), layout="constrained")
+    colors: dict[str, str] = {}  # A label keeps its colour in every panel.
+    for number, (title, curves) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(down, across, number, title=title, xlabel="env steps", ylabel=metric)
+        groups = defaultdict(list)
+        for config, steps, values in curves:
+            groups[_label(config, [other for other, _, _ in curves])].append((steps, values))
+        for label, members in groups.items():
+            _draw(axes, label, colors.setdefault(label, f"C{len(colors)}"), members)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(target, dpi=100)
+    return target
+
+
+def _dict(env_kwargs: object) -> Values:
+    return env_kwargs if isinstance(env_kwargs, dict) else {"env_kwargs": env_kwargs}
+
+
+def _find_runs(folders: list[Path]) -> list[Run]:
+    found: list[Path] = []
+    for folder in folders:
+        inside = [folder] if (folder / CONFIG).exists() else sorted(path.parent for path in folder.rglob(CONFIG))
+        if not inside:
+            raise UsageError(f"There is no run in {folder}.")
+        found += [path.resolve() for path in inside]
+    if not found:
+        raise UsageError("Name at least one run folder to plot.")
+    return [Run(path) for path in dict.fromkeys(found)]
+
+
+def _label(config: Values, others: list[Values]) -> str:
+    """The algorithm, and the settings that tell this run from others of the same algorithm."""
+    rivals = [other for other in others if other["algorithm"] == config["algorithm"]]
+    parts = [f"{name}={value}" for name, value in config.items() if any(o.get(name) != value for o in rivals)]
+    lines = [", ".join(parts[i : i + _MAX_LABEL_SETTINGS]) for i in range(0, len(parts), _MAX_LABEL_SETTINGS)]
+    return " ".join([config["algorithm"], "\n".join(lines)]).strip()
+
+
+def _draw(axes: "Axes", label: str, color: str, members: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    from tianshou_ext.experiments.statistics import bootstrap_interval
+
+    # Only as far as every seed has come, or the mean would jump where one ends.
+    grid = min((steps for steps, _ in members), key=lambda steps: steps[-1])
+    if len(grid) > _MAX_POINTS:
+        grid = np.linspace(grid[0], grid[-1], _MAX_POINTS)
+    values = np.array([np.interp(grid, steps, series) for steps, series in members])
+    label += f" ({len(members)} seeds)" if len(members) > 1 else ""
+    axes.plot(grid, values.mean(0), label=label, color=color, marker="o" if len(grid) < 30 else None, markersize=3)
+    axes.fill_between(grid, *bootstrap_interval(values, np.mean), color=color, alpha=0.2, linewidth=0)

@@ -1,0 +1,186 @@
+"""Seeds and a grid of settings, each as an ordinary run folder."""
+
+import contextlib
+import csv
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tianshou_ext.engine.process import usable_cores
+from tianshou_ext.envs.make import EnvSource
+from tianshou_ext.errors import UsageError
+from tianshou_ext.experiments.plot import plot
+from tianshou_ext.experiments.workers import Trial, run_locally, run_on_ray
+from tianshou_ext.settings import Values
+from tianshou_ext.store.config_file import load_plan
+from tianshou_ext.store.folder import CONFIG, Run, default_name, locked, saved_env_name, saved_plan
+from tianshou_ext.training.setup import check_plan
+
+_MAY_CHANGE = ("steps", "out", "device", "threads")
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    """One point of the grid. `scores` maps each finished seed to its final policy's score."""
+
+    settings: Values
+    scores: dict[int, float]
+    iqm: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    rows: list[SweepRow]
+    failures: dict[Path, str]
+
+    def __str__(self) -> str:
+        lines = [("settings", "seeds", "IQM", "95% interval")]
+        for row in self.rows:
+            interval = "-" if np.isnan(row.low) else f"{row.low:.4g} to {row.high:.4g}"
+            lines.append(
+                (
+                    _describe(row.settings),
+                    str(len(row.scores)),
+                    f"{row.iqm:.4g}" if row.scores else "-",
+                    interval,
+                )
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        text += [f"Failed: {path}: {reason.strip().splitlines()[-1]}" for path, reason in self.failures.items()]
+        return "\n".join(text)
+
+
+def sweep(
+    algorithm: str | None = None,
+    env: EnvSource | None = None,
+    *,
+    seeds: Iterable[int] = (0, 1, 2),
+    grid: Mapping[str, Sequence[object]] | None = None,
+    out: str | os.PathLike | None = None,
+    episodes: int = 100,
+    workers: int | None = None,
+    ray: bool | str = False,
+    cpus_per_trial: float = 1,
+    gpus_per_trial: float = 0,
+    config: str | os.PathLike | None = None,
+    **settings: object,
+) -> Sweep:
+    """Train every seed at every point of `grid`, and score each final policy on `episodes` episodes.
+
+    Called again with the same `out`, it finishes only what is missing. `ray` is True for a local
+    Ray, or a cluster's address.
+    """
+    grid, seeds = dict(grid or {}), list(dict.fromkeys(seeds)) if isinstance(seeds, Iterable) else []
+    _check(grid, seeds, settings, min(episodes, 1 if workers is None else workers))
+    progress = load_plan(algorithm, env, {"progress": settings.pop("progress", True)}, config).run.progress
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
+    root = Path("runs", f"{default_name(plans[0])}-sweep") if out is None else Path(out)
+    rows: dict[str, tuple[Values, list[Trial]]] = {}
+    for plan in plans:
+        point = {name: plan.values()[name] for name in grid}
+        plan = plan.with_run(threads=plan.run.threads or max(1, int(cpus_per_trial)))
+        folder = root.resolve() / _folder_name(point)
+        trials = [Trial(plan.with_run(seed=seed, out=folder / f"seed-{seed}"), episodes) for seed in seeds]
+        rows[folder.name] = (point, trials)
+    everything = [trial for _, trials in rows.values() for trial in trials]
+    for trial in everything:
+        _check_same_run(trial)
+    if missing := [trial for trial in everything if trial.score() is None]:
+        check_plan(missing[0].plan.with_run(device="cpu" if ray else None))
+
+    root.mkdir(parents=True, exist_ok=True)
+    with locked(root):
+        for trial in missing:
+            trial.folder.parent.mkdir(exist_ok=True)
+            trial.error_file.unlink(missing_ok=True)
+        if ray and missing:
+            ended = run_on_ray(missing, None if ray is True else ray, cpus_per_trial, gpus_per_trial)
+        else:
+            threads = max(trial.plan.run.threads or 1 for trial in everything)
+            ended = run_locally(missing, workers or max(1, usable_cores() // threads))
+        for count, trial in enumerate(ended, start=len(everything) - len(missing) + 1):
+            if progress:
+                outcome = "failed" if trial.score() is None else f"scored {trial.score():.4g}"
+                print(
+                    f"[{count}/{len(everything)}] {trial.folder.relative_to(root.resolve())} {outcome}",
+                    file=sys.stderr,
+                )
+        return _report(root, list(rows.values()))
+
+
+def _check(grid: Mapping[str, object], seeds: list[int], settings: Mapping[str, object], smallest_count: int) -> None:
+    if not seeds or "seed" in grid or "seed" in settings:
+        raise UsageError("Give a sweep's seeds as a list in seeds, such as 0 1 2.")
+    if smallest_count < 1:
+        raise UsageError("episodes and workers must be at least 1.")
+    for name, values in grid.items():
+        if isinstance(values, str) or not isinstance(values, Sequence | np.ndarray) or not len(values):
+            raise UsageError(f"The grid needs a list of values for {name}, not {values!r}.")
+        if name in settings:
+            raise UsageError(f"{name} is both in the grid and a fixed setting.")
+
+
+def _describe(point: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}".replace(", ", ",") for name, value in point.items()) or "default"
+
+
+def _folder_name(point: Mapping[str, object]) -> str:
+    text = _describe(dict(sorted(point.items())))
+    name = re.sub(r"[^\w.=,+-]+", "_", re.sub(r"[()']", "", text))
+    plain = len(name) <= 100 and not any(isinstance(value, dict) for value in point.values())
+    return name if plain else f"{name[:90]}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _check_same_run(trial: Trial) -> None:
+    if (trial.folder / CONFIG).exists():
+        saved = saved_plan(Run(trial.folder), trial.plan.env)
+        before = saved.values() | saved.names() | {"env": saved_env_name(trial.folder)}
+        for name, value in (trial.plan.values() | trial.plan.names()).items():
+            if name not in _MAY_CHANGE and _plain(before.get(name)) != _plain(value):
+                raise UsageError(
+                    f"{trial.folder} was run with {name}={before.get(name)}, not {value}. Choose another out."
+                )
+
+
+def _plain(value: object) -> str:
+    """Equal for a value and the same value read back from TOML."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
+    from tianshou_ext.experiments.statistics import bootstrap_interval, interquartile_mean
+
+    rows, failures, finished = [], {}, []
+    for point, trials in points:
+        scores = {}
+        for trial in trials:
+            if (score := trial.score()) is None:
+                trial.fail("It ended without a score. On a cluster, out must be on storage that all nodes share.")
+                failures[trial.folder] = trial.error_file.read_text("utf-8")
+            else:
+                scores[trial.plan.run.seed] = score
+                finished.append(trial.folder)
+        values = np.array(list(scores.values()))
+        low, high = bootstrap_interval(values, interquartile_mean)
+        iqm = interquartile_mean(values) if scores else np.nan
+        rows.append(SweepRow(point, scores, float(iqm), float(low), float(high)))
+    with open(root / "results.csv", "w", newline="", encoding="utf-8") as file:
+        header = [*points[0][0], "seeds", "iqm", "low", "high"]
+        table = [[*row.settings.values(), len(row.scores), row.iqm, row.low, row.high] for row in rows]
+        csv.writer(file).writerows([header, *table])
+    with contextlib.suppress(UsageError):  # No trial finished, or none logged a return.
+        plot(finished, root / "curves.png")
+    return Sweep(root, rows, failures)

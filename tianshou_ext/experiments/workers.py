@@ -1,0 +1,139 @@
+"""Running a sweep's trials, each in its own process here or as a Ray task."""
+
+import contextlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+
+from tianshou_ext.engine.process import deferred_signals, interruption
+from tianshou_ext.envs.vector import start_ray
+from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.inference.evaluation import evaluate, score_of
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.store.folder import CONFIG
+from tianshou_ext.training.train import resume, start
+
+_SCORE = "score.json"
+_RAY_RETRIES = 3
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    episodes: int
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.plan.run.out or "")
+
+    @property
+    def error_file(self) -> Path:
+        """Beside the run folder, which a trial that fails early does not have."""
+        return self.folder.with_name(f"{self.folder.name}.error.txt")
+
+    def score(self) -> float | None:
+        """None until the trial has trained for its steps and been scored on its episodes."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            saved = json.loads((self.folder / _SCORE).read_text("utf-8"))
+            if (saved["steps"], saved["episodes"]) == (self.plan.run.steps, self.episodes):
+                return saved["score"]
+        return None
+
+    def run(self) -> None:
+        """Do what is missing. A failure is written down, not raised."""
+        plan = self.plan
+        try:
+            if (self.folder / CONFIG).exists():
+                resume(self.folder, plan.run.steps, plan.env, device=plan.run.device, progress=False)
+            else:
+                start(plan)
+            score = score_of(evaluate(self.folder, episodes=self.episodes, env=plan.env), plan)
+            with atomic_write(self.folder / _SCORE) as file:
+                file.write(json.dumps({"score": score, "steps": plan.run.steps, "episodes": self.episodes}).encode())
+        except Exception as error:
+            self.fail(str(error) if isinstance(error, UsageError | TrainingError) else traceback.format_exc())
+
+    def fail(self, reason: str) -> None:
+        if not self.error_file.exists():
+            self.error_file.write_text(reason, "utf-8")
+
+
+def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
+    """Yields each trial as it ends. A signal is passed on, and every worker saves before this returns."""
+    waiting, running = list(trials), dict[subprocess.Popen, Trial]()
+    # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
+    command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
+    with deferred_signals() as signals:
+        try:
+            while (waiting or running) and not signals:
+                while waiting and len(running) < workers:
+                    payload = cloudpickle.dumps(waiting[0])
+                    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+                    running[process] = waiting.pop(0)
+                    assert process.stdin is not None
+                    with contextlib.suppress(BrokenPipeError), process.stdin:
+                        process.stdin.write(payload)
+                time.sleep(_POLL_SECONDS)
+                for process in [process for process in running if process.poll() is not None and not signals]:
+                    if process.returncode:
+                        running[process].fail(f"Its process died with exit code {process.returncode}.")
+                    yield running.pop(process)
+        finally:
+            for process in running:
+                process.terminate()
+            for process in running:
+                process.wait()
+    if signals:
+        print("Stopped. Run the same sweep again to finish it.", file=sys.stderr)
+        raise interruption(signals[0])
+
+
+def _work() -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        pickle.load(sys.stdin.buffer).run()
+
+
+def _ray_task(trial: Trial, directory: str) -> None:
+    if directory not in sys.path:
+        sys.path.append(directory)  # Where the user's env module is, if it is not installed.
+    trial.run()
+
+
+def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: float) -> Iterator[Trial]:
+    """Ray starts a trial again if its worker dies, and the trial resumes from its checkpoint."""
+    owned = "ray" not in sys.modules or not sys.modules["ray"].is_initialized()
+    ray = start_ray(address)
+    running: dict[object, Trial] = {}
+    try:
+        have = ray.cluster_resources()
+        if owned and address is None and (cpus > have.get("CPU", 0) or gpus > have.get("GPU", 0)):
+            raise UsageError(
+                f"Each trial asks for {cpus} CPUs and {gpus} GPUs, but Ray has "
+                f"{have.get('CPU', 0)} and {have.get('GPU', 0)}."
+            )
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_RAY_RETRIES, max_calls=1)(_ray_task)
+        running = {task.remote(trial, os.getcwd()): trial for trial in trials}
+        while running:
+            (done,), _ = ray.wait(list(running))
+            try:
+                ray.get(done)
+            except ray.exceptions.RayError as error:
+                running[done].fail(str(error))
+            yield running.pop(done)
+    finally:
+        for reference in running:
+            ray.cancel(reference)
+        if owned:
+            ray.shutdown()

@@ -1,0 +1,1 @@
+"""A trained policy: acting, evaluation, video and ONNX."""

@@ -1,0 +1,164 @@
+"""ONNX models that take raw observations and give env actions."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.policy import TeamPolicy
+from tianshou_ext.errors import require
+from tianshou_ext.nets.distributions import distribution_for
+from tianshou_ext.nets.encoders import Encoder
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.masks import mask_size, split_mask
+from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
+from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.tree import Tree, leaves, rebuild
+
+_EXAMPLE_ROWS = 3
+
+
+class _Graph(nn.Module):
+    """Named inputs in, `action` and perhaps `next_state` out."""
+
+    def __init__(self, saved: SavedPolicy, observation_space: Space, action_space: Space) -> None:
+        super().__init__()
+        self.policy, self.action_space = saved.policy, action_space
+        self.blank = zeros(space_tree(observation_space))
+        self.paths = raw_paths(observation_space, "obs")
+        self.examples = dict(zip(self.paths, leaves(self.blank), strict=True))
+        self.outputs = ["action"]
+        has_own_mask = split_mask(self.blank, mask_size(action_space), batch_dims=0)[1] is not None
+        if saved.needs_info and mask_size(action_space) and not has_own_mask:
+            self.examples["action_mask"] = np.ones(mask_size(action_space), bool)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        named = dict(zip(self.examples, tensors, strict=True))
+        return self.act(rebuild(self.blank, [named[path] for path in self.paths]), named)
+
+    def split(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tree, Tensor | None]:
+        obs, own = split_mask(obs, mask_size(self.action_space))
+        mask = named.get("action_mask") if own is None else torch.cat(leaves(own), -1) != 0
+        return obs, None if mask is None else mask | ~mask.any(-1, keepdim=True)
+
+    def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+class _SingleAgent(_Graph):
+    """`state` is the memory, then the previous action and a flag that the episode has begun."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__(saved, saved.interface.observation_space, saved.interface.action_space)
+        self.previous = previous = saved.interface.previous()
+        self.state_sizes = [*saved.policy.memory_sizes().values()]
+        if previous is not None and previous.reward:
+            self.examples["reward"] = np.zeros((), np.float32)
+        if self.state_sizes:
+            self.state_sizes += [previous.action_size if previous is not None and previous.action else 0, 1]
+            self.examples["state"] = np.zeros(sum(self.state_sizes), np.float32)
+            self.outputs.append("next_state")
+        self.one_hot = nn.Identity() if saved.policy.actions.is_box else Encoder(self.action_space)
+
+    def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        previous, inputs, actions = self.previous, {}, self.policy.actions
+        if self.state_sizes:
+            inputs["actor"], prev_action, begun = named["state"].split(self.state_sizes, 1)
+        if previous is not None:
+            obs = {"obs": obs} if previous.nests else obs
+            obs |= {"prev_action": prev_action} if previous.action else {}
+            obs |= {"prev_reward": named["reward"].unsqueeze(1) * begun} if previous.reward else {}
+        inputs["obs"], mask = self.split(obs, named)
+        outputs = self.policy.compute(inputs | ({} if mask is None else {"mask": mask}))
+        action = actions.tensor_to_env(outputs["act"])
+        if not self.state_sizes:
+            return (action,)
+        state = [outputs["actor"], torch.ones_like(begun)]
+        if self.state_sizes[1]:
+            assert previous is not None
+            taken = previous.action_map.unscaled(action, torch.tensor) if actions.is_box else self.one_hot(action)
+            state.insert(1, taken.float())
+        return action, torch.cat(state, 1)
+
+
+class _OneOfSeveral(_Graph):
+    policy: TeamPolicy
+
+    def __init__(self, saved: SavedPolicy, position: int) -> None:
+        assert isinstance(saved.policy, TeamPolicy)
+        actions = saved.policy.team.agents[position]
+        super().__init__(saved, saved.interface.observation_space[actions.name], actions.space)
+        self.position, self.actions = position, actions
+
+    def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        obs, mask = self.split(obs, named)
+        raw = self.policy.raw_action(self.position, obs)
+        if not self.actions.counts:
+            return (self.actions.map.tensor_to_env(raw.tanh()),)
+        choices = distribution_for(spaces.MultiDiscrete(self.actions.counts))
+        return (self.actions.map.tensor_to_env(choices.sample(choices.params(raw, mask), None)),)
+
+
+def export(path: str | os.PathLike, out: str | os.PathLike | None = None, *, best: bool = False) -> list[Path]:
+    """Write the policy to `out`, by default policy.onnx in the run folder, and return the files.
+
+    For MADDPG there is one file per agent, with the agent's name added to `out`'s.
+    """
+    for module in ("onnx", "onnxscript"):
+        require(module, "onnx")
+    saved, folder = SavedPolicy.read(path, best), Path(path).parent if Path(path).is_file() else Path(path)
+    target = folder / ("best.onnx" if best else "policy.onnx") if out is None else Path(out)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    graphs: dict[Path, _Graph] = {} if saved.interface.agents else {target: _SingleAgent(saved)}
+    for position, agent in enumerate(saved.interface.agents):
+        stem = f"{target.stem}-{re.sub(r'[^A-Za-z0-9_-]+', '_', agent).strip('_')}"
+        stem += f"-{position}" if target.with_name(f"{stem}.onnx") in graphs else ""
+        graphs[target.with_name(f"{stem}.onnx")] = _OneOfSeveral(saved, position)
+    for file, graph in graphs.items():
+        _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step})
+    return list(graphs)
+
+
+def _write(graph: _Graph, file: Path, about: Values) -> None:
+    examples = tuple(torch.from_numpy(np.stack([row] * _EXAMPLE_ROWS)) for row in graph.examples.values())
+    with _quiet():
+        program: Any = torch.onnx.export(
+            graph.eval(),
+            examples,
+            input_names=list(graph.examples),
+            output_names=graph.outputs,
+            dynamic_shapes=(tuple({0: "batch"} for _ in examples),),
+            dynamo=True,
+            verbose=False,
+        )
+    program.model.metadata_props["tianshou_ext"] = json.dumps(about)
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with this machine's paths.
+    with atomic_write(file) as stream:
+        stream.write(model.SerializeToString())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own internals, which a user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,87 @@
+"""Videos of a trained agent."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from tianshou_ext.envs.make import EnvSource
+from tianshou_ext.errors import UsageError, install_hint, require
+from tianshou_ext.inference.evaluation import replay_run
+from tianshou_ext.store.folder import Run
+
+_MAX_GIF_FPS = 50
+"""Viewers slow down a GIF that asks for more."""
+
+
+class _Enough(Exception):
+    pass
+
+
+def record(
+    path: str | os.PathLike,
+    out: str | os.PathLike | None = None,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    best: bool = False,
+    max_frames: int = 1000,
+    env: EnvSource | None = None,
+) -> Path:
+    """Write a .gif or .mp4 of the agent, by default agent.gif in the run folder. Needs no display."""
+    target = Run(path).path / "agent.gif" if out is None else Path(out)
+    if target.suffix.lower() not in (".gif", ".mp4") or max_frames < 1:
+        raise UsageError(f"record writes at least one frame to a .gif or .mp4 file, not {max_frames} to {target}.")
+    imageio, gif = require("imageio.v2", "record"), target.suffix.lower() == ".gif"
+    if not gif:
+        require("imageio_ffmpeg", "record")
+    frames: list[np.ndarray] = []
+    rates: list[float] = []
+
+    def capture(playing: gym.Env) -> None:
+        try:
+            frame = playing.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise UsageError(f"The env cannot draw itself ({error}). {install_hint('record')}") from error
+        except NotImplementedError:
+            frame = None
+        if not isinstance(frame, np.ndarray):
+            raise UsageError(
+                "To be recorded, an env's render() must return an image. "
+                "A factory that takes render_mode is called with render_mode='rgb_array'."
+            )
+        frames.append(_pixels(frame))
+        rates.append(playing.metadata.get("render_fps") or 30)
+        if len(frames) == max_frames:
+            raise _Enough
+
+    with contextlib.suppress(_Enough), _headless():
+        replay_run(path, episodes, seed, best, env, capture)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if gif:
+        skip = int(np.ceil(rates[0] / _MAX_GIF_FPS))
+        imageio.mimwrite(target, frames[::skip], duration=1000 * skip / rates[0], loop=0)
+    else:
+        imageio.mimwrite(target, frames, fps=rates[0], macro_block_size=2, ffmpeg_log_level="error")
+    return target
+
+
+def _pixels(frame: np.ndarray) -> np.ndarray:
+    """Bytes, enlarged if the env draws one pixel per cell."""
+    frame = (frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame).astype(np.uint8)
+    zoom = max(1, 200 // max(frame.shape[:2]))
+    return frame.repeat(zoom, 0).repeat(zoom, 1)
+
+
+@contextlib.contextmanager
+def _headless() -> Iterator[None]:
+    added = {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(added, "dummy"))
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

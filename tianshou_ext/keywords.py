@@ -1,0 +1,226 @@
+"""Lets an editor complete the settings. Written by `make docs` from their dataclasses."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+
+class _AlgorithmSettings(TypedDict, total=False):
+    hidden_sizes: Sequence[int]
+    """Widths of the hidden layers."""
+    lr: float
+    """Adam's learning rate."""
+    normalize_obs: bool
+    """Standardise Box observations by their running mean and spread."""
+    gamma: float
+    """Discount per step."""
+    max_grad_norm: float | None
+    """Clip the norm of each agent's gradient to this."""
+    reward_clip: float | None
+    """Learn from rewards clipped to plus or minus this. Logged returns are not clipped."""
+    n_step: int
+    """Steps of real reward in a target before it bootstraps."""
+    huber_loss_delta: float | None
+    """Threshold of the Huber loss on TD errors. none: squared error."""
+    target_update_freq: int
+    """Gradient steps between copies to the target network."""
+    is_double: bool
+    """Choose the next action with the learning network (double Q)."""
+    eps_start: float
+    """Chance of a random action at the first step."""
+    eps_end: float
+    """Chance of a random action once the decay is over."""
+    eps_steps: int
+    """Env steps over which that chance falls linearly."""
+    param_noise: bool
+    """Explore with perturbed weights instead of random actions."""
+    param_noise_scale: float
+    """Initial standard deviation of that perturbation."""
+    param_noise_divergence: float | None
+    """KL that the perturbation aims for. none: that of epsilon-greedy at the current epsilon."""
+    head_sizes: Sequence[int]
+    """Widths of the Q head's own hidden layers."""
+    dueling: bool
+    """Split the head into a value and advantages."""
+    eps_clip: float
+    """How far the probability ratio may move from 1."""
+    vf_coef: float
+    """Weight of the value loss."""
+    vf_clip: float | None
+    """How far a value may move from its old prediction."""
+    ent_coef: float
+    """Weight of the entropy bonus."""
+    kl_coef: float
+    """Initial weight of the adaptive KL penalty. 0: no penalty."""
+    kl_target: float
+    """KL per collection that the penalty aims for."""
+    use_gae: bool
+    """Learn a critic. Without it, advantages are discounted returns."""
+    gae_lambda: float
+    """GAE's lambda: 0 trusts the critic, 1 the rewards."""
+    advantage_normalization: bool
+    """Standardise advantages in each minibatch."""
+    recompute_advantage: bool
+    """Estimate advantages again before each epoch."""
+    return_scaling: bool
+    """The critic learns returns divided by their running spread."""
+    lr_schedule: Sequence[tuple[int, float]] | None
+    """Learning rate over env steps. Overrides lr."""
+    ent_coef_schedule: Sequence[tuple[int, float]] | None
+    """Entropy weight over env steps. Overrides ent_coef."""
+    deterministic_eval: bool
+    """Outside training, take the likeliest action, not a sample."""
+    action_scaling: bool
+    """Stretch Box actions from [-1, 1] to the space's bounds."""
+    activation: Literal["relu", "tanh"]
+    """Activation of the hidden layers."""
+    share_layers: bool
+    """The actor and the critic share all but their heads."""
+    orthogonal_init: bool
+    """Start from orthogonal weights and a near-uniform policy."""
+    log_std_init: float
+    """Initial log standard deviation of Box actions."""
+    action_bound_method: Literal["clip", "tanh"] | None
+    """How a sampled Box action is brought into [-1, 1]."""
+    tau: float
+    """How far the target networks move per update."""
+    alpha: float | Literal["auto"]
+    """Temperature: a fixed value, or auto to tune it to the target entropy."""
+    initial_alpha: float
+    """Where a tuned temperature starts."""
+    alpha_lr: float | None
+    """Learning rate of the temperature. none: the actor's."""
+    target_entropy: float | None
+    """Entropy that the temperature aims for. none: chosen from the action space."""
+    ensemble_size: int
+    """Number of critics."""
+    subset_size: int
+    """Critics drawn for each target."""
+    target_mode: Literal["min", "mean"]
+    """How the drawn critics are combined."""
+    actor_delay: int
+    """Critic steps per step of the actors and the targets."""
+    reward_scaling: bool
+    """Divide rewards by their running standard deviation."""
+    critic_hidden_sizes: Sequence[int] | None
+    """Widths of the critics' hidden layers. none: hidden_sizes."""
+    actor_lr: float | None
+    """The actor's learning rate. none: lr."""
+    critic_lr: float | None
+    """The critics' learning rate. none: lr."""
+    layer_norm: bool
+    """LayerNorm in the critics (DroQ)."""
+    dropout: float
+    """Dropout rate in the critics (DroQ uses about 0.01)."""
+    exploration_noise: float
+    """Standard deviation of that noise, per step."""
+    sequence_length: int
+    """Steps in a training sequence: how far back gradients reach."""
+    burn_in: int
+    """Steps before a sequence that warm the memory, with no loss or gradient."""
+    stored_state: bool
+    """Start from the memories stored when acting, not from zeros."""
+    target_entropy_share: float
+    """For Discrete actions, the target entropy as a share of log(legal actions)."""
+    priority_max_share: float
+    """A sequence's priority is this share of its largest TD error, and the rest of its mean."""
+    encoder_sizes: Sequence[int]
+    """Widths of the layers in which each critic encodes each observation before joining them."""
+    rnn: Literal["lstm", "gru"]
+    """Kind of memory. On CPU, torch has a fused kernel for lstm only."""
+    rnn_size: int
+    """Width of the memory."""
+    rnn_layers: int
+    """Depth of the memory."""
+    twin_critics: bool
+    """Two critics per agent. Targets use the lower."""
+    critic_encoder_sizes: Sequence[int] | None
+    """The critics' own encoder_sizes."""
+    critic_rnn: Literal["lstm", "gru"] | None
+    """The critics' own rnn."""
+    critic_rnn_size: int | None
+    """The critics' own rnn_size."""
+    critic_rnn_layers: int | None
+    """The critics' own rnn_layers."""
+    policy_noise: float
+    """Standard deviation of the noise on Box target actions."""
+    noise_clip: float
+    """Bound on that noise."""
+    logit_penalty: float
+    """Weight of the actors' mean squared raw output."""
+    actor_l2: float
+    """Weight of half the actors' squared weights. Biases are free."""
+    critic_l2: float
+    """Weight of half the critics' squared weights. Biases are free."""
+    gumbel_temperature: float
+    """Softness of the gradient through a discrete action."""
+    use_state: bool
+    """The critics see the env's state() in place of all observations."""
+    exploration: Literal["gaussian", "ou"]
+    """Noise on Box actions: independent, or Ornstein-Uhlenbeck. Discrete actions are sampled."""
+    ou_theta: float
+    """How fast Ornstein-Uhlenbeck noise returns to zero."""
+    share_parameters: bool
+    """Agents with equal spaces whose names differ only in a final number share networks."""
+
+
+class AlgorithmKeywords(_AlgorithmSettings, total=False):
+    gradient_steps: int
+
+
+class TrainKeywords(_AlgorithmSettings, total=False):
+    steps: int
+    """Env steps in all, summed over envs, warm-up included."""
+    seed: int
+    """Decides the weights, the exploration, the batches and the envs."""
+    device: str
+    """auto, cpu, cuda or cuda:N."""
+    compile: bool
+    """Compile the update and acting. Costs time at the start."""
+    threads: int | None
+    """Torch's CPU threads. none: 1, or up to 8 for large networks."""
+    progress: bool
+    """Show a progress bar."""
+    env_kwargs: Mapping[str, object]
+    """Arguments for the env, as NAME=VALUE."""
+    num_envs: int
+    """Envs that collect side by side."""
+    vector_env: Literal["inline", "subprocess", "ray"]
+    """Where the envs step: this process, subprocesses or Ray."""
+    collect_steps: int
+    """Env steps between updates, rounded up to a multiple of num_envs."""
+    batch_size: int
+    """Transitions per gradient step."""
+    anneal_lr: bool
+    """Let every learning rate fall linearly to 0 at the last step."""
+    eval_every: int
+    """Env steps between evaluations. 0: never."""
+    eval_episodes: int
+    """Episodes per evaluation."""
+    eval_max_steps: int
+    """Cut an evaluation episode after this many steps."""
+    checkpoint_every: int
+    """Env steps between checkpoints. 0: only when the run stops."""
+    log_every: int
+    """Env steps between rows of metrics.csv."""
+    buffer_size: int
+    """Transitions that the replay buffer holds."""
+    warmup_steps: int
+    """Steps with random actions before learning starts."""
+    updates_per_step: float
+    """Gradient steps per env step."""
+    prioritized: bool
+    """Sample in proportion to TD error."""
+    priority_alpha: float
+    """Exponent on the priorities."""
+    priority_beta: float
+    """Exponent on the importance weights."""
+    epochs: int
+    """Passes over each collection."""
+    prev_action: bool
+    """Show the networks the previous action."""
+    prev_reward: bool
+    """Show the networks the previous reward. act() then needs it."""
+    score: str
+    """Whose return picks the best policy: mean (all agents), an agent, or a name's prefix."""
+    out: str | os.PathLike | None

@@ -1,0 +1,1 @@
+"""What to run: the table of algorithms, a run's settings, and its env."""

@@ -1,0 +1,61 @@
+"""The algorithms by name."""
+
+import dataclasses
+import fnmatch
+import tomllib
+from importlib import resources
+
+from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.algorithms.base.run import RunSettings
+from tianshou_ext.algorithms.dqn.algorithm import DQN
+from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
+from tianshou_ext.algorithms.ppo.algorithm import PPO
+from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
+from tianshou_ext.algorithms.redq.algorithm import REDQ
+from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
+from tianshou_ext.errors import unknown
+from tianshou_ext.settings import Hint, Values
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    algorithm: type[Learner]
+
+    @property
+    def run(self) -> type[RunSettings]:
+        return self.algorithm.Run
+
+    def hints(self) -> dict[str, Hint]:
+        return self.run.hints() | self.algorithm.Config.hints()
+
+    def fields(self) -> dict[str, dataclasses.Field]:
+        return {field.name: field for part in (self.run, self.algorithm.Config) for field in dataclasses.fields(part)}
+
+    def presets(self) -> dict[str, Values]:
+        """The tables of presets.toml in the algorithm's package. A table's name is patterns joined by |."""
+        package = self.algorithm.__module__.rpartition(".")[0]
+        return tomllib.loads((resources.files(package) / "presets.toml").read_text("utf-8"))
+
+    def preset(self, env: str) -> Values:
+        """The tables that match the env's id, merged in order."""
+        values: Values = {}
+        for patterns, table in self.presets().items():
+            if any(fnmatch.fnmatchcase(env.rpartition(":")[2], pattern) for pattern in patterns.split("|")):
+                values |= table
+        return values
+
+
+ALGORITHMS = {
+    "dqn": Entry(DQN),
+    "ppo": Entry(PPO),
+    "redq": Entry(REDQ),
+    "rnn-sac": Entry(RNNSAC),
+    "recurrent-ppo": Entry(RecurrentPPO),
+    "maddpg": Entry(MADDPG),
+}
+
+
+def entry_for(name: str) -> Entry:
+    if name not in ALGORITHMS:
+        raise unknown("algorithm", str(name), ALGORITHMS, f"Choose from {', '.join(ALGORITHMS)}.")
+    return ALGORITHMS[name]

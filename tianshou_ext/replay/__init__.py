@@ -1,0 +1,1 @@
+"""Buffers, and reading transitions, sequences and returns from any Tianshou buffer."""

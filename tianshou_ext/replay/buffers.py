@@ -1,0 +1,93 @@
+"""Vector replay buffers that check rows once, as they are written, and write them without `Batch`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tianshou.data import Batch, PrioritizedVectorReplayBuffer, ReplayBufferManager, VectorReplayBuffer
+from tianshou.data.types import RolloutBatchProtocol
+
+from tianshou_ext.errors import TrainingError
+from tianshou_ext.tree import Tree, from_batch, named_leaves
+
+
+def check_finite(tree: Tree, name: str, env_ids: Sequence[int], step: int | None = None) -> None:
+    """Raise if a row holds NaN or infinity, naming the field and the env."""
+    for path, array in named_leaves(tree, name):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            place = tuple(np.argwhere(~np.isfinite(array))[0])
+            when = "" if step is None else f" at step {step}"
+            raise TrainingError(f"{path} of env {env_ids[place[0]]} is {array[place]}{when}.")
+
+
+class RowWriter(ReplayBufferManager):
+    """What the fast buffers add to Tianshou's."""
+
+    def _compile(self) -> None:
+        """Skips seconds of compiling `prev` and `next`, which compile when first called."""
+
+    def hasnull(self) -> bool:
+        """Never: such rows are refused. The stock method scans the whole buffer after every collection."""
+        return False
+
+    def add(
+        self, batch: RolloutBatchProtocol, buffer_ids: np.ndarray | list[int] | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        env_ids = range(self.buffer_num) if buffer_ids is None else list(buffer_ids)
+        for key in ("obs", "act", "rew", "obs_next"):
+            if key in vars(batch):
+                check_finite(from_batch(batch[key]), key, env_ids)
+        return super().add(batch, buffer_ids)
+
+    def write(self, rows: dict[str, Tree], env_ids: Sequence[int]) -> np.ndarray:
+        """Store one checked row per env, as `add` would, and return their indices."""
+        if not self._save_obs_next:
+            rows = {key: value for key, value in rows.items() if key != "obs_next"}
+        if self._save_only_last_obs:
+            rows = {key: value[:, -1] if key in ("obs", "obs_next") else value for key, value in rows.items()}
+        for env, reward, done in zip(env_ids, rows["rew"].tolist(), rows["done"].tolist(), strict=True):
+            ring = vars(self.buffers[env])  # Its own attribute access runs Python code.
+            ring["last_index"][0] = position = ring["_insertion_idx"]
+            ring["_insertion_idx"] = following = (position + 1) % ring["maxsize"]
+            self._lengths[env] = ring["_size"] = min(ring["_size"] + 1, ring["maxsize"])
+            self.last_index[env] = self._offset[env] + position
+            if done:
+                ring.update(_ep_return=0.0, _ep_len=0, _ep_start_idx=following)
+            else:
+                ring["_ep_return"] += reward
+                ring["_ep_len"] += 1
+        index = self.last_index[env_ids]
+        if _store(self._meta, rows, index, self.maxsize):
+            self._set_batch_for_children()
+        return index
+
+
+def _store(columns: Tree, rows: dict[str, Tree], index: np.ndarray, size: int) -> bool:
+    """Write `rows`, and zeros in the columns that they lack. Says whether a column was added."""
+    existing: dict[str, Tree] = vars(columns)
+    added = False
+    for key, value in rows.items():
+        nested = isinstance(value, dict)
+        if key not in existing:
+            existing[key] = Batch() if nested else np.zeros((size, *value.shape[1:]), value.dtype)
+            added = True
+        if nested:
+            added |= _store(existing[key], value, index, size)
+        else:
+            existing[key][index] = value
+    if len(existing) > len(rows):
+        for key in existing.keys() - rows.keys():
+            existing[key][index] = Batch() if isinstance(existing[key], Batch) else 0
+    return added
+
+
+class FastReplayBuffer(RowWriter, VectorReplayBuffer):
+    """A `VectorReplayBuffer` whose cost per step does not grow with its size."""
+
+
+class FastPrioritizedReplayBuffer(RowWriter, PrioritizedVectorReplayBuffer):
+    """A `PrioritizedVectorReplayBuffer` whose cost per step grows only with the log of its size."""
+
+    def write(self, rows: dict[str, Tree], env_ids: Sequence[int]) -> np.ndarray:
+        index = super().write(rows, env_ids)
+        self.init_weight(index)
+        return index

@@ -1,0 +1,118 @@
+"""Reading any Tianshou buffer, at a cost that does not depend on its size."""
+
+import numpy as np
+from tianshou.data import (
+    HERReplayBuffer,
+    HERReplayBufferManager,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    ReplayBufferManager,
+)
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.frames import FrameStackBuffer
+from tianshou_ext.spaces.masks import flat_mask, split_mask
+from tianshou_ext.tree import Tree, from_batch, leaves, take
+
+STARTS, CONTINUES = 1, -1
+"""Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
+
+
+class Rows:
+    """A view of a buffer as it is now. Indices are the buffer's own, in arrays of any shape."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self.buffer = buffer
+        self.columns: dict[str, Tree] = vars(buffer._meta)
+        if isinstance(buffer, ReplayBufferManager):
+            self.offsets, self.lengths = buffer._offset, buffer._lengths
+        else:
+            self.offsets, self.lengths = np.zeros(1, int), np.array([len(buffer)])
+        self.count = int(self.lengths.sum())
+        if not self.count:
+            raise UsageError("The buffer is empty. Collect some steps before updating.")
+        self.newest = buffer.last_index
+        self.has_obs_next = "obs_next" in self.columns
+
+    def optional(self, group: str, key: str) -> Tree:
+        """The column `key` under `info` or `policy`, or None."""
+        return vars(self.columns[group]).get(key) if group in self.columns else None
+
+    def observations(self, key: str, index: np.ndarray) -> Tree:
+        """`obs` or `obs_next`, stacked if the buffer stacks frames."""
+        if key == "obs_next" and not self.has_obs_next:
+            key, index = "obs", self.walk(index, np.array([1]))[..., 0]
+        if self.buffer.stack_num == 1 and not isinstance(self.buffer, FrameStackBuffer):
+            return take(self.columns[key], index)
+        flat = from_batch(self.buffer.get(index.reshape(-1), key))
+        return take(flat, np.arange(index.size).reshape(index.shape))
+
+    def inputs(self, key: str, index: np.ndarray, mask_size: int) -> tuple[Tree, np.ndarray | None]:
+        """What the networks see of `obs` or `obs_next`, and the action mask that goes with it."""
+        obs, mask = split_mask(self.observations(key, index), mask_size, index.ndim)
+        if mask is not None or not mask_size:
+            return obs, None if mask is None else flat_mask(mask)
+        # The stored info belongs to obs_next. The mask of obs is what the policy recorded.
+        stored = self.optional("info", "action_mask")
+        recorded = self.optional("policy", "mask")
+        if stored is None and recorded is None:
+            return obs, None
+        column = stored if key == "obs_next" else recorded
+        return obs, np.ones((*index.shape, mask_size), bool) if column is None else flat_mask(column[index])
+
+    def walk(self, index: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The rows `steps` away from each index in its env's ring, on a new last axis."""
+        ring = self.offsets.searchsorted(index, "right")[..., None] - 1
+        offset = self.offsets[ring]
+        return offset + (index[..., None] - offset + steps) % self.lengths[ring]
+
+    def linked(self, index: np.ndarray, following: np.ndarray) -> np.ndarray:
+        """Whether each following row, the next in its ring, goes on with the same episode."""
+        ring = self.offsets.searchsorted(index, "right") - 1
+        linked = ~self.columns["done"][index] & (index != self.newest[ring])
+        start = self.optional("policy", "start")
+        unsure = linked
+        if start is not None:
+            linked = linked & (start[following] != STARTS)
+            unsure = linked & (start[following] != CONTINUES)
+        if self.has_obs_next and unsure.any():
+            before = leaves(take(self.columns["obs_next"], index[unsure]))
+            after = leaves(take(self.columns["obs"], following[unsure]))
+            same = [(a == b).reshape(len(a), -1).all(1) for a, b in zip(before, after, strict=True)]
+            linked[unsure.copy()] = np.all(same, axis=0)
+        return linked
+
+    def ordered(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every row, env by env and oldest first, and whether each is linked to the one after it."""
+        rings = zip(self.offsets, self.lengths, self.newest, strict=True)
+        index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in rings if n])
+        return index, self.linked(index, np.roll(index, -1))
+
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""
+        buffer = self.buffer
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            return np.asarray(buffer.weight.get_prefix_sum_idx(rng.random(count) * buffer.weight.reduce()))
+        if buffer._sample_avail or isinstance(buffer, HERReplayBuffer | HERReplayBufferManager):
+            return buffer.sample_indices(count)  # These choose or rewrite rows as they sample.
+        position = rng.integers(self.count, size=count)
+        if len(self.lengths) == 1 or self.count == buffer.maxsize:
+            return position
+        ends = self.lengths.cumsum()
+        return position + (self.offsets + self.lengths - ends)[ends.searchsorted(position, "right")]
+
+    def importance(self, index: np.ndarray) -> np.ndarray | None:
+        """A prioritized buffer's importance weights, or None for a uniform one."""
+        if not isinstance(self.buffer, PrioritizedReplayBuffer):
+            return None
+        weight = np.asarray(self.buffer.get_weight(index))
+        return (weight / weight.max() if self.buffer._weight_norm else weight).astype(np.float32)
+
+    def require_obs_next(self, name: str) -> None:
+        if not self.has_obs_next:
+            raise UsageError(f"{name} needs each episode's last observation. Build the buffer without ignore_obs_next.")
+
+
+def leading_true(flags: np.ndarray) -> np.ndarray:
+    """How many entries at the start of the last axis are true."""
+    return np.logical_and.accumulate(flags, axis=-1).sum(-1)

@@ -1,0 +1,99 @@
+"""n-step transitions from a buffer."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.returns import clipped, n_step_return, passed_discounts
+from tianshou_ext.replay.rows import Rows, leading_true
+from tianshou_ext.spaces.joint import ABSENT, ACTING
+from tianshou_ext.tree import Tree
+
+_RECENT_ROWS = 512
+
+
+def windows(
+    rows: Rows, index: np.ndarray, n_step: int, cut_after: Callable[[np.ndarray], np.ndarray] | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `n_step` rows from each index on, how many are in its episode, and the last of those."""
+    if n_step == 1:
+        return index[:, None], np.ones(len(index), int), index
+    window = rows.walk(index, np.arange(n_step))
+    linked = rows.linked(window[:, :-1], window[:, 1:])
+    if cut_after is not None:
+        linked &= ~cut_after(window[:, :-1])
+    steps = 1 + leading_true(linked)
+    return window, steps, window[np.arange(len(index)), steps - 1]
+
+
+def transitions(
+    rows: Rows,
+    index: np.ndarray,
+    *,
+    n_step: int,
+    gamma: float,
+    reward_clip: float | None,
+    mask_size: int,
+    soft: bool = False,
+) -> dict[str, Tree]:
+    """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
+
+    With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way.
+    """
+    window, steps, last = windows(rows, index, n_step)
+    terminated = rows.columns["terminated"][last]
+    reward, discount = n_step_return(clipped(rows.columns["rew"][window], reward_clip), steps, terminated, gamma)
+    valid = np.ones(len(index), bool)
+    if not rows.has_obs_next:  # At a time limit or the write position the next observation is lost.
+        valid = terminated | rows.linked(last, rows.walk(last, np.array([1]))[:, 0])
+    obs_next, mask_next = rows.inputs("obs_next", last, mask_size)
+    batch = {
+        "obs": rows.inputs("obs", index, mask_size)[0],
+        "act": rows.columns["act"][index],
+        "reward": reward,
+        "discount": discount,
+        "obs_next": obs_next,
+        "valid": valid,
+    }
+    if mask_next is not None:
+        batch["mask_next"] = mask_next
+    if soft and n_step > 1:
+        batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
+        batch["discount_passed"] = passed_discounts(steps, n_step, gamma)
+    return batch
+
+
+def joint_transitions(
+    rows: Rows, index: np.ndarray, n_step: int, gamma: float, reward_clip: float | None
+) -> dict[str, Tree]:
+    """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
+    rows.require_obs_next("MADDPG")
+    rewards = rows.optional("info", "agent_rewards")
+    if rewards is None:
+        raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
+    before, after = rows.columns["obs"]["status"], rows.columns["obs_next"]["status"]
+
+    def someone_left(step: np.ndarray) -> np.ndarray:
+        return ((before[step] == ACTING) & (after[step] != ACTING)).any(-1)
+
+    # Stopping everyone's window where one agent leaves gives all of them one observation to bootstrap from.
+    window, steps, last = windows(rows, index, n_step, someone_left)
+    per_agent = clipped(rewards[window], reward_clip).transpose(2, 0, 1)
+    reward, discount = n_step_return(per_agent, steps, after[last].T == ABSENT, gamma)
+    return {
+        "obs": rows.observations("obs", index),
+        "act": rows.columns["act"][index],
+        "reward": reward,
+        "discount": discount,
+        "obs_next": rows.observations("obs_next", last),
+        "valid": before[index].T == ACTING,
+    }
+
+
+def latest_agent_returns(rows: Rows) -> np.ndarray | None:
+    """Each agent's return in the episode that each env finished last, averaged over the envs."""
+    recent = rows.walk(rows.newest[rows.lengths > 0], -np.arange(_RECENT_ROWS))
+    done = rows.columns["done"][recent]
+    ends = recent[np.arange(len(recent)), done.argmax(1)][done.any(1)]
+    return rows.optional("info", "agent_returns")[ends].mean(0) if len(ends) else None

@@ -1,1 +1,0 @@
-"""Run folders: training, evaluation, checkpoints, export, plots and sweeps."""

@@ -1,0 +1,1 @@
+"""Observations, actions, masks and teams, in the env's form and in the networks'."""

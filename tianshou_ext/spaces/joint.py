@@ -1,0 +1,113 @@
+"""Several agents' observations and actions as one joint observation and one flat action."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap
+from tianshou_ext.spaces.masks import flat_mask, info_mask, mask_size, split_mask
+from tianshou_ext.spaces.observations import space_tree, stacker, tree_space, zeros
+from tianshou_ext.tree import Raw, Tree, take, tree_map
+
+ABSENT, ACTING, TRUNCATED = range(3)
+"""An agent's `status`. A truncated agent acts no more, but its last observation bootstraps."""
+AGENT_INFO_KEYS: tuple[str, ...] = ("agent_rewards", "agent_returns")
+
+
+class AgentActions:
+    """One agent's columns in the joint action: [-1, 1] for a Box, and a score per option otherwise."""
+
+    def __init__(self, name: str, space: Any, start: int) -> None:
+        if not isinstance(space, ACTION_SPACES):
+            raise UsageError(
+                f"Agent {name} acts in {space}, which is not supported. "
+                "Wrap the env so that it takes a Box, Discrete, MultiDiscrete or MultiBinary action."
+            )
+        self.name, self.space, self.map = name, space, ActionMap(space)
+        self.counts: list[int] = []
+        if isinstance(space, spaces.MultiBinary):
+            self.counts = [2] * self.map.size
+        elif not self.map.is_box:
+            self.counts = np.reshape(
+                space.nvec if isinstance(space, spaces.MultiDiscrete) else mask_size(space), -1
+            ).tolist()
+        self.size = sum(self.counts) or self.map.size
+        self.columns = slice(start, start + self.size)
+        ends = (start + np.cumsum(self.counts)).tolist()
+        self.choices = [slice(end - count, end) for end, count in zip(ends, self.counts, strict=True)]
+
+    def to_env(self, joint_action: np.ndarray) -> Raw:
+        if self.map.is_box:
+            return self.map.to_env(joint_action[self.columns])[0]
+        if isinstance(self.space, spaces.Discrete):
+            return int(joint_action[self.columns].argmax() + self.space.start)
+        return self.map.to_env(np.array([joint_action[choice].argmax() for choice in self.choices]))[0]
+
+
+class JointActionSpace(spaces.Box):
+    """A flat Box, as Tianshou requires, that remembers which columns are whose."""
+
+    def __init__(self, agent_spaces: Mapping[str, Space]) -> None:
+        self.agents: list[AgentActions] = []
+        low: list[float] = []
+        for name, space in agent_spaces.items():
+            self.agents.append(agent := AgentActions(name, space, len(low)))
+            low += [0.0] * agent.size if agent.counts else np.where(agent.map.bounded, -1.0, -np.inf).tolist()
+        high = np.where(np.isinf(low), np.inf, 1).astype(np.float32)
+        super().__init__(np.array(low, np.float32), high, dtype=np.float32)
+
+
+class JointFormat:
+    """Builds joint observations: `agents`, `status`, `legal` if any action is discrete, and `state`."""
+
+    def __init__(
+        self,
+        observation_spaces: Mapping[str, Space],
+        action_spaces: Mapping[str, Space],
+        state_space: Space | None = None,
+    ) -> None:
+        self.observation_spaces, self.state_space = dict(observation_spaces), state_space
+        self.action_space = JointActionSpace(action_spaces)
+        agents = self.action_space.agents
+        self._stackers = [stacker(observation_spaces[a.name], f"The observation of {a.name}") for a in agents]
+        self._mask_sizes = [mask_size(agent.space) for agent in agents]
+        trees = {
+            f"agent_{i}": split_mask(space_tree(observation_spaces[agent.name]), size, batch_dims=0)[0]
+            for i, (agent, size) in enumerate(zip(agents, self._mask_sizes, strict=True))
+        }
+        tree = {"agents": trees, "status": spaces.Box(0, 2, (len(agents),), np.int8)}
+        if any(agent.counts for agent in agents):
+            tree["legal"] = spaces.MultiBinary(self.action_space.shape[0])
+        if state_space is not None:
+            tree["state"] = space_tree(state_space)
+            self._stack_state = stacker(state_space, "state()")
+        self.saw_mask_in_info = False
+        self.observation_space, self._blank = tree_space(tree), zeros(tree)
+
+    def observe(
+        self, obs: Mapping[int, Raw], infos: Mapping[int, Raw], status: np.ndarray, state: Raw = None
+    ) -> dict[str, Tree]:
+        """`obs` and `infos` are keyed by the agent's position. Agents left out read as zeros."""
+        blanks = enumerate(self._blank["agents"].items())
+        agents = {key: None if i in obs else tree_map(np.copy, blank) for i, (key, blank) in blanks}
+        joint: dict[str, Tree] = {"agents": agents, "status": status}
+        legal = np.ones(self.action_space.shape, np.int8)
+        for i, raw in obs.items():
+            seen, mask = split_mask(self._stackers[i]([raw]), self._mask_sizes[i])
+            joint["agents"][f"agent_{i}"] = take(seen, 0)
+            if mask is not None:
+                mask = flat_mask(mask)[0]
+            elif (mask := info_mask(infos.get(i) or {}, self._mask_sizes[i])) is not None:
+                self.saw_mask_in_info = True
+            if mask is not None and mask.any():
+                legal[self.action_space.agents[i].columns] = mask
+        if "legal" in self._blank:
+            joint["legal"] = legal
+        if state is not None:
+            joint["state"] = take(self._stack_state([state]), 0)
+        elif self.state_space is not None:
+            joint["state"] = tree_map(np.copy, self._blank["state"])
+        return joint

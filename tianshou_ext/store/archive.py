@@ -1,0 +1,122 @@
+"""The file format of checkpoints and policies: a zip of `tree.json` and .npy arrays, with no pickles."""
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
+from tianshou_ext.tree import State
+
+
+class DamagedFile(UsageError):
+    """Truncated, corrupted, or not this package's file."""
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, keep_previous_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """`path` changes only once the new content is whole and on disk."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_previous_as is not None and path.exists():
+            os.replace(path, keep_previous_as)
+        os.replace(partial, path)
+    except OSError as error:
+        raise TrainingError(f"Could not write {path}: {error.strerror}. What was saved before is intact.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_archive(path: Path, kind: str, content: State, keep_previous_as: Path | None = None) -> None:
+    """`content` holds plain data, arrays, tensors, and iterators of arrays, which are streamed."""
+    with atomic_write(path, keep_previous_as) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def store(array: np.ndarray) -> str:
+            name = f"{len(archive.filelist)}.npy"
+            with archive.open(name, "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+            return name
+
+        header = {"format": f"tianshou_ext {kind}", "version": FORMAT_VERSION}
+        archive.writestr("tree.json", json.dumps(header | {"content": _encode(content, store)}))
+
+
+@contextlib.contextmanager
+def read_archive(path: Path, kind: str) -> Iterator[State]:
+    """The content, with its format's `version`, once every checksum has passed.
+
+    Its iterators work while the context is open.
+    """
+    if not path.is_file():
+        raise UsageError(f"There is no {kind} at {path}.")
+    with contextlib.ExitStack() as stack:
+
+        def fetch(name: str) -> np.ndarray:
+            with archive.open(name) as entry:
+                return np.lib.format.read_array(entry, allow_pickle=False)
+
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            tree = json.loads(archive.read("tree.json"))
+            if tree["format"] != f"tianshou_ext {kind}":
+                raise ValueError(f"it is a {tree['format']}")
+            if tree["version"] <= FORMAT_VERSION:
+                if broken := archive.testzip():
+                    raise ValueError(f"the checksum of {broken} is wrong")
+                content = _decode(tree["content"], fetch)
+        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, NotImplementedError) as error:
+            raise DamagedFile(f"{path} is damaged or is not a tianshou_ext {kind} ({error}).") from error
+        version = check_version(tree["version"], path)
+        yield content | {"version": version}
+
+
+def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:
+    if isinstance(value, torch.Tensor):
+        return {"$tensor": store(value.detach().cpu().numpy())}
+    if isinstance(value, np.ndarray):
+        return {"$array": store(value)}
+    if isinstance(value, Iterator):
+        return {"$stream": [store(chunk) for chunk in value]}
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: _encode(item, store) for key, item in value.items()}
+        return {"$items": [_encode(list(pair), store) for pair in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, store) for item in value]
+        return {"$tuple": items} if isinstance(value, tuple) else items
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UsageError(f"{type(value).__name__} cannot be saved: only plain data, arrays and tensors can.")
+
+
+def _decode(value: Any, fetch: Callable[[str], np.ndarray]) -> Any:
+    match value:
+        case {"$tensor": name}:
+            return torch.from_numpy(fetch(name))
+        case {"$array": name}:
+            return fetch(name)
+        case {"$stream": names}:
+            return map(fetch, names)
+        case {"$items": pairs}:
+            return dict(_decode(pairs, fetch))
+        case {"$tuple": items}:
+            return tuple(_decode(items, fetch))
+        case dict():
+            return {key: _decode(item, fetch) for key, item in value.items()}
+        case list():
+            return [_decode(item, fetch) for item in value]
+    return value

@@ -1,0 +1,70 @@
+"""Config files: a user's own, and the one in which a run records all its settings."""
+
+import codecs
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+import tomli_w
+
+from tianshou_ext.envs.make import EnvSource
+from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.settings import Values
+from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, is_whole_first_format, upgraded_settings
+
+
+def load_plan(
+    algorithm: str | None,
+    env: EnvSource | None,
+    settings: Mapping[str, object],
+    config: str | os.PathLike | None = None,
+    *,
+    of_a_run: bool = False,
+) -> Plan:
+    """`settings` over the file's. A file that a run wrote means what it meant when it was written."""
+    saved = {} if config is None else read_config(Path(config))
+    saved_algorithm, saved_env = saved.pop("algorithm", None), saved.pop("env", None)
+    algorithm, env = algorithm or saved_algorithm, env or saved_env
+    if not algorithm or not env:
+        raise UsageError("Name an algorithm and an env, such as: ppo CartPole-v1.")
+    if saved_algorithm not in (None, algorithm):
+        raise UsageError(f"{config} is for {saved_algorithm}, not {algorithm}.")
+    if "format" in saved or of_a_run or is_whole_first_format(algorithm, saved):
+        saved = upgraded_settings(algorithm, saved, check_version(saved.pop("format", 1), config))
+    return Plan.resolve(algorithm, env, saved, settings)
+
+
+def config_text(plan: Plan) -> str:
+    """Every setting but `out`, so that the file repeats the run in a new folder."""
+    values = {name: "none" if value is None else value for name, value in plan.values().items()}
+    del values["out"]
+    if "null" in (text := json.dumps(values["env_kwargs"])):  # TOML has no null.
+        values["env_kwargs"] = text
+    return tomli_w.dumps({"format": FORMAT_VERSION} | plan.names() | values)
+
+
+def read_config(path: Path) -> Values:
+    """A flat TOML file. Keys may use dashes, and the text may have a BOM and any line ends."""
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if "\N{REPLACEMENT CHARACTER}" in f"{key}{value}":  # Harmless in a comment, but not here.
+            raise UsageError(f"{path} is not UTF-8 text where it sets {name}. Save it as UTF-8.")
+        if name in values:
+            raise UsageError(f"{path} sets {name} twice, once with dashes.")
+        if isinstance(value, dict) and name != "env_kwargs":
+            raise UsageError(f"{path} has a table [{key}]. Put settings at the top level; only env_kwargs nests.")
+        values[name] = value
+    return values
