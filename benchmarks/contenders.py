@@ -40,7 +40,7 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
     from tianshou_ext.training.setup import build
 
     env, settings = OURS[job]
-    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1}
+    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1, "recipe": "classic"}
     # A factory, so that no preset applies.
     plan = Plan.resolve(
         job, lambda **kwargs: tx.make_env(env, **kwargs), settings | quiet | {"device": device, "compile": compile}

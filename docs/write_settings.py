@@ -4,17 +4,17 @@ import json
 import typing
 from pathlib import Path
 
-from tianshou_ext.cli.flags import as_text
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
-from tianshou_ext.settings import Schedule, Settings, options
+from tianshou_ext.settings import Schedule, Settings, as_text, options
 
 INTRO = """# Settings
 
 <!-- Written by `make docs` from the config dataclasses. -->
 
 Each setting is a keyword of `tx.train`, a flag (`--batch-size`) and a key in a config file. An empty
-cell means that the algorithm lacks the setting. A preset may change these defaults:
+cell means that the algorithm lacks the setting. These are the classic defaults, which the
+[auto recipe](recipes.md) and a preset may change:
 `tianshou-ext train ALGORITHM ENV --help` shows the values in force.
 """
 
@@ -28,7 +28,10 @@ from typing import Literal, TypedDict
 
 
 def table(title: str, part: str) -> list[str]:
-    plans = [Plan.resolve(name, "an env with no preset") for name in ALGORITHMS]
+    plans = [
+        Plan.resolve(name, "an env with no preset", {"recipe": "classic"}).with_run(recipe="auto")
+        for name in ALGORITHMS
+    ]
     configs = [getattr(plan, part) for plan in plans]
     lines = [f"## {title}", "", f"| setting | meaning | {' | '.join(ALGORITHMS)} |", "|---" * (len(plans) + 2) + "|"]
     for name in dict.fromkeys(name for config in configs for name in config.hints()):
@@ -66,6 +69,7 @@ def keywords() -> str:
     configs, runs = zip(*((entry.algorithm.Config, entry.run) for entry in ALGORITHMS.values()), strict=True)
     lines = [KEYWORDS_INTRO, "class _AlgorithmSettings(TypedDict, total=False):", *keyword_lines(configs)]
     lines += ["\n\nclass AlgorithmKeywords(_AlgorithmSettings, total=False):", "    gradient_steps: int"]
+    lines += keyword_lines(runs[:1], tuple(runs[0].hints().keys() - {"recipe"}))
     lines += ["\n\nclass TrainKeywords(_AlgorithmSettings, total=False):", *keyword_lines(runs, ("out",))]
     return "\n".join([*lines, "    out: str | os.PathLike | None", ""])
 

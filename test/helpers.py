@@ -43,6 +43,8 @@ CASES = {
         lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)),
         {"twin_critics": True, "policy_noise": 0.2},
     ),
+    "dqn-auto": (tx.DQN, Counter, {"recipe": "auto", "huber_loss_delta": 0.5}),
+    "redq-auto": (tx.REDQ, lambda: Counter(BOX), {"recipe": "auto"}),
 }
 OFF_POLICY = [name for name in CASES if "ppo" not in name]
 

@@ -40,7 +40,7 @@ def test_every_setting_keeps_its_place_its_default_and_its_presets(name):
     assert set(released["constructor"]) <= algorithm.Learning.hints().keys()
     assert set(released["from_spaces"]) <= algorithm.Config.hints().keys()
     for env, preset in {"no preset": {}, **released["presets"]}.items():
-        today = json.loads(json.dumps(Plan.resolve(name, env).values()))
+        today = json.loads(json.dumps(Plan.resolve(name, env, {"recipe": "classic"}).values()))
         assert {key: today[key] for key in released["defaults"]} == released["defaults"] | preset, env
 
 

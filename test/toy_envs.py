@@ -237,3 +237,30 @@ def unbounded():
     env = gym.make("Pendulum-v1")
     env.action_space = type(env.action_space)(-np.inf, np.inf, (1,))
     return env
+
+
+class Aim(gym.Env):
+    """Two fields decide the right action, which pays 1 per step against 0 for a wrong one. The best return is 4.
+
+    Rewards come in `reward_unit`, and each field is multiplied by its `scale` and then moved by its `shift`.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+
+    def __init__(self, box=False, reward_unit=1.0, scale=(1, 1, 1), shift=(0, 0, 0)):
+        self.action_space, self.box = UNIT if box else spaces.Discrete(2), box
+        self.reward_unit, self.scale, self.shift = reward_unit, np.array(scale), np.array(shift)
+
+    def _see(self):
+        self.fields = np.r_[self.np_random.uniform(-1, 1, 2), 0.1]  # The last never changes.
+        return self.fields * self.scale + self.shift
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._see(), {}
+
+    def step(self, action):
+        wanted, self.t = (self.fields[0] - self.fields[1]) / 2, self.t + 1
+        reward = 1 - abs(action[0] - wanted) if self.box else action == (wanted > 0)
+        return self._see(), self.reward_unit * float(reward), self.t == 4, False, {}

@@ -12,12 +12,16 @@ class _AlgorithmSettings(TypedDict, total=False):
     """Adam's learning rate."""
     normalize_obs: bool
     """Standardise Box observations by their running mean and spread."""
+    unit_free_obs: bool
+    """normalize_obs works in float64 and adds no epsilon, so that it is right in any units."""
     gamma: float
     """Discount per step."""
     max_grad_norm: float | None
     """Clip the norm of each agent's gradient to this."""
     reward_clip: float | None
     """Learn from rewards clipped to plus or minus this. Logged returns are not clipped."""
+    return_scaling: bool
+    """Values are learnt in units of the discounted return's running spread."""
     n_step: int
     """Steps of real reward in a target before it bootstraps."""
     huber_loss_delta: float | None
@@ -40,6 +44,10 @@ class _AlgorithmSettings(TypedDict, total=False):
     """KL that the perturbation aims for. none: that of epsilon-greedy at the current epsilon."""
     head_sizes: Sequence[int]
     """Widths of the Q head's own hidden layers."""
+    layer_norm: bool
+    """LayerNorm in the hidden layers of the networks that give Q-values."""
+    unit_weights: bool
+    """Keep the weights into each unit before a LayerNorm at length 1."""
     dueling: bool
     """Split the head into a value and advantages."""
     eps_clip: float
@@ -62,8 +70,6 @@ class _AlgorithmSettings(TypedDict, total=False):
     """Standardise advantages in each minibatch."""
     recompute_advantage: bool
     """Estimate advantages again before each epoch."""
-    return_scaling: bool
-    """The critic learns returns divided by their running spread."""
     lr_schedule: Sequence[tuple[int, float]] | None
     """Learning rate over env steps. Overrides lr."""
     ent_coef_schedule: Sequence[tuple[int, float]] | None
@@ -86,8 +92,8 @@ class _AlgorithmSettings(TypedDict, total=False):
     """How far the target networks move per update."""
     alpha: float | Literal["auto"]
     """Temperature: a fixed value, or auto to tune it to the target entropy."""
-    initial_alpha: float
-    """Where a tuned temperature starts."""
+    initial_alpha: float | None
+    """Where a tuned temperature starts. none: at 0.01 of the unit of values."""
     alpha_lr: float | None
     """Learning rate of the temperature. none: the actor's."""
     target_entropy: float | None
@@ -108,8 +114,8 @@ class _AlgorithmSettings(TypedDict, total=False):
     """The actor's learning rate. none: lr."""
     critic_lr: float | None
     """The critics' learning rate. none: lr."""
-    layer_norm: bool
-    """LayerNorm in the critics (DroQ)."""
+    actor_layer_norm: bool
+    """LayerNorm in the actor's hidden layers."""
     dropout: float
     """Dropout rate in the critics (DroQ uses about 0.01)."""
     exploration_noise: float
@@ -166,9 +172,13 @@ class _AlgorithmSettings(TypedDict, total=False):
 
 class AlgorithmKeywords(_AlgorithmSettings, total=False):
     gradient_steps: int
+    recipe: Literal["auto", "classic"]
+    """auto chooses settings from the env and the budget. classic follows the papers."""
 
 
 class TrainKeywords(_AlgorithmSettings, total=False):
+    recipe: Literal["auto", "classic"]
+    """auto chooses settings from the env and the budget. classic follows the papers."""
     steps: int
     """Env steps in all, summed over envs, warm-up included."""
     seed: int

@@ -63,16 +63,20 @@ class Settings:
     """Converts each field to its declared type and checks its range."""
 
     def __post_init__(self) -> None:
-        hints = self.hints()
-        for field in dataclasses.fields(self):
-            given = getattr(self, field.name)
-            try:
-                value = _convert(given, hints[field.name])
-            except (TypeError, ValueError, OverflowError):
-                raise UsageError(f"{field.name} must be {describe(hints[field.name])}, not {given!r}.") from None
-            _check_range(field.name, value, field.metadata["bounds"])
-            object.__setattr__(self, field.name, value)
+        vars(self).update(self.converted(vars(self)))
         self.check()
+
+    @classmethod
+    def converted(cls, values: Mapping[str, object]) -> Values:
+        """The entries that are settings of this class, each in its declared type and within its range."""
+        hints, result = cls.hints(), {}
+        for name, given in cls.pick(values).items():
+            try:
+                result[name] = _convert(given, hints[name])
+            except (TypeError, ValueError, OverflowError):
+                raise UsageError(f"{name} must be {describe(hints[name])}, not {given!r}.") from None
+            _check_range(name, result[name], cls.__dataclass_fields__[name].metadata["bounds"])
+        return result
 
     def check(self) -> None:
         """Refuse combinations of values that cannot work."""
@@ -210,3 +214,12 @@ def _check_range(name: str, value: object, bounds: Mapping[str, float]) -> None:
     elif isinstance(value, int | float) and not all(_BOUNDS[k][0](value, v) for k, v in bounds.items()):
         allowed = " and ".join(f"{_BOUNDS[kind][1]} {limit}" for kind, limit in bounds.items())
         raise UsageError(f"{name} must be {allowed}, not {value}.")
+
+
+def as_text(value: object) -> str:
+    """A setting's value as it is typed after its flag."""
+    if isinstance(value, dict):
+        return " ".join(f"{name}={item}" for name, item in value.items()) or "{}"
+    if isinstance(value, tuple):
+        return " ".join(":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in value) or "[]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -35,7 +35,7 @@ MISTAKES = {
     f"train dqn CartPole-v1 --device cuda:{torch.cuda.device_count()}": "CUDA GPU",
     "train dqn Pendulum-v1": "Use PPO",
     "train redq CartPole-v1": "Use PPO",
-    "train redq Pendulum-v1 --subset-size 11": "at most ensemble_size",
+    "train redq Pendulum-v1 --subset-size 11 --ensemble-size 10": "at most ensemble_size",
     "train redq toy_envs:unbounded": "finite bounds",
     "train ppo mpe/simple_spread-v4": "Use maddpg",
     "train maddpg CartPole-v1": "needs a PettingZoo env",

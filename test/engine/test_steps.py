@@ -36,7 +36,7 @@ def test_every_step_runs_on_the_meta_device(name):
     settings = {"max_grad_norm": 1.0, "normalize_obs": True}
     (algorithm, make), (meta, _) = case(name, **settings), case(name, device="meta", **settings)
     calls = recorded_steps(algorithm, collect(algorithm, make))
-    assert len({step for step, _ in calls}) == (2 if name in ("redq", "maddpg") else 1)
+    assert len({step for step, _ in calls}) == (2 if name.startswith(("redq", "maddpg")) else 1)
     for step, batch in dict(calls).items():
         tensors = meta.runner.tensors(batch)
         with OneDevice():
@@ -75,20 +75,20 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "maddpg"])
+@pytest.mark.parametrize("name", ["dqn-auto", "ppo", "redq", "redq-auto", "maddpg"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     (eager, make), (compiled, _) = case(name), case(name, compile=True)
     counts = []
     for turn in range(4):
         # Acting is compiled in the same way for all, so one algorithm shows it.
         buffer = collect(copy.deepcopy(eager), make, steps=60 + 2 * turn)
-        if name == "dqn" and turn == 0:
+        if name == "dqn-auto" and turn == 0:
             assert (collect(compiled, make).act == collect(eager, make).act).all()
             assert len(compiled.policy.runner.prepared) == 1
         expected, stats = (update(algorithm, buffer).get_loss_stats_dict() for algorithm in (eager, compiled))
         assert stats == pytest.approx(expected, rel=1e-3, abs=1e-5)
         counts.append(len(compiled.runner.prepared))
-    assert counts[1:] == [2 if name in ("redq", "maddpg") else 1] * 3
+    assert counts[1:] == [2 if name.startswith(("redq", "maddpg")) else 1] * 3
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 

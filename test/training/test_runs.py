@@ -17,6 +17,8 @@ from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.config_file import load_plan
 
+CLASSIC = {"recipe": "classic"}
+
 
 def checkpoint(run):
     with read_archive(run.path / "checkpoint.npz", "checkpoint") as content:
@@ -168,11 +170,12 @@ def test_bad_config_files(text, words, tmp_path):
 def test_every_preset_is_valid_and_no_setting_has_two_owners(algorithm):
     entry = ALGORITHMS[algorithm]
     assert not entry.run.hints().keys() & entry.algorithm.Config.hints().keys()
-    presets = entry.presets()
+    presets = entry.presets()["classic"]
     assert presets
     for patterns in presets:
         for pattern in patterns.split("|"):
-            assert load_plan(algorithm, pattern, {}).values() != load_plan(algorithm, "other", {}).values()
+            assert load_plan(algorithm, pattern, CLASSIC).values() != load_plan(algorithm, "other", CLASSIC).values()
+            load_plan(algorithm, pattern, {})
 
 
 def test_an_env_from_a_local_function_must_be_given_again():

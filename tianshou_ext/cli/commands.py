@@ -17,18 +17,20 @@ from tianshou_ext.cli.flags import Parsed, parse, parse_settings
 from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments import plot, sweep
 from tianshou_ext.inference import evaluation, export, record
+from tianshou_ext.plan.environment import describe
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.settings import Values
 from tianshou_ext.store.config_file import load_plan
 from tianshou_ext.store.folder import Run
 from tianshou_ext.training import train
+from tianshou_ext.training.messages import advice
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
 
 
 @dataclasses.dataclass
 class TrainOptions:
-    """Train an agent and write a run folder. Defaults shown include the env's preset."""
+    """Train an agent and write a run folder. Defaults shown include the env's recipe and preset."""
 
     config: Path | None = None
     """A TOML file of settings. Flags override it."""
@@ -74,6 +76,8 @@ def _training_arguments(
         raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
     algorithm, env = [*names, None, None][:2]
     plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
+    if wants_help and env:
+        plan = plan.fitted(describe(plan).task)
     options, settings = parse_settings(plan.algorithm, plan.values(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
     return algorithm, env, options, settings
 
@@ -81,12 +85,12 @@ def _training_arguments(
 def _report(run: Run) -> None:
     scores = [score for score in run.metrics()["eval/score"].tolist() if score == score]
     summary = f" Last evaluation: {scores[-1]:.4g}, best: {max(scores):.4g}." if scores else ""
-    print(f"The run is in {run.path}.{summary}")
+    print(f"The run is in {run.path}.{summary}", *filter(None, [advice(run)]), sep="\n")
 
 
 def train_command(args: Sequence[str], prog: str) -> None:
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
-    _report(train.train(algorithm, env, config=options.config, **settings))
+    _report(train.start(load_plan(algorithm, env, settings, options.config)))
 
 
 def sweep_command(args: Sequence[str], prog: str) -> None:

@@ -13,7 +13,7 @@ import tyro
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import check_setting_name
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings import Hint, Schedule, Values, options
+from tianshou_ext.settings import Hint, Schedule, Values, as_text, options
 
 Parsed = TypeVar("Parsed")
 _METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
@@ -38,15 +38,6 @@ def _metavar(hint: Hint) -> str:
     if typing.get_origin(hint) is Literal:
         return "|".join(typing.get_args(hint))
     return "STEP:VALUE ..." if hint == Schedule else _METAVARS.get(hint, "INT ...")
-
-
-def as_text(value: object) -> str:
-    """A setting's value as it is typed after its flag."""
-    if isinstance(value, dict):
-        return " ".join(f"{name}={item}" for name, item in value.items()) or "{}"
-    if isinstance(value, tuple):
-        return " ".join(":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in value) or "[]"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _words(metavar: str) -> tyro.constructors.PrimitiveConstructorSpec:

@@ -34,10 +34,10 @@ def reuse_large_blocks() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def prepare(array: np.ndarray) -> np.ndarray:
-    """Contiguous, in a dtype that networks compute with. Bytes stay bytes."""
+def prepare(array: np.ndarray, wide: bool = False) -> np.ndarray:
+    """Contiguous, in a dtype that networks compute with. Bytes stay bytes, and with `wide` float64 stays too."""
     dtype = array.dtype
-    if dtype.kind == "f" and dtype.itemsize != 4:
+    if dtype.kind == "f" and dtype.itemsize != 4 and not (wide and dtype.itemsize == 8):
         return np.asarray(array, np.float32, order="C")
     if dtype.kind == "u" and dtype.itemsize > 1:
         return np.asarray(array, np.int64, order="C")

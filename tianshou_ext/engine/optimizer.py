@@ -37,6 +37,7 @@ class Optimizer(nn.Module):
         left = set() if leave is None else set(leave.parameters())
         self._stepped = [i for i, parameter in enumerate(self.held) if parameter not in left]
         self.params = [self.held[i] for i in self._stepped]
+        self._constrained = [part for part in module.modules() if getattr(part, "unit_weights", None) is True]
         self.max_grad_norm, self.per_member = max_grad_norm, per_member
         self.inner, self.scheduler = factory.create_instances(module)
         group = self.inner.param_groups[0]
@@ -70,6 +71,11 @@ class Optimizer(nn.Module):
     def apply_gradients(self, grads: Sequence[Tensor]) -> None:
         if self.max_grad_norm is not None:
             grads = self._clipped(grads, self.max_grad_norm)
+        self._step(grads)
+        for part in self._constrained:
+            part.after_step()  # type: ignore[operator]
+
+    def _step(self, grads: Sequence[Tensor]) -> None:
         if not self.fused:
             for parameter, grad in zip(self.params, grads, strict=True):
                 parameter.grad = grad

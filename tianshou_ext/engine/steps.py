@@ -5,6 +5,7 @@ All that it changes must be a parameter or a buffer of the module that owns it.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import warnings
@@ -24,18 +25,20 @@ StepFn = Callable[[Tree], dict[str, Tensor]]
 _Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
 _INDUCTOR_OPTIONS: Values = {"cpp_wrapper": True, "size_asserts": False}
 _warned: set[str] = set()
+_wide = functools.partial(prepare, wide=True)
 
 
 class StepRunner:
     """Runs the steps of one module, and keeps one compiled form per step and input shape."""
 
-    def __init__(self, owner: nn.Module, compile: bool = False) -> None:
-        self.owner, self.compile = owner, compile
+    def __init__(self, owner: nn.Module, compile: bool = False, wide_obs: bool = False) -> None:
+        """With `wide_obs`, float64 arrays under a key that has "obs" in it keep their precision."""
+        self.owner, self.compile, self.wide_obs = owner, compile, wide_obs
         self.prepared: dict[Hashable, _Prepared] = {}
         self._device: torch.device | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StepRunner, (None, self.compile), {"owner": self.owner}
+        return StepRunner, (None, self.compile, self.wide_obs), {"owner": self.owner}
 
     def forget(self) -> None:
         """Call when the owner's tensors are replaced."""
@@ -48,15 +51,21 @@ class StepRunner:
             self._device = next((p.device for p in self.owner.parameters()), torch.device("cpu"))
         return self._device
 
-    def tensors(self, batch: Tree) -> Tree:
-        if self.device.type == "cpu":
-            return tree_map(lambda array: torch.from_numpy(prepare(array)), batch)
-        return rebuild(batch, send([prepare(array) for array in leaves(batch)], self.device))
+    def _arrays(self, batch: dict[str, Tree]) -> dict[str, Tree]:
+        return {
+            name: tree_map(_wide if self.wide_obs and "obs" in name else prepare, part) for name, part in batch.items()
+        }
 
-    def __call__(self, step: StepFn, batch: Tree) -> dict[str, Tensor]:
+    def tensors(self, batch: dict[str, Tree]) -> dict[str, Tree]:
+        arrays = self._arrays(batch)
+        if self.device.type == "cpu":
+            return tree_map(torch.from_numpy, arrays)
+        return rebuild(arrays, send(leaves(arrays), self.device))
+
+    def __call__(self, step: StepFn, batch: dict[str, Tree]) -> dict[str, Tensor]:
         if not self.compile:
             return step(self.tensors(batch))
-        named = [(path, prepare(array)) for path, array in named_leaves(batch, step.__name__)]
+        named = list(named_leaves(self._arrays(batch), step.__name__))
         key, arrays = tuple([(path, a.shape, a.dtype) for path, a in named]), [array for _, array in named]
         if key not in self.prepared:
             if not self._can_compile():

@@ -19,9 +19,20 @@ from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.plot import plot
 from tianshou_ext.experiments.workers import Trial, run_locally, run_on_ray
+from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings import Values
 from tianshou_ext.store.config_file import load_plan
-from tianshou_ext.store.folder import CONFIG, Run, default_name, locked, saved_env_name, saved_plan
+from tianshou_ext.store.folder import (
+    CONFIG,
+    Run,
+    default_name,
+    locked,
+    saved_choices,
+    saved_env_name,
+    saved_plan,
+    saved_version,
+)
+from tianshou_ext.store.migrations import FORMAT_VERSION, upgraded_settings
 from tianshou_ext.training.setup import check_plan
 
 _MAY_CHANGE = ("steps", "out", "device", "threads")
@@ -88,6 +99,10 @@ def sweep(
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
     root = Path("runs", f"{default_name(plans[0])}-sweep") if out is None else Path(out)
+    versions = {saved_version(file.parent) for file in root.glob(f"*/seed-*/{CONFIG}")} - {FORMAT_VERSION}
+    if versions:  # It goes on as the release that began it would have.
+        older = upgraded_settings(plans[0].algorithm, {}, min(versions))
+        plans = [Plan.resolve(plan.algorithm, plan.env, older, *plan.layers) for plan in plans]
     rows: dict[str, tuple[Values, list[Trial]]] = {}
     for plan in plans:
         point = {name: plan.values()[name] for name in grid}
@@ -148,8 +163,10 @@ def _check_same_run(trial: Trial) -> None:
     if (trial.folder / CONFIG).exists():
         saved = saved_plan(Run(trial.folder), trial.plan.env)
         before = saved.values() | saved.names() | {"env": saved_env_name(trial.folder)}
-        for name, value in (trial.plan.values() | trial.plan.names()).items():
-            if name not in _MAY_CHANGE and _plain(before.get(name)) != _plain(value):
+        plan = trial.plan
+        chosen = set(plan.chosen) & set(saved_choices(trial.folder))  # They followed the budget of that time.
+        for name, value in (plan.values() | plan.names()).items():
+            if name not in (*_MAY_CHANGE, *chosen) and _plain(before.get(name)) != _plain(value):
                 raise UsageError(
                     f"{trial.folder} was run with {name}={before.get(name)}, not {value}. Choose another out."
                 )

@@ -15,11 +15,15 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
     return torch.addcmul(reward, discount, next_value)
 
 
-def td_loss(q: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
+def td_loss(q: Tensor, target: Tensor, huber_delta: Tensor | float | None) -> Tensor:
     """The Huber loss, or the squared error if there is no threshold."""
     target = target.expand_as(q)
     if huber_delta is None:
         return F.mse_loss(q, target, reduction="none")
+    if isinstance(huber_delta, Tensor):
+        error = (q - target).abs()
+        within = torch.minimum(error.detach(), huber_delta)
+        return within * (error - within / 2)
     return F.huber_loss(q, target, reduction="none", delta=huber_delta)
 
 

@@ -1,13 +1,14 @@
 """Output layers, and the feed-forward networks that `from_spaces` builds from them."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT, Output
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.nets.layers import MLP, Activation
+from tianshou_ext.nets.layers import MLP, Activation, Style
 from tianshou_ext.tree import Tree
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -16,10 +17,12 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 class Trunk(nn.Module):
     """An encoder and the hidden layers after it."""
 
-    def __init__(self, space_tree: Tree, hidden: Sequence[int], activation: Activation = "relu") -> None:
+    def __init__(
+        self, space_tree: Tree, hidden: Sequence[int], activation: Activation = "relu", **style: Unpack[Style]
+    ) -> None:
         super().__init__()
         self.encoder = Encoder(space_tree)
-        self.mlp = MLP(self.encoder.out_size, hidden, activation=activation)
+        self.mlp = MLP(self.encoder.out_size, hidden, activation=activation, **style)
         self.out_size = self.mlp.out_size
 
     def forward(self, obs: Tree) -> Tensor:
@@ -40,9 +43,9 @@ class Network(nn.Module):
 class DuelingHead(nn.Module):
     """Q = V + A - mean(A) (Wang et al. 2016)."""
 
-    def __init__(self, in_size: int, hidden: Sequence[int], actions: int) -> None:
+    def __init__(self, in_size: int, hidden: Sequence[int], actions: int, **style: Unpack[Style]) -> None:
         super().__init__()
-        self.value, self.advantage = MLP(in_size, hidden, 1), MLP(in_size, hidden, actions)
+        self.value, self.advantage = MLP(in_size, hidden, 1, **style), MLP(in_size, hidden, actions, **style)
 
     def forward(self, x: Tensor) -> Tensor:
         advantage = self.advantage.forward(x)
@@ -92,14 +95,12 @@ class CriticEnsemble(nn.Module):
         actions: int,
         size: int,
         hidden: Sequence[int],
-        layer_norm: bool,
         dropout: float,
+        **style: Unpack[Style],
     ) -> None:
         super().__init__()
         self.encoder = Encoder(space_tree)
-        self.mlp = MLP(
-            self.encoder.out_size + actions, hidden, 1, ensemble_size=size, layer_norm=layer_norm, dropout=dropout
-        )
+        self.mlp = MLP(self.encoder.out_size + actions, hidden, 1, ensemble_size=size, dropout=dropout, **style)
 
     def forward(
         self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypedDict, cast
 
 import numpy as np
 import torch
@@ -57,6 +57,13 @@ class LayerNorm(nn.Module):
         return torch.addcmul(select(self.bias, members), x, select(self.scale, members))
 
 
+class Style(TypedDict, total=False):
+    """The keywords of `MLP` that a network passes on to all its parts."""
+
+    layer_norm: bool
+    unit_weights: bool
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -77,6 +84,7 @@ class MLP(nn.Module):
         *,
         ensemble_size: int | None = None,
         layer_norm: bool = False,
+        unit_weights: bool = False,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -87,7 +95,16 @@ class MLP(nn.Module):
         )
         self.norms = nn.ModuleList(LayerNorm(ensemble_size, width) for width in hidden if layer_norm)
         self.hidden, self.out_size, self.activation, self.dropout = tuple(hidden), sizes[-1], activation, dropout
-        self.layer_norm = layer_norm
+        self.layer_norm, self.unit_weights = layer_norm, layer_norm and unit_weights
+        self._input_axis = -1 if ensemble_size is None else -2
+        self.after_step()
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """LayerNorm undoes a weight's growth, which would only lower its effective learning rate."""
+        for layer in itertools.islice(self.layers, len(self.hidden) * self.unit_weights):
+            weight = cast(Tensor, layer.weight)
+            weight.mul_(weight.square().sum(self._input_axis, keepdim=True).add_(1e-12).rsqrt_())
 
     def dropout_masks(self, rng: np.random.Generator, members: int, rows: int) -> dict[str, np.ndarray]:
         """Which units each hidden layer keeps in one forward pass. Empty without dropout."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gymnasium as gym
 from gymnasium.wrappers import FrameStackObservation
 
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.envs.make import make_env
 from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.results import checked_reset
@@ -24,6 +25,7 @@ class Description:
     interface: Interface
     masks_in_info: bool
     stacks_frames: bool
+    task: Task
 
 
 def open_env(plan: Plan, **extra_kwargs: object) -> gym.Env:
@@ -70,4 +72,15 @@ def describe(plan: Plan) -> Description:
         masks_in_info = mask_size(env.action_space) > 0 and "action_mask" in info
         masks_in_info |= isinstance(env, ParallelEnvAdapter) and env.format.saw_mask_in_info
         stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
-        return Description(interface_of(plan, env), masks_in_info, stacks_frames)
+        task = Task(env.observation_space, env.action_space, _time_limit(env))
+        return Description(interface_of(plan, env), masks_in_info, stacks_frames, task)
+
+
+def _time_limit(env: gym.Env) -> int | None:
+    """The tightest that any `TimeLimit` around the env states."""
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)

@@ -31,15 +31,15 @@ class Entry:
     def fields(self) -> dict[str, dataclasses.Field]:
         return {field.name: field for part in (self.run, self.algorithm.Config) for field in dataclasses.fields(part)}
 
-    def presets(self) -> dict[str, Values]:
-        """The tables of presets.toml in the algorithm's package. A table's name is patterns joined by |."""
+    def presets(self) -> dict[str, dict[str, Values]]:
+        """The tables of presets.toml in the algorithm's package, by recipe. A table's name is patterns joined by |."""
         package = self.algorithm.__module__.rpartition(".")[0]
         return tomllib.loads((resources.files(package) / "presets.toml").read_text("utf-8"))
 
-    def preset(self, env: str) -> Values:
+    def preset(self, env: str, recipe: str) -> Values:
         """The tables that match the env's id, merged in order."""
         values: Values = {}
-        for patterns, table in self.presets().items():
+        for patterns, table in self.presets().get(recipe, {}).items():
             if any(fnmatch.fnmatchcase(env.rpartition(":")[2], pattern) for pattern in patterns.split("|")):
                 values |= table
         return values

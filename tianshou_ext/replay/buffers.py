@@ -63,7 +63,7 @@ class RowWriter(ReplayBufferManager):
 
 def _store(columns: Tree, rows: dict[str, Tree], index: np.ndarray, size: int) -> bool:
     """Write `rows`, and zeros in the columns that they lack. Says whether a column was added."""
-    existing: dict[str, Tree] = vars(columns)
+    existing: dict[str, Tree] = columns.__dict__
     added = False
     for key, value in rows.items():
         nested = isinstance(value, dict)

@@ -64,14 +64,19 @@ def transitions(
     return batch
 
 
+def agent_rewards(rows: Rows) -> np.ndarray:
+    rewards = rows.optional("info", "agent_rewards")
+    if rewards is None:
+        raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
+    return rewards
+
+
 def joint_transitions(
     rows: Rows, index: np.ndarray, n_step: int, gamma: float, reward_clip: float | None
 ) -> dict[str, Tree]:
     """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
     rows.require_obs_next("MADDPG")
-    rewards = rows.optional("info", "agent_rewards")
-    if rewards is None:
-        raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
+    rewards = agent_rewards(rows)
     before, after = rows.columns["obs"]["status"], rows.columns["obs_next"]["status"]
 
     def someone_left(step: np.ndarray) -> np.ndarray:

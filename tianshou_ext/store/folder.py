@@ -18,6 +18,7 @@ import numpy as np
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.settings import Values
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import config_text, load_plan, read_config
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
@@ -57,9 +58,25 @@ def saved_env_name(folder: Path) -> str:
     return read_config(folder / CONFIG).get("env", "")
 
 
+def _versions(folder: Path) -> Values:
+    """The file only informs, so one that is missing or damaged says nothing."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / VERSIONS).read_bytes()))
+    return {}
+
+
+def saved_version(folder: Path) -> int:
+    """The format of the release that began the run."""
+    return check_version(_versions(folder).get("format", FORMAT_VERSION), folder)
+
+
+def saved_choices(folder: Path) -> list[str]:
+    """The settings that the recipe chose."""
+    return _versions(folder).get("chosen_by_recipe", [])
+
+
 def saved_plan(run: Run, env: EnvSource | None = None) -> Plan:
-    if (run.path / VERSIONS).exists():
-        check_version(json.loads((run.path / VERSIONS).read_text("utf-8")).get("format", 1), run.path)
+    saved_version(run.path)
     if env is None and not saved_env_name(run.path):
         raise UsageError(
             f"The env of {run.path} came from a function that cannot be imported. Give it again, as env= in Python."
@@ -118,11 +135,12 @@ def write_description(path: Path, plan: Plan) -> None:
     with atomic_write(path / CONFIG) as file:
         file.write(config_text(plan).encode())
     if not (path / VERSIONS).exists():
-        versions = {
+        versions: Values = {
             "format": FORMAT_VERSION,
             "tianshou_ext": __version__,
             "python": platform.python_version(),
         }
         versions |= {name: metadata.version(name) for name in ("tianshou", "torch", "gymnasium", "pettingzoo", "numpy")}
+        versions["chosen_by_recipe"] = list(plan.chosen)
         with atomic_write(path / VERSIONS) as file:
             file.write(json.dumps(versions, indent=2).encode())

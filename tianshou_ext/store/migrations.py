@@ -15,7 +15,14 @@ from tianshou_ext.tree import State
 FORMAT_VERSION = 2
 
 ADDED_SETTINGS: dict[int, Values] = {
-    2: {},
+    2: {
+        "recipe": "classic",
+        "unit_free_obs": False,
+        "return_scaling": False,
+        "layer_norm": False,
+        "actor_layer_norm": False,
+        "unit_weights": False,
+    },
 }
 """By the format that brought them: the values that give the behaviour from before. These never change."""
 
@@ -43,7 +50,7 @@ def is_whole_first_format(algorithm: str, values: Values) -> bool:
 
 def upgraded_settings(algorithm: str, values: Values, version: int) -> Values:
     """`values` with each setting that came after `version`, so that no default or preset of today decides it."""
-    known = entry_for(algorithm).hints()
+    known = entry_for(algorithm).hints().keys() - set(first_format_settings().get(algorithm, ()))
     added = (table for since, table in ADDED_SETTINGS.items() if since > version)
     return {name: value for table in added for name, value in table.items() if name in known} | values
 

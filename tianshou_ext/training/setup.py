@@ -36,12 +36,13 @@ class Setup:
 
 def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
     """`stack` closes the envs and restores the process's settings."""
-    run = plan.run
-    if resolve_device(run.device).type == "meta":
+    if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
-    stack.enter_context(seeded_globals(run.seed))
+    stack.enter_context(seeded_globals(plan.run.seed))
     stack.enter_context(torch_threads(1))
     env = describe(plan)
+    plan = plan.fitted(env.task)
+    run = plan.run
     scored_agents(plan, env.interface.agents)
     algorithm = plan.entry.algorithm.from_spaces(
         *env.interface.policy_spaces(), seed=run.seed, device=run.device, compile=run.compile, **plan.config.to_dict()

@@ -29,6 +29,7 @@ from tianshou_ext.store.folder import (
 )
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.training.loop import Training
+from tianshou_ext.training.messages import advice, opening, say
 from tianshou_ext.training.setup import build
 
 
@@ -41,10 +42,13 @@ def train(
 ) -> Run:
     """Train `algorithm` on `env`, an id or a function that makes one, and write a run folder.
 
-    Settings come from the defaults, the env's preset, the TOML file `config` and the keywords,
-    in rising precedence. The file may also name the algorithm and the env.
+    Settings come from the defaults, the recipe, the env's preset, the TOML file `config` and the
+    keywords, in rising precedence. The file may also name the algorithm and the env.
     """
-    return start(load_plan(algorithm, env, settings, config))
+    plan = load_plan(algorithm, env, settings, config)
+    run = start(plan)
+    say(plan.run.progress, advice(run))
+    return run
 
 
 def start(plan: Plan) -> Run:
@@ -52,12 +56,14 @@ def start(plan: Plan) -> Run:
         check_unused(Path(plan.run.out))
     with contextlib.ExitStack() as stack:
         setup = build(plan, stack)
+        plan = setup.plan
         if plan.run.random_steps >= (steps := plan.run.steps):
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         folder = create_folder(plan)
         stack.enter_context(locked(folder))  # After the env workers start, so they do not inherit it.
         check_unused(folder)
         write_description(folder, plan)
+        say(plan.run.progress, opening(plan))
         training = Training(setup, folder)
         try:
             return _train(training)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tianshou_ext.algorithms.base import settings as base
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.device import resolve_device, reuse_large_blocks
@@ -22,7 +23,7 @@ from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.keywords import AlgorithmKeywords
-from tianshou_ext.settings import Values
+from tianshou_ext.settings import Settings, Values
 from tianshou_ext.tree import State
 
 
@@ -37,8 +38,22 @@ class Learner(Algorithm, ABC):
     multi_agent: ClassVar[bool] = False
     policy: BasePolicy
 
+    @staticmethod
+    def auto(task: Task) -> Values:
+        """The settings that `recipe="auto"` chooses, the run's among them."""
+        return {}
+
+    @classmethod
+    def _under_recipe(cls, part: type[Settings], settings: Values, *spaces: Space | None) -> Values:
+        """`settings` over those of `part` that their `recipe` chooses. With no recipe they stay as they are."""
+        settings = dict(settings)
+        if cls.Run.converted({"recipe": settings.pop("recipe", "classic")})["recipe"] == "classic":
+            return settings
+        return part.pick(cls.auto(Task(spaces[0], spaces[1], given=part.converted(settings)))) | settings
+
     def __init__(self, policy: BasePolicy, settings: Values, seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
+        settings = self._under_recipe(self.Learning, settings, policy.observation_space, policy.action_space)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():
                 raise UsageError(
@@ -50,7 +65,7 @@ class Learner(Algorithm, ABC):
         policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
-        self.runner = StepRunner(self, compile)
+        self.runner = StepRunner(self, compile, policy.runner.wide_obs)
         self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self.gradient_steps = 1
@@ -70,7 +85,7 @@ class Learner(Algorithm, ABC):
         **keywords: Unpack[AlgorithmKeywords],
     ) -> Self:
         """Build the policy, networks and optimizers for an env's spaces."""
-        settings: Values = dict(keywords)
+        settings = cls._under_recipe(cls.Config, dict(keywords), observation_space, action_space)
         options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
         config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
         with seeding.seeded_init(seed):

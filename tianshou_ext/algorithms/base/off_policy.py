@@ -14,14 +14,19 @@ from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.policy import BasePolicy, TeamPolicy
 from tianshou_ext.algorithms.base.settings import OffPolicyLearning
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.scaling import ReturnScale
 from tianshou_ext.replay.transitions import transitions
 from tianshou_ext.settings import Values
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import State, Tree
+
+_IN_REWARD_UNITS = {"q_mean", "q_min", "q_max", "td_error", "alpha"}
+_CATCH_UP_ROWS = 1024
 
 
 class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
@@ -29,6 +34,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     A batch has `weight`, which averages statistics over its valid elements, and `loss_weight`,
     which also holds the importance weights. A step's `td` output is |TD error| per sample.
+
+    With `return_scaling` a step works in units of `scale`. Its batch's rewards are in them, and
+    `per_unit` converts a setting that is in the env's. What is reported is converted back.
     """
 
     settings: OffPolicyLearning
@@ -49,17 +57,24 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         # Statistics keep their last value through updates that skip a delayed step.
         self.progress["latest"] = {}
         self._last_td: list[Tensor] = []
+        agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
+        scaling = self.settings.return_scaling
+        self.returns = ReturnScale(self.settings.gamma, self.settings.reward_clip, agents) if scaling else None
+        self.scale = np.ones(agents)
 
     @property
     def last_td_errors(self) -> np.ndarray:
         """|TD error| of each sample in the latest gradient step."""
-        return self._last_td[0].cpu().numpy() if self._last_td else np.zeros(0, np.float32)
+        return self._in_env_units(self._last_td[0]) if self._last_td else np.zeros(0, np.float32)
 
     def td_errors(self, buffer: ReplayBuffer, indices: ArrayLike) -> np.ndarray:
-        """|TD error| of the rows at `indices`, as their priorities would be. Changes nothing."""
+        """|TD error| of the rows at `indices`, in the env's units. Changes nothing."""
         batch = self._batch(Rows(buffer), np.asarray(indices), copy.deepcopy(self.rng))
         with torch.no_grad():
-            return self._critic_loss(self.runner.tensors(batch))[1]["td"].cpu().numpy()
+            return self._in_env_units(self._critic_loss(self.runner.tensors(batch))[1]["td"])
+
+    def _in_env_units(self, td: Tensor) -> np.ndarray:
+        return td.cpu().numpy() * self.scale.mean().item()
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
@@ -69,6 +84,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         # On an accelerator, priorities wait for the end of the burst so that the host never blocks.
         pending: list[tuple[np.ndarray, Tensor]] = []
         with self._learning_mode():
+            self._catch_up(rows)
             for _ in range(self.gradient_steps):
                 index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
                 td = self._gradient_step(rows, index, collected)
@@ -82,6 +98,34 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         stats.train_time = time.monotonic() - started
         return stats
 
+    def _catch_up(self, rows: Rows) -> None:
+        """Bring the running statistics up to date with the buffer."""
+        normalizer = self.policy.normalizer
+        if normalizer is not None and 2 * normalizer.count < rows.count:  # Most rows never passed the policy.
+            index = rows.ordered()[0]
+            for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
+                self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
+        if self.returns is not None:
+            self.returns.observe(rows, self._rewards(rows))
+            self._rescale(self.returns.scale)
+
+    def _rewards(self, rows: Rows) -> np.ndarray:
+        return rows.columns["rew"]
+
+    def _rescale(self, scale: np.ndarray) -> None:
+        vars(self)["scale"] = scale
+
+    def set_extra_state(self, state: State) -> None:
+        super().set_extra_state(state)
+        self.scale = np.array(state.get("scale", self.scale))
+
+    def get_extra_state(self) -> State:
+        return super().get_extra_state() | ({} if self.returns is None else {"scale": self.scale.tolist()})
+
+    def _td_loss(self, q: Tensor, target: Tensor, batch: dict[str, Tree]) -> Tensor:
+        delta = self.settings.huber_loss_delta
+        return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
+
     def _gradient_step(self, rows: Rows, index: np.ndarray, collected: dict[str, list[Tensor]]) -> Tensor:
         batch = self._batch(rows, index, self.rng)
         self.progress["updates"] += 1
@@ -92,7 +136,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return self._last_td[0]
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
-        self.progress["latest"] = self.progress["latest"] | self._fetch_means(collected)
+        means = self._fetch_means(collected)
+        if self.returns is not None:
+            means |= {name: (self.scale * means[name]).tolist() for name in means.keys() & _IN_REWARD_UNITS}
+        self.progress["latest"] = self.progress["latest"] | means
         return self._stats(rows, self.progress["latest"])
 
     def _stats(self, rows: Rows, values: Values) -> TrainingStats:
@@ -104,6 +151,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         batch = self._gather(rows, index, rng)
         batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), rows.importance(index))
+        if self.returns is not None:
+            batch["per_unit"] = per_unit = 1 / (self.scale[:, None] if self.scale.ndim else self.scale[None])
+            batch["reward"] = batch["reward"] * per_unit
         return batch
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -146,6 +196,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         buffer, indices = vars(self).pop("_sampled")
         rows = Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
+        self._catch_up(rows)
         batch.weight = self._gradient_step(rows, indices, collected)
         return self._report(rows, collected)
 

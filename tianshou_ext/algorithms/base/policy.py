@@ -14,7 +14,7 @@ from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
-from tianshou_ext.nets.normalizer import ObservationNormalizer
+from tianshou_ext.nets.normalizer import ObservationNormalizer, ObsScaling
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_legal
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, split_mask
@@ -41,7 +41,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self,
         action_space: Space,
         observation_space: Space | None,
-        normalize_obs: bool,
+        normalize_obs: ObsScaling,
         action_scaling: bool = True,
         action_bound_method: BoundMethod = "clip",
     ) -> None:
@@ -50,11 +50,12 @@ class BasePolicy(ArrayPolicy, ABC):
         self.actions = ActionMap(action_space, action_scaling, action_bound_method)
         self.mask_size = mask_size(action_space)
         self.normalizer: ObservationNormalizer | None = None
+        unit_free = normalize_obs == "unit-free"
         if normalize_obs:
             if observation_space is None:
                 raise UsageError("normalize_obs needs the policy's observation_space.")
-            self.normalizer = ObservationNormalizer(network_space(observation_space, action_space))
-        self.runner = StepRunner(self)
+            self.normalizer = ObservationNormalizer(network_space(observation_space, action_space), unit_free)
+        self.runner = StepRunner(self, wide_obs=unit_free)
         self.seed(0)
         # A list, since setting a module's attribute is slow.
         self._last_decision: list[Decision] = []
@@ -91,6 +92,9 @@ class BasePolicy(ArrayPolicy, ABC):
 
     def _observe(self, obs: Tree) -> None:
         """Called with each observation that the policy acts on in training."""
+        self.update_normalizer(obs)
+
+    def update_normalizer(self, obs: Tree) -> None:
         if self.normalizer is not None:
             self.normalizer.update(obs)
 

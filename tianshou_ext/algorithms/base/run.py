@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, RecipeName
 from tianshou_ext.envs.vector import VectorKind
 from tianshou_ext.settings import Settings, setting
 
@@ -17,7 +18,10 @@ def whole_rounds(steps: int, num_envs: int) -> int:
 class RunSettings(Settings):
     """Its methods are those of an on-policy run."""
 
-    steps: int = setting(100_000, "Env steps in all, summed over envs, warm-up included.", ge=1)
+    recipe: RecipeName = setting(
+        "auto", "auto chooses settings from the env and the budget. classic follows the papers."
+    )
+    steps: int = setting(USUAL_STEPS, "Env steps in all, summed over envs, warm-up included.", ge=1)
     seed: int = setting(0, "Decides the weights, the exploration, the batches and the envs.", ge=0, lt=2**32)
     out: str | None = setting(None, "The run folder, new or empty. none: a new one under runs/.")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")

@@ -9,6 +9,7 @@ from typing import Literal
 
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
+from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.recurrent import RNNKind
 from tianshou_ext.settings import Settings, setting
 
@@ -20,6 +21,7 @@ class Learning(Settings):
     reward_clip: float | None = setting(
         None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
     )
+    return_scaling: bool = setting(False, "Values are learnt in units of the discounted return's running spread.")
 
     @property
     def reads_state(self) -> bool:
@@ -40,6 +42,13 @@ class Networks(Settings):
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", ge=1)
     lr: float = setting(3e-4, "Adam's learning rate.", gt=0)
     normalize_obs: bool = setting(False, "Standardise Box observations by their running mean and spread.")
+    unit_free_obs: bool = setting(
+        False, "normalize_obs works in float64 and adds no epsilon, so that it is right in any units."
+    )
+
+    @property
+    def obs_scaling(self) -> ObsScaling:
+        return "unit-free" if self.normalize_obs and self.unit_free_obs else self.normalize_obs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +59,9 @@ class Shared(Settings):
     alpha: float | Literal["auto"] = setting(
         "auto", "Temperature: a fixed value, or auto to tune it to the target entropy.", ge=0
     )
-    initial_alpha: float = setting(1.0, "Where a tuned temperature starts.", gt=0)
+    initial_alpha: float | None = setting(
+        1.0, "Where a tuned temperature starts. none: at 0.01 of the unit of values.", gt=0
+    )
     alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
     target_entropy: float | None = setting(
         None, "Entropy that the temperature aims for. none: chosen from the action space."
@@ -62,6 +73,8 @@ class Shared(Settings):
     critic_lr: float | None = setting(None, "The critics' learning rate. none: lr.", gt=0)
     deterministic_eval: bool = setting(True, "Outside training, take the likeliest action, not a sample.")
     action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
+    layer_norm: bool = setting(False, "LayerNorm in the hidden layers of the networks that give Q-values.")
+    unit_weights: bool = setting(False, "Keep the weights into each unit before a LayerNorm at length 1.")
     sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1)
     encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
     rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import temperature_loss
+from tianshou_ext.tree import Tree
+
+_RELATIVE_START = 0.01
 
 
 @dataclass(kw_only=True)
@@ -28,12 +31,15 @@ class SoftStats(TrainingStats):
 
 
 class Temperature(nn.Module):
+    """A tuned one is kept in the unit of the values, and a fixed one in the env's."""
+
     def __init__(
-        self, alpha: float | Literal["auto"], initial: float, lr: float | None, actor_optim: Optimizer
+        self, alpha: float | Literal["auto"], initial: float | None, lr: float | None, actor_optim: Optimizer
     ) -> None:
         super().__init__()
         tuned = alpha == "auto"
-        alpha = initial if tuned else float(alpha)
+        self._initial_in_env_units = tuned and initial is not None
+        alpha = (initial or _RELATIVE_START) if tuned else float(alpha)
         log_alpha = torch.tensor([math.log(alpha) if alpha else -math.inf], device=actor_optim.lr.device)
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=tuned)
         factory = AdamOptimizerFactory(lr=lr or actor_optim.get_lr())
@@ -42,6 +48,14 @@ class Temperature(nn.Module):
     @property
     def alpha(self) -> Tensor:
         return self.log_alpha.detach().exp().squeeze(0)
+
+    def for_step(self, batch: dict[str, Tree]) -> Tensor:
+        return self.alpha * batch["per_unit"][0] if self.optim is None and "per_unit" in batch else self.alpha
+
+    def start(self, scale: float) -> None:
+        """Call before the first step, once the unit of the values is known."""
+        if self._initial_in_env_units:
+            self.log_alpha.data.sub_(math.log(scale))
 
     def tune(self, entropy: Tensor, target: Tensor | float, weight: Tensor) -> dict[str, Tensor]:
         """One step towards the target entropy, unless the temperature is fixed."""

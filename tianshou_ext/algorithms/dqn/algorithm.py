@@ -9,13 +9,14 @@ from torch import Tensor
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.dqn import recipe
 from tianshou_ext.algorithms.dqn.policy import DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning, DQNRun
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import greedy_value, td_loss, td_target
+from tianshou_ext.losses.td import greedy_value, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
-from tianshou_ext.nets.layers import MLP
+from tianshou_ext.nets.layers import MLP, Style
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.actions import check_action_space
@@ -37,6 +38,7 @@ class DQN(OffPolicyLearner):
     """Deep Q-learning, with double Q, a dueling head and n-step returns as options."""
 
     Learning, Config, Run, Stats = DQNLearning, DQNConfig, DQNRun, DQNStats
+    auto = staticmethod(recipe.auto)
     policy: DQNPolicy
     settings: DQNLearning
 
@@ -57,13 +59,16 @@ class DQN(OffPolicyLearner):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
-        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes)
-        head = (DuelingHead if config.dueling else MLP)(trunk.out_size, config.head_sizes, mask_size(action_space))
+        style = Style(layer_norm=config.layer_norm, unit_weights=config.unit_weights)
+        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes, **style)
+        head = (DuelingHead if config.dueling else MLP)(
+            trunk.out_size, config.head_sizes, mask_size(action_space), **style
+        )
         return DQNPolicy(
             model=Network(trunk, head),
             action_space=action_space,
             observation_space=observation_space,
-            normalize_obs=config.normalize_obs,
+            normalize_obs=config.obs_scaling,
             **DQNExploration.pick(config.to_dict()),
         )
 
@@ -74,6 +79,10 @@ class DQN(OffPolicyLearner):
     def update_target(self) -> None:
         """Copy the learning network to the target network now."""
         self.target.follow()
+
+    def _rescale(self, scale: np.ndarray) -> None:
+        super()._rescale(scale)
+        vars(self.policy)["value_scale"] = scale.item()
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         return self._transitions(rows, index)
@@ -89,7 +98,7 @@ class DQN(OffPolicyLearner):
         q = output_of(policy.model, policy.normalized(batch["obs"])).gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
         q = q.where(q > torch.finfo(q.dtype).min, target)
-        loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta), batch["loss_weight"])
+        loss = weighted_mean(self._td_loss(q, target, batch), batch["loss_weight"])
         q = q.detach()
         td = (q - target).abs() * batch["weight"].sign()
         return loss, {

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from tianshou.data import Batch
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
@@ -13,6 +14,7 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
+from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
 from tianshou_ext.tree import State, Tree, leaves, take
@@ -31,7 +33,7 @@ class DQNPolicy(BasePolicy):
         model: nn.Module,
         action_space: Space,
         observation_space: Space | None = None,
-        normalize_obs: bool = Networks.normalize_obs,
+        normalize_obs: ObsScaling = Networks.normalize_obs,
         **exploration: object,
     ) -> None:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
@@ -40,6 +42,8 @@ class DQNPolicy(BasePolicy):
         self.exploration = settings = DQNExploration.parse(exploration)
         self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
         self._epsilon: State = {"steps": 0, "fixed": None}
+        self.value_scale = 1.0
+        """The unit of the model's outputs, which the algorithm keeps up to date."""
 
     @property
     def eps(self) -> float:
@@ -62,6 +66,13 @@ class DQNPolicy(BasePolicy):
     def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
         q = output_of(self.model, self.normalized(inputs["obs"]))
         return {"act": _greedy(q, inputs.get("mask")), "logits": q}
+
+    def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
+        result = super().forward(batch, state, **kwargs)
+        if self.value_scale != 1:
+            q = result.logits
+            result.logits = np.multiply(q, self.value_scale, out=q.copy(), where=legal_actions(q, None))
+        return result
 
     def _observe(self, obs: Tree) -> None:
         super()._observe(obs)
@@ -107,11 +118,12 @@ class DQNPolicy(BasePolicy):
         self.param_noise.adapt(self.model, self.normalized(obs), mask, seed, target)
 
     def get_extra_state(self) -> State:
-        return super().get_extra_state() | {"epsilon": dict(self._epsilon)}
+        scale = {} if self.value_scale == 1 else {"value_scale": self.value_scale}
+        return super().get_extra_state() | {"epsilon": dict(self._epsilon)} | scale
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self._epsilon = dict(state["epsilon"])
+        self._epsilon, self.value_scale = dict(state["epsilon"]), state.get("value_scale", 1.0)
 
 
 def _greedy(q: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
-from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning
+from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
 from tianshou_ext.settings import Settings, like, setting
 
 
@@ -28,6 +28,8 @@ class DQNExploration(Settings):
 class DQNConfig(DQNExploration, DQNLearning, Networks):
     lr: float = like(Networks, "lr", 1e-3)
     head_sizes: tuple[int, ...] = setting((), "Widths of the Q head's own hidden layers.", ge=1)
+    layer_norm: bool = like(Shared, "layer_norm")
+    unit_weights: bool = like(Shared, "unit_weights")
     dueling: bool = setting(False, "Split the head into a value and advantages.")
 
 

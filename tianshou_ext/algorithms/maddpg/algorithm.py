@@ -17,9 +17,9 @@ from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExplorat
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
-from tianshou_ext.losses.td import td_loss, td_target
+from tianshou_ext.losses.td import td_target
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.replay.transitions import agent_rewards, joint_transitions, latest_agent_returns
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.joint import ABSENT
 from tianshou_ext.spaces.team import Team
@@ -89,7 +89,7 @@ class MADDPG(OffPolicyLearner):
             actors=BatchedActors(Team(observation_space, action_space), config.hidden_sizes, config.share_parameters),
             observation_space=observation_space,
             action_space=action_space,
-            normalize_obs=config.normalize_obs,
+            normalize_obs=config.obs_scaling,
             **MADDPGExploration.pick(config.to_dict()),
         )
 
@@ -120,6 +120,9 @@ class MADDPG(OffPolicyLearner):
             batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
         return batch
 
+    def _rewards(self, rows: Rows) -> np.ndarray:
+        return agent_rewards(rows)
+
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         weight = mean_weights(valid, axis=1)
         return weight, weight if importance is None else weight * importance
@@ -140,7 +143,7 @@ class MADDPG(OffPolicyLearner):
             target = td_target(batch["reward"], batch["discount"], q_next)
         obs, present, columns = self._view(batch["obs"])
         q = torch.stack([critics(obs, present, batch["act"] * columns) for critics in self.critics])
-        losses = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"], dim=1)
+        losses = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"], dim=1)
         loss, valid = losses.sum(), weight > 0
         if settings.critic_l2:
             for critics in self.critics:

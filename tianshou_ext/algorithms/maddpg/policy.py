@@ -11,6 +11,7 @@ from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
+from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree, take
@@ -36,7 +37,7 @@ class MADDPGPolicy(TeamPolicy):
         actors: Mapping[Hashable, nn.Module] | TeamNetwork,
         observation_space: Space,
         action_space: Space,
-        normalize_obs: bool = MADDPGConfig.normalize_obs,
+        normalize_obs: ObsScaling = MADDPGConfig.normalize_obs,
         **exploration: object,
     ) -> None:
         self.team = team = Team(observation_space, action_space)
@@ -94,7 +95,7 @@ class MADDPGPolicy(TeamPolicy):
             obs = self.normalizer.subtree(obs, "agents", f"agent_{agent}")
         return self.actors.alone(agent, obs)
 
-    def _observe(self, obs: Tree) -> None:
+    def update_normalizer(self, obs: Tree) -> None:
         if self.normalizer is not None:  # An absent agent's placeholder is no observation.
             acting = obs["status"] == ACTING
             seen = {f"agent_{i}": take(obs["agents"][f"agent_{i}"], acting[:, i]) for i in range(acting.shape[1])}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import network_space
+from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
@@ -56,6 +57,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     Config: ClassVar[type[PPOConfig]] = PPOConfig
     Run: ClassVar[type[PPORun]] = PPORun
     Stats = PPOStats
+    auto = staticmethod(recipe.auto)
     policy: PPOPolicy
     settings: PPOLearning
 
@@ -122,13 +124,13 @@ class PPO(Learner, OnPolicyAlgorithm):
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """The critic's values of `obs` and `obs_next`, in time order."""
 
-        def value(obs: Tree) -> Tensor:
-            return output_of(self.critic, self.policy.normalized(obs)).view(-1)
+        def value(batch: dict[str, Tree]) -> Tensor:
+            return output_of(self.critic, self.policy.normalized(batch["obs"])).view(-1)
 
-        values = self._predict(value, rollout.units["obs"])
+        values = self._predict(value, {"obs": rollout.units["obs"]})
         next_values, cuts = np.roll(values, -1), ~rollout.linked
         last_obs = rollout.rows.inputs("obs_next", rollout.index[cuts], self.policy.mask_size)[0]
-        next_values[cuts] = self._predict(value, last_obs)
+        next_values[cuts] = self._predict(value, {"obs": last_obs})
         return values, next_values
 
     # The step.
@@ -243,7 +245,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         for epoch in range(repeat):
             if epoch and settings.recompute_advantage:
                 self._estimate(rollout, rewards, scale)
-            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization):
+            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, min(scale, 1.0)):
                 self.progress["updates"] += 1
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)

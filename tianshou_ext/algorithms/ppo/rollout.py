@@ -25,8 +25,10 @@ class Rollout:
     def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
         return per_unit[self.valid]
 
-    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool) -> Iterator[dict[str, Tree]]:
-        """One shuffled pass in parts of near-equal size, all padded to one shape."""
+    def minibatches(
+        self, rng: np.random.Generator, size: int, normalize: bool, unit: float = 1.0
+    ) -> Iterator[dict[str, Tree]]:
+        """One shuffled pass in parts of near-equal size, all padded to one shape. `unit` is the returns' size."""
         count = len(self.valid)
         size = min(size, count)
         parts = -(-count // size)
@@ -36,13 +38,13 @@ class Rollout:
         weight = mean_weights(valid.reshape(parts, -1), axis=1)
         advantage = self.units["advantage"][chosen].reshape(parts, -1)
         if normalize:
-            advantage = standardized(advantage, weight)
+            advantage = standardized(advantage, weight, 1e-8 * unit)
         advantage, weight = advantage.astype(np.float32).reshape(valid.shape), weight.reshape(valid.shape)
         for part in range(parts):
             yield take(self.units, chosen[part]) | {"advantage": advantage[part], "weight": weight[part]}
 
 
-def standardized(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def standardized(values: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
     """Each row with mean 0 and sample standard deviation 1 over its valid elements.
 
     A row with one valid element has no spread, and is left as it is.
@@ -50,4 +52,4 @@ def standardized(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
     count = (weight > 0).sum(1, keepdims=True)
     centred = values - (values * weight).sum(1, keepdims=True)
     variance = (centred**2 * weight).sum(1, keepdims=True) * count / np.maximum(count - 1, 1)
-    return np.where(count > 1, centred / (np.sqrt(variance) + 1e-8), values)
+    return np.where(count > 1, centred / (np.sqrt(variance) + epsilon), values)

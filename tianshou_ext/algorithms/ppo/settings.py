@@ -20,7 +20,7 @@ class PPOLearning(Learning):
     gae_lambda: float = setting(0.95, "GAE's lambda: 0 trusts the critic, 1 the rewards.", ge=0, le=1)
     advantage_normalization: bool = setting(True, "Standardise advantages in each minibatch.")
     recompute_advantage: bool = setting(False, "Estimate advantages again before each epoch.")
-    return_scaling: bool = setting(True, "The critic learns returns divided by their running spread.")
+    return_scaling: bool = like(Learning, "return_scaling", True)
     lr_schedule: Schedule | None = setting(None, "Learning rate over env steps. Overrides lr.", ge=0)
     ent_coef_schedule: Schedule | None = setting(None, "Entropy weight over env steps. Overrides ent_coef.", ge=0)
 

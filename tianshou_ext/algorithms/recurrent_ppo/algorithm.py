@@ -5,6 +5,7 @@ from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.recurrent import stored_memories
 from tianshou_ext.algorithms.ppo.algorithm import PPO
@@ -28,6 +29,7 @@ class RecurrentPPO(PPO):
     """
 
     Learning, Config, Run = RecurrentPPOLearning, RecurrentPPOConfig, RecurrentPPORun
+    auto = staticmethod(Learner.auto)
     policy: RecurrentPPOPolicy
     settings: RecurrentPPOLearning
 

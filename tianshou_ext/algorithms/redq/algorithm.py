@@ -11,12 +11,13 @@ from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.redq import recipe
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
 from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning, REDQRun
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import entropy_bonus, soft_value, td_loss, td_target
+from tianshou_ext.losses.td import entropy_bonus, soft_value, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.nets.normalizer import RunningMoments
 from tianshou_ext.replay.returns import clipped
@@ -34,6 +35,7 @@ class REDQ(OffPolicyLearner):
     """
 
     Learning, Config, Run, Stats = REDQLearning, REDQConfig, REDQRun, SoftStats
+    auto = staticmethod(recipe.auto)
     policy: REDQPolicy
     settings: REDQLearning
 
@@ -61,7 +63,12 @@ class REDQ(OffPolicyLearner):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
         check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
-        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes)
+        trunk = Trunk(
+            network_space(observation_space, action_space),
+            config.hidden_sizes,
+            layer_norm=config.actor_layer_norm,
+            unit_weights=config.unit_weights,
+        )
         return REDQPolicy(
             actor=Network(trunk, GaussianHead(trunk.out_size, (), ActionMap(action_space).size)),
             action_space=action_space,
@@ -69,7 +76,7 @@ class REDQ(OffPolicyLearner):
             exploration_noise=config.exploration_noise,
             deterministic_eval=config.deterministic_eval,
             action_scaling=config.action_scaling,
-            normalize_obs=config.normalize_obs,
+            normalize_obs=config.obs_scaling,
         )
 
     @classmethod
@@ -81,11 +88,17 @@ class REDQ(OffPolicyLearner):
                 actions,
                 config.ensemble_size,
                 own_or(config.critic_hidden_sizes, config.hidden_sizes),
-                config.layer_norm,
                 config.dropout,
+                layer_norm=config.layer_norm,
+                unit_weights=config.unit_weights,
             ),
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
+
+    def _rescale(self, scale: np.ndarray) -> None:
+        if not self.progress["updates"]:
+            self.temperature.start((scale / self.scale).item())
+        super()._rescale(scale)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         settings, count = self.settings, len(index)
@@ -119,7 +132,7 @@ class REDQ(OffPolicyLearner):
         return q if members is None else q.index_select(0, members)
 
     def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
-        policy, settings, alpha = self.policy, self.settings, self.temperature.alpha
+        policy, settings, alpha = self.policy, self.settings, self.temperature.for_step(batch)
         with torch.no_grad():
             obs_next = policy.normalized(batch["obs_next"])
             act_next, log_prob = policy.distribution.squashed(policy.params(obs_next), batch["noise"])
@@ -131,7 +144,7 @@ class REDQ(OffPolicyLearner):
                 entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1]
                 target = target + entropy_bonus(entropy.view(len(target), -1), batch["discount_passed"], alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
-        loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
+        loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
         q = q.detach()
         td = (q - target).abs().mean(0) * batch["weight"].sign()
         return loss, {
@@ -153,7 +166,7 @@ class REDQ(OffPolicyLearner):
         obs = policy.normalized(batch["obs"])
         act, log_prob = policy.distribution.squashed(policy.params(obs), batch["noise"])
         q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
-        loss = -weighted_mean(soft_value(q, log_prob, self.temperature.alpha), batch["weight"])
+        loss = -weighted_mean(soft_value(q, log_prob, self.temperature.for_step(batch)), batch["weight"])
         minimize(loss, self.policy_optim)
         target_entropy = -policy.actions.size if target_entropy is None else target_entropy
         return {
@@ -166,6 +179,7 @@ class REDQ(OffPolicyLearner):
         if self.progress["updates"] % self.settings.actor_delay == 0:
             noise = self.policy.distribution.noise(self.rng, count)
             keep = self._dropout(self.rng, self.settings.ensemble_size, count)
-            actor_batch = {"obs": batch["obs"], "weight": batch["weight"], "noise": noise, "keep": keep}
+            actor_batch: dict[str, Tree] = {key: batch[key] for key in ("obs", "weight", "per_unit") if key in batch}
+            actor_batch |= {"noise": noise, "keep": keep}
             stats |= self.runner(self._actor_step, actor_batch)
         return stats

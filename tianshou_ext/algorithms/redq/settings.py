@@ -11,7 +11,7 @@ from tianshou_ext.settings import like, setting
 class REDQLearning(OffPolicyLearning):
     tau: float = like(Shared, "tau")
     alpha: float | Literal["auto"] = like(Shared, "alpha")
-    initial_alpha: float = like(Shared, "initial_alpha")
+    initial_alpha: float | None = like(Shared, "initial_alpha")
     alpha_lr: float | None = like(Shared, "alpha_lr")
     target_entropy: float | None = like(Shared, "target_entropy")
     ensemble_size: int = setting(10, "Number of critics.", ge=1)
@@ -21,6 +21,8 @@ class REDQLearning(OffPolicyLearning):
     reward_scaling: bool = setting(False, "Divide rewards by their running standard deviation.")
 
     def check(self) -> None:
+        if self.reward_scaling and self.return_scaling:
+            raise UsageError("reward_scaling and return_scaling would both divide the rewards. Choose one.")
         if self.subset_size > self.ensemble_size:
             raise UsageError(f"subset_size ({self.subset_size}) must be at most ensemble_size ({self.ensemble_size}).")
 
@@ -33,7 +35,9 @@ class REDQConfig(REDQLearning, Networks):
     critic_lr: float | None = like(Shared, "critic_lr")
     deterministic_eval: bool = like(Shared, "deterministic_eval")
     action_scaling: bool = like(Shared, "action_scaling")
-    layer_norm: bool = setting(False, "LayerNorm in the critics (DroQ).")
+    layer_norm: bool = like(Shared, "layer_norm")
+    actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.")
+    unit_weights: bool = like(Shared, "unit_weights")
     dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)
     exploration_noise: float = setting(0.0, "Standard deviation of extra noise on training actions.", ge=0)
 

@@ -19,7 +19,7 @@ from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearnin
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import entropy_bonus, expected_soft_value, soft_value, td_loss, td_target
+from tianshou_ext.losses.td import entropy_bonus, expected_soft_value, soft_value, td_target
 from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
 from tianshou_ext.nets.heads import ActionValueHead, GaussianHead
 from tianshou_ext.nets.layers import MLP
@@ -84,7 +84,7 @@ class RNNSAC(OffPolicyLearner):
             observation_space=observation_space,
             deterministic_eval=config.deterministic_eval,
             action_scaling=config.action_scaling,
-            normalize_obs=config.normalize_obs,
+            normalize_obs=config.obs_scaling,
         )
 
     @classmethod
@@ -122,6 +122,11 @@ class RNNSAC(OffPolicyLearner):
     def _draws(self, sample_size: int) -> int:
         return max(1, sample_size // self.settings.sequence_length)
 
+    def _rescale(self, scale: np.ndarray) -> None:
+        if not self.progress["updates"]:
+            self.temperature.start((scale / self.scale).item())
+        super()._rescale(scale)
+
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         settings, policy = self.settings, self.policy
         rows.require_obs_next("Recurrent SAC")
@@ -156,10 +161,14 @@ class RNNSAC(OffPolicyLearner):
         return net.unroll(batch["obs"], state)[0]
 
     def _soft_values(
-        self, critics: Any, features: dict[str, Tensor], params: Params, sample: tuple[Tensor, Tensor] | None
+        self,
+        critics: Any,
+        features: dict[str, Tensor],
+        params: Params,
+        sample: tuple[Tensor, Tensor] | None,
+        alpha: Tensor,
     ) -> Tensor:
         """Under the lowest critic: for the sampled (action, log-probability), or for all actions exactly."""
-        alpha = self.temperature.alpha
         if sample is None:
             with torch.no_grad():
                 q = functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
@@ -171,18 +180,18 @@ class RNNSAC(OffPolicyLearner):
         """The critics' loss, the actor's loss, the entropy per step, and statistics."""
         policy, settings, distribution = self.policy, self.settings, self.policy.distribution
         batch = batch | {key: policy.normalized(batch[key]) for key in ("obs", "burn_obs") if key in batch}
-        weight, steps = batch["weight"], batch["weight"].shape[1]
+        weight, steps, alpha = batch["weight"], batch["weight"].shape[1], self.temperature.for_step(batch)
         # One unroll serves the actor's loss and, shifted, the targets.
         params = distribution.params(policy.actor.head(self._unroll(policy.actor, "actor", batch)), batch.get("mask"))
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
         entropy = distribution.entropy(params) if sample is None else -sample[1]
         with torch.no_grad():
             lagged = {name: self._unroll(net, name, batch) for name, net in self.target.net.items()}
-            next_value = self._soft_values(self.target.net, lagged, params, sample).gather(1, batch["bootstrap"])
+            next_value = self._soft_values(self.target.net, lagged, params, sample, alpha).gather(1, batch["bootstrap"])
             target = td_target(batch["reward"], batch["discount"], next_value)
             if "discount_passed" in batch:
                 passed = entropy[:, 1:-1].unfold(1, settings.n_step - 1, 1)
-                target = target + entropy_bonus(passed, batch["discount_passed"], self.temperature.alpha)
+                target = target + entropy_bonus(passed, batch["discount_passed"], alpha)
 
         features = {name: self._unroll(net, name, batch)[:, :steps] for name, net in self.critics.items()}
         if sample is None:
@@ -192,12 +201,12 @@ class RNNSAC(OffPolicyLearner):
         else:
             taken = [net.head(features[name], batch["act"]) for name, net in self.critics.items()]
         q = torch.stack(taken).squeeze(-1)
-        critic_loss = weighted_mean(td_loss(q, target, settings.huber_loss_delta).mean(0), batch["loss_weight"])
+        critic_loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
 
         params = {name: value[:, :steps] for name, value in params.items()}
         sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
         fixed = {name: value.detach() for name, value in features.items()}
-        actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample), weight)
+        actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample, alpha), weight)
 
         q, valid = q.detach(), weight > 0
         td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share
@@ -206,7 +215,7 @@ class RNNSAC(OffPolicyLearner):
             "actor_loss": actor_loss.detach(),
             "q_mean": weighted_mean(q.mean(0), weight),
             "td_error": weighted_mean(td, weight),
-            "alpha": self.temperature.alpha,
+            "alpha": alpha,
             "td": share * td.amax(1) + (1 - share) * td.sum(1) / valid.sum(1),
         }
         return critic_loss, actor_loss, entropy[:, :steps], stats

@@ -11,7 +11,7 @@ from tianshou_ext.settings import like, setting
 class RNNSACLearning(OffPolicyLearning):
     tau: float = like(Shared, "tau", 0.01)
     alpha: float | Literal["auto"] = like(Shared, "alpha")
-    initial_alpha: float = like(Shared, "initial_alpha", 0.1)
+    initial_alpha: float | None = like(Shared, "initial_alpha", 0.1)
     alpha_lr: float | None = like(Shared, "alpha_lr")
     target_entropy: float | None = like(Shared, "target_entropy")
     sequence_length: int = like(Shared, "sequence_length")

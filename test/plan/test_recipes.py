@@ -1,0 +1,115 @@
+"""The auto recipe's contract."""
+
+import itertools
+import re
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import assert_same_run, build, quick_train
+from onnx_model import OnnxModel
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from toy_envs import UNIT, Aim, Counter, image
+
+import tianshou_ext as tx
+from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.cli import main
+from tianshou_ext.plan.environment import describe
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.table import ALGORITHMS
+
+UNITS = {
+    "plain": {},
+    "small": {"reward_unit": 1e-6, "scale": (1e-6, 1e6, 1e-6), "shift": (1.0, -3e7, 0)},
+    "large": {"reward_unit": 1e6, "scale": (1e6, 1.0, 7), "shift": (0, 1e9, 1e9)},
+}
+SHORT = {"dqn": {"steps": 1000}, "ppo": {"steps": 2560}, "redq": {"steps": 300}}
+
+
+def planned(algorithm, env, *layers):
+    plan = Plan.resolve(algorithm, env, *layers)
+    return plan.fitted(describe(plan).task)
+
+
+@pytest.mark.parametrize("algorithm", SHORT)
+def test_a_short_run_learns_the_same_in_any_units(algorithm):
+    scores = []
+    for units in UNITS.values():
+        kwargs = units | {"box": algorithm == "redq"}
+        run = tx.train(algorithm, Aim, env_kwargs=kwargs, progress=False, eval_every=0, **SHORT[algorithm])
+        scores.append(tx.evaluate(run).mean / units.get("reward_unit", 1))
+    assert min(scores) > 3.6  # Of 4. Without reading both fields, at most 3.
+    assert np.ptp(scores) < 0.1
+
+
+@pytest.mark.parametrize("algorithm", SHORT)
+def test_an_exported_agent_takes_raw_float64(algorithm):
+    env = Aim(algorithm != "dqn", **UNITS["large"])
+    run = quick_train(algorithm, lambda: Aim(algorithm != "dqn", **UNITS["large"]), lr=0.02)
+    observations = [env.reset(seed=seed)[0] for seed in range(20)]
+    expected = [tx.load(run).act(obs) for obs in observations]
+    assert np.ptp(expected) > 0
+    np.testing.assert_allclose(OnnxModel(tx.export(run)[0], 20).act(observations, None, None), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_recipe_chooses_only_what_it_may(algorithm):
+    entry = ALGORITHMS[algorithm]
+    for space, steps in itertools.product([UNIT, image(10, 10, 3), image(84, 84, 3)], [1, 10**4, 10**9]):
+        chosen = entry.algorithm.auto(Task(space, UNIT, 3, steps))
+        assert not chosen.keys() & {"num_envs", "steps", "prev_action", "prev_reward", "use_state"}
+        assert Plan.resolve(algorithm, "any", chosen).values().items() >= chosen.items()
+
+
+def test_it_never_sees_the_envs_name():
+    by_id = planned("dqn", "Acrobot-v1")
+    assert by_id.values() == planned("dqn", lambda: gym.make("Acrobot-v1")).values()
+    assert by_id.values() != planned("dqn", "Acrobot-v1", {"recipe": "classic"}).values()
+
+
+@pytest.mark.parametrize(("limit", "gamma"), [(3, 0.95), (200, 0.975), (10**5, 0.995), (None, 0.99)])
+def test_the_discount_follows_the_time_limit(limit, gamma):
+    def make():
+        return gym.Wrapper(Counter() if limit is None else gym.wrappers.TimeLimit(Counter(), limit))
+
+    assert planned("dqn", make).config.gamma == gamma
+
+
+def test_it_fits_itself_around_what_the_user_sets():
+    assert planned("redq", "Pendulum-v1", {"subset_size": "11"}).config.ensemble_size == 11
+    assert not planned("redq", "Pendulum-v1", {"reward_scaling": True}).config.return_scaling
+    assert planned("redq", "Pendulum-v1", {"hidden_sizes": [7]}).config.critic_hidden_sizes is None
+    assert planned("redq", "Pendulum-v1", {"updates_per_step": 20}).config.actor_delay == 20
+    assert planned("dqn", "CartPole-v1", {"steps": "2e5"}).config.eps_steps == 20_000
+
+
+def test_a_classic_preset_stays_in_force_only_where_it_says_so():
+    assert planned("dqn", "MountainCar-v0").config.param_noise
+    assert not planned("dqn", "MountainCar-v0", {"recipe": "auto"}).config.param_noise
+    assert planned("dqn", "CartPole-v1").run.num_envs == 1
+
+
+def test_constructors_stay_classic_unless_asked():
+    assert not build(tx.DQN, Counter).settings.return_scaling
+    policy = build(tx.DQN, Counter, recipe="auto").policy
+    assert policy.normalizer is not None
+    assert tx.DQN(policy=policy, optim=AdamOptimizerFactory(), recipe="auto").settings.return_scaling
+    with pytest.raises(tx.UsageError, match="recipe must be 'auto' or 'classic'"):
+        build(tx.DQN, Counter, recipe="best")
+
+
+def test_a_run_says_what_was_chosen_and_its_config_outlives_the_recipe(monkeypatch, capsys):
+    first = quick_train("redq", "Pendulum-v1", progress=True)
+    assert re.search(r"auto recipe chose: .*gamma=0.975", capsys.readouterr().err)
+    monkeypatch.setattr(tx.REDQ, "auto", lambda task: {"gamma": 0.5, "dropout": 0.5})
+    assert_same_run(first, tx.train(config=first.path / "config.toml"))
+
+
+def test_a_run_that_has_not_learnt_says_so(capsys):
+    flags = ["train", "ppo", "toy_envs:Aim", "--steps", "3072", "--eval-every", "1536", "--log-every", "512"]
+    assert main([*flags, "--lr", "1e-12"]) == 0
+    assert "has not learnt" in capsys.readouterr().out
+    assert main([*flags, "--eval-episodes", "1"]) == 0  # Perfect at its first evaluation already.
+    out = capsys.readouterr().out
+    assert "Last evaluation: 4, best: 4" in out
+    assert "has not learnt" not in out

@@ -1,0 +1,48 @@
+"""What a recipe may know, and the choices that all recipes share. A recipe never sees the env's name."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gymnasium import Space
+
+from tianshou_ext.nets.encoders import image_axes
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.tree import leaves
+
+RecipeName = Literal["auto", "classic"]
+USUAL_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """The spaces are None while the env has not been opened."""
+
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    time_limit: int | None = None
+    steps: int = USUAL_STEPS
+    given: Values = field(default_factory=dict)
+    """What a preset or the user set. These win, and the recipe fits itself around them."""
+
+    @property
+    def image_side(self) -> int:
+        """The shorter side of the largest image among the observations, or 0."""
+        parts = [] if self.observation_space is None else leaves(space_tree(self.observation_space))
+        return max((min(part.shape[axis] for axis in axes) for part in parts if (axes := image_axes(part))), default=0)
+
+    def discount(self, highest: float) -> float:
+        """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
+        return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, 0.95), highest), 4)
+
+    def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
+        """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""
+        return float(f"{min(max(usual * (self.steps / USUAL_STEPS) ** power, low), high):.2g}")
+
+    def reporting(self, **usual: int) -> Values:
+        """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few."""
+        most = {"eval_every": 20, "checkpoint_every": 10}
+        return {name: max(every, self.steps // most[name]) for name, every in usual.items()}
+
+
+SCALE_FREE: Values = {"normalize_obs": True, "unit_free_obs": True, "return_scaling": True}

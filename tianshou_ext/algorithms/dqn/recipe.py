@@ -1,0 +1,26 @@
+"""What `recipe="auto"` chooses for DQN. docs/recipes.md gives the reasons."""
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    large_images = task.image_side >= 36
+    return SCALE_FREE | {
+        "gamma": task.discount(0.995),
+        "n_step": 3,
+        "huber_loss_delta": None,
+        "hidden_sizes": (512,) if large_images else (128,) if task.image_side else (128, 128),
+        "dueling": True,
+        "layer_norm": True,
+        "lr": 2.5e-4 if large_images else 1e-3,
+        "anneal_lr": True,
+        "batch_size": 64 if task.image_side else 128,
+        "collect_steps": 16,
+        "updates_per_step": task.by_budget(0.25, -0.6, 1 / 16, 0.5),
+        "target_update_freq": 100,
+        "eps_steps": task.steps // 10,
+        "eps_end": 0.02,
+        "warmup_steps": min(1000, task.steps // 10),
+        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
+    }

@@ -1,0 +1,22 @@
+"""What `recipe="auto"` chooses for PPO. docs/recipes.md gives the reasons."""
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    values = SCALE_FREE | {
+        "gamma": task.discount(0.99),
+        "lr": task.by_budget(2e-3, -0.7, 3e-4, 2e-3),
+        "anneal_lr": True,
+        "collect_steps": 512 if task.steps < 100_000 else 1024 if task.steps < 400_000 else 2048,
+        "batch_size": 128,
+        "recompute_advantage": True,
+        "log_std_init": -0.5,
+        "vf_coef": 0.25,
+        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
+    }
+    if task.image_side >= 36:  # Schulman et al. 2017
+        values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
+        values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
+    return values

@@ -1,0 +1,32 @@
+"""What `recipe="auto"` chooses for REDQ. docs/recipes.md gives the reasons."""
+
+import math
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    given, shape = task.given, task.action_space and task.action_space.shape
+    updates = given.get("updates_per_step", task.by_budget(1, -0.3, 1, 3))
+    return SCALE_FREE | {
+        "return_scaling": not given.get("reward_scaling"),
+        "gamma": task.discount(0.99),
+        "ensemble_size": max(2, given.get("subset_size", 2)),
+        "hidden_sizes": (128, 128),
+        "critic_hidden_sizes": None if "hidden_sizes" in given else (128, 128, 128),
+        "layer_norm": True,
+        "actor_layer_norm": True,
+        "unit_weights": True,
+        "lr": 1e-3,
+        "anneal_lr": True,
+        "tau": 0.01,
+        "initial_alpha": None,
+        "target_entropy": -math.prod(shape or ()) / 2,
+        "batch_size": 128,
+        "collect_steps": 2,
+        "updates_per_step": updates,
+        "actor_delay": max(2, round(updates)),
+        "warmup_steps": min(2000, task.steps // 10),
+        **task.reporting(eval_every=1000, checkpoint_every=2000),
+    }
