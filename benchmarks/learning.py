@@ -1,111 +1,94 @@
-"""How well the presets learn: each final policy on 100 fresh episodes.
+"""How well a run learns with nothing set but steps, seed and compile: each final policy on 100 fresh episodes.
 
-    python benchmarks/learning.py                 # every task; hours of CPU
-    python benchmarks/learning.py 'dqn/*' ppo/Pendulum-v1
-    python benchmarks/learning.py --report        # only the table and curves of what has finished
+    python benchmarks/learning.py                         # every task; about a day of one core
+    python benchmarks/learning.py 'dqn/*' --seeds 0
+    python benchmarks/learning.py 'ppo/Pend*' --peer      # Stable-Baselines3 in our place
+    python benchmarks/learning.py --report                # only the table
 
-Stop it at any time. Run again, it finishes only what is missing.
+Each score goes into scores.json as it arrives. Stop it at any time: run again, it finishes only what is
+missing. Several copies may run at once, on different tasks or seeds.
 """
 
 import argparse
 import fnmatch
 import json
 import statistics
-from dataclasses import dataclass, field
+import time
 from pathlib import Path
-from typing import Any
+
+import filelock
+from tasks import Task, no_tuning_tasks
 
 import tianshou_ext as tx
 
-CARTPOLE, PENDULUM = "tianshou_ext/CartPoleNoVel-v1", "tianshou_ext/PendulumNoVel-v1"
-REPEAT = "popgym-RepeatPreviousEasy-v0"
+
+def train(task: Task, seed: int, root: Path) -> float:
+    folder = root / task.name / f"seed-{seed}"
+    if (folder / "config.toml").exists():
+        tx.resume(folder, env=task.make)
+    else:
+        tx.train(task.algorithm, task.make, steps=task.steps, seed=seed, compile=True, out=folder, progress=False)
+    return task.score(folder)
 
 
-@dataclass(frozen=True)
-class Task:
-    algorithm: str
-    env: str
-    steps: int
-    seeds: int
-    target: float | None
-    variant: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"{self.algorithm}/{self.env.split('/')[-1]}{self.variant and '-'}{self.variant}"
+def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
+    """By task, then "ours", "peer" or "seconds", then seed."""
+    return json.loads(file.read_text()) if file.exists() else {}
 
 
-TASKS = [
-    Task("dqn", "CartPole-v1", 50_000, 5, 475),
-    Task("dqn", "Acrobot-v1", 100_000, 5, -85),
-    Task("dqn", "MountainCar-v0", 120_000, 3, -120),
-    Task("dqn", "MinAtar/Breakout-v1", 1_000_000, 3, 10),
-    Task("ppo", "CartPole-v1", 50_000, 5, 495),
-    Task("ppo", "Pendulum-v1", 100_000, 5, -200),
-    Task("ppo", "Hopper-v5", 1_000_000, 3, 2400),
-    Task("ppo", "Walker2d-v5", 1_000_000, 3, 3000),
-    Task("ppo", "HalfCheetah-v5", 1_000_000, 3, 4500),
-    Task("redq", "Pendulum-v1", 5000, 3, -200),
-    Task("redq", "Hopper-v5", 100_000, 2, 1800, "droq", {"config": Path(__file__).with_name("droq-cpu.toml")}),
-    Task("rnn-sac", PENDULUM, 50_000, 3, -200),
-    Task("rnn-sac", CARTPOLE, 100_000, 3, 475),
-    Task("rnn-sac", REPEAT, 200_000, 3, 0.95),
-    Task("recurrent-ppo", CARTPOLE, 100_000, 3, 495),
-    Task("recurrent-ppo", REPEAT, 400_000, 3, 0.95),
-    # The controls: no memory, so no target.
-    Task("ppo", PENDULUM, 50_000, 3, None),
-    Task("ppo", CARTPOLE, 100_000, 3, None),
-    Task("ppo", REPEAT, 200_000, 3, None),
-    Task("maddpg", "mpe/simple_speaker_listener-v4", 500_000, 3, -12),
-    Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15),
-    Task("maddpg", "mpe/simple_spread-v4", 400_000, 3, -15, "continuous", {"env_kwargs": {"continuous_actions": True}}),
-]
+def measure(task: Task, seed: int, args: argparse.Namespace) -> None:
+    who = "peer" if args.peer else "ours"
+    if str(seed) in read(args.scores).get(task.name, {}).get(who, {}):
+        return
+    started = time.process_time()
+    if args.peer:
+        from peer import peer_score
+    score = (peer_score(task, seed) if args.peer else train(task, seed, args.out)) / task.unit
+    results = {who: float(f"{score:.5g}")} | ({} if args.peer else {"seconds": round(time.process_time() - started)})
+    with filelock.FileLock(args.out / "scores.lock"):
+        scores = read(args.scores)
+        for column, value in results.items():
+            scores.setdefault(task.name, {}).setdefault(column, {})[str(seed)] = value
+        lines = [f"{json.dumps(name)}: {json.dumps(row, sort_keys=True)}" for name, row in sorted(scores.items())]
+        args.scores.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    print(task.name, seed, results, flush=True)
 
 
-def train(task: Task, root: Path, workers: int | None) -> None:
-    result = tx.sweep(
-        task.algorithm,
-        task.env,
-        steps=task.steps,
-        seeds=range(task.seeds),
-        out=root / task.name,
-        workers=workers,
-        compile=task.algorithm not in ("rnn-sac", "recurrent-ppo"),
-        **task.settings,
-    )
-    print(task.name, result.rows[0].scores, *result.failures.values(), flush=True)
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def report(tasks: list[Task], root: Path) -> None:
-    print("| algorithm | env | steps | median | target | each seed |\n|---|---|--:|--:|--:|---|")
-    finished: dict[str, list[Path]] = {}
+def table(tasks: list[Task], file: Path) -> str:
+    lines = ["| algorithm | env | steps | median | target | each seed | CPU minutes | Stable-Baselines3 |"]
+    lines, scores = [*lines, "|---|---|--:|--:|--:|---|--:|--:|"], read(file)
     for task in tasks:
-        files = sorted((root / task.name).glob("*/seed-*/score.json"))
-        if files:
-            scores = [json.loads(file.read_text())["score"] for file in files]
-            cells = [task.algorithm, f"{task.env} {task.variant}".strip(), f"{task.steps:,}"]
-            cells += [f"{statistics.median(scores):.4g}", str(task.target or "control")]
-            print("|", " | ".join([*cells, ", ".join(f"{score:.4g}" for score in scores)]), "|")
-            family = "memory" if task.env in (CARTPOLE, PENDULUM, REPEAT) else task.algorithm
-            finished.setdefault(family, []).extend(file.parent for file in files)
-    for family, runs in finished.items():
-        print("Wrote", tx.plot(runs, root / f"{family}.png"))
+        ours, peer, seconds = (scores.get(task.name, {}).get(key, {}).values() for key in ("ours", "peer", "seconds"))
+        cells = [f"`{task.algorithm}`", task.env, f"{task.steps:,}"]
+        cells += [f"**{number(statistics.median(ours))}**" if ours else "not run"]
+        cells += ["control" if task.target is None else number(task.target), "; ".join(map(number, ours))]
+        cells += [f"{statistics.median(seconds) / 60:.1f}" if seconds else "", "; ".join(map(number, peer))]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="task names, such as 'maddpg/*'")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--workers", type=int, help="runs at a time (default: one per core)")
+    parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("scores.json"))
+    parser.add_argument("--peer", action="store_true", help="train Stable-Baselines3, on tasks of up to 200k steps")
     parser.add_argument("--report", action="store_true", help="train nothing")
-    args = parser.parse_args()
-    tasks = [task for task in TASKS if any(fnmatch.fnmatch(task.name, pattern) for pattern in args.patterns)]
+    args, known = parser.parse_args(), no_tuning_tasks()
+    tasks = [task for task in known if any(fnmatch.fnmatch(task.name, pattern) for pattern in args.patterns)]
     if not tasks:
-        parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in TASKS)}")
+        parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in known)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.report:
+        print(table(tasks, args.scores))
     for task in [] if args.report else tasks:
-        train(task, args.out, args.workers)
-    report(tasks, args.out)
+        for seed in args.seeds if task.has_peer or not args.peer else []:
+            measure(task, seed, args)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -29,13 +30,21 @@ class Task:
     env: str
     make: Callable[[], gym.Env]
     steps: int
-    target: float
+    target: float | None
+    """None for a control."""
     unit: float = 1.0
     """What scores are divided by, to compare with the env in its own units."""
 
     @property
     def name(self) -> str:
         return f"{self.algorithm}/{self.env.split('/')[-1].replace(' ', '-').replace(',', '')}"
+
+    @property
+    def has_peer(self) -> bool:
+        return self.algorithm in ("dqn", "ppo", "redq") and self.steps <= 200_000 and self.target is not None
+
+    def score(self, folder: Path) -> float:
+        return tx.evaluate(folder, env=self.make).mean
 
 
 def plain(algorithm: str, env: str, steps: int, target: float) -> Task:
@@ -47,11 +56,9 @@ def converted(algorithm: str, env: str, steps: int, target: float) -> Task:
 
 
 def own(algorithm: str, steps: int, box: bool) -> list[Task]:
-    """The target is the scripted rule's score."""
-    return [
-        Task(algorithm, kind.__name__, functools.partial(kind, box), steps, kind(box).scripted_return())
-        for kind in (Stock, Battery, Queue)
-    ]
+    """The targets are the scripted rules' scores, which `python benchmarks/user_envs.py` prints."""
+    rules = {Stock: (398_932, 399_521), Battery: (1_365, 1_365), Queue: (-187_346, -185_270)}
+    return [Task(algorithm, kind.__name__, functools.partial(kind, box), steps, rules[kind][box]) for kind in rules]
 
 
 def no_tuning_tasks() -> list[Task]:
