@@ -18,10 +18,10 @@ cell means that the algorithm lacks the setting. These are the classic defaults,
 `tianshou-ext train ALGORITHM ENV --help` shows the values in force.
 """
 
-KEYWORDS_INTRO = '''"""Lets an editor complete the settings. Written by `make docs` from their dataclasses."""
+KEYWORDS_INTRO = '''"""For editors and the command's first check. Written by `make docs` from the settings."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypedDict
 
 '''
@@ -54,14 +54,20 @@ def annotation(hint: object) -> str:
     if typing.get_origin(hint) is typing.Literal:
         return f"Literal{json.dumps(typing.get_args(hint))}"
     wider = {Schedule: "Sequence[tuple[int, float]]", tuple[int, ...]: "Sequence[int]", dict: "Mapping[str, object]"}
+    if hint not in wider and typing.get_origin(hint):
+        return "Sequence[object]" if typing.get_origin(hint) is tuple else "Callable[..., object]"
     return (wider | {type(None): "None"}).get(hint) or hint.__name__
 
 
 def keyword_lines(parts: list[type[Settings]], leave_out: tuple[str, ...] = ()) -> list[str]:
     fields = {name: (hint, part) for part in parts for name, hint in part.hints().items() if name not in leave_out}
+    paths, helps = (
+        {"start_from": " | os.PathLike"},
+        {n: part.__dataclass_fields__[n].metadata["help"] for n, (_, part) in fields.items()},
+    )
     return [
-        f'    {name}: {annotation(hint)}\n    """{part.__dataclass_fields__[name].metadata["help"]}"""'
-        for name, (hint, part) in fields.items()
+        f'    {name}: {annotation(hint)}{paths.get(name, "")}\n    """{helps[name]}"""'
+        for name, (hint, _) in fields.items()
     ]
 
 
@@ -71,7 +77,9 @@ def keywords() -> str:
     lines += ["\n\nclass AlgorithmKeywords(_AlgorithmSettings, total=False):", "    gradient_steps: int"]
     lines += keyword_lines(runs[:1], tuple(runs[0].hints().keys() - {"recipe"}))
     lines += ["\n\nclass TrainKeywords(_AlgorithmSettings, total=False):", *keyword_lines(runs, ("out",))]
-    return "\n".join([*lines, "    out: str | os.PathLike | None", ""])
+    lines += ["    out: str | os.PathLike | None", "\n\nSETTINGS = {"]
+    lines += [f'    "{name}": {json.dumps(list(entry.hints()))},' for name, entry in ALGORITHMS.items()]
+    return "\n".join([*lines, "}", ""])
 
 
 if __name__ == "__main__":

@@ -1,35 +1,78 @@
-"""Recurrent SAC, MADDPG, REDQ, DQN and PPO for Tianshou. Only the names exported here are public."""
+"""Recurrent SAC, MADDPG, REDQ, DQN and PPO for Tianshou. Only the names exported here are public.
 
-from tianshou_ext.algorithms.dqn.algorithm import DQN
-from tianshou_ext.algorithms.dqn.policy import DQNPolicy
-from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
-from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
-from tianshou_ext.algorithms.ppo.algorithm import PPO
-from tianshou_ext.algorithms.ppo.policy import PPOPolicy
-from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
-from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
-from tianshou_ext.algorithms.redq.algorithm import REDQ
-from tianshou_ext.algorithms.redq.policy import REDQPolicy
-from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
-from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
-from tianshou_ext.collect.collector import FastCollector
-from tianshou_ext.envs.make import make_env
-from tianshou_ext.envs.parallel import ParallelEnvAdapter
-from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
-from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.experiments.plot import plot
-from tianshou_ext.experiments.sweep import sweep
-from tianshou_ext.inference.agent import Agent, load
-from tianshou_ext.inference.evaluation import evaluate
-from tianshou_ext.inference.export import export
-from tianshou_ext.inference.record import record
-from tianshou_ext.nets.recurrent import RecurrentNet
-from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
-from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
-from tianshou_ext.store.folder import Run
-from tianshou_ext.training.train import resume, train
+Each is imported when it is first used, so that the command answers without waiting for torch.
+"""
+
+import importlib
+import typing
+
+from tianshou_ext import envs  # noqa: F401  Registers our env ids.
 from tianshou_ext.version import __version__
 
+if typing.TYPE_CHECKING:
+    from tianshou_ext.algorithms.dqn.algorithm import DQN
+    from tianshou_ext.algorithms.dqn.policy import DQNPolicy
+    from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
+    from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
+    from tianshou_ext.algorithms.ppo.algorithm import PPO
+    from tianshou_ext.algorithms.ppo.policy import PPOPolicy
+    from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
+    from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
+    from tianshou_ext.algorithms.redq.algorithm import REDQ
+    from tianshou_ext.algorithms.redq.policy import REDQPolicy
+    from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
+    from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
+    from tianshou_ext.collect.collector import FastCollector
+    from tianshou_ext.envs.make import make_env
+    from tianshou_ext.envs.parallel import ParallelEnvAdapter
+    from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
+    from tianshou_ext.errors import TrainingError, UsageError
+    from tianshou_ext.experiments.builder import ExperimentBuilder
+    from tianshou_ext.experiments.plot import plot
+    from tianshou_ext.experiments.sweep import sweep
+    from tianshou_ext.inference.agent import Agent, load
+    from tianshou_ext.inference.evaluation import Evaluation, evaluate
+    from tianshou_ext.inference.export import export
+    from tianshou_ext.inference.record import record
+    from tianshou_ext.nets.recurrent import RecurrentNet
+    from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
+    from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
+    from tianshou_ext.store.folder import Run
+    from tianshou_ext.training.progress import Progress
+    from tianshou_ext.training.train import resume, train
+
+_HOMES = {
+    "algorithms.dqn.algorithm": ("DQN",),
+    "algorithms.dqn.policy": ("DQNPolicy",),
+    "algorithms.maddpg.algorithm": ("MADDPG",),
+    "algorithms.maddpg.policy": ("MADDPGPolicy",),
+    "algorithms.ppo.algorithm": ("PPO",),
+    "algorithms.ppo.policy": ("PPOPolicy",),
+    "algorithms.recurrent_ppo.algorithm": ("RecurrentPPO",),
+    "algorithms.recurrent_ppo.policy": ("RecurrentPPOPolicy",),
+    "algorithms.redq.algorithm": ("REDQ",),
+    "algorithms.redq.policy": ("REDQPolicy",),
+    "algorithms.rnn_sac.algorithm": ("RNNSAC",),
+    "algorithms.rnn_sac.policy": ("RNNSACPolicy",),
+    "collect.collector": ("FastCollector",),
+    "envs.make": ("make_env",),
+    "envs.parallel": ("ParallelEnvAdapter",),
+    "envs.wrappers": ("CollectableEnv", "PreviousActionReward"),
+    "errors": ("TrainingError", "UsageError"),
+    "experiments.builder": ("ExperimentBuilder",),
+    "experiments.plot": ("plot",),
+    "experiments.sweep": ("sweep",),
+    "inference.agent": ("Agent", "load"),
+    "inference.evaluation": ("evaluate", "Evaluation"),
+    "inference.export": ("export",),
+    "inference.record": ("record",),
+    "nets.recurrent": ("RecurrentNet",),
+    "replay.buffers": ("FastPrioritizedReplayBuffer", "FastReplayBuffer"),
+    "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "store.folder": ("Run",),
+    "training.progress": ("Progress",),
+    "training.train": ("resume", "train"),
+}
 __all__ = [
     "DQN",
     "MADDPG",
@@ -39,6 +82,8 @@ __all__ = [
     "Agent",
     "CollectableEnv",
     "DQNPolicy",
+    "Evaluation",
+    "ExperimentBuilder",
     "FastCollector",
     "FastPrioritizedReplayBuffer",
     "FastReplayBuffer",
@@ -46,6 +91,7 @@ __all__ = [
     "PPOPolicy",
     "ParallelEnvAdapter",
     "PreviousActionReward",
+    "Progress",
     "REDQPolicy",
     "RNNSACPolicy",
     "RecurrentNet",
@@ -67,3 +113,14 @@ __all__ = [
     "sweep",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -34,3 +34,12 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(f"This needs {module} ({error}). {install_hint(extra)}") from error
+
+
+def last_line(error: BaseException) -> str:
+    """Of a worker's report, that is the cause."""
+    return [type(error).__name__, *str(error).strip().splitlines()][-1]
+
+
+STOPPED_AT = "The run stopped at env step"
+"""How the note begins that a run adds to an exception from the user's code."""

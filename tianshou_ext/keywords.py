@@ -1,7 +1,7 @@
-"""Lets an editor complete the settings. Written by `make docs` from their dataclasses."""
+"""For editors and the command's first check. Written by `make docs` from the settings."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypedDict
 
 
@@ -14,6 +14,8 @@ class _AlgorithmSettings(TypedDict, total=False):
     """Standardise Box observations by their running mean and spread."""
     unit_free_obs: bool
     """normalize_obs works in float64 and adds no epsilon, so that it is right in any units."""
+    encoder: str | Callable[..., object] | None
+    """A function from the observation space to your own first layers."""
     gamma: float
     """Discount per step."""
     max_grad_norm: float | None
@@ -193,6 +195,10 @@ class TrainKeywords(_AlgorithmSettings, total=False):
     """Show a progress bar."""
     env_kwargs: Mapping[str, object]
     """Arguments for the env, as NAME=VALUE."""
+    wrappers: Sequence[object]
+    """Put around every env, in order. Each may come with keywords."""
+    seed_episodes: bool
+    """Seed the env at every reset, not only at its first."""
     num_envs: int
     """Envs that collect side by side."""
     vector_env: Literal["inline", "subprocess", "ray"]
@@ -207,12 +213,30 @@ class TrainKeywords(_AlgorithmSettings, total=False):
     """Env steps between evaluations. 0: never."""
     eval_episodes: int
     """Episodes per evaluation."""
+    eval_envs: int
+    """Envs that evaluate side by side. 0: borrow the training envs."""
     eval_max_steps: int
     """Cut an evaluation episode after this many steps."""
     checkpoint_every: int
     """Env steps between checkpoints. 0: only when the run stops."""
     log_every: int
     """Env steps between rows of metrics.csv."""
+    log_info: Sequence[object]
+    """Keys of info whose value at each episode's last step is logged."""
+    score: str
+    """What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix."""
+    stop_at: float | None
+    """Stop once an evaluation reaches this score."""
+    patience: int | None
+    """Stop after this many evaluations without a new best score."""
+    max_seconds: float | None
+    """Stop after training for this long."""
+    callbacks: Sequence[object]
+    """Functions of a Progress, called after each row of metrics.csv."""
+    logger: object
+    """A Tianshou logger, or a function that makes one. It gets every row."""
+    start_from: str | None | os.PathLike
+    """A run folder whose networks and normalisers this run starts with."""
     buffer_size: int
     """Transitions that the replay buffer holds."""
     warmup_steps: int
@@ -225,12 +249,22 @@ class TrainKeywords(_AlgorithmSettings, total=False):
     """Exponent on the priorities."""
     priority_beta: float
     """Exponent on the importance weights."""
+    demonstrations: object
+    """Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays."""
     epochs: int
     """Passes over each collection."""
     prev_action: bool
     """Show the networks the previous action."""
     prev_reward: bool
     """Show the networks the previous reward. act() then needs it."""
-    score: str
-    """Whose return picks the best policy: mean (all agents), an agent, or a name's prefix."""
     out: str | os.PathLike | None
+
+
+SETTINGS = {
+    "dqn": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "buffer_size", "warmup_steps", "updates_per_step", "prioritized", "priority_alpha", "priority_beta", "demonstrations", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "n_step", "huber_loss_delta", "target_update_freq", "is_double", "eps_start", "eps_end", "eps_steps", "param_noise", "param_noise_scale", "param_noise_divergence", "head_sizes", "layer_norm", "unit_weights", "dueling"],
+    "ppo": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "epochs", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "eps_clip", "vf_coef", "vf_clip", "ent_coef", "kl_coef", "kl_target", "use_gae", "gae_lambda", "advantage_normalization", "recompute_advantage", "lr_schedule", "ent_coef_schedule", "deterministic_eval", "action_scaling", "activation", "share_layers", "orthogonal_init", "log_std_init", "action_bound_method"],
+    "redq": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "buffer_size", "warmup_steps", "updates_per_step", "prioritized", "priority_alpha", "priority_beta", "demonstrations", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "n_step", "huber_loss_delta", "tau", "alpha", "initial_alpha", "alpha_lr", "target_entropy", "ensemble_size", "subset_size", "target_mode", "actor_delay", "reward_scaling", "critic_hidden_sizes", "actor_lr", "critic_lr", "deterministic_eval", "action_scaling", "layer_norm", "actor_layer_norm", "unit_weights", "dropout", "exploration_noise"],
+    "rnn-sac": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "buffer_size", "warmup_steps", "updates_per_step", "prioritized", "priority_alpha", "priority_beta", "demonstrations", "prev_action", "prev_reward", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "n_step", "huber_loss_delta", "tau", "alpha", "initial_alpha", "alpha_lr", "target_entropy", "sequence_length", "burn_in", "stored_state", "target_entropy_share", "priority_max_share", "critic_hidden_sizes", "actor_lr", "critic_lr", "deterministic_eval", "action_scaling", "encoder_sizes", "rnn", "rnn_size", "rnn_layers", "twin_critics", "critic_encoder_sizes", "critic_rnn", "critic_rnn_size", "critic_rnn_layers"],
+    "recurrent-ppo": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "epochs", "prev_action", "prev_reward", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "eps_clip", "vf_coef", "vf_clip", "ent_coef", "kl_coef", "kl_target", "use_gae", "gae_lambda", "advantage_normalization", "recompute_advantage", "lr_schedule", "ent_coef_schedule", "deterministic_eval", "action_scaling", "activation", "share_layers", "orthogonal_init", "log_std_init", "action_bound_method", "sequence_length", "encoder_sizes", "rnn", "rnn_size", "rnn_layers"],
+    "maddpg": ["recipe", "steps", "seed", "out", "device", "compile", "threads", "progress", "env_kwargs", "wrappers", "seed_episodes", "num_envs", "vector_env", "collect_steps", "batch_size", "anneal_lr", "eval_every", "eval_episodes", "eval_envs", "eval_max_steps", "checkpoint_every", "log_every", "log_info", "score", "stop_at", "patience", "max_seconds", "callbacks", "logger", "start_from", "buffer_size", "warmup_steps", "updates_per_step", "prioritized", "priority_alpha", "priority_beta", "demonstrations", "hidden_sizes", "lr", "normalize_obs", "unit_free_obs", "encoder", "gamma", "max_grad_norm", "reward_clip", "return_scaling", "n_step", "huber_loss_delta", "tau", "actor_delay", "policy_noise", "noise_clip", "logit_penalty", "actor_l2", "critic_l2", "gumbel_temperature", "use_state", "exploration", "exploration_noise", "ou_theta", "critic_hidden_sizes", "actor_lr", "critic_lr", "twin_critics", "encoder_sizes", "share_parameters"],
+}

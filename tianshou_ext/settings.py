@@ -1,24 +1,24 @@
 """Frozen, validated settings. Keywords, flags and TOML values all pass through `Settings`."""
 
-import ast
 import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import numbers
 import operator
 import os
 import re
+import reprlib
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.literals import plain, read_pairs
 
 Schedule = tuple[tuple[int, float], ...]
 """(env step, value) points: linear between them, constant outside them."""
@@ -35,7 +35,6 @@ _BOUNDS = {
     "le": (operator.le, "at most"),
     "lt": (operator.lt, "less than"),
 }
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def setting(default: object, help: str, **bounds: float) -> Any:
@@ -43,6 +42,12 @@ def setting(default: object, help: str, **bounds: float) -> Any:
     metadata = {"help": help, "bounds": bounds}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def own(default: object, help: str, form: str, read: Callable[[Any], object], store: Callable[[Any], object]) -> Any:
+    """A setting that is more than plain data. `read` takes it in the `form` shown, and `store` gives it for a file."""
+    metadata = {"help": help, "bounds": {}, "form": form, "read": read, "store": store}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -71,11 +76,18 @@ class Settings:
         """The entries that are settings of this class, each in its declared type and within its range."""
         hints, result = cls.hints(), {}
         for name, given in cls.pick(values).items():
+            about = cls.__dataclass_fields__[name].metadata
             try:
-                result[name] = _convert(given, hints[name])
+                result[name] = about["read"](given) if "read" in about else _convert(given, hints[name])
+            except UsageError:
+                raise
             except (TypeError, ValueError, OverflowError):
-                raise UsageError(f"{name} must be {describe(hints[name])}, not {given!r}.") from None
-            _check_range(name, result[name], cls.__dataclass_fields__[name].metadata["bounds"])
+                form = about.get("form") or describe(hints[name])
+                raise UsageError(
+                    f"{name} must be {form}, not {reprlib.repr(given) if 'read' in about else repr(given)}."
+                ) from None
+            if about["bounds"]:
+                _check_range(name, result[name], about["bounds"])
         return result
 
     def check(self) -> None:
@@ -98,7 +110,15 @@ class Settings:
         return {name: value for name, value in values.items() if name in cls.hints()}
 
     def to_dict(self) -> Values:
-        return dataclasses.asdict(self)
+        return {name: getattr(self, name) for name in self.hints()}
+
+    def stored(self) -> Values:
+        """As plain data, with the user's own code by reference."""
+        fields = self.__dataclass_fields__
+        return {
+            name: value if value is None else fields[name].metadata.get("store", lambda plain: plain)(value)
+            for name, value in self.to_dict().items()
+        }
 
 
 @functools.cache
@@ -147,7 +167,7 @@ def _convert(value: object, hint: Hint) -> object:
     if origin is tuple:
         return tuple(_number(item, int) for item in _items(value))
     if hint is dict:
-        return _pairs(value)
+        return keyword_arguments(value)
     if hint in (int, float):
         return _number(value, hint)
     if origin is Literal and word in typing.get_args(hint):
@@ -186,25 +206,13 @@ def _schedule(value: Any) -> Schedule:
     return points
 
 
-def _pairs(value: object) -> Values:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = json.loads(value)
-    elif isinstance(value, str):
-        words = re.split(r"[\s,]+(?=\w+=)", value.strip())
-        value = {name: _literal(text) for name, text in (word.split("=", 1) for word in words if word)}
-    if not isinstance(value, Mapping):
+def keyword_arguments(value: object) -> Values:
+    """Only what a run folder can record."""
+    value = read_pairs(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise TypeError
-    json.dumps(dict(value))  # A run folder must be able to record it.
+    plain(dict(value), [])
     return dict(value)
-
-
-def _literal(text: str) -> object:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
 
 
 def _check_range(name: str, value: object, bounds: Mapping[str, float]) -> None:
@@ -220,6 +228,6 @@ def as_text(value: object) -> str:
     """A setting's value as it is typed after its flag."""
     if isinstance(value, dict):
         return " ".join(f"{name}={item}" for name, item in value.items()) or "{}"
-    if isinstance(value, tuple):
-        return " ".join(":".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in value) or "[]"
+    if isinstance(value, tuple | list):
+        return " ".join(":".join(map(str, v)) if isinstance(v, tuple | list) else str(v) for v in value) or "[]"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -20,7 +20,7 @@ from tianshou_ext.replay.scaling import ReturnScale
 
 
 def standardised(space, seen, shown):
-    normalizer = ObservationNormalizer(space, unit_free=True)
+    normalizer = ObservationNormalizer(space, "unit-free")
     for rows in np.array_split(np.array(seen, space.dtype), 2):
         normalizer.update(rows)
     return normalizer(torch.from_numpy(np.array(shown, space.dtype))).numpy()
@@ -40,7 +40,7 @@ def test_a_field_that_has_been_constant_reads_as_zero_and_then_stays_bounded():
     assert standardised(space, [[0.1]] * 999 + [[5e8]], [[5e8]]).tolist() == [[10]]
 
 
-@pytest.mark.parametrize("space", [spaces.Box(0, 1, (3,), np.int8), spaces.Box(0, 1, (6, 6, 3)), image(6, 6, 3)])
+@pytest.mark.parametrize("space", [spaces.Box(0, 1, (3,), np.int8), spaces.Box(0, 1, (6, 6, 3)), image(36, 36, 3)])
 def test_flags_and_images_are_left_alone(space):
     rows = [np.zeros(space.shape), np.ones(space.shape)]
     assert_identical(standardised(space, rows, rows), np.array(rows))

@@ -1,14 +1,17 @@
 """The `tianshou-ext` command: parsing and messages only."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from tianshou_ext.cli.commands import COMMANDS
-from tianshou_ext.errors import TrainingError, UsageError, unknown
+from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError, unknown
 from tianshou_ext.version import __version__
 
 _PROG = "tianshou-ext"
+_PACKAGE = str(Path(__file__).parent.parent)
 
 
 def _overview() -> str:
@@ -33,8 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             COMMANDS[name][0](args, f"{_PROG} {name}")
     except (UsageError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if not any(note.startswith(STOPPED_AT) for note in getattr(error, "__notes__", ())):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        last_own = max(i for i, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE))
+        report = [*traceback.format_list(frames[last_own + 1 :] or frames), *traceback.format_exception_only(error)]
+        print("error: An exception stopped the run:", "".join(report), sep="\n", end="", file=sys.stderr)
+        return 1
     return 0

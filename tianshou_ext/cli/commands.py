@@ -1,4 +1,4 @@
-"""One function per command: parse, call, print."""
+"""One function per command: parse, call, print. Torch is imported only once the words have passed a first check."""
 
 import dataclasses
 import functools
@@ -13,17 +13,12 @@ import numpy as np
 import tyro
 from tyro.conf import Positional
 
-from tianshou_ext.cli.flags import Parsed, parse, parse_settings
+import tianshou_ext as tx
+from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings
 from tianshou_ext.errors import UsageError
-from tianshou_ext.experiments import plot, sweep
-from tianshou_ext.inference import evaluation, export, record
-from tianshou_ext.plan.environment import describe
-from tianshou_ext.plan.table import ALGORITHMS
+from tianshou_ext.keywords import SETTINGS
+from tianshou_ext.names import check_algorithm
 from tianshou_ext.settings import Values
-from tianshou_ext.store.config_file import load_plan
-from tianshou_ext.store.folder import Run
-from tianshou_ext.training import train
-from tianshou_ext.training.messages import advice
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
 
@@ -68,29 +63,40 @@ def _training_arguments(
     flags, wants_help = list(args[len(names) :]), bool({"-h", "--help"} & set(args))
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
     config = next((path for flag, path in itertools.pairwise(words) if flag == "--config"), None)
-    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is one of {', '.join(ALGORITHMS)}. {_ENV_HELP}"
+    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is one of {', '.join(SETTINGS)}. {_ENV_HELP}"
     if wants_help and not names:
         print(f"{usage}\n`{prog} ALGORITHM --help` explains every flag.")
         raise SystemExit(0)
     if len(names) > 2 or (len(names) < 2 and not (config or wants_help)):
         raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
     algorithm, env = [*names, None, None][:2]
+    if algorithm is not None:
+        check_algorithm(algorithm)
+        flag_names(algorithm, own, flags)
+    from tianshou_ext.plan.environment import describe
+    from tianshou_ext.store.config_file import load_plan
+
     plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
     if wants_help and env:
         plan = plan.fitted(describe(plan).task)
-    options, settings = parse_settings(plan.algorithm, plan.values(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
+    options, settings = parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
     return algorithm, env, options, settings
 
 
-def _report(run: Run) -> None:
+def _report(run: "tx.Run") -> None:
+    from tianshou_ext.training.messages import closing
+
     scores = [score for score in run.metrics()["eval/score"].tolist() if score == score]
     summary = f" Last evaluation: {scores[-1]:.4g}, best: {max(scores):.4g}." if scores else ""
-    print(f"The run is in {run.path}.{summary}", *filter(None, [advice(run)]), sep="\n")
+    print(f"The run is in {run.path}.{summary}", *filter(None, [closing(run)]), sep="\n")
 
 
 def train_command(args: Sequence[str], prog: str) -> None:
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
-    _report(train.start(load_plan(algorithm, env, settings, options.config)))
+    from tianshou_ext.store.config_file import load_plan
+    from tianshou_ext.training.train import start
+
+    _report(start(load_plan(algorithm, env, settings, options.config)))
 
 
 def sweep_command(args: Sequence[str], prog: str) -> None:
@@ -103,7 +109,7 @@ def sweep_command(args: Sequence[str], prog: str) -> None:
             raise UsageError(f"--grid takes NAME=VALUE,VALUE, not {entry!r}.")
         grid[name.replace("-", "_")] = re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,]+", values)
     options.update(grid=grid, ray=options["ray"] is not None and (" ".join(options["ray"]) or True))
-    result = sweep.sweep(algorithm, env, **options, **settings)
+    result = tx.sweep(algorithm, env, **options, **settings)
     print(f"{result}\nThe runs, results.csv and curves.png are in {result.path}.")
     if result.failures:
         raise SystemExit(1)
@@ -126,7 +132,7 @@ def _resume(
         progress: Show a progress bar.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
-    _report(train.resume(run, total, env, device=device, progress=progress))
+    _report(tx.resume(run, total, env, device=device, progress=progress))
 
 
 def _eval(
@@ -136,6 +142,7 @@ def _eval(
     best: bool = False,
     env: str | None = None,
     as_json: Annotated[bool, tyro.conf.arg(name="json")] = False,
+    sample: bool = False,
 ) -> None:
     """Score a run's policy on fresh episodes.
 
@@ -146,19 +153,28 @@ def _eval(
         best: Use the best evaluated policy, not the final one.
         env: Another env with the same spaces.
         as_json: Print one JSON object.
+        sample: Act as in training, not by the likeliest action.
     """
-    result = evaluation.evaluate(run, episodes=episodes, seed=seed, best=best, env=env)
+    result = tx.evaluate(run, episodes=episodes, seed=seed, best=best, env=env, deterministic=False if sample else None)
 
     def summary(returns: np.ndarray) -> dict[str, float]:
         return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
 
     overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
+    info = {key: summary(values) for key, values in result.info.items()}
     if as_json:
-        details = {"episodes": episodes, "mean_length": float(result.lengths.mean()), "agents": agents}
+        details = {"info": info} | {"episodes": episodes, "mean_length": float(result.lengths.mean()), "agents": agents}
         print(json.dumps(overall | details | {"returns": result.returns.tolist()}))
         return
-    for name, values in {f"Return over {episodes} episodes": overall, **agents}.items():
-        print(f"{name}: " + ", ".join(f"{key} {value:.4g}" for key, value in values.items()))
+    for name, values in {
+        f"Return over {episodes} episodes": overall,
+        **agents,
+        **{f"info/{key}": values for key, values in info.items()},
+    }.items():
+        print(
+            f"{name if name.isprintable() else repr(name)}: "
+            + ", ".join(f"{key} {value:.4g}" for key, value in values.items())
+        )
 
 
 def _record(
@@ -181,18 +197,19 @@ def _record(
         max_frames: Stop after this many frames.
         env: Another env with the same spaces.
     """
-    print(f"Wrote {record.record(run, out, episodes=episodes, seed=seed, best=best, max_frames=max_frames, env=env)}")
+    print(f"Wrote {tx.record(run, out, episodes=episodes, seed=seed, best=best, max_frames=max_frames, env=env)}")
 
 
-def _export(run: Positional[Path], out: Path | None = None, best: bool = False) -> None:
+def _export(run: Positional[Path], out: Path | None = None, best: bool = False, encoder: str | None = None) -> None:
     """Export the policy to ONNX.
 
     Args:
         run: The run folder.
         out: The model's file. Default: policy.onnx in the run folder.
         best: Use the best evaluated policy, not the final one.
+        encoder: MODULE:NAME of the run's own encoder, if it has one.
     """
-    for file in export.export(run, out, best=best):
+    for file in tx.export(run, out, best=best, encoder=encoder):
         print(f"Wrote {file}")
 
 
@@ -204,7 +221,7 @@ def _plot(runs: Positional[list[Path]], out: Path | None = None, metric: str | N
         out: The picture's file. Default: curves.png in the first folder.
         metric: A column of metrics.csv. Default: eval/score.
     """
-    print(f"Wrote {plot.plot(runs, out, metric=metric)}")
+    print(f"Wrote {tx.plot(runs, out, metric=metric)}")
 
 
 def _plain(function: Callable[..., None]) -> Callable[[Sequence[str], str], None]:

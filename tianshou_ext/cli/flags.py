@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.plan import check_setting_name
-from tianshou_ext.plan.table import entry_for
+from tianshou_ext.names import check_setting_name
 from tianshou_ext.settings import Hint, Schedule, Values, as_text, options
 
 Parsed = TypeVar("Parsed")
@@ -51,33 +50,43 @@ def _words(metavar: str) -> tyro.constructors.PrimitiveConstructorSpec:
     )
 
 
+def flag_names(algorithm: str, own: type, args: Sequence[str]) -> set[str]:
+    """The settings that `args` name. An unknown one is refused."""
+    own_names = list(typing.get_type_hints(own))
+    flags = [word[2:].partition("=")[0] for word in args if word.startswith("--") and word != "--help"]
+    names = [flag.replace("-", "_").removeprefix("no_") for flag in flags]
+    for name in names:
+        check_setting_name(algorithm, name, own_names)
+    return set(names) - set(own_names)
+
+
 def parse_settings(
     algorithm: str, defaults: Values, own: type[Parsed], args: Sequence[str], prog: str
 ) -> tuple[Parsed, Values]:
     """The command's `own` options, and the settings that `args` give. `defaults` are shown in the help."""
+    from tianshou_ext.plan.table import entry_for
+
     entry, own_names = entry_for(algorithm), list(typing.get_type_hints(own))
     hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
-    args, given = list(args), set()
+    args, given = list(args), flag_names(algorithm, own, args)
+    forms = {name: entry.fields()[name].metadata.get("form") or _metavar(hint) for name, hint in hints.items()}
     for i, word in enumerate(args):
         if word.startswith("--") and word != "--help":
             flag, equals, value = word[2:].partition("=")
             name = flag.replace("-", "_").removeprefix("no_")
-            if name not in own_names:
-                check_setting_name(algorithm, name, own_names)
-                given.add(name)
             following = value if equals else args[i + 1] if args[i + 1 :] else "--"
             if hints.get(name) is bool and not following.startswith("--"):
                 dashed = name.replace("_", "-")
                 raise UsageError(f"--{dashed} takes no value. Write --{dashed} or --no-{dashed}.")
             if name in hints and hints[name] is not bool and following.startswith("--"):
-                raise UsageError(f"--{flag} needs a value: {_metavar(hints[name])}.")
+                raise UsageError(f"--{flag} needs a value: {forms[name]}.")
     fields = []
     for name, hint in hints.items():
         described = tyro.conf.arg(help=entry.fields()[name].metadata["help"])
         if hint is bool:
             fields.append((name, Annotated[bool, described], defaults[name]))
         else:
-            fields.append((name, Annotated[Any, _words(_metavar(hint)), described], as_text(defaults[name])))
+            fields.append((name, Annotated[Any, _words(forms[name]), described], as_text(defaults[name])))
     spec = dataclasses.make_dataclass("Flags", fields, bases=(own,), namespace={"__doc__": own.__doc__})
     parsed = parse(spec, args, prog)
     return parsed, {name: getattr(parsed, name) for name in given}

@@ -2,18 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 from tianshou.algorithm import Algorithm
 from tianshou.data import Batch, Collector, CollectStats, ReplayBuffer
 from tianshou.env import BaseVectorEnv
 from tianshou.utils.torch_utils import torch_train_mode
 
 from tianshou_ext.collect.acting import ArrayPolicy
-from tianshou_ext.collect.stepping import EnvStepper
+from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
+from tianshou_ext.envs.generators import States
+from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
 from tianshou_ext.settings import Values
@@ -22,6 +26,7 @@ from tianshou_ext.tree import Info, State, Tree, leaves, take, tree_map
 
 _MAX_JOURNAL = 100_000
 """Actions kept per episode for replay. A longer episode is cut on restore."""
+_NO_RETURNS, _NO_LENGTHS = np.zeros(0), np.zeros(0, int)
 
 
 @dataclass
@@ -30,6 +35,8 @@ class _Episode:
     total: float = 0.0
     length: int = 0
     actions: list[np.ndarray] = field(default_factory=list)
+    generators: States | None = None
+    """The env's, from just before the episode began. None if it began with a seed."""
 
 
 class FastCollector(Collector):
@@ -39,8 +46,8 @@ class FastCollector(Collector):
     `info` that nothing reads: name those you want in `info_keys`. Observations are copied in their
     space's dtype, NaN and infinity are refused, and `collect(random=True)` honours action masks.
 
-    With `seed`, each episode starts from its own seed, derived from that one. That is what lets
-    `save_checkpoint` restore the envs mid-episode.
+    With `seed`, each env is seeded at its first reset, or with `seed_episodes` at every one. Each episode's
+    actions and the state of the env's generators are then kept, so `save_checkpoint` can restore it midway.
     """
 
     policy: ArrayPolicy
@@ -48,21 +55,26 @@ class FastCollector(Collector):
     def __init__(
         self,
         policy: Algorithm | ArrayPolicy,
-        env: gym.Env | BaseVectorEnv,
+        env: gym.Env | BaseVectorEnv | VectorEnv | NativeEnvs,
         buffer: ReplayBuffer | None = None,
         exploration_noise: bool = False,
         *,
         seed: int | None = None,
         info_keys: Sequence[str] = (),
+        seed_episodes: bool = False,
     ) -> None:
+        env = NativeEnvs(env, info_keys) if isinstance(env, VectorEnv) else env
         self._stores = buffer is not None
         if buffer is None:
-            count = len(env) if isinstance(env, BaseVectorEnv) else 1
+            count = len(env) if isinstance(env, BaseVectorEnv | NativeEnvs) else 1
             buffer = FastReplayBuffer(count, count)
-        super().__init__(policy, env, buffer, exploration_noise, raise_on_nan_in_buffer=False)
+        super().__init__(policy, cast(BaseVectorEnv, env), buffer, exploration_noise, raise_on_nan_in_buffer=False)
         if not isinstance(self.policy, ArrayPolicy):
             raise UsageError("FastCollector drives tianshou_ext's policies. Use Tianshou's Collector here.")
-        self._envs = EnvStepper(self.env)
+        self.stepper, self._seed_episodes = stepper_for(self.env), seed_episodes
+        self.on_end: Callable[[Info], None] | None = None
+        """Gets the last `info` of each episode."""
+        self._seeded: set[int] = set()
         self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
         self._episodes = [_Episode() for _ in range(self.env_num)]
         self._obs: Tree = None
@@ -81,15 +93,20 @@ class FastCollector(Collector):
 
     def _start_episodes(self, ids: Sequence[int], kwargs: Values) -> tuple[Tree, list[Info]]:
         for i in ids:
+            goes_on = self._seed is not None and not self._seed_episodes and i in self._seeded
             self._episodes[i] = _Episode(self._episodes[i].number + 1)
-        obs, infos = self._envs.reset(ids, [self._seeding(i) | kwargs for i in ids])
+            if goes_on or (self.stepper.lockstep and i in self._seeded):
+                self._episodes[i].generators = self.stepper.generators(i)
+        self._seeded.update(ids)
+        obs, infos = self.stepper.reset(ids, [self._seeding(i) | kwargs for i in ids])
         check_finite(obs, "The reset observation obs", ids, self.collect_step)
         return obs, infos
 
     def _seeding(self, env: int) -> Values:
-        if self._seed is None:
-            return {}
-        entropy = np.random.SeedSequence([self._seed, env, self._episodes[env].number])
+        return {} if self._seed is None or self._episodes[env].generators is not None else self._seed_for(env)
+
+    def _seed_for(self, env: int) -> Values:
+        entropy = np.random.SeedSequence([self._seed or 0, env, self._episodes[env].number])
         return {"seed": int(entropy.generate_state(1)[0] >> 1)}
 
     def collect(
@@ -102,6 +119,8 @@ class FastCollector(Collector):
         gym_reset_kwargs: Values | None = None,
     ) -> CollectStats:
         self._validate_n_step_n_episode(n_episode, n_step)
+        if n_episode and self.stepper.lockstep:
+            raise UsageError("A native vector env steps all its envs together, so collect it with n_step.")
         if reset_before_collect or self._obs is None:
             self.reset_env(gym_reset_kwargs)
         started = time.monotonic()
@@ -140,6 +159,8 @@ class FastCollector(Collector):
                 # Episodes under way must finish, or the sample would favour short ones.
                 ids = self._keep(ids, [row for row in range(len(ids)) if row not in ended[:surplus]])
         self.collect_episode += len(finished)
+        if not finished:
+            return CollectStats(n_collected_steps=self.collect_step - first_step, returns=_NO_RETURNS, lens=_NO_LENGTHS)
         return CollectStats.with_autogenerated_stats(
             returns=np.array([episode.total for episode in finished]),
             lens=np.array([episode.length for episode in finished], int),
@@ -162,25 +183,37 @@ class FastCollector(Collector):
             act = policy.explore(decision) if self.exploration_noise else decision.act
         self.collect_step += len(ids)
         check_finite(act, "The policy's action act", ids, self.collect_step)
-        obs_next, rew, terminated, truncated, infos = self._envs.step(ids, policy.map_action(act))
+        obs_next, rew, terminated, truncated, infos = self.stepper.step(ids, policy.map_action(act))
         check_finite(obs_next, "The observation obs", ids, self.collect_step)
         check_finite(rew, "The reward", ids, self.collect_step)
         done = terminated | truncated
-        if self._stores:
-            rows = {"obs": self._obs, "act": act, "rew": rew, "obs_next": obs_next, "policy": decision.record}
-            rows.update(terminated=terminated, truncated=truncated, done=done, info=self._kept(infos))
+        rows = {"obs": self._obs, "act": act, "rew": rew, "obs_next": obs_next, "policy": decision.record}
+        rows.update(terminated=terminated, truncated=truncated, done=done, info=self._kept(infos))
+        if (idle := self.stepper.idle) is None:
+            self._record(rows, ids)
+        else:
+            self.collect_step -= int(idle.sum())
+            self._record(take(rows, ~idle), (~idle).nonzero()[0].tolist())
+            forget(decision.state, idle)
+        self._obs, self._infos, self._state = obs_next, infos, decision.state
+        ended = done.nonzero()[0].tolist()
+        for row in ended if self.on_end else ():
+            self.on_end(infos[row])  # type: ignore[misc]
+        return ended
+
+    def _record(self, rows: dict[str, Tree], ids: list[int]) -> None:
+        if self._stores and ids:
             if isinstance(self.buffer, RowWriter):
                 self.buffer.write(rows, ids)
             else:
                 self.buffer.add(Batch(rows), np.array(ids))
-        for env, action, reward in zip(ids, act, rew.tolist(), strict=True):
-            episode = self._episodes[env]
+        journal, act = self._seed is not None and not self.stepper.lockstep, rows["act"]
+        for row, reward in enumerate(rows["rew"].tolist()):
+            episode = self._episodes[ids[row]]
             episode.total += reward
             episode.length += 1
-            if self._seed is not None and episode.length <= _MAX_JOURNAL:
-                episode.actions.append(action)
-        self._obs, self._infos, self._state = obs_next, infos, decision.state
-        return done.nonzero()[0].tolist()
+            if journal and episode.length <= _MAX_JOURNAL:
+                episode.actions.append(act[row])
 
     def _kept(self, infos: list[Info]) -> dict[str, np.ndarray]:
         try:
@@ -192,12 +225,8 @@ class FastCollector(Collector):
         return kept
 
     def _restart(self, ids: Sequence[int], rows: list[int], kwargs: Values) -> None:
-        obs, infos = self._start_episodes([ids[row] for row in rows], kwargs)
-        tree_map(lambda current, new: current.__setitem__(rows, new), self._obs, obs)
-        for row, info in zip(rows, infos, strict=True):
-            self._infos[row] = info
-        for array in leaves(self._state or {}):
-            array[rows] = 0
+        starts = self._start_episodes([ids[row] for row in rows], kwargs)
+        restart_rows(self._obs, self._infos, self._state, rows, starts)
 
     def state_dict(self) -> State:
         episodes = [{**vars(episode), "actions": np.array(episode.actions)} for episode in self._episodes]
@@ -209,21 +238,33 @@ class FastCollector(Collector):
             raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
         self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
         self._episodes = [_Episode(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
+        return self.replay()
+
+    def replay(self) -> list[int]:
+        """Bring the envs back to where this collector left them, after a restart or after another's use."""
+        self._seeded.clear()
         if self._obs is None:
             return []
         self._infos = [{} for _ in self._episodes]
         cut = [env for env in range(self.env_num) if not self._replay(env)]
+        self._seeded.update(set(range(self.env_num)) - set(cut))
         if cut:
             self._restart(range(self.env_num), cut, {})
         return cut
 
     def _replay(self, env: int) -> bool:
         episode, total = self._episodes[env], 0.0
-        if self._seed is None or episode.length != len(episode.actions):
+        if self._seed is None or self.stepper.lockstep or episode.length != len(episode.actions):
             return False
-        obs, infos = self._envs.reset([env], [self._seeding(env)])
+        obs, infos = self.stepper.reset([env], [self._seed_for(env)])
+        if episode.generators is not None:
+            self.stepper.restore_generators(env, episode.generators)
+            obs, infos = self.stepper.reset([env], [{}])
         for act in episode.actions:
-            obs, rew, terminated, truncated, infos = self._envs.step([env], self.policy.map_action(act[None]))
+            try:
+                obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
+            except Exception:  # In another episode, the same action may be illegal.
+                return False
             total += rew.item()
             if terminated[0] or truncated[0]:
                 return False

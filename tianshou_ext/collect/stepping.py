@@ -1,53 +1,141 @@
-"""Stepping a Tianshou vector env, with observations as trees."""
+"""One way to step every kind of vector env, with observations as trees."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from tianshou.env import BaseVectorEnv, VectorEnvWrapper
 from tianshou.env.worker import DummyEnvWorker
 
-from tianshou_ext.envs.results import Steps, checked_reset, unpack_steps
+from tianshou_ext.envs.generators import Generators, States
+from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.results import Steps, checked_reset, scalars, unpack_steps
+from tianshou_ext.envs.workers import RemoteWorker
+from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.tree import Info, Raw, Tree
+from tianshou_ext.tree import Info, Raw, Tree, leaves, tree_map
+
+Starts = tuple[Tree, list[Info]]
 
 
-class EnvStepper:
-    """Talks to the workers directly, which is faster and allows Tuple observations.
+class Stepper(ABC):
+    count: int
+    lockstep = False
+    """Whether all the envs must take every step. Their episodes then cannot be replayed one by one."""
+    idle: np.ndarray | None = None
+    """Which envs spent the last step on starting an episode, and so made no transition."""
 
-    A vector env that overrides `step`, such as a wrapper, is called through its public methods.
+    @abstractmethod
+    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts: ...
+
+    @abstractmethod
+    def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps: ...
+
+    def generators(self, env: int) -> States:
+        return {}
+
+    def restore_generators(self, env: int, states: States) -> None:
+        raise NotImplementedError
+
+
+class WorkerStepper(Stepper):
+    """Talks to a Tianshou vector env's workers directly, which is faster and allows Tuple observations.
+
+    One that overrides `step`, such as a wrapper, is called through its public methods.
     """
 
     def __init__(self, envs: BaseVectorEnv) -> None:
         if envs.is_async:
             raise UsageError("FastCollector steps all envs together. Build them without wait_num or timeout.")
-        self.envs = envs
-        self.workers: Any = envs.workers if type(envs).step is BaseVectorEnv.step else None
+        self.envs, self.count, direct = envs, len(envs), type(envs).step is BaseVectorEnv.step
         while isinstance(envs, VectorEnvWrapper):
             envs = envs.venv
-        worker = envs.workers[0]
+        self._workers: list[Any] = envs.workers
+        self._direct, self._local = direct, list[gym.Env]()
+        if isinstance(envs.workers[0], DummyEnvWorker):
+            for held in map(vars, self._workers):
+                held["env"] = with_masks_in_info(held["env"])
+                self._local.append(held["env"])
+        self._generators = [Generators(env) for env in self._local]
         # DummyVectorEnv reports the spaces of the unwrapped env.
-        in_process = isinstance(worker, DummyEnvWorker)
-        space = vars(worker)["env"].observation_space if in_process else envs.observation_space[0]
-        self.stack = stacker(space)
+        self.stack = stacker(self._local[0].observation_space if self._local else envs.observation_space[0])
 
-    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> tuple[Tree, list[Info]]:
+    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
         results: list[Raw] = []
         for i, arguments in zip(ids, kwargs, strict=True):
-            if self.workers is None:
-                results.append([part[0] for part in self.envs.reset([i], **arguments)])
+            if self._direct:
+                self._workers[i].send(None, **arguments)
             else:
-                self.workers[i].send(None, **arguments)
-        if self.workers is not None:
-            results = [self.workers[i].recv() for i in ids]
+                results.append([part[0] for part in self.envs.reset([i], **arguments)])
+        if self._direct:
+            results = [self._workers[i].recv() for i in ids]
         obs, infos = zip(*map(checked_reset, results), strict=True)
         return self.stack(obs), list(infos)
 
     def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
-        if self.workers is None:
+        if not self._direct:
             return unpack_steps(self.stack, list(zip(*self.envs.step(actions, list(ids)), strict=True)))
+        if local := self._local:
+            return unpack_steps(self.stack, [local[i].step(actions[row]) for row, i in enumerate(ids)])
         for i, action in zip(ids, actions, strict=True):
-            self.workers[i].send(action)
-        return unpack_steps(self.stack, [self.workers[i].recv() for i in ids])
+            self._workers[i].send(action)
+        return unpack_steps(self.stack, [self._workers[i].recv() for i in ids])
+
+    def generators(self, env: int) -> States:
+        worker = self._workers[env]
+        if self._local or isinstance(worker, RemoteWorker):
+            return self._generators[env].read() if self._local else worker.call("read_generators")
+        return Generators({"np_random": worker.get_env_attr("np_random")}).read()
+
+    def restore_generators(self, env: int, states: States) -> None:
+        if self._local:
+            self._generators[env].write(states)
+        elif isinstance(worker := self._workers[env], RemoteWorker):
+            worker.call("write_generators", states)
+        else:
+            Generators({"np_random": (rng := worker.get_env_attr("np_random"))}).write(states)
+            worker.set_env_attr("np_random", rng)
+
+
+class NativeStepper(Stepper):
+    lockstep = True
+
+    def __init__(self, envs: NativeEnvs) -> None:
+        self.envs, self.count, self.stack = envs, len(envs), stacker(envs.observation_space)
+        self._ended = self._nobody = np.zeros(self.count, bool)
+
+    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
+        if not kwargs[0] and self._ended[list(ids)].all():
+            rows, infos = self.envs.starts(ids)
+        else:
+            (rows, infos), self._ended = self.envs.reset(kwargs[0].get("seed")), self._nobody
+        return self.stack(rows), infos
+
+    def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
+        idle = self._ended if self.envs.mode == AutoresetMode.NEXT_STEP else self._nobody
+        rows, reward, terminated, truncated, infos = self.envs.step(actions, idle)
+        terminated, truncated = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
+        self.idle, self._ended = idle if idle.any() else None, terminated | truncated
+        return self.stack(rows), scalars(reward, np.float64, "reward"), terminated, truncated, infos
+
+
+def stepper_for(envs: BaseVectorEnv | NativeEnvs) -> Stepper:
+    return NativeStepper(envs) if isinstance(envs, NativeEnvs) else WorkerStepper(envs)
+
+
+def restart_rows(obs: Tree, infos: list[Info], state: Tree, rows: list[int], starts: Starts) -> None:
+    """Put new episodes' first observations in these rows, and clear their memories."""
+    tree_map(lambda current, new: current.__setitem__(rows, new), obs, starts[0])
+    for row, info in zip(rows, starts[1], strict=True):
+        infos[row] = info
+    forget(state, rows)
+
+
+def forget(state: Tree, rows: list[int] | np.ndarray) -> None:
+    for array in leaves(state or {}):
+        array[rows] = 0

@@ -1,5 +1,6 @@
 """Choosing a device, and moving a tree of arrays to it in one transfer."""
 
+import itertools
 import re
 
 import numpy as np
@@ -71,3 +72,24 @@ def send(arrays: list[np.ndarray], device: torch.device) -> list[Tensor]:
     if device.type == "cpu":
         return [torch.from_numpy(array) for array in arrays]
     return unpack(pack(arrays, pin=device.type == "cuda").to(device, non_blocking=True), arrays)
+
+
+class Staging:
+    """A few pinned blocks for batches of one layout, used in turn so that the host can run ahead of the device."""
+
+    def __init__(self, like: list[np.ndarray], depth: int = 4, pin: bool = True) -> None:
+        blocks = [pack(like, pin) for _ in range(depth)]
+        self.size = len(blocks[0])
+        self._slots = itertools.cycle(
+            [(block, [x.numpy() for x in unpack(block, like)], torch.cuda.Event() if pin else None) for block in blocks]
+        )
+
+    def send(self, arrays: list[np.ndarray], target: Tensor) -> None:
+        block, views, copied = next(self._slots)
+        if copied is not None and not copied.query():
+            copied.synchronize()
+        for view, array in zip(views, arrays, strict=True):
+            view[...] = array
+        target.copy_(block, non_blocking=True)
+        if copied is not None:
+            copied.record(torch.cuda.current_stream(target.device))

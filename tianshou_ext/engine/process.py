@@ -1,20 +1,14 @@
 """Process-wide state that a run sets while it lasts, and puts back afterwards."""
 
 import contextlib
-import os
-import random
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
-from tianshou_ext.tree import State
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_ECHO_SECONDS = 0.2
 
 
 @contextlib.contextmanager
@@ -38,37 +32,16 @@ def flushed_denormals() -> Iterator[None]:
         torch.set_flush_denormal(before)
 
 
-def global_rng_state() -> State:
-    """The package draws nothing from these generators, but users' envs may."""
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-
-
-def restore_global_rng(state: State) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-
-
-@contextlib.contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    before = global_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        restore_global_rng(before)
-
-
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collects SIGINT and SIGTERM so the run can save first. A second Ctrl-C stops at once."""
+    """Collects SIGINT and SIGTERM so the run can save first. The same signal again stops at once."""
     received: list[int] = []
+    times: dict[int, float] = {}
 
     def handle(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+        # One request to stop can arrive twice: sent to the process group, and passed on by a parent.
+        if time.monotonic() - times.setdefault(number, time.monotonic()) > _ECHO_SECONDS:
+            raise interruption(number)
         received.append(number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.errors import UsageError
 
 ACTING, EVALUATING, LEARNING = range(3)
@@ -36,6 +37,6 @@ def restore_generator(rng: np.random.Generator, state: str) -> None:
 @contextlib.contextmanager
 def seeded_init(seed: int) -> Iterator[None]:
     """Networks built inside get weights from `seed`, and torch's generator is left as it was."""
-    with torch.random.fork_rng(devices=[]):
+    with LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

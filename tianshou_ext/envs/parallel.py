@@ -1,6 +1,6 @@
 """PettingZoo envs as Gymnasium envs."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import gymnasium as gym
 import numpy as np
@@ -42,12 +42,15 @@ class ParallelEnvAdapter(gym.Env):
         self.render_mode = getattr(env, "render_mode", None)
         self._acting: list[int] = []
         self._returns = np.zeros(len(self.agents))
+        self.logged_keys: Sequence[str] = ()
+        """At an episode's end, `info` has each of these as the mean of the agents' latest values."""
+        self._logged: dict[str, dict[Hashable, Raw]] = {}
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         super().reset(seed=seed)
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
         self._check_keys(self.env.agents, observations=obs)
-        self._acting, self._returns = [], np.zeros(len(self.agents))
+        self._acting, self._returns, self._logged = [], np.zeros(len(self.agents)), {}
         return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
 
     def step(self, action: np.ndarray) -> tuple[Raw, float, bool, bool, Info]:
@@ -64,8 +67,18 @@ class ParallelEnvAdapter(gym.Env):
             float(reward.sum()) / len(reward),
             not (self._acting or truncated),
             truncated,
-            self._info(reward),
+            self._info(reward) | self._log(infos),
         )
+
+    def _log(self, infos: Mapping) -> Info:
+        for key in self.logged_keys:
+            for agent, info in {**infos, None: infos}.items():
+                if isinstance(info, Mapping) and key in info:
+                    self._logged.setdefault(key, {})[agent] = info[key]
+        ended = {} if self._acting else self._logged
+        return {
+            key: scalars(list(values.values()), np.float64, f"info[{key!r}]").mean() for key, values in ended.items()
+        }
 
     def _check_keys(self, agents: Iterable[Hashable], **results: object) -> None:
         """A value under a wrong key would otherwise read as an absent agent, or as no reward."""

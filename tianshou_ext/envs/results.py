@@ -1,5 +1,6 @@
 """Checks on the form of what an env's `reset` and `step` return."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -44,3 +45,22 @@ def unpack_steps(stack: Stacker, results: Sequence[object]) -> Steps:
     obs, rewards, terminated, truncated, infos = zip(*map(checked_step, results), strict=True)
     flags = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
     return stack(obs), scalars(rewards, np.float64, "reward"), *flags, list(infos)
+
+
+SUCCESS = "is_success"
+"""Logged unasked."""
+
+
+def last_values(info: Info, keys: Sequence[str]) -> dict[str, float]:
+    """What is logged of an episode's last `info`. All of `keys` must be there."""
+    values = {}
+    for key in (
+        *keys,
+        *[SUCCESS] * (SUCCESS in info and isinstance(info[SUCCESS], int | float | np.bool_ | np.number)),
+    ):
+        if key not in info:
+            raise UsageError(f"info[{key!r}] is to be logged, but an episode's last step did not give it.")
+        values[key] = scalars([info[key]], np.float64, f"info[{key!r}]").item()
+        if not math.isfinite(values[key]) and key in keys:
+            raise UsageError(f"info[{key!r}] is to be logged, but at an episode's last step it is {info[key]}.")
+    return values

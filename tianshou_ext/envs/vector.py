@@ -1,90 +1,118 @@
-"""Vector envs in this process, in subprocesses or on Ray, whose failures say what happened."""
+"""Tianshou vector envs in this process, in subprocesses or on Ray."""
 
 import contextlib
 import functools
-import signal
-import traceback
-from collections.abc import Callable
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
+import cloudpickle
 import gymnasium as gym
-from tianshou.env import BaseVectorEnv, DummyVectorEnv, RayVectorEnv
-from tianshou.env.worker import SubprocEnvWorker
+import numpy as np
+from tianshou.env import BaseVectorEnv
+from tianshou.env.worker import EnvWorker
 
-from tianshou_ext.errors import TrainingError, require
-from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
+from tianshou_ext.envs.workers import Hosted, InlineWorker, Make, ProcessWorker, RayWorker
+from tianshou_ext.errors import UsageError, last_line, require
 from tianshou_ext.tree import Raw
 
 VectorKind = Literal["inline", "subprocess", "ray"]
-_CLOSE_SECONDS = 3
 
 
-def make_vector_env(make: Callable[[], gym.Env], count: int, kind: VectorKind) -> BaseVectorEnv:
+class RunEnvs(BaseVectorEnv):
+    """Remembers what `set_env_attr` has set, so that a resumed run can set it again."""
+
+    def __init__(self, workers: list[EnvWorker]) -> None:
+        ready = iter(workers)
+        super().__init__([worker._env_fn for worker in workers], lambda _: next(ready))
+        self.changes: dict[tuple[int, str], Raw] = {}
+
+    def set_env_attr(self, key: str, value: Raw, id: int | list[int] | np.ndarray | None = None) -> None:
+        super().set_env_attr(key, value, id)
+        self.changes |= {(int(env), key): value for env in self._wrap_id(id)}
+
+
+def make_vector_env(make: Make, count: int, kind: VectorKind, info_keys: Sequence[str], least: int) -> RunEnvs:
+    """Opens `count` copies, or as many as the env allows if that is at least `least`."""
+    start: Callable[[Make], EnvWorker] = InlineWorker
     if kind == "ray":
         start_ray()
-        return RayVectorEnv([make] * count)
-    if kind == "subprocess":
-        return BaseVectorEnv([functools.partial(_Reporting, make)] * count, _Worker)
-    return DummyVectorEnv([make] * count)
+        start = functools.partial(RayWorker, payload=portable(functools.partial(_host, make, info_keys)))
+    elif kind == "subprocess":
+        start = functools.partial(ProcessWorker, payload=_payload(functools.partial(_host, make, info_keys)))
+    workers: list[EnvWorker] = []
+    with contextlib.ExitStack() as stack:
+        while len(workers) < count:
+            try:
+                workers.append(start(make))
+            except Exception as error:
+                if not workers:
+                    raise
+                if len(workers) >= least:
+                    break
+                raise UsageError(
+                    f"Copy {len(workers) + 1} of the env did not open: {last_line(error)}. "
+                    f"If no more can be open at once, set num_envs={len(workers)}."
+                ) from error
+            stack.callback(workers[-1].close)
+        stack.pop_all()
+    return RunEnvs(workers)
 
 
-def start_ray(address: str | None = None) -> ModuleType:
-    """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or a local one."""
-    ray = require("ray", "ray")
-    if not ray.is_initialized():
-        ray.init(address=address, include_dashboard=False, logging_level="ERROR")
-    return ray
+def _host(make: Make, info_keys: Sequence[str]) -> Hosted:
+    return Hosted(make(), info_keys)
+
+
+def _payload(host: Callable[[], Hosted]) -> bytes | Callable[[], Hosted]:
+    try:
+        return portable(host)
+    except UsageError as error:
+        if sys.platform != "linux":
+            raise
+        warnings.warn(f"{error} The workers are forked instead, which is unsafe with threads or CUDA.", stacklevel=2)
+        return host
+
+
+def portable(value: object) -> bytes:
+    """A pickle of `value` that also registers, where it is loaded, the env ids that the user's script registered."""
+    specs = []
+    for spec in list(gym.registry.values()):
+        if not str(spec.entry_point).startswith("gymnasium."):
+            with contextlib.suppress(Exception):
+                specs.append(cloudpickle.dumps(spec))
+    try:
+        return cloudpickle.dumps(_Registered(specs, cloudpickle.dumps(value)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(f"The env or another part of the run cannot be sent to a new process: {error}.") from error
 
 
 @dataclass
-class _Failure:
-    traceback: str
+class _Registered:
+    specs: list[bytes]
+    value: bytes
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _load, (self.specs, self.value)
 
 
-class _Reporting(gym.Wrapper):
-    """Runs in a worker. Sends exceptions back, and leaves signals to the parent, which saves first."""
-
-    def __init__(self, make: Callable[[], gym.Env]) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        super().__init__(make())
-
-    def reset(self, **kwargs: Raw) -> Raw:
-        return self._guarded(self.env.reset, **kwargs)
-
-    def step(self, action: Raw) -> Raw:
-        return self._guarded(self.env.step, action)
-
-    @staticmethod
-    def _guarded(method: Callable[..., Raw], *args: Raw, **kwargs: Raw) -> Raw:
-        try:
-            *values, info = method(*args, **kwargs)
-            # The rest of `info` is never read, and may not survive pickling.
-            return *values, {key: info[key] for key in ("action_mask", *AGENT_INFO_KEYS) if key in info}
-        except Exception:
-            return _Failure(traceback.format_exc()), {}
+def _load(specs: list[bytes], value: bytes) -> object:
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    for data in specs:
+        with contextlib.suppress(Exception):  # Another machine may lack an env that this run does not use.
+            spec = pickle.loads(data)
+            gym.registry.setdefault(spec.id, spec)
+    return pickle.loads(value)
 
 
-class _Worker(SubprocEnvWorker):
-    def send(self, action: Raw, **kwargs: Raw) -> None:
-        with contextlib.suppress(ConnectionError):  # `recv` reports it.
-            super().send(action, **kwargs)
-
-    def recv(self) -> Raw:
-        try:
-            result = super().recv()
-        except (EOFError, ConnectionError):
-            self.process.join(_CLOSE_SECONDS)
-            raise TrainingError(f"An env's process died with exit code {self.process.exitcode}.") from None
-        if isinstance(result[0], _Failure):
-            raise TrainingError(f"The env raised an exception in its subprocess:\n{result[0].traceback}")
-        return result
-
-    def close_env(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            self.parent_remote.send(["close", None])
-        self.process.join(_CLOSE_SECONDS)
-        self.process.kill()
-        self.process.join()
+def start_ray(address: str | None = None) -> ModuleType:
+    """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or else a new local one."""
+    ray = require("ray", "ray")
+    if not ray.is_initialized():  # Given no address, Ray would join any cluster that runs on this machine.
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        ray.init(address=address, include_dashboard=False, logging_level="ERROR")
+    return ray

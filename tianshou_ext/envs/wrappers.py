@@ -1,7 +1,8 @@
-"""Wrappers that users put around their own envs in plain Tianshou."""
+"""Wrappers that bring an env into the form that the policies take."""
 
-from collections.abc import Mapping
-from typing import SupportsFloat
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -12,10 +13,61 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.actions import ActionMap
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import info_mask, mask_size
-from tianshou_ext.spaces.observations import space_tree, stacker, tree_space
+from tianshou_ext.spaces.observations import ExtendedSpace, space_tree, stacker, tree_space
+from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.tree import Info, Raw, take
 
 Step = tuple[Raw, SupportsFloat, bool, bool, Info]
+
+
+def layers(env: object) -> Iterator[Any]:
+    """The env and all that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        inner = (getattr(env, "__dict__", {}).get(name) for name in ("env", "aec_env"))
+        env = next((layer for layer in inner if hasattr(layer, "reset") and layer is not env), None)
+
+
+def mask_method(env: gym.Env) -> Callable[[], Raw] | None:
+    """The `action_masks()` of an env written for sb3-contrib. An env inside another's code is not its own."""
+    if any(isinstance(layer, MaskInInfo) for layer in layers(env)) or not env.has_wrapper_attr("action_masks"):
+        return None
+    method = env.get_wrapper_attr("action_masks")
+    return method if callable(method) else None
+
+
+class MaskInInfo(gym.Wrapper):
+    def __init__(self, env: gym.Env, method: Callable[[], Raw]) -> None:
+        super().__init__(env)
+        self._method = method
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        return obs, info | {"action_mask": copy.deepcopy(self._method())}
+
+    def step(self, action: Raw) -> Step:
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
+        # After the end there may be no state left to ask about.
+        mask = {} if np.any(terminated) else {"action_mask": copy.deepcopy(self._method())}
+        return obs, reward, terminated, truncated, {**info, **mask}
+
+
+def with_masks_in_info(env: gym.Env) -> gym.Env:
+    return MaskInInfo(env, method) if (method := mask_method(env)) else env
+
+
+class FlatActions(gym.Wrapper):
+    def __init__(self, env: gym.Env, format: ActionFormat) -> None:
+        super().__init__(env)
+        self.format, self.action_space = format, format.space
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        return obs, self.format.flat_info(info)
+
+    def step(self, action: Raw) -> Step:
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(self.format.restore(action)))
+        return obs, reward, terminated, truncated, self.format.flat_info(info)
 
 
 class CollectableEnv(gym.Wrapper):
@@ -26,7 +78,7 @@ class CollectableEnv(gym.Wrapper):
     """
 
     def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
+        super().__init__(with_masks_in_info(env))
         self.observation_space = tree_space(space_tree(env.observation_space))
         self._mask_size = mask_size(env.action_space)
         self._stack = stacker(env.observation_space)
@@ -62,7 +114,7 @@ class PreviousFormat:
                 raise UsageError(f"The observation has a {key!r} entry already. Set {key} to false.")
             if wanted:
                 parts[key] = spaces.Box(-np.inf, np.inf, (size,), np.float32)
-        self.space = spaces.Dict(list(parts.items()))
+        self.space = ExtendedSpace(parts, observation_space)
 
     def extend(self, obs: Raw, action: Raw = None, reward: SupportsFloat = 0.0) -> dict[str, Raw]:
         if not (self.nests or isinstance(obs, Mapping)):
@@ -95,5 +147,6 @@ class PreviousActionReward(gym.Wrapper):
         return self.format.extend(obs), info
 
     def step(self, action: Raw) -> Step:
-        obs, reward, terminated, truncated, info = checked_step(self.env.step(action))
+        # The env gets a copy, since it may change the action in place.
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(copy.copy(action)))
         return self.format.extend(obs, action, reward), reward, terminated, truncated, info

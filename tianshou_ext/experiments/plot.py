@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.settings import Values
+from tianshou_ext.settings import Values, keyword_arguments
+from tianshou_ext.store.archive import check_writable
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run
 
 if typing.TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _NOT_A_DIFFERENCE = {
     "format",
@@ -26,6 +28,9 @@ _NOT_A_DIFFERENCE = {
     "vector_env",
     "checkpoint_every",
     "log_every",
+    "callbacks",
+    "logger",
+    "log_info",
 }
 _MAX_POINTS, _MAX_PANELS_ACROSS, _MAX_LABEL_SETTINGS = 300, 3, 4
 
@@ -41,9 +46,8 @@ def plot(
     Runs that differ only in their seed are one curve: the mean, with a 95% bootstrap band.
     `metric` is a column of metrics.csv: eval/score, or train/return for runs never evaluated.
     """
+    from matplotlib import rc_context
     from matplotlib.backend_bases import FigureCanvasBase
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
 
     folders = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     runs = _find_runs(folders)
@@ -52,6 +56,7 @@ def plot(
         raise UsageError(f"{target} is not a picture's name. End it with .png, .svg or .pdf.")
     tables = [run.metrics() for run in runs]
     columns = {name for table in tables for name, values in table.items() if not np.isnan(values).all()}
+    metric = f"eval/{metric}" if f"eval/{metric}" in columns and metric not in columns else metric
     metric = metric or ("eval/score" if "eval/score" in columns else "train/return")
     if metric not in columns:
         raise unknown("metric", metric, columns, "These runs have logged no value of it.")
@@ -60,8 +65,19 @@ def plot(
     for run, table in zip(runs, tables, strict=True):
         config = {k: v for k, v in read_config(run.path / CONFIG).items() if k not in _NOT_A_DIFFERENCE}
         if metric in table and (logged := ~np.isnan(table[metric])).any():
-            title = " ".join([config.pop("env"), *(f"{k}={v}" for k, v in _dict(config.pop("env_kwargs")).items())])
+            env, kwargs = config.pop("env") or _unnamed(run), keyword_arguments(config.pop("env_kwargs"))
+            title = " ".join([env, *(f"{name}={value}" for name, value in kwargs.items())])
             panels[title].append((config, table["step"][logged], table[metric][logged]))
+    check_writable(target)
+    with rc_context({"text.parse_math": False, "text.usetex": False}):  # A $ in a name stays a $.
+        _figure(panels, metric).savefig(target, dpi=100)
+    return target
+
+
+def _figure(panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]], metric: str) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
     across = min(len(panels), _MAX_PANELS_ACROSS)
     down = -(-len(panels) // across)
     figure = Figure(figsize=(6.4 if across == 1 else 4.8 * across, 3.8 * down), layout="constrained")
@@ -76,13 +92,12 @@ def plot(
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(target, dpi=100)
-    return target
+    return figure
 
 
-def _dict(env_kwargs: object) -> Values:
-    return env_kwargs if isinstance(env_kwargs, dict) else {"env_kwargs": env_kwargs}
+def _unnamed(run: Run) -> str:
+    """Format 1 kept nothing of such an env, so only the seeds of a sweep are known to share one."""
+    return f"the env of {(run.path.parent.parent if run.path.name.startswith('seed-') else run.path).name}"
 
 
 def _find_runs(folders: list[Path]) -> list[Run]:

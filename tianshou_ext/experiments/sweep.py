@@ -4,8 +4,8 @@ import contextlib
 import csv
 import hashlib
 import itertools
-import json
 import os
+import pprint
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,28 +14,29 @@ from pathlib import Path
 
 import numpy as np
 
-from tianshou_ext.engine.process import usable_cores
+from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.plot import plot
 from tianshou_ext.experiments.workers import Trial, run_locally, run_on_ray
+from tianshou_ext.literals import plain
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.references import is_unnamed
 from tianshou_ext.settings import Values
-from tianshou_ext.store.config_file import load_plan
+from tianshou_ext.store.config_file import load_plan, read_config
 from tianshou_ext.store.folder import (
     CONFIG,
     Run,
     default_name,
     locked,
     saved_choices,
-    saved_env_name,
     saved_plan,
     saved_version,
 )
 from tianshou_ext.store.migrations import FORMAT_VERSION, upgraded_settings
 from tianshou_ext.training.setup import check_plan
 
-_MAY_CHANGE = ("steps", "out", "device", "threads")
+_MAY_CHANGE = ("steps", "out", "device", "threads", "callbacks", "logger")
 
 
 @dataclass(frozen=True)
@@ -98,16 +99,18 @@ def sweep(
     progress = load_plan(algorithm, env, {"progress": settings.pop("progress", True)}, config).run.progress
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
-    root = Path("runs", f"{default_name(plans[0])}-sweep") if out is None else Path(out)
+    root = Path("runs", f"{default_name(plans[0], exact=True)}-sweep") if out is None else Path(out)
     versions = {saved_version(file.parent) for file in root.glob(f"*/seed-*/{CONFIG}")} - {FORMAT_VERSION}
     if versions:  # It goes on as the release that began it would have.
         older = upgraded_settings(plans[0].algorithm, {}, min(versions))
         plans = [Plan.resolve(plan.algorithm, plan.env, older, *plan.layers) for plan in plans]
     rows: dict[str, tuple[Values, list[Trial]]] = {}
     for plan in plans:
-        point = {name: plan.values()[name] for name in grid}
+        point = {name: plan.stored()[name] for name in grid}
         plan = plan.with_run(threads=plan.run.threads or max(1, int(cpus_per_trial)))
         folder = root.resolve() / _folder_name(point)
+        if folder.name in rows and rows[folder.name][0] != point:
+            folder = root.resolve() / _folder_name(point, exact=True)
         trials = [Trial(plan.with_run(seed=seed, out=folder / f"seed-{seed}"), episodes) for seed in seeds]
         rows[folder.name] = (point, trials)
     everything = [trial for _, trials in rows.values() for trial in trials]
@@ -152,29 +155,36 @@ def _describe(point: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}".replace(", ", ",") for name, value in point.items()) or "default"
 
 
-def _folder_name(point: Mapping[str, object]) -> str:
+def _folder_name(point: Mapping[str, object], exact: bool = False) -> str:
     text = _describe(dict(sorted(point.items())))
     name = re.sub(r"[^\w.=,+-]+", "_", re.sub(r"[()']", "", text))
-    plain = len(name) <= 100 and not any(isinstance(value, dict) for value in point.values())
-    return name if plain else f"{name[:90]}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    short = not exact and len(name) <= 100 and not any(isinstance(value, dict) for value in point.values())
+    return name if short else f"{name[:90]}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
 def _check_same_run(trial: Trial) -> None:
     if (trial.folder / CONFIG).exists():
-        saved = saved_plan(Run(trial.folder), trial.plan.env)
-        before = saved.values() | saved.names() | {"env": saved_env_name(trial.folder)}
-        plan = trial.plan
-        chosen = set(plan.chosen) & set(saved_choices(trial.folder))  # They followed the budget of that time.
-        for name, value in (plan.values() | plan.names()).items():
-            if name not in (*_MAY_CHANGE, *chosen) and _plain(before.get(name)) != _plain(value):
+        plan, saved = trial.plan, saved_plan(Run(trial.folder), trial.plan.env)
+        env = read_config(trial.folder / CONFIG).get("env") or plan.env_name  # Format 1 kept nothing of an unnamed env.
+        before, now = saved.stored() | saved.names() | {"env": env}, plan.stored() | plan.names()
+        # These followed from the env and from the budget of that time.
+        derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
+        for name in now.keys() - {*_MAY_CHANGE, *derived}:
+            if _comparable(before.get(name)) != _comparable(now[name]):
+                unnamed = " The env's code, or data that it uses, is not the same." * is_unnamed(now[name])
                 raise UsageError(
-                    f"{trial.folder} was run with {name}={before.get(name)}, not {value}. Choose another out."
+                    f"{trial.folder} was run with {name}={before.get(name)}, not {now[name]}.{unnamed} "
+                    "Choose another out."
                 )
 
 
-def _plain(value: object) -> str:
-    """Equal for a value and the same value read back from TOML."""
-    return json.dumps(value, sort_keys=True)
+def _comparable(value: object) -> str:
+    return pprint.pformat(plain(value, []))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
@@ -196,7 +206,7 @@ def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
         rows.append(SweepRow(point, scores, float(iqm), float(low), float(high)))
     with open(root / "results.csv", "w", newline="", encoding="utf-8") as file:
         header = [*points[0][0], "seeds", "iqm", "low", "high"]
-        table = [[*row.settings.values(), len(row.scores), row.iqm, row.low, row.high] for row in rows]
+        table = [[*map(_as_text, row.settings.values()), len(row.scores), row.iqm, row.low, row.high] for row in rows]
         csv.writer(file).writerows([header, *table])
     with contextlib.suppress(UsageError):  # No trial finished, or none logged a return.
         plot(finished, root / "curves.png")

@@ -4,28 +4,31 @@ import contextlib
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cloudpickle
+import torch
 
 from tianshou_ext.engine.process import deferred_signals, interruption
-from tianshou_ext.envs.vector import start_ray
+from tianshou_ext.envs.vector import portable, start_ray
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.inference.evaluation import evaluate, score_of
+from tianshou_ext.inference.evaluation import replay_run, score_of
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.archive import atomic_write
-from tianshou_ext.store.folder import CONFIG
-from tianshou_ext.training.train import resume, start
+from tianshou_ext.store.folder import CONFIG, Run, saved_plan
+from tianshou_ext.training.train import continue_run, start
 
 _SCORE = "score.json"
 _RAY_RETRIES = 3
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
+_ORPHAN_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,14 @@ class Trial:
         """Do what is missing. A failure is written down, not raised."""
         plan = self.plan
         try:
-            if (self.folder / CONFIG).exists():
-                resume(self.folder, plan.run.steps, plan.env, device=plan.run.device, progress=False)
-            else:
+            values = plan.values()
+            again = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {"env": plan.env}
+            if not (self.folder / CONFIG).exists():
                 start(plan)
-            score = score_of(evaluate(self.folder, episodes=self.episodes, env=plan.env), plan)
+            elif not (run := Run(self.folder)).stop_reason:
+                saved = saved_plan(run, **again, callbacks=plan.run.callbacks, logger=plan.run.logger)
+                continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False)
+            score = score_of(replay_run(self.folder, self.episodes, 0, False, again), plan)
             with atomic_write(self.folder / _SCORE) as file:
                 file.write(json.dumps({"score": score, "steps": plan.run.steps, "episodes": self.episodes}).encode())
         except Exception as error:
@@ -75,40 +81,61 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
     # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
     command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
+    gpus = dict[subprocess.Popen, str]()
     with deferred_signals() as signals:
         try:
             while (waiting or running) and not signals:
                 while waiting and len(running) < workers:
-                    payload = cloudpickle.dumps(waiting[0])
-                    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
-                    running[process] = waiting.pop(0)
+                    payload, gpu = portable(waiting[0]), _least_busy_gpu(waiting[0], [gpus[p] for p in running])
+                    placed = environment | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+                    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=placed)
+                    running[process], gpus[process] = waiting.pop(0), gpu
                     assert process.stdin is not None
-                    with contextlib.suppress(BrokenPipeError), process.stdin:
+                    with contextlib.suppress(BrokenPipeError):
                         process.stdin.write(payload)
+                        process.stdin.flush()  # It stays open, so that the worker notices if this process dies.
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in running if process.poll() is not None and not signals]:
                     if process.returncode:
                         running[process].fail(f"Its process died with exit code {process.returncode}.")
+                    process.communicate()
                     yield running.pop(process)
         finally:
             for process in running:
                 process.terminate()
             for process in running:
                 process.wait()
+                process.communicate()
     if signals:
         print("Stopped. Run the same sweep again to finish it.", file=sys.stderr)
         raise interruption(signals[0])
 
 
+def _least_busy_gpu(trial: Trial, busy: list[str]) -> str:
+    """Nothing if there is none, or if the trial names its own device."""
+    count = torch.cuda.device_count() if trial.plan.run.device in ("auto", "cuda") else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    return min(visible, key=busy.count, default="")
+
+
 def _work() -> None:
     with contextlib.suppress(KeyboardInterrupt):
-        pickle.load(sys.stdin.buffer).run()
+        trial = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+        trial.run()
 
 
-def _ray_task(trial: Trial, directory: str) -> None:
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)  # The run saves, unless its env hangs.
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
+
+
+def _ray_task(trial: bytes, directory: str) -> None:
     if directory not in sys.path:
         sys.path.append(directory)  # Where the user's env module is, if it is not installed.
-    trial.run()
+    pickle.loads(trial).run()
 
 
 def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: float) -> Iterator[Trial]:
@@ -124,7 +151,7 @@ def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: 
                 f"{have.get('CPU', 0)} and {have.get('GPU', 0)}."
             )
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_RAY_RETRIES, max_calls=1)(_ray_task)
-        running = {task.remote(trial, os.getcwd()): trial for trial in trials}
+        running = {task.remote(portable(trial), os.getcwd()): trial for trial in trials}
         while running:
             (done,), _ = ray.wait(list(running))
             try:

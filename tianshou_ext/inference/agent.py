@@ -1,36 +1,45 @@
 """A trained policy that takes raw observations and gives env actions."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from tianshou.utils.torch_utils import policy_within_training_step
 
+from tianshou_ext.algorithms.base.extras import Code
+from tianshou_ext.collect.stepping import forget
 from tianshou_ext.engine import seeding
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.spaces.joint import ACTING
-from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.spaces.observations import stacker
+from tianshou_ext.spaces.joint import ACTING, JointFormat
+from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
+from tianshou_ext.spaces.observations import stacker, unbatched
 from tianshou_ext.store.policy_file import SavedPolicy
-from tianshou_ext.tree import Raw, Tree, named_leaves
+from tianshou_ext.tree import Info, Raw, Tree, named_leaves, take
 
 
 class Agent:
-    """Plays one episode at a time. Made by `load`."""
+    """Plays one episode at a time, or a batch of them side by side. Made by `load`."""
 
     def __init__(self, saved: SavedPolicy) -> None:
         self.policy = saved.policy
-        self._interface, self._needs_info = saved.interface, saved.needs_info
-        self._previous = saved.interface.previous()
+        self._interface, self._needs_info, self._needs_mask = saved.interface, saved.needs_info, saved.needs_mask
+        self._previous, self._format = saved.interface.previous(), saved.interface.action_format()
         self._joint = saved.interface.joint() if saved.interface.agents else None
         self._stack = stacker(saved.interface.policy_spaces()[0])
         self.reset()
 
-    def reset(self, seed: int | None = None) -> None:
-        """Forget the episode so far. `seed` makes sampled actions repeatable."""
-        self._state: dict[str, Tree] | None = None
-        self._action: Raw = None
+    def reset(self, seed: int | None = None, *, rows: ArrayLike | None = None) -> None:
+        """Forget the episode so far. `seed` makes sampled actions repeatable.
+
+        `rows`, as indices or as flags, forgets only those episodes of a batch.
+        """
+        if rows is None:
+            self._state: dict[str, Tree] | None = None
+            self._actions: Raw = None
+        elif np.size(rows):
+            forget(self._state, np.asarray(rows))
         if seed is not None:
             self.policy.seed(seeding.resolve_seed(seed))
 
@@ -44,29 +53,66 @@ class Agent:
     ) -> Raw:
         """The action for `obs`. `reward` and `info` are what the env returned with it.
 
-        For MADDPG, `obs`, `info` and the result are dicts keyed by any subset of the agents.
+        For several agents, `obs`, `info` and the result are dicts keyed by any subset of them.
         """
+        actions = self._act(
+            [obs], None if reward is None else [reward], None if info is None else [info], deterministic
+        )
+        return int(actions[0]) if isinstance(self._interface.action_space, spaces.Discrete) else actions[0]
+
+    def act_batch(self, obs: Raw, reward: Raw = None, info: Raw = None, *, deterministic: bool = True) -> Raw:
+        """An action per row, as an array, or as a list where an action is a tuple or a dict.
+
+        `obs` and `info` are lists, or batched as a Gymnasium vector env gives them. Each row has its own memory.
+        """
+        rows = list(obs) if self._joint else unbatched(obs, self._interface.observation_space, "obs")
+        if isinstance(info, Mapping):
+            masks = {key: info[key] for key in INFO_KEYS if key in info}
+            given = {key: info.get(f"_{key}", np.ones(len(rows), bool)) for key in masks}
+            info = [{key: take(masks[key], row) for key in masks if given[key][row]} for row in range(len(rows))]
+        if not rows or any(part is not None and np.shape(part)[:1] != (len(rows),) for part in (reward, info)):
+            raise UsageError("act_batch needs at least one observation, and a reward and an info for each or for none.")
+        return self._act(rows, reward, info, deterministic)
+
+    def _act(self, rows: Sequence[Raw], rewards: Raw, infos: Raw, deterministic: bool) -> Raw:
+        if self._state is not None and len(self._state["started"]) != len(rows):
+            if self.policy.memory_sizes():
+                raise UsageError(
+                    f"This agent remembers {len(self._state['started'])} episodes, but got {len(rows)} observations. "
+                    "Call reset() to start anew."
+                )
+            self.reset()
         if self._joint is not None:
-            return self._act_jointly(obs, info or {}, deterministic)
-        if self._needs_info and info is None:
-            raise UsageError("This policy was trained with action masks from info. Pass info= to act().")
+            return self._act_jointly(self._joint, rows, infos or [{}] * len(rows), deterministic)
         if self._previous is not None:
-            first = self._state is None
-            if self._previous.reward and reward is None and not first:
+            started = np.zeros(len(rows), bool) if self._state is None else self._state["started"]
+            if self._previous.reward and rewards is None and started.any():
                 raise UsageError(
                     "This policy sees the previous reward. Pass reward= to act(), or call reset() if a "
                     "new episode has begun."
                 )
-            obs = self._previous.extend(obs, self._action, 0.0 if first else reward)
-        mask = info_masks([dict(info or {})], self.policy.mask_size)
-        self._action = action = self.policy.map_action(self._decide(obs, mask, deterministic))[0]
-        return int(action) if isinstance(self._interface.action_space, spaces.Discrete) else action.copy()
+            before = [
+                (self._actions[i], 0.0 if rewards is None else rewards[i]) if on else () for i, on in enumerate(started)
+            ]
+            rows = [self._previous.extend(row, *past) for row, past in zip(rows, before, strict=True)]
+        self._actions = self.policy.map_action(self._decide(rows, self._masks(infos), deterministic))
+        return list(map(self._format.restore, self._actions)) if self._format else self._actions.copy()
 
-    def _decide(self, obs: Raw, mask: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        batch = self._stack([obs])
+    def _masks(self, infos: Sequence[Info] | None) -> np.ndarray | None:
+        if self._needs_mask and (infos is None or any(info.keys().isdisjoint(INFO_KEYS) for info in infos)):
+            raise UsageError(
+                "This policy was trained with action masks. Pass info={'action_mask': env.action_masks()}."
+            )
+        if self._needs_info and infos is None:
+            raise UsageError("This policy was trained with action masks from info. Pass info= to act().")
+        flat = [self._format.flat_info(dict(info)) if self._format else info for info in infos or ()]
+        return info_masks(flat, self.policy.mask_size)
+
+    def _decide(self, rows: Sequence[Raw], mask: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        batch = self._stack(rows)
         for name, array in named_leaves(batch, "obs"):
             if not np.isfinite(array).all():
-                raise UsageError(f"{name} is not finite: {array[0]}.")
+                raise UsageError(f"{name} is not finite: {array[np.argwhere(~np.isfinite(array))[0, 0]]}.")
         self.policy.deterministic_eval = deterministic
         decision = self.policy.decide(batch, mask, self._state)
         self._state = decision.state
@@ -75,12 +121,23 @@ class Agent:
         with policy_within_training_step(self.policy):
             return self.policy.explore(decision)
 
-    def _act_jointly(self, obs: Raw, infos: Mapping[Raw, Raw], deterministic: bool) -> dict[Hashable, Raw]:
-        joint, names = self._joint, self._interface.agents
-        assert joint is not None
+    def _act_jointly(self, joint: JointFormat, rows: Sequence[Raw], infos: Sequence[Raw], deterministic: bool) -> Raw:
+        positions, seen = [self._positions(obs, info) for obs, info in zip(rows, infos, strict=True)], []
+        for obs, info, position in zip(rows, infos, positions, strict=True):
+            status = np.zeros(len(self._interface.agents), np.int8)
+            status[list(position.values())] = ACTING
+            own = ({i: part.get(agent) for agent, i in position.items()} for part in (obs, info))
+            seen.append(joint.observe(next(own), next(own), status))
+        actions, agents = self._decide(seen, None, deterministic), joint.action_space.agents
+        return [
+            {agent: agents[i].to_env(action) for agent, i in position.items()}
+            for action, position in zip(actions, positions, strict=True)
+        ]
+
+    def _positions(self, obs: Raw, infos: Mapping[Raw, Raw]) -> dict[Hashable, int]:
+        names, position = self._interface.agents, {}
         if not isinstance(obs, Mapping):
             raise UsageError(f"act() takes a dict of observations keyed by agent: {', '.join(names)}.")
-        position = {}
         for agent in obs:
             name = repr(agent) if repr(agent) in names else str(agent)
             if name not in names:
@@ -88,17 +145,9 @@ class Agent:
             position[agent] = names.index(name)
             if self._needs_info and agent not in infos:
                 raise UsageError(f"This policy was trained with action masks from info. Pass info for {name}.")
-        status = np.zeros(len(names), np.int8)
-        status[list(position.values())] = ACTING
-        seen = joint.observe(
-            {i: obs[agent] for agent, i in position.items()},
-            {i: infos.get(agent) for agent, i in position.items()},
-            status,
-        )
-        action = self._decide(seen, None, deterministic)[0]
-        return {agent: joint.action_space.agents[i].to_env(action) for agent, i in position.items()}
+        return position
 
 
-def load(path: str | os.PathLike, *, best: bool = False, device: str = "cpu") -> Agent:
+def load(path: str | os.PathLike, *, best: bool = False, device: str = "cpu", encoder: Code | None = None) -> Agent:
     """The final policy of a run, or its best evaluated one. Needs neither the env nor the checkpoint."""
-    return Agent(SavedPolicy.read(path, best, device))
+    return Agent(SavedPolicy.read(path, best, device, encoder))

@@ -3,28 +3,31 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import gymnasium as gym
 import numpy as np
-from tianshou.utils.torch_utils import policy_within_training_step
+from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
 
+from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.collect.stepping import Stepper, forget, restart_rows, stepper_for
 from tianshou_ext.engine import seeding
+from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import EnvSource, takes_keywords
-from tianshou_ext.envs.results import unpack_steps
+from tianshou_ext.envs.results import last_values
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.plan.environment import interface_of, open_envs
+from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.references import find
 from tianshou_ext.replay.buffers import check_finite
+from tianshou_ext.settings import Values
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.store.folder import Run, saved_plan
 from tianshou_ext.store.policy_file import SavedPolicy
-from tianshou_ext.tree import take
+from tianshou_ext.tree import Info, take
 
-MAX_ENVS = 5
+_MAX_EPISODES = 10**7
 DURING_TRAINING, AFTER_TRAINING = 2**31, 2**31 + 1
 """Streams of episode seeds. The training envs use the streams from 0 up."""
 
@@ -36,6 +39,8 @@ class Evaluation:
     returns: np.ndarray
     lengths: np.ndarray
     agent_returns: dict[str, np.ndarray]
+    info: dict[str, np.ndarray] = field(default_factory=dict)
+    """The values at each episode's last step of the run's `log_info` keys, and of `is_success`."""
 
     @property
     def mean(self) -> float:
@@ -48,55 +53,76 @@ class Evaluation:
 
 def scored_agents(plan: Plan, agents: list[str]) -> list[str]:
     """The agents whose mean return is the run's score."""
-    choice = plan.run.scored
-    if choice == "mean":
+    choice = plan.run.score
+    if choice == "mean" or choice.startswith("info/"):
         return agents
     if chosen := [choice] if choice in agents else [agent for agent in agents if agent.startswith(choice)]:
         return chosen
-    raise unknown("score", choice, ["mean", *agents], f"The agents are {', '.join(agents)}.")
+    hint = f"The agents are {', '.join(agents)}." if agents else f"For a value in info, write info/{choice}."
+    raise unknown("score", choice, ["mean", *agents], hint)
 
 
 def score_of(result: Evaluation, plan: Plan) -> float:
+    if plan.run.score.startswith("info/"):
+        return float(result.info[plan.run.score.removeprefix("info/")].mean())
     agents = scored_agents(plan, list(result.agent_returns))
     return float(np.mean([result.agent_returns[agent] for agent in agents])) if agents else result.mean
 
 
-def play(
-    policy: BasePolicy,
-    envs: Sequence[gym.Env],
-    agents: list[str],
-    episodes: int,
-    seed: tuple[int, int],
-    max_steps: int,
-    on_step: Callable[[], None] = lambda: None,
-) -> Evaluation:
-    """Each episode has its own seed, from `seed` = (number, stream), so the result is repeatable."""
-    stack = stacker(envs[0].observation_space)
-    returns, lengths = np.zeros(episodes), np.zeros(episodes, int)
-    agent_returns = np.zeros((episodes, len(agents)))
-    seeds = (np.random.SeedSequence(seed).generate_state(episodes) >> 1).tolist()
-    policy.eval_rng = seeding.generator(seed[0], seeding.EVALUATING)
-    with policy_within_training_step(policy, False):
-        for first in range(0, episodes, len(envs)):
-            playing: np.ndarray = np.arange(first, min(first + len(envs), episodes))
-            starts = [envs[episode - first].reset(seed=seeds[episode]) for episode in playing]
-            obs, infos, state = stack([obs for obs, _ in starts]), [info for _, info in starts], None
-            while len(playing):
-                on_step()
-                check_finite(obs, "In evaluation, the observation obs", playing - first, lengths[playing[0]])
-                decision = policy.decide(obs, info_masks(infos, policy.mask_size), state)
-                actions = zip(playing, policy.map_action(decision.act), strict=True)
-                steps = [envs[episode - first].step(action) for episode, action in actions]
-                obs, reward, terminated, truncated, infos = unpack_steps(stack, steps)
-                returns[playing] += reward
-                lengths[playing] += 1
-                check_finite(reward, "In evaluation, the reward", playing - first, lengths[playing[0]])
-                if agents:
-                    agent_returns[playing] = [info["agent_returns"] for info in infos]
-                go_on = np.flatnonzero(~(terminated | truncated) & (lengths[playing] < max_steps))
-                playing, obs, state = playing[go_on], take(obs, go_on), take(decision.state, go_on)
-                infos = [infos[row] for row in go_on]
-    return Evaluation(returns, lengths, dict(zip(agents, agent_returns.T, strict=True)))
+@dataclass
+class Match:
+    """Episodes of one policy. Each env is seeded from `seed` = (number, stream), so the result is repeatable."""
+
+    policy: BasePolicy
+    envs: Stepper
+    plan: Plan
+    agents: list[str]
+    seed: tuple[int, int]
+    on_step: Callable[[], None] = lambda: None
+    explores: bool = False
+
+    def play(self, episodes: int) -> Evaluation:
+        self._returns, self._lengths = np.zeros(episodes), np.zeros(episodes, int)
+        self._last_infos: list[Info] = [{}] * episodes
+        seeds = (np.random.SeedSequence(self.seed).generate_state(episodes + self.envs.count) >> 1).tolist()
+        self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
+        with policy_within_training_step(self.policy, False), torch_train_mode(self.policy, False):
+            for first in range(0, episodes, self.envs.count):
+                ids = np.arange(self.envs.count if self.envs.lockstep else min(self.envs.count, episodes - first))
+                seeded = first == 0 or self.plan.run.seed_episodes
+                self._round(ids, first, [{"seed": seeds[first + i]} if seeded else {} for i in ids])
+        per_agent = np.array([info["agent_returns"] for info in self._last_infos]).T if self.agents else ()
+        logged = [last_values(info, self.plan.run.info_keys) for info in self._last_infos]
+        keys = dict.fromkeys(key for values in logged for key in values)
+        info = {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys}
+        return Evaluation(self._returns, self._lengths, dict(zip(self.agents, per_agent, strict=True)), info)
+
+    def _round(self, ids: np.ndarray, first: int, kwargs: list[Values]) -> None:
+        """One episode in each env. Those in lockstep play on, uncounted, until the last one ends."""
+        policy, envs, state, steps = self.policy, self.envs, None, 0
+        (obs, infos), live = envs.reset(ids.tolist(), kwargs), first + ids < len(self._returns)
+        while live.any():
+            self.on_step()
+            check_finite(obs, "In evaluation, the observation obs", ids, steps)
+            decision = policy.decide(obs, info_masks(infos, policy.mask_size), state)
+            with policy_within_training_step(policy) if self.explores else contextlib.nullcontext():
+                act = policy.explore(decision) if self.explores else decision.act
+            obs, reward, terminated, truncated, infos = envs.step(ids.tolist(), policy.map_action(act))
+            state, steps, counted = decision.state, steps + 1, live if envs.idle is None else live & ~envs.idle
+            check_finite(reward, "In evaluation, the reward", ids, steps)
+            self._returns[first + ids[counted]] += reward[counted]
+            self._lengths[first + ids[counted]] += 1
+            done = terminated | truncated
+            for row in np.flatnonzero(live & (done | (steps >= self.plan.run.eval_max_steps))):
+                self._last_infos[first + ids[row]], live[row] = dict(infos[row]), False
+            if not envs.lockstep:
+                rows = np.flatnonzero(live)
+                ids, live, obs, state = ids[rows], live[rows], take(obs, rows), take(state, rows)
+                infos = [infos[row] for row in rows]
+            elif envs.idle is not None:
+                forget(state, envs.idle)
+            if envs.lockstep and live.any() and (ended := np.flatnonzero(done).tolist()):
+                restart_rows(obs, infos, state, ended, envs.reset(ended, [{}] * len(ended)))
 
 
 def replay_run(
@@ -104,22 +130,33 @@ def replay_run(
     episodes: int,
     seed: int,
     best: bool,
-    env: EnvSource | None,
-    watch: Callable[[gym.Env], None] | None = None,
+    again: Values,
+    deterministic: bool | None = None,
+    watch: Callable[[Envs], None] | None = None,
 ) -> Evaluation:
     """Play a saved policy. With `watch`, one rendering env plays, and is shown to it before each step."""
-    if episodes < 1 or seed < 0:
-        raise UsageError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
-    plan, saved = saved_plan(Run(path), env), SavedPolicy.read(path, best)
-    with contextlib.ExitStack() as stack, torch_threads(1):
-        drawing = {"render_mode": "rgb_array"}
-        if not (watch and takes_keywords(plan.env, **plan.run.env_kwargs | drawing)):
-            drawing = {}
-        envs = open_envs(stack, plan, 1 if watch else min(episodes, MAX_ENVS), **drawing)
-        saved.interface.check_same(interface_of(plan, envs[0]))
-        stream, agents = (seed, AFTER_TRAINING), saved.interface.agents
-        on_step = (lambda: watch(envs[0])) if watch else (lambda: None)
-        return play(saved.policy, envs, agents, episodes, stream, plan.run.eval_max_steps, on_step)
+    if not 1 <= episodes <= _MAX_EPISODES or seed < 0:
+        raise UsageError(
+            f"episodes must be from 1 to {_MAX_EPISODES:,} and seed at least 0, not {episodes} and {seed}."
+        )
+    plan, stream = saved_plan(Run(path), **again), (seed, AFTER_TRAINING)
+    saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
+    if deterministic is not None:
+        saved.policy.deterministic_eval = deterministic
+    drawing = {"render_mode": "rgb_array"}
+    if not (watch and takes_keywords(plan.env, plan.run.env_kwargs | drawing)):
+        drawing = {}
+    most = 1 if watch else max(1, min(episodes, plan.run.eval_envs))
+    with (
+        OwnGenerators(seed % 2**32),
+        torch_threads(1),
+        contextlib.closing(open_evaluation_envs(plan, most, stream, drawing)) as envs,
+    ):
+        check_distinct(envs)
+        saved.interface.check_same(interface_of(plan, local_envs(envs)[0]))
+        match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
+        match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
+        return match.play(episodes)
 
 
 def evaluate(
@@ -129,6 +166,12 @@ def evaluate(
     seed: int = 0,
     best: bool = False,
     env: EnvSource | None = None,
+    deterministic: bool | None = None,
+    encoder: Code | None = None,
+    wrappers: Sequence[object] | None = None,
 ) -> Evaluation:
-    """Score a run's final or best policy on episodes that neither trained nor selected it."""
-    return replay_run(path, episodes, seed, best, env)
+    """Score a run's final or best policy on episodes that neither trained nor selected it.
+
+    With `deterministic=False` it acts as in training. None follows the run's `deterministic_eval`.
+    """
+    return replay_run(path, episodes, seed, best, {"env": env, "encoder": encoder, "wrappers": wrappers}, deterministic)

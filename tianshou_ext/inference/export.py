@@ -15,37 +15,49 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.algorithms.base.policy import TeamPolicy
 from tianshou_ext.errors import require
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.settings import Values
+from tianshou_ext.spaces.actions import torch_dtype
 from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
-from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.spaces.structured import ActionFormat
+from tianshou_ext.store.archive import atomic_write, check_writable
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.tree import Tree, leaves, rebuild
 
 _EXAMPLE_ROWS = 3
+_NOT_IN_A_NAME = re.compile(r"[^\w-]+")
 
 
 class _Graph(nn.Module):
     """Named inputs in, `action` and perhaps `next_state` out."""
 
-    def __init__(self, saved: SavedPolicy, observation_space: Space, action_space: Space) -> None:
+    def __init__(
+        self, saved: SavedPolicy, observation_space: Space, action_space: Space, format: ActionFormat | None
+    ) -> None:
+        """`action_space` is flat, and `format` says how it splits into the env's."""
         super().__init__()
+        self.format = format
         self.policy, self.action_space = saved.policy, action_space
         self.blank = zeros(space_tree(observation_space))
         self.paths = raw_paths(observation_space, "obs")
         self.examples = dict(zip(self.paths, leaves(self.blank), strict=True))
-        self.outputs = ["action"]
+        self.outputs = raw_paths(format.structured, "action") if format else ["action"]
         has_own_mask = split_mask(self.blank, mask_size(action_space), batch_dims=0)[1] is not None
         if saved.needs_info and mask_size(action_space) and not has_own_mask:
             self.examples["action_mask"] = np.ones(mask_size(action_space), bool)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(self.examples, tensors, strict=True))
-        return self.act(rebuild(self.blank, [named[path] for path in self.paths]), named)
+        action, *state = self.act(rebuild(self.blank, [named[path] for path in self.paths]), named)
+        if self.format is None:
+            return action, *state
+        parts = zip(self.format.split(action, torch.tensor), self.format.parts, strict=True)
+        return *(value.to(torch_dtype(space.dtype)) for value, (_, space) in parts), *state
 
     def split(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tree, Tensor | None]:
         obs, own = split_mask(obs, mask_size(self.action_space))
@@ -60,7 +72,9 @@ class _SingleAgent(_Graph):
     """`state` is the memory, then the previous action and a flag that the episode has begun."""
 
     def __init__(self, saved: SavedPolicy) -> None:
-        super().__init__(saved, saved.interface.observation_space, saved.interface.action_space)
+        super().__init__(
+            saved, saved.interface.observation_space, saved.interface.flat_actions(), saved.interface.action_format()
+        )
         self.previous = previous = saved.interface.previous()
         self.state_sizes = [*saved.policy.memory_sizes().values()]
         if previous is not None and previous.reward:
@@ -98,32 +112,41 @@ class _OneOfSeveral(_Graph):
     def __init__(self, saved: SavedPolicy, position: int) -> None:
         assert isinstance(saved.policy, TeamPolicy)
         actions = saved.policy.team.agents[position]
-        super().__init__(saved, saved.interface.observation_space[actions.name], actions.space)
+        super().__init__(saved, saved.interface.observation_space[actions.name], actions.space, actions.format)
         self.position, self.actions = position, actions
 
     def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
         obs, mask = self.split(obs, named)
         raw = self.policy.raw_action(self.position, obs)
-        if not self.actions.counts:
-            return (self.actions.map.tensor_to_env(raw.tanh()),)
-        choices = distribution_for(spaces.MultiDiscrete(self.actions.counts))
-        return (self.actions.map.tensor_to_env(choices.sample(choices.params(raw, mask), None)),)
+        actions, split = self.actions, self.actions.box_size
+        parts = [self.policy.box_action(raw[:, :split])] if split else []
+        if actions.counts:
+            choices = distribution_for(spaces.MultiDiscrete(actions.counts))
+            chosen = choices.sample(choices.params(raw[:, split:], mask), None)
+            parts.append(chosen.float() if split else chosen)
+        return (actions.map.tensor_to_env(torch.cat(parts, -1)),)
 
 
-def export(path: str | os.PathLike, out: str | os.PathLike | None = None, *, best: bool = False) -> list[Path]:
+def export(
+    path: str | os.PathLike, out: str | os.PathLike | None = None, *, best: bool = False, encoder: Code | None = None
+) -> list[Path]:
     """Write the policy to `out`, by default policy.onnx in the run folder, and return the files.
 
-    For MADDPG there is one file per agent, with the agent's name added to `out`'s.
+    For several agents there is one file per agent, with the agent's name added to `out`'s.
     """
     for module in ("onnx", "onnxscript"):
         require(module, "onnx")
-    saved, folder = SavedPolicy.read(path, best), Path(path).parent if Path(path).is_file() else Path(path)
+    saved, folder = (
+        SavedPolicy.read(path, best, encoder=encoder),
+        Path(path).parent if Path(path).is_file() else Path(path),
+    )
     target = folder / ("best.onnx" if best else "policy.onnx") if out is None else Path(out)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(target)
     graphs: dict[Path, _Graph] = {} if saved.interface.agents else {target: _SingleAgent(saved)}
     for position, agent in enumerate(saved.interface.agents):
-        stem = f"{target.stem}-{re.sub(r'[^A-Za-z0-9_-]+', '_', agent).strip('_')}"
-        stem += f"-{position}" if target.with_name(f"{stem}.onnx") in graphs else ""
+        stem = f"{target.stem}-{_NOT_IN_A_NAME.sub('_', agent).strip('_')[:50] or position}"
+        while f"{stem}.onnx".casefold() in {file.name.casefold() for file in graphs}:  # Some file systems ignore case.
+            stem += f"-{position}"
         graphs[target.with_name(f"{stem}.onnx")] = _OneOfSeveral(saved, position)
     for file, graph in graphs.items():
         _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step})

@@ -2,15 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 
+from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, install_hint, require
 from tianshou_ext.inference.evaluation import replay_run
+from tianshou_ext.plan.environment import Envs
+from tianshou_ext.store.archive import check_writable
 from tianshou_ext.store.folder import Run
 
 _MAX_GIF_FPS = 50
@@ -30,6 +33,8 @@ def record(
     best: bool = False,
     max_frames: int = 1000,
     env: EnvSource | None = None,
+    encoder: Code | None = None,
+    wrappers: Sequence[object] | None = None,
 ) -> Path:
     """Write a .gif or .mp4 of the agent, by default agent.gif in the run folder. Needs no display."""
     target = Run(path).path / "agent.gif" if out is None else Path(out)
@@ -38,12 +43,13 @@ def record(
     imageio, gif = require("imageio.v2", "record"), target.suffix.lower() == ".gif"
     if not gif:
         require("imageio_ffmpeg", "record")
+    check_writable(target)
     frames: list[np.ndarray] = []
     rates: list[float] = []
 
-    def capture(playing: gym.Env) -> None:
+    def capture(playing: Envs) -> None:
         try:
-            frame = playing.render()
+            frame = playing.render()[0]
         except gym.error.DependencyNotInstalled as error:
             raise UsageError(f"The env cannot draw itself ({error}). {install_hint('record')}") from error
         except NotImplementedError:
@@ -54,13 +60,12 @@ def record(
                 "A factory that takes render_mode is called with render_mode='rgb_array'."
             )
         frames.append(_pixels(frame))
-        rates.append(playing.metadata.get("render_fps") or 30)
+        rates.append(playing.get_env_attr("metadata")[0].get("render_fps") or 30)
         if len(frames) == max_frames:
             raise _Enough
 
     with contextlib.suppress(_Enough), _headless():
-        replay_run(path, episodes, seed, best, env, capture)
-    target.parent.mkdir(parents=True, exist_ok=True)
+        replay_run(path, episodes, seed, best, {"env": env, "encoder": encoder, "wrappers": wrappers}, watch=capture)
     if gif:
         skip = int(np.ceil(rates[0] / _MAX_GIF_FPS))
         imageio.mimwrite(target, frames[::skip], duration=1000 * skip / rates[0], loop=0)

@@ -10,6 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 from torch.nn import functional as F
 
+from tianshou_ext.spaces.structured import MixedSpace
+
 Output = Any
 """What a head gives: a tensor, or the (mean, std) of a Gaussian."""
 Params = dict[str, Tensor]
@@ -96,6 +98,8 @@ class Bernoulli(Distribution):
         self.size = size
 
     def params(self, output: Tensor, mask: Tensor | None = None) -> Params:
+        if mask is not None:
+            output = output.where(mask[..., 1::2], ILLEGAL_LOGIT).where(mask[..., ::2], -ILLEGAL_LOGIT)
         return {"on": F.logsigmoid(output), "off": F.logsigmoid(-output)}
 
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
@@ -151,7 +155,38 @@ class Gaussian(Distribution):
         return raw.tanh(), (self._log_density(noise, params["std"]) - log_slope).sum(-1)
 
 
+class Mixed(Distribution):
+    """A Gaussian beside independent choices. The network's means go on into their logits."""
+
+    def __init__(self, box_size: int, counts: list[int]) -> None:
+        self.box, self.choices = Gaussian(box_size), MultiCategorical(counts)
+        self.size = box_size + self.choices.size
+
+    def params(self, output: tuple[Tensor, Tensor], mask: Tensor | None = None) -> Params:
+        (mean, std), split = output, self.box.size
+        return self.box.params((mean[..., :split], std[..., :split])) | self.choices.params(mean[..., split:], mask)
+
+    def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
+        return np.concatenate([self.box.noise(rng, *lead), self.choices.noise(rng, *lead)], -1)
+
+    def sample(self, params: Params, noise: Tensor | None) -> Tensor:
+        normal, gumbel = (None, None) if noise is None else noise.split([self.box.size, self.choices.size], -1)
+        return torch.cat([self.box.sample(params, normal), self.choices.sample(params, gumbel).float()], -1)
+
+    def log_prob(self, params: Params, act: Tensor) -> Tensor:
+        values, chosen = act[..., : self.box.size], act[..., self.box.size :].long()
+        return self.box.log_prob(params, values) + self.choices.log_prob(params, chosen)
+
+    def entropy(self, params: Params) -> Tensor:
+        return self.box.entropy(params) + self.choices.entropy(params)
+
+    def kl(self, old: Params, new: Params) -> Tensor:
+        return self.box.kl(old, new) + self.choices.kl(old, new)
+
+
 def distribution_for(space: Space) -> Distribution:
+    if isinstance(space, MixedSpace):
+        return Mixed(space.box_size, space.counts)
     if isinstance(space, spaces.Discrete):
         return Categorical(int(space.n))
     if isinstance(space, spaces.MultiDiscrete):

@@ -12,6 +12,9 @@ from torch.nn import functional as F
 from tianshou_ext.nets.layers import select, uniform_parameter
 from tianshou_ext.tree import Tree, leaves, tree_map
 
+LARGE_IMAGE = 36
+"""The shortest side that the convolutions made for Atari can take."""
+
 
 def image_axes(space: Space) -> tuple[int, int] | None:
     """The height and width axes if `space` holds images. Its other axes are channels."""
@@ -32,7 +35,7 @@ def image_axes(space: Space) -> tuple[int, int] | None:
 
 def _conv_plan(side: int) -> list[tuple[int, int, int]]:
     """(channels, kernel, stride) of each layer."""
-    if side >= 36:
+    if side >= LARGE_IMAGE:
         return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015
     if side >= 16:
         return [(16, 3, 2), (32, 3, 2)]

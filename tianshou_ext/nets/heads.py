@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT, Output
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.layers import MLP, Activation, Style
+from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.tree import Tree
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -18,10 +19,14 @@ class Trunk(nn.Module):
     """An encoder and the hidden layers after it."""
 
     def __init__(
-        self, space_tree: Tree, hidden: Sequence[int], activation: Activation = "relu", **style: Unpack[Style]
+        self,
+        encoder: Encoder | OwnEncoder,
+        hidden: Sequence[int],
+        activation: Activation = "relu",
+        **style: Unpack[Style],
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(space_tree)
+        self.encoder = encoder
         self.mlp = MLP(self.encoder.out_size, hidden, activation=activation, **style)
         self.out_size = self.mlp.out_size
 
@@ -91,7 +96,7 @@ class CriticEnsemble(nn.Module):
 
     def __init__(
         self,
-        space_tree: Tree,
+        encoder: Encoder | OwnEncoder,
         actions: int,
         size: int,
         hidden: Sequence[int],
@@ -99,7 +104,7 @@ class CriticEnsemble(nn.Module):
         **style: Unpack[Style],
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(space_tree)
+        self.encoder = encoder
         self.mlp = MLP(self.encoder.out_size + actions, hidden, 1, ensemble_size=size, dropout=dropout, **style)
 
     def forward(

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tianshou_ext.nets.own_encoder import own_modules
+
 Activation = Literal["relu", "tanh"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}
 _DROPOUT_LEVELS = 2**15
@@ -130,7 +132,8 @@ class MLP(nn.Module):
 
 def orthogonal_init(module: nn.Module, last_gain: float | None = None) -> None:
     """Orthogonal weights with gain sqrt(2), or `last_gain` in the last layer, and zero biases."""
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    own = own_modules(module)
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in own]
     for layer in layers:
         nn.init.orthogonal_(layer.weight, last_gain if last_gain and layer is layers[-1] else 2**0.5)
         assert layer.bias is not None

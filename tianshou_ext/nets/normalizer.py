@@ -3,17 +3,17 @@
 import functools
 import math
 import operator
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from tianshou_ext.nets.encoders import image_axes
+from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes
 from tianshou_ext.tree import State, Tree, leaves, rebuild, tree_map
 
-ObsScaling = bool | Literal["unit-free"]
+ObsScaling = bool | Literal["unit-free", "unit-free floats"]
 _CLIP = 10.0
 _EPS = 1e-8
 
@@ -32,10 +32,11 @@ class RunningMoments(nn.Module):
 
     def update(self, rows: np.ndarray) -> None:
         if len(rows):
-            self.count += len(rows)
-            share, shift = len(rows) / self.count, rows.mean(0, dtype=np.float64) - self.mean
-            self.mean = self.mean + share * shift
-            self.var = (1 - share) * (self.var + share * shift**2) + share * rows.var(0, dtype=np.float64)
+            count = self.count + len(rows)
+            mean, var = (rows[0], 0) if len(rows) == 1 else (rows.mean(0, np.float64), rows.var(0, np.float64))
+            share, shift = len(rows) / count, mean - self.mean
+            var = (1 - share) * (self.var + share * shift**2) + share * var
+            vars(self).update(count=count, mean=self.mean + share * shift, var=var)  # Faster than a module's setattr.
 
     def get_extra_state(self) -> State:
         return {"count": self.count, "mean": torch.tensor(self.mean), "var": torch.tensor(self.var)}
@@ -81,8 +82,9 @@ class _UnitFree(_Standardize):
             if not self.count:
                 self.origin = np.array(rows[0], np.float64)
             RunningMoments.update(self, rows - self.origin)
-            self.shift.copy_(torch.as_tensor(self.origin + self.mean))
-            self.scale.copy_(torch.as_tensor(np.where(self.var > 0, self.var, np.inf) ** -0.5))
+            shift, scale = cast(tuple[Tensor, Tensor], self._buffers.values())
+            shift.copy_(torch.from_numpy(np.asarray(self.origin + self.mean)))
+            scale.copy_(torch.from_numpy(np.asarray(np.where(self.var > 0, self.var, np.inf) ** -0.5)))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x.double() - self.shift) * self.scale).clamp(-_CLIP, _CLIP).float()
@@ -95,23 +97,41 @@ class _UnitFree(_Standardize):
         self.origin = state["origin"].cpu().numpy().copy()
 
 
-def _scaler(space: Space, unit_free: bool) -> nn.Module:
-    if not isinstance(space, spaces.Box) or (image_axes(space) and space.dtype in (np.uint8, np.bool_)):
+class _PerChannel(_UnitFree):
+    """For a small grid of bytes, which may hold codes from 0 to 10 as well as brightness."""
+
+    def __init__(self, space: spaces.Box, axes: tuple[int, int]) -> None:
+        super().__init__(tuple(1 if axis in axes else size for axis, size in enumerate(space.shape)))
+        self.axes, self.top = (axes[0] + 1, axes[1] + 1), max(float(space.high.max()), 1.0)
+
+    def update(self, rows: np.ndarray) -> None:
+        super().update(np.moveaxis(rows, self.axes, (1, 2)).reshape(-1, *self.mean.shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * self.top  # The encoder divides bytes by their upper bound.
+
+
+def _scaler(space: Space, scaling: ObsScaling) -> nn.Module:
+    if not isinstance(space, spaces.Box) or (scaling == "unit-free floats" and space.dtype.kind != "f"):
         return nn.Identity()
-    if not unit_free:
-        return _Standardize(space.shape)
-    within_one = (space.low >= -1).all() and (space.high <= 1).all()
-    flags_or_pixels = within_one and (space.dtype.kind != "f" or image_axes(space))
-    return nn.Identity() if flags_or_pixels else _UnitFree(space.shape)
+    axes, within_one = image_axes(space), (space.low >= -1).all() and (space.high <= 1).all()
+    pixels = axes and space.dtype in (np.uint8, np.bool_)
+    if scaling is True:
+        return nn.Identity() if pixels else _Standardize(space.shape)
+    if within_one and (space.dtype.kind != "f" or axes):
+        return nn.Identity()
+    if axes and pixels:
+        return _PerChannel(space, axes) if min(space.shape[axis] for axis in axes) < LARGE_IMAGE else nn.Identity()
+    return _UnitFree(space.shape)
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises the Box parts of an observation. Byte and bool images, and categories, pass unchanged."""
+    """Standardises the Box parts of an observation. Categories, flags and large byte images pass unchanged."""
 
-    def __init__(self, space_tree: Tree, unit_free: bool = False) -> None:
+    def __init__(self, space_tree: Tree, scaling: ObsScaling = True) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
-        self.parts = nn.ModuleList(_scaler(space, unit_free) for space in leaves(space_tree))
+        self.parts = nn.ModuleList(_scaler(space, scaling) for space in leaves(space_tree))
 
     @property
     def count(self) -> float:
@@ -119,7 +139,8 @@ class ObservationNormalizer(nn.Module):
         return max((part.count for part in self.parts if isinstance(part, _Standardize)), default=math.inf)
 
     def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Tree]]":
-        return zip(self.parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)
+        parts = self._modules["parts"]._modules.values()  # type: ignore[union-attr]
+        return zip(parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)  # type: ignore[arg-type]
 
     def update(self, obs: Tree) -> None:
         for part, rows in self._paired(obs):

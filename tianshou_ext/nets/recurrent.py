@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
+from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.heads import Trunk
+from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.tree import Tree
 
 RNNKind = Literal["lstm", "gru"]
@@ -68,10 +70,10 @@ class RecurrentNet(nn.Module):
 
 
 def memory_parts(
-    space_tree: Tree, encoder_sizes: Sequence[int], kind: RNNKind, size: int, layers: int
+    first: Encoder | OwnEncoder, encoder_sizes: Sequence[int], kind: RNNKind, size: int, layers: int
 ) -> tuple[Trunk, nn.LSTM | nn.GRU, int]:
     """An encoder, its memory, and the size of the features that they give a head."""
-    encoder = Trunk(space_tree, encoder_sizes)
+    encoder = Trunk(first, encoder_sizes)
     rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(encoder.out_size, size, layers)
     return encoder, rnn, encoder.out_size + size
 

@@ -1,21 +1,38 @@
 """The one place where a run's env is made, wrapped and described."""
 
 import contextlib
-from collections.abc import Sequence
+import copy
+import functools
+import math
+import warnings
 from dataclasses import dataclass
+from typing import Any, cast
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from tianshou_ext.algorithms.base.recipe import Task
-from tianshou_ext.envs.make import make_env
+from tianshou_ext.envs.make import POOL, AnyEnv, build_env
+from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.parallel import ParallelEnvAdapter
-from tianshou_ext.envs.results import checked_reset
-from tianshou_ext.envs.wrappers import PreviousActionReward
+from tianshou_ext.envs.results import SUCCESS, checked_reset
+from tianshou_ext.envs.vector import RunEnvs, make_vector_env
+from tianshou_ext.envs.workers import InlineWorker, Make
+from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionReward, layers, with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.spaces.masks import mask_size
+from tianshou_ext.references import find, reference_to
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
+from tianshou_ext.spaces.masks import INFO_KEYS, mask_problem, mask_size
+from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.spaces.structured import ActionFormat, is_structured
+from tianshou_ext.tree import Info, leaves
+
+Envs = RunEnvs | NativeEnvs
 
 
 @dataclass(frozen=True)
@@ -24,63 +41,172 @@ class Description:
 
     interface: Interface
     masks_in_info: bool
+    masks_from_method: bool
     stacks_frames: bool
     task: Task
+    native_count: int | None
+    """How many envs it holds, if it is a vector itself."""
+    problem: str
+    """Why no new run should start on it, or nothing."""
 
 
-def open_env(plan: Plan, **extra_kwargs: object) -> gym.Env:
+def open_env(plan: Plan, extra_kwargs: Values | None = None) -> gym.Env | NativeEnvs:
     """The plan's env, wrapped as its policy expects."""
-    env = make_env(plan.env, **(plan.run.env_kwargs | extra_kwargs))
-    several = isinstance(env, ParallelEnvAdapter) or not isinstance(env, gym.Env)
-    if several != plan.entry.algorithm.multi_agent:
+    kwargs = plan.run.env_kwargs | (extra_kwargs or {})
+    if _is_pool(plan):
+        kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
+    wrappers = [(find(code, "wrappers"), keywords) for code, keywords in plan.run.wrappers]
+    env: Any = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
+    try:
+        for wrapper, keywords in wrappers:
+            if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
+                raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
+            env = wrapped
+        return _for_team(plan, env) if plan.entry.algorithm.multi_agent else _for_one(plan, env)
+    except BaseException:
         env.close()
-        if several:
-            raise UsageError(f"This is a multi-agent env, which {plan.algorithm} cannot drive. Use maddpg.")
+        raise
+
+
+def _is_pool(plan: Plan) -> bool:
+    return isinstance(plan.env, str) and plan.env.startswith(POOL)
+
+
+def _for_team(plan: Plan, env: Any) -> gym.Env:
+    env = env.env if isinstance(env, ParallelEnvAdapter) else env
+    if isinstance(env, gym.Env | VectorEnv):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
-    if several:
-        inner = env.env if isinstance(env, ParallelEnvAdapter) else env
-        return ParallelEnvAdapter(inner, state=plan.config.reads_state)
+    adapter = ParallelEnvAdapter(env, state=plan.config.reads_state)
+    adapter.logged_keys = (*plan.run.info_keys, SUCCESS)
+    return adapter
+
+
+def _for_one(plan: Plan, env: Any) -> gym.Env | NativeEnvs:
+    if isinstance(env, VectorEnv):
+        native = NativeEnvs(env, (*plan.run.info_keys, SUCCESS))
+        interface = interface_of(plan, native)
+        native.actions, native.previous = interface.action_format(), interface.previous()
+        native.observation_space, native.action_space = interface.policy_spaces()
+        return native
+    if isinstance(env, ParallelEnvAdapter) or not isinstance(env, gym.Env):
+        raise UsageError(f"This is a multi-agent env, which {plan.algorithm} cannot drive. Use maddpg.")
+    env = with_masks_in_info(env)
+    if is_structured(env.action_space):
+        env = FlatActions(env, ActionFormat(env.action_space, plan.entry.algorithm.one_choice))
     action, reward = plan.run.previous
     return PreviousActionReward(env, action=action, reward=reward) if action or reward else env
 
 
-def open_envs(stack: contextlib.ExitStack, plan: Plan, count: int, **extra_kwargs: object) -> list[gym.Env]:
-    envs = [stack.enter_context(contextlib.closing(open_env(plan, **extra_kwargs))) for _ in range(count)]
-    check_distinct(envs)
-    return envs
+def open_training_envs(plan: Plan, native: bool) -> Envs:
+    run = plan.run
+    if native:
+        return cast(NativeEnvs, open_env(plan))
+    make, keys = cast(Make, functools.partial(open_env, plan)), (*INFO_KEYS, *AGENT_INFO_KEYS, *run.info_keys, SUCCESS)
+    return make_vector_env(make, run.num_envs, run.vector_env, keys, run.num_envs)
 
 
-def check_distinct(envs: Sequence[gym.Env]) -> None:
-    cores = [(env.env if isinstance(env, ParallelEnvAdapter) else env).unwrapped for env in envs]
+def open_evaluation_envs(plan: Plan, most: int, seed: tuple[int, int], extra_kwargs: Values | None = None) -> Envs:
+    """As many as the env allows, up to `most`."""
+    if _is_pool(plan):
+        pool_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 2)
+        extra_kwargs = {"num_envs": most, "seed": pool_seed} | (extra_kwargs or {})
+    ready = [open_env(plan, extra_kwargs)]
+    if isinstance(ready[0], NativeEnvs):
+        return ready[0]
+    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, extra_kwargs))
+    return make_vector_env(make, most, "inline", (), 1)
+
+
+def local_envs(envs: Envs) -> list[Any]:
+    """Those that live in this process."""
+    if isinstance(envs, NativeEnvs):
+        return [envs]
+    return [worker.env for worker in envs.workers if isinstance(worker, InlineWorker)]
+
+
+def check_distinct(*groups: Envs) -> None:
+    cores = [_core(env) for envs in groups for env in local_envs(envs)]
     if len(set(map(id, cores))) < len(cores):
         raise UsageError("The env factory returned the same env twice. It must build a new one each time it is called.")
 
 
-def interface_of(plan: Plan, env: gym.Env) -> Interface:
+def _core(env: gym.Env | NativeEnvs) -> object:
+    made: Any = env.env if isinstance(env, ParallelEnvAdapter) else _made(env)
+    return made.unwrapped
+
+
+def _made(env: gym.Env | NativeEnvs) -> object:
+    return env.envs if isinstance(env, NativeEnvs) else env
+
+
+def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
     """`env` comes from `open_env`."""
     if isinstance(env, ParallelEnvAdapter):
-        actions = {agent.name: agent.space for agent in env.format.action_space.agents}
+        actions = {agent.name: agent.env_space for agent in env.format.action_space.agents}
         return Interface(env.format.observation_spaces, actions, env.format.state_space)
-    raw = env.env if isinstance(env, PreviousActionReward) and any(plan.run.previous) else env
-    return Interface(raw.observation_space, env.action_space, None, *plan.run.previous)
+    if isinstance(env, NativeEnvs):
+        observations, action = env.envs.single_observation_space, env.envs.single_action_space
+    else:
+        raw = env.env if isinstance(env, PreviousActionReward) and any(plan.run.previous) else env
+        observations, action = raw.observation_space, (raw.env if isinstance(raw, FlatActions) else raw).action_space
+    one_choice = plan.entry.algorithm.one_choice and is_structured(action)
+    return Interface(observations, action, None, *plan.run.previous, one_choice)
 
 
 def describe(plan: Plan) -> Description:
     """Open one copy of the env, start an episode in it, and close it."""
     with contextlib.closing(open_env(plan)) as env:
-        info = checked_reset(env.reset(seed=plan.run.seed))[1]
-        masks_in_info = mask_size(env.action_space) > 0 and "action_mask" in info
+        interface, inner = interface_of(plan, env), list(layers(_made(env)))
+        if isinstance(env, NativeEnvs):
+            info, from_method = env.reset(plan.run.seed)[1][0], env.masks_from_method
+            limit, count = env.time_limit, len(env)
+            inner += layers(next(iter(getattr(env.envs.unwrapped, "envs", ())), None))
+        else:
+            info, limit, count = checked_reset(env.reset(seed=plan.run.seed))[1], None, None
+            from_method = any(isinstance(layer, MaskInInfo) for layer in inner)
+        limits = [limit, *(layer._max_episode_steps for layer in inner if isinstance(layer, gym.wrappers.TimeLimit))]
+        masks_in_info = mask_size(env.action_space) > 0 and not info.keys().isdisjoint(INFO_KEYS)
         masks_in_info |= isinstance(env, ParallelEnvAdapter) and env.format.saw_mask_in_info
         stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
-        task = Task(env.observation_space, env.action_space, _time_limit(env))
-        return Description(interface_of(plan, env), masks_in_info, stacks_frames, task)
+        task = Task(env.observation_space, env.action_space, min(filter(None, limits), default=None))
+        problem = _space_problem(interface, info) or _wrapper_problem(inner)
+        return Description(interface, masks_in_info, from_method, stacks_frames, task, count, problem)
 
 
-def _time_limit(env: gym.Env) -> int | None:
-    """The tightest that any `TimeLimit` around the env states."""
-    limits = []
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    return min(limits, default=None)
+def _space_problem(interface: Interface, info: Info) -> str:
+    if interface.agents:
+        agents = interface.joint().action_space.agents
+        problems = [mask_problem(space_tree(interface.observation_space[a.name]), a.space, {}) for a in agents]
+        return next((f"For {a.name}, {problem}" for a, problem in zip(agents, problems, strict=True) if problem), "")
+    tree, format = space_tree(interface.observation_space), interface.action_format()
+    if not any(math.prod(part.shape) for part in leaves(tree)):
+        return f"The observation space {interface.observation_space} is empty. For nothing, use Discrete(1)."
+    if format and isinstance(tree, dict) and (masks := [tree[key] for key in INFO_KEYS if key in tree]):
+        if format.merged and len(format.counts) > 1:
+            return "dqn cannot honour a mask on an action of several parts. Use ppo."
+        parts = list(space_tree(format.structured))
+        if (
+            isinstance(masks[0], dict)
+            and set(masks[0]) <= set(parts)
+            and list(masks[0]) != [p for p in parts if p in masks[0]]
+        ):
+            return f"The parts of the action mask must come in the order of the action's: {', '.join(parts)}."
+    return mask_problem(tree, interface.flat_actions(), info)
+
+
+def _wrapper_problem(inner: list[Any]) -> str:
+    for layer in inner:
+        if getattr(layer, "_update_running_mean", False) is not True:
+            continue
+        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.vector.NormalizeObservation):
+            return (
+                "The env is wrapped in NormalizeObservation, whose running statistics would not be saved with the "
+                "agent. Remove the wrapper and set normalize_obs, which the auto recipe does."
+            )
+        if isinstance(layer, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward):
+            warnings.warn(
+                "The env is wrapped in NormalizeReward, so its scores drift with the wrapper's statistics and cannot "
+                "be compared. Remove the wrapper and set return_scaling, which the auto recipe does.",
+                stacklevel=2,
+            )
+    return ""

@@ -1,18 +1,18 @@
 """A run's resolved settings: defaults, then the recipe, the env's preset, a config file and keywords."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name
-from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.plan.table import ALGORITHMS, Entry, entry_for
+from tianshou_ext.literals import plain
+from tianshou_ext.names import check_setting_name
+from tianshou_ext.plan.table import Entry, entry_for
+from tianshou_ext.references import reference_to
 from tianshou_ext.settings import Values
-
-_OTHER_NAMES = {"learning_rate": "lr", "total_timesteps": "steps", "timesteps": "steps", "net_arch": "hidden_sizes"}
-"""Other libraries' names for settings, where the nearest spelling would mislead."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Plan:
     """By the recipe."""
     layers: tuple[Mapping[str, object], ...] = ()
     """By the user alone."""
+    env_name: str = ""
+    """What finds the env again, or else tells it from other envs."""
+    derived: tuple[str, ...] = ()
+    """The settings that followed from the env, or from the run that this one starts from."""
 
     @property
     def entry(self) -> Entry:
@@ -39,44 +43,46 @@ class Plan:
         given: Values = {}
         for layer in layers:
             for key in layer:
-                check_setting_name(algorithm, key)
+                if key not in entry.hints():
+                    check_setting_name(algorithm, key)
             layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer)
             given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
-        plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task())
-        return dataclasses.replace(plan, layers=layers)
+        return cls._fitted(
+            algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task(), layers, reference_to(env)
+        )
 
     @classmethod
-    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
+    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task, layers: Any, env_name: str) -> "Plan":
         entry = entry_for(algorithm)
         task = dataclasses.replace(task, steps=given.get("steps", task.steps), given=given)
         chosen = entry.algorithm.auto(task) if given["recipe"] == "auto" else {}
         chosen = {name: value for name, value in chosen.items() if name not in given}
         run, config = entry.run(**entry.run.pick(chosen | given)), entry.algorithm.Config
-        return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
+        return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen, layers, env_name)
 
-    def fitted(self, task: Task) -> "Plan":
-        """With the recipe's choices made again, now that the env is known."""
-        return self._fitted(self.algorithm, self.env, self.given, task)
+    def fitted(self, task: Task, **known: object) -> "Plan":
+        """With the recipe's choices made again now that the env is known, and the settings that follow from it."""
+        plan = self._fitted(self.algorithm, self.env, self.given | known, task, self.layers, self.env_name)
+        return dataclasses.replace(plan, derived=tuple(known))
 
     def with_run(self, **changes: object) -> "Plan":
         """With these run settings changed, except those that are None."""
         given = self.run.converted({name: value for name, value in changes.items() if value is not None})
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **given), given=self.given | given)
 
+    def with_encoder(self, encoder: object) -> "Plan":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, encoder=encoder))  # type: ignore[call-arg]
+
     def names(self) -> dict[str, str]:
-        return {"algorithm": self.algorithm, "env": source_name(self.env)}
+        return {"algorithm": self.algorithm, "env": self.env_name}
 
     def values(self) -> Values:
         return self.run.to_dict() | self.config.to_dict()
 
+    def recorded(self) -> Values:
+        """The run's settings and its env, as a policy file keeps them."""
+        return self.run.stored() | {"env_kwargs": repr(plain(self.run.env_kwargs, [])), "env": self.env_name}
 
-def check_setting_name(algorithm: str, name: str, also_known: Sequence[str] = ()) -> None:
-    known = [*entry_for(algorithm).hints(), *also_known]
-    if name not in known:
-        others = [other for other, entry in ALGORITHMS.items() if name in entry.hints()]
-        if others:
-            raise UsageError(f"{algorithm} has no setting {name!r}. It belongs to {', '.join(others)}.")
-        if name in _OTHER_NAMES:
-            raise UsageError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
-        raise unknown("setting", name, known, f"`tianshou-ext train {algorithm} --help` lists them all.")
+    def stored(self) -> Values:
+        return self.run.stored() | self.config.stored()

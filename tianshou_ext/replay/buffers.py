@@ -1,5 +1,6 @@
 """Vector replay buffers that check rows once, as they are written, and write them without `Batch`."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +11,17 @@ from tianshou_ext.errors import TrainingError
 from tianshou_ext.tree import Tree, from_batch, named_leaves
 
 
-def check_finite(tree: Tree, name: str, env_ids: Sequence[int], step: int | None = None) -> None:
+def check_finite(
+    tree: Tree, name: str, env_ids: Sequence[int] | np.ndarray, step: int | None = None, what: str = "env"
+) -> None:
     """Raise if a row holds NaN or infinity, naming the field and the env."""
+    if isinstance(tree, np.ndarray) and (tree.dtype.kind != "f" or math.isfinite(np.add.reduce(tree, None))):
+        return  # The usual case, at half the cost.
     for path, array in named_leaves(tree, name):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             place = tuple(np.argwhere(~np.isfinite(array))[0])
             when = "" if step is None else f" at step {step}"
-            raise TrainingError(f"{path} of env {env_ids[place[0]]} is {array[place]}{when}.")
+            raise TrainingError(f"{path} of {what} {env_ids[place[0]]} is {array[place]}{when}.")
 
 
 class RowWriter(ReplayBufferManager):

@@ -58,7 +58,9 @@ class Rows:
         if stored is None and recorded is None:
             return obs, None
         column = stored if key == "obs_next" else recorded
-        return obs, np.ones((*index.shape, mask_size), bool) if column is None else flat_mask(column[index])
+        return obs, np.ones((*index.shape, mask_size), bool) if column is None else flat_mask(
+            column[index].reshape(*index.shape, -1)
+        )
 
     def walk(self, index: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The rows `steps` away from each index in its env's ring, on a new last axis."""
@@ -78,7 +80,7 @@ class Rows:
         if self.has_obs_next and unsure.any():
             before = leaves(take(self.columns["obs_next"], index[unsure]))
             after = leaves(take(self.columns["obs"], following[unsure]))
-            same = [(a == b).reshape(len(a), -1).all(1) for a, b in zip(before, after, strict=True)]
+            same = [(a == b).all(tuple(range(1, a.ndim))) for a, b in zip(before, after, strict=True)]
             linked[unsure.copy()] = np.all(same, axis=0)
         return linked
 

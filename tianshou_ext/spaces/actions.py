@@ -12,6 +12,7 @@ import torch
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.structured import MixedSpace
 from tianshou_ext.tree import Tree
 
 BoundMethod = Literal["clip", "tanh"] | None
@@ -20,13 +21,18 @@ ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squashed: bool = False) -> None:
     """Refuse actions that the algorithm called `name` cannot produce."""
+    if isinstance(space, MixedSpace) and allowed != ACTION_SPACES:
+        raise UsageError(f"{name} cannot mix discrete and continuous parts in an action. Use ppo or recurrent-ppo.")
     if not isinstance(space, allowed):
         kinds = " or ".join(kind.__name__ for kind in allowed)
-        advice = "Wrap the env so that it takes one flat action."
+        advice = "Wrap the env so that it takes one flat action, or use tianshou_ext.train, which does."
         if isinstance(space, ACTION_SPACES):
             advice = "Use PPO (ppo, or recurrent-ppo for memory), which can drive it."
         raise UsageError(f"{name} needs {kinds} actions, but the action space is {space}. {advice}")
-    if squashed and isinstance(space, spaces.Box) and not ActionMap(space).bounded.all():
+    if 0 in (space.shape or ()):
+        raise UsageError(f"The action space {space} is empty, so there is nothing to choose.")
+    boxes = slice(getattr(space, "box_size", None))
+    if squashed and isinstance(space, spaces.Box) and not ActionMap(space).bounded[boxes].all():
         raise UsageError(
             f"{name} squashes actions into their bounds, but {space} is unbounded. "
             "Give the action space finite bounds, or use PPO (ppo)."
@@ -39,7 +45,7 @@ class ActionMap:
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
         self.space, self.bound = space, bound
         self.size = int(np.prod(space.shape))
-        self.is_box = isinstance(space, spaces.Box)
+        self.is_box, self.is_index = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
         if not self.is_box:
             self.start = np.asarray(getattr(space, "start", 0))
             return
@@ -55,12 +61,13 @@ class ActionMap:
 
     def to_env(self, act: np.ndarray) -> np.ndarray:
         """Legal env actions, in the space's shape and dtype."""
+        if self.is_index and act.ndim == 1:
+            return (act + self.start).astype(self.space.dtype, copy=False)
         return self._to_env(act, np, np.asarray).astype(self.space.dtype)
 
     def tensor_to_env(self, act: torch.Tensor) -> torch.Tensor:
         """`to_env` for a graph that is exported."""
-        dtype = torch.from_numpy(np.zeros(0, self.space.dtype)).dtype
-        return self._to_env(act, torch, torch.tensor).to(dtype)
+        return self._to_env(act, torch, torch.tensor).to(torch_dtype(self.space.dtype))
 
     def _to_env(self, act: Tree, xp: ModuleType, constant: Callable[[np.ndarray], Tree]) -> Tree:
         if not self.is_box:
@@ -90,6 +97,10 @@ class ActionMap:
     def executed(self, act: np.ndarray) -> np.ndarray:
         """What the env will really do with `act`, in the policy's scale."""
         return self.from_env(self.to_env(act))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def random_legal(rng: np.random.Generator, legal: np.ndarray) -> np.ndarray:

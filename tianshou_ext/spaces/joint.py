@@ -10,7 +10,8 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap
 from tianshou_ext.spaces.masks import flat_mask, info_mask, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, tree_space, zeros
-from tianshou_ext.tree import Raw, Tree, take, tree_map
+from tianshou_ext.spaces.structured import ActionFormat, is_structured, option_counts
+from tianshou_ext.tree import Info, Raw, Tree, take, tree_map
 
 ABSENT, ACTING, TRUNCATED = range(3)
 """An agent's `status`. A truncated agent acts no more, but its last observation bootstraps."""
@@ -21,30 +22,38 @@ class AgentActions:
     """One agent's columns in the joint action: [-1, 1] for a Box, and a score per option otherwise."""
 
     def __init__(self, name: str, space: Any, start: int) -> None:
-        if not isinstance(space, ACTION_SPACES):
+        self.format = ActionFormat(space) if is_structured(space) else None
+        self.name, self.env_space, self.space = name, space, self.format.space if self.format else space
+        if not isinstance(self.space, ACTION_SPACES):
             raise UsageError(
                 f"Agent {name} acts in {space}, which is not supported. "
                 "Wrap the env so that it takes a Box, Discrete, MultiDiscrete or MultiBinary action."
             )
-        self.name, self.space, self.map = name, space, ActionMap(space)
-        self.counts: list[int] = []
-        if isinstance(space, spaces.MultiBinary):
-            self.counts = [2] * self.map.size
-        elif not self.map.is_box:
-            self.counts = np.reshape(
-                space.nvec if isinstance(space, spaces.MultiDiscrete) else mask_size(space), -1
-            ).tolist()
-        self.size = sum(self.counts) or self.map.size
+        self.map, self.counts = ActionMap(self.space), option_counts(self.space)
+        self.box_size = self.map.size - len(self.counts)
+        self.size = self.box_size + sum(self.counts)
         self.columns = slice(start, start + self.size)
-        ends = (start + np.cumsum(self.counts)).tolist()
+        self.options = slice(start + self.box_size, start + self.size)
+        ends = (self.options.start + np.cumsum(self.counts, dtype=int)).tolist()
         self.choices = [slice(end - count, end) for end, count in zip(ends, self.counts, strict=True)]
 
     def to_env(self, joint_action: np.ndarray) -> Raw:
-        if self.map.is_box:
-            return self.map.to_env(joint_action[self.columns])[0]
-        if isinstance(self.space, spaces.Discrete):
+        if self.map.is_index:
             return int(joint_action[self.columns].argmax() + self.space.start)
-        return self.map.to_env(np.array([joint_action[choice].argmax() for choice in self.choices]))[0]
+        flat = joint_action[self.columns.start : self.options.start]
+        if self.choices:
+            flat = np.r_[flat, [joint_action[choice].argmax() for choice in self.choices]]
+        action = self.map.to_env(flat)[0]
+        return self.format.restore(action) if self.format else action
+
+    def from_env(self, action: Raw) -> np.ndarray:
+        """The agent's own columns."""
+        flat = self.map.from_env(np.asarray(self.format.flatten(action) if self.format else action)).ravel()
+        chosen = zip(self.counts, flat[self.box_size :].astype(int), strict=True)
+        return np.concatenate([flat[: self.box_size], *(np.eye(count)[i] for count, i in chosen)])
+
+    def mask(self, info: Info) -> np.ndarray | None:
+        return info_mask(self.format.flat_info(info) if self.format else info, mask_size(self.space))
 
 
 class JointActionSpace(spaces.Box):
@@ -55,7 +64,8 @@ class JointActionSpace(spaces.Box):
         low: list[float] = []
         for name, space in agent_spaces.items():
             self.agents.append(agent := AgentActions(name, space, len(low)))
-            low += [0.0] * agent.size if agent.counts else np.where(agent.map.bounded, -1.0, -np.inf).tolist()
+            low += np.where(agent.map.bounded[: agent.box_size], -1.0, -np.inf).tolist() if agent.box_size else []
+            low += [0.0] * sum(agent.counts)
         high = np.where(np.isinf(low), np.inf, 1).astype(np.float32)
         super().__init__(np.array(low, np.float32), high, dtype=np.float32)
 
@@ -100,10 +110,10 @@ class JointFormat:
             joint["agents"][f"agent_{i}"] = take(seen, 0)
             if mask is not None:
                 mask = flat_mask(mask)[0]
-            elif (mask := info_mask(infos.get(i) or {}, self._mask_sizes[i])) is not None:
+            elif (mask := self.action_space.agents[i].mask(infos.get(i) or {})) is not None:
                 self.saw_mask_in_info = True
             if mask is not None and mask.any():
-                legal[self.action_space.agents[i].columns] = mask
+                legal[self.action_space.agents[i].options] = mask
         if "legal" in self._blank:
             joint["legal"] = legal
         if state is not None:

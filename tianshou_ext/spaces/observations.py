@@ -1,13 +1,14 @@
 """Observations as trees of arrays: any supported space in, one layout out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
 from tianshou.data import Batch
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.text import BAG_SPACE, bag, is_text
 from tianshou_ext.tree import Raw, Tree, tree_map
 
 Stacker = Callable[[Sequence[Raw]], Tree]
@@ -15,7 +16,15 @@ _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 _BATCH_ATTRIBUTES = frozenset(dir(Batch)) | {"keys", "items", "values"}
 
 
-def _children(space: spaces.Dict | spaces.Tuple) -> Iterator[tuple[str, str | int, Space]]:
+class ExtendedSpace(spaces.Dict):
+    """The env's `own` observations, with the previous action or reward."""
+
+    def __init__(self, parts: Mapping[str, Space], own: Space) -> None:
+        super().__init__(list(parts.items()))
+        self.own = own
+
+
+def children(space: spaces.Dict | spaces.Tuple) -> Iterator[tuple[str, str | int, Space]]:
     """(name in the tree, key in the env's observation, space) of each part.
 
     Names are strings that cannot shadow an attribute of `Batch`.
@@ -33,20 +42,30 @@ def _children(space: spaces.Dict | spaces.Tuple) -> Iterator[tuple[str, str | in
 def space_tree(space: Space) -> Tree:
     """The tree of leaf spaces that observations of `space` are stored as."""
     if isinstance(space, spaces.Dict | spaces.Tuple) and space.spaces:
-        return {name: space_tree(child) for name, _, child in _children(space)}
+        return {name: space_tree(child) for name, _, child in children(space)}
     if isinstance(space, _LEAF_SPACES):
         return space
+    if is_text(space):
+        return BAG_SPACE
     raise UsageError(
         f"Observations of {space} are not supported. Wrap the env so that it gives Box, Discrete, "
-        "MultiDiscrete or MultiBinary observations, or a Dict or Tuple of these."
+        "MultiDiscrete, MultiBinary or Text observations, or a Dict or Tuple of these."
     )
 
 
 def raw_paths(space: Space, name: str) -> list[str]:
-    """The dotted path of each leaf under the env's own keys, in the tree's order."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [name]
-    return [path for _, key, child in _children(space) for path in raw_paths(child, f"{name}.{key}")]
+    """The dotted path of each leaf under the env's own keys. Those that would read the same use brackets."""
+
+    def keys(space: Space) -> list[tuple[object, ...]]:
+        if not isinstance(space, spaces.Dict | spaces.Tuple):
+            return [()]
+        return [(key, *rest) for _, key, child in children(space) for rest in keys(child)]
+
+    dotted = [".".join(map(str, (name, *path))) for path in keys(space)]
+    return [
+        text if dotted.count(text) == 1 else name + "".join(f"[{key!r}]" for key in path)
+        for text, path in zip(dotted, keys(space), strict=True)
+    ]
 
 
 def tree_space(tree: Tree) -> Space:
@@ -59,7 +78,7 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
     """A function that copies a list of env observations into one tree, in the space's dtypes."""
     if isinstance(space_tree(space), dict):
         assert isinstance(space, spaces.Dict | spaces.Tuple)
-        parts = [(part, key, stacker(child, f"{name}[{key!r}]")) for part, key, child in _children(space)]
+        parts = [(part, key, stacker(child, f"{name}[{key!r}]")) for part, key, child in children(space)]
 
         def stack_parts(observations: Sequence[Raw]) -> Tree:
             try:
@@ -68,13 +87,25 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
                 raise UsageError(f"{name} does not match its space {space}: {error!r}.") from error
 
         return stack_parts
+    if is_text(space):
+
+        def stack_texts(observations: Sequence[Raw]) -> np.ndarray:
+            if others := [obs for obs in observations if not isinstance(obs, str)]:
+                raise UsageError(f"{name} must be text, not {others[0]!r}.")
+            return np.array([bag(text) for text in observations])
+
+        return stack_texts
     dtype, shape = space.dtype, space.shape
     assert shape is not None
+    assert dtype is not None
+    whole = dtype.kind != "f"
 
     def stack_leaf(observations: Sequence[Raw]) -> np.ndarray:
         try:
-            array = np.array(observations, dtype=dtype)
-        except (TypeError, ValueError) as error:
+            array = np.array(observations, dtype=None if whole else dtype)
+            if array.dtype != dtype:
+                array = _cast_exactly(array, dtype)
+        except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(f"{name} does not match its space {space}: {error}.") from error
         if array.shape[1:] == shape:
             return array
@@ -93,6 +124,30 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
         return array
 
     return stack_categories
+
+
+def unbatched(batch: Raw, space: Space, name: str) -> list[Raw]:
+    """The rows of a list or an array, or of a dict or tuple that holds a batch for each part of `space`."""
+    try:
+        if not isinstance(space, spaces.Dict | spaces.Tuple) or not isinstance(batch, Mapping | tuple):
+            return list(batch)
+        if isinstance(space, spaces.Dict) and isinstance(batch, tuple):
+            return list(batch)
+        parts = {key: unbatched(cast(Any, batch)[key], part, f"{name}[{key!r}]") for _, key, part in children(space)}
+        rows = zip(*parts.values(), strict=True)
+        return [dict(zip(parts, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)
+    except UsageError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UsageError(f"{name} is not a batch of {space}: {error!r}.") from error
+
+
+def _cast_exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if (lost := cast != array).any():
+        raise ValueError(f"it holds {array[lost][0]}, which {dtype} cannot. Declare the dtype that the values need")
+    return cast
 
 
 def zeros(tree: Tree) -> Tree:

@@ -23,10 +23,10 @@ class Group:
 
 
 class Team:
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, squashed: bool = True) -> None:
         if not isinstance(action_space, JointActionSpace):
             raise UsageError(
-                "MADDPG needs the spaces of tianshou_ext.ParallelEnvAdapter(env). "
+                "MADDPG and MAPPO need the spaces of tianshou_ext.ParallelEnvAdapter(env). "
                 "For one agent use PPO, DQN, REDQ or RNNSAC."
             )
         self.agents, self.size = action_space.agents, action_space.shape[0]
@@ -35,7 +35,7 @@ class Team:
         self.groups: list[Group] = []
         self.group_of: list[int] = []
         for i, agent in enumerate(self.agents):
-            check_action_space(agent.space, "MADDPG", ACTION_SPACES, squashed=True)
+            check_action_space(agent.space, "MADDPG", ACTION_SPACES, squashed)
             space = self.tree["agents"][f"agent_{i}"]
             kinds = [(group.space, group.actions.counts, group.actions.size) for group in self.groups]
             kind = (space, agent.counts, agent.size)
@@ -44,7 +44,7 @@ class Team:
                 self.groups.append(Group(space, agent))
             self.groups[self.group_of[-1]].agents.append(i)
         self.column_agent = np.repeat(np.arange(len(self.agents)), [agent.size for agent in self.agents])
-        self.column_is_box = np.array([not self.agents[i].counts for i in self.column_agent])
+        self.column_is_box = np.concatenate([np.arange(agent.size) < agent.box_size for agent in self.agents])
 
     def owners(self, agents: list[int], share: bool) -> list[int]:
         """For each of these agents, which set of weights it uses, counted from 0."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -37,6 +38,16 @@ def atomic_write(path: Path, keep_previous_as: Path | None = None) -> Iterator[I
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def check_writable(target: Path) -> None:
+    """Makes its folder too."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(target, "r+b") if target.exists() else tempfile.TemporaryFile(dir=target.parent):
+            pass
+    except OSError as error:
+        raise UsageError(f"Cannot write {target}: {error.strerror}. Choose another place with out.") from error
 
 
 def write_archive(path: Path, kind: str, content: State, keep_previous_as: Path | None = None) -> None:
@@ -75,17 +86,29 @@ def read_archive(path: Path, kind: str) -> Iterator[State]:
             if tree["version"] <= FORMAT_VERSION:
                 if broken := archive.testzip():
                     raise ValueError(f"the checksum of {broken} is wrong")
-                content = _decode(tree["content"], fetch)
-        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, NotImplementedError) as error:
+                content = _decode(tree["content"], fetch, archive.getinfo)
+        except PermissionError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+        except MemoryError:
+            raise
+        except Exception as error:  # A flipped bit can surface as almost any error.
             raise DamagedFile(f"{path} is damaged or is not a tianshou_ext {kind} ({error}).") from error
         version = check_version(tree["version"], path)
         yield content | {"version": version}
 
 
+def is_storable(value: object) -> bool:
+    try:
+        _encode(value, lambda array: "")
+    except UsageError:
+        return False
+    return True
+
+
 def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:
     if isinstance(value, torch.Tensor):
         return {"$tensor": store(value.detach().cpu().numpy())}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return {"$array": store(value)}
     if isinstance(value, Iterator):
         return {"$stream": [store(chunk) for chunk in value]}
@@ -103,20 +126,21 @@ def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:
     raise UsageError(f"{type(value).__name__} cannot be saved: only plain data, arrays and tensors can.")
 
 
-def _decode(value: Any, fetch: Callable[[str], np.ndarray]) -> Any:
+def _decode(value: Any, fetch: Callable[[str], np.ndarray], find: Callable[[str], object]) -> Any:
     match value:
         case {"$tensor": name}:
             return torch.from_numpy(fetch(name))
         case {"$array": name}:
             return fetch(name)
         case {"$stream": names}:
+            list(map(find, names))  # They are read later, but must be there now.
             return map(fetch, names)
         case {"$items": pairs}:
-            return dict(_decode(pairs, fetch))
+            return dict(_decode(pairs, fetch, find))
         case {"$tuple": items}:
-            return tuple(_decode(items, fetch))
+            return tuple(_decode(items, fetch, find))
         case dict():
-            return {key: _decode(item, fetch) for key, item in value.items()}
+            return {key: _decode(item, fetch, find) for key, item in value.items()}
         case list():
-            return [_decode(item, fetch) for item in value]
+            return [_decode(item, fetch, find) for item in value]
     return value

@@ -1,7 +1,9 @@
 """Saving and loading everything that training needs to go on."""
 
 import os
+import reprlib
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,15 @@ def load_checkpoint(path: str | os.PathLike, algorithm: Algorithm, data: Collect
     A seeded `FastCollector` continues mid-episode. With any other collector, episodes start anew.
     A file that is damaged or does not fit is refused before anything changes.
     """
+    return restore_checkpoint(path, algorithm, data, lambda extra: None)
+
+
+def restore_checkpoint(
+    path: str | os.PathLike,
+    algorithm: Algorithm,
+    data: Collector | ReplayBuffer | None,
+    before_replay: Callable[[Any], None],
+) -> Any:
     buffer = data.buffer if isinstance(data, Collector) else data
     with read_archive(Path(path), "checkpoint") as content:
         content["algorithm"] = aligned_moments(content["algorithm"], algorithm)
@@ -65,15 +76,16 @@ def load_checkpoint(path: str | os.PathLike, algorithm: Algorithm, data: Collect
             check_buffer_state(buffer, content["buffer"])
             load_buffer_state(buffer, content["buffer"])
         algorithm.load_state_dict(content["algorithm"])
+    before_replay(content["extra"])
     if isinstance(data, Collector):
         vars(data).update(content.get("counters", {}))
         if not (isinstance(data, FastCollector) and "collector" in content):
             data.reset_env()
         elif cut := data.load_state_dict(content["collector"]):
             warnings.warn(
-                f"The episodes under way in envs {cut} could not be replayed from their seeds, so they "
-                "were cut and new ones began. Learning is unharmed, but the run is not bit-identical.",
-                stacklevel=2,
+                f"The episodes under way in envs {reprlib.repr(cut)} could not be replayed, so they were cut and "
+                "new ones began. Learning is unharmed, but the run is not bit-identical.",
+                stacklevel=3,
             )
     return content["extra"]
 

@@ -1,7 +1,6 @@
 """Config files: a user's own, and the one in which a run records all its settings."""
 
 import codecs
-import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -11,7 +10,9 @@ import tomli_w
 
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
+from tianshou_ext.literals import stored_pairs
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.references import is_unnamed
 from tianshou_ext.settings import Values
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, is_whole_first_format, upgraded_settings
 
@@ -34,15 +35,18 @@ def load_plan(
         raise UsageError(f"{config} is for {saved_algorithm}, not {algorithm}.")
     if "format" in saved or of_a_run or is_whole_first_format(algorithm, saved):
         saved = upgraded_settings(algorithm, saved, check_version(saved.pop("format", 1), config))
+    if is_unnamed(env):
+        raise UsageError(
+            f"The env of {config} came from a function that cannot be imported. Give it again, as env= in Python."
+        )
     return Plan.resolve(algorithm, env, saved, settings)
 
 
 def config_text(plan: Plan) -> str:
     """Every setting but `out`, so that the file repeats the run in a new folder."""
-    values = {name: "none" if value is None else value for name, value in plan.values().items()}
+    values: Values = {name: "none" if value is None else value for name, value in plan.stored().items()}
     del values["out"]
-    if "null" in (text := json.dumps(values["env_kwargs"])):  # TOML has no null.
-        values["env_kwargs"] = text
+    values["env_kwargs"] = stored_pairs(plan.run.env_kwargs)
     return tomli_w.dumps({"format": FORMAT_VERSION} | plan.names() | values)
 
 
@@ -64,7 +68,7 @@ def read_config(path: Path) -> Values:
             raise UsageError(f"{path} is not UTF-8 text where it sets {name}. Save it as UTF-8.")
         if name in values:
             raise UsageError(f"{path} sets {name} twice, once with dashes.")
-        if isinstance(value, dict) and name != "env_kwargs":
+        if isinstance(value, dict) and name not in ("env_kwargs", "opponents"):
             raise UsageError(f"{path} has a table [{key}]. Put settings at the top level; only env_kwargs nests.")
         values[name] = value
     return values

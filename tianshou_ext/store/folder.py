@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import itertools
 import json
 import os
@@ -18,6 +19,7 @@ import numpy as np
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.references import is_unnamed
 from tianshou_ext.settings import Values
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import config_text, load_plan, read_config
@@ -25,7 +27,7 @@ from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
 from tianshou_ext.version import __version__
 
 CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
-FINAL, BEST = "final.npz", "best.npz"
+FINAL, BEST, STOPPED = "final.npz", "best.npz", "stopped.txt"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
 _LOCK = ".lock"
 _BEFORE_CONFIG = {_LOCK, f"{CONFIG}.partial"}
@@ -48,14 +50,37 @@ class Run:
 
     def metrics(self) -> dict[str, np.ndarray]:
         """The columns of metrics.csv, with NaN where a row has no value."""
-        text = (self.path / METRICS).read_text("utf-8") if (self.path / METRICS).exists() else ""
-        header, *rows = list(csv.reader(text[: text.rfind("\n") + 1].splitlines())) or [[]]
+        header, rows = read_metrics(self.path / METRICS)
         return {name: np.array([float(row[i] or "nan") for row in rows]) for i, name in enumerate(header)}
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run stopped before its last step, if it chose to."""
+        return (self.path / STOPPED).read_text("utf-8").strip() if (self.path / STOPPED).exists() else None
+
+
+def read_metrics(path: Path) -> tuple[list[str], list[list[str]]]:
+    """The header and the whole rows, with any line ends. A last line that has no end may be cut, and is left out."""
+    text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
+    lines = [line for line in csv.reader(io.StringIO(text, newline="")) if line]
+    header, *rows = (lines if text.endswith(("\n", "\r")) else lines[:-1]) or [[]]
+    for number, row in enumerate([header, *rows] if header else [], start=1):
+        try:
+            if len(row) != len(header) or header[0] != "step":
+                raise ValueError
+            [float(cell or "nan") for cell in row if number > 1]
+        except ValueError:
+            raise UsageError(
+                f"Row {number} of {path} is not as a run writes it: a header that starts with step, then numbers "
+                "with commas between them. Mend the file, or move it away."
+            ) from None
+    return header, rows
 
 
 def saved_env_name(folder: Path) -> str:
     """Empty if the env came from a function that cannot be imported."""
-    return read_config(folder / CONFIG).get("env", "")
+    name = read_config(folder / CONFIG).get("env", "")
+    return "" if is_unnamed(name) else name
 
 
 def _versions(folder: Path) -> Values:
@@ -75,13 +100,16 @@ def saved_choices(folder: Path) -> list[str]:
     return _versions(folder).get("chosen_by_recipe", [])
 
 
-def saved_plan(run: Run, env: EnvSource | None = None) -> Plan:
+def saved_plan(run: Run, env: EnvSource | None = None, **again: object) -> Plan:
+    """`again` are settings that the folder could not keep, or None."""
     saved_version(run.path)
     if env is None and not saved_env_name(run.path):
         raise UsageError(
             f"The env of {run.path} came from a function that cannot be imported. Give it again, as env= in Python."
         )
-    return load_plan(None, env, {}, run.path / CONFIG, of_a_run=True)
+    return load_plan(
+        None, env, {name: value for name, value in again.items() if value is not None}, run.path / CONFIG, of_a_run=True
+    )
 
 
 def check_unused(path: Path) -> None:
@@ -90,8 +118,9 @@ def check_unused(path: Path) -> None:
         raise UsageError(f"{path} exists and is not empty. {advice} another out.")
 
 
-def default_name(plan: Plan) -> str:
-    env = source_name(plan.env) or getattr(plan.env, "__name__", "env")
+def default_name(plan: Plan, exact: bool = False) -> str:
+    """With `exact`, envs that have no name get different ones."""
+    env = source_name(plan.env) or (plan.env_name if exact else getattr(plan.env, "__name__", "env"))
     return f"{plan.algorithm}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', env).strip('-')}"
 
 
@@ -113,7 +142,7 @@ def create_folder(plan: Plan) -> Path:
 
 def discard(path: Path) -> None:
     """Remove the files of a run that never began."""
-    for name in (CONFIG, VERSIONS, METRICS):
+    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL):
         (path / name).unlink(missing_ok=True)
     shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
 
@@ -141,6 +170,6 @@ def write_description(path: Path, plan: Plan) -> None:
             "python": platform.python_version(),
         }
         versions |= {name: metadata.version(name) for name in ("tianshou", "torch", "gymnasium", "pettingzoo", "numpy")}
-        versions["chosen_by_recipe"] = list(plan.chosen)
+        versions["chosen_by_recipe"] = [*plan.chosen, *plan.derived]
         with atomic_write(path / VERSIONS) as file:
             file.write(json.dumps(versions, indent=2).encode())

@@ -22,6 +22,11 @@ ADDED_SETTINGS: dict[int, Values] = {
         "layer_norm": False,
         "actor_layer_norm": False,
         "unit_weights": False,
+        "seed_episodes": True,
+        "eval_envs": 5,
+        "score": "mean",
+        **dict.fromkeys(("wrappers", "log_info", "callbacks"), ()),
+        **dict.fromkeys(("stop_at", "patience", "max_seconds", "logger", "start_from", "demonstrations", "encoder")),
     },
 }
 """By the format that brought them: the values that give the behaviour from before. These never change."""

@@ -1,7 +1,7 @@
 """A policy on disk, with all that is needed to rebuild it and nothing else."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
@@ -11,10 +11,12 @@ from tianshou_ext.engine.seeding import seeded_init
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.table import entry_for
+from tianshou_ext.settings import Values
 from tianshou_ext.store.archive import read_archive, write_archive
 from tianshou_ext.store.checkpoint import check_weights
 from tianshou_ext.store.folder import BEST, FINAL, Run
 from tianshou_ext.store.migrations import upgraded_settings
+from tianshou_ext.tree import State
 
 
 @dataclass(frozen=True)
@@ -27,37 +29,52 @@ class SavedPolicy:
     """Whether the env gave action masks in `info`."""
     step: int
     score: float | None
+    needs_mask: bool = False
+    """Whether the env gave them through `action_masks()`, so that its own `info` has none."""
+    settings: Values = field(default_factory=dict)
+    """Those of the run at the time."""
 
     def write(self, path: Path) -> None:
         check_weights(self.policy)
-        parts = {"config": self.config.to_dict(), "interface": self.interface.to_data()}
+        parts = {"config": self.config.stored(), "interface": self.interface.to_data()}
         write_archive(path, "policy", vars(self) | parts | {"policy": self.policy.state_dict()})
 
     @classmethod
-    def read(cls, path: str | os.PathLike, best: bool = False, device: str = "cpu") -> "SavedPolicy":
-        """From a run folder, or from one of its policy files."""
-        path = Path(path)
-        if not path.is_file():
-            folder, path = path, path / (BEST if best else FINAL)
-            if not path.exists():
-                folder = Run(folder).path
-                reason = "has not been evaluated" if best else "has not reached its first checkpoint"
-                raise UsageError(f"There is no {path.name} in {folder}: the run {reason}.")
-        with read_archive(path, "policy") as content:
-            algorithm = entry_for(content["algorithm"]).algorithm
-            settings = upgraded_settings(content["algorithm"], content["config"], content["version"])
-            config = algorithm.Config.parse(algorithm.Config.pick(settings))
-            interface = Interface.from_data(content["interface"])
-            with seeded_init(0):
-                policy = algorithm.build_policy(*interface.policy_spaces(), config)
-            policy.load_state_dict(content["policy"])
-            policy.to(resolve_device(device)).eval()
-            return cls(
-                content["algorithm"],
-                config,
-                interface,
-                policy,
-                content["needs_info"],
-                content["step"],
-                content["score"],
+    def read(
+        cls, path: str | os.PathLike, best: bool = False, device: str = "cpu", encoder: object = None
+    ) -> "SavedPolicy":
+        """From a run folder, or from one of its policy files. It imports nothing that they name."""
+        content = read_policy(path, best)
+        algorithm, needed = entry_for(content["algorithm"]).algorithm, content["config"]["encoder"]
+        if (needed is None) != (encoder is None):
+            raise UsageError(
+                f"{path} was trained with the encoder {needed}. Pass that as encoder=, or as --encoder."
+                if needed
+                else f"{path} was trained without an encoder of your own, so give none."
             )
+        config = algorithm.Config.parse(content["config"] | {"encoder": encoder})
+        interface: Interface = content["interface"]
+        with seeded_init(0):
+            policy = algorithm.build_policy(*interface.policy_spaces(), config)
+        try:
+            policy.load_state_dict(content["policy"])
+        except RuntimeError as error:
+            raise UsageError(f"The weights in {path} do not fit this encoder. They need {needed}. {error}") from error
+        policy.to(resolve_device(device)).eval()
+        content.update(config=config, policy=policy)
+        return cls(**{name: content[name] for name in cls.__dataclass_fields__ if name in content})
+
+
+def read_policy(path: str | os.PathLike, best: bool = False) -> State:
+    """A policy file's content in today's format, with no network built."""
+    path = Path(path)
+    if not path.is_file():
+        folder, path = path, path / (BEST if best else FINAL)
+        if not path.exists():
+            folder = Run(folder).path
+            reason = "has not been evaluated" if best else "has not reached its first checkpoint"
+            raise UsageError(f"There is no {path.name} in {folder}: the run {reason}.")
+    with read_archive(path, "policy") as content:
+        settings = upgraded_settings(content["algorithm"], content["config"], content["version"])
+        config = entry_for(content["algorithm"]).algorithm.Config.pick(settings)
+        return content | {"config": config, "interface": Interface.from_data(content["interface"])}

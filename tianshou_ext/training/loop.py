@@ -1,27 +1,35 @@
 """One process's stretch of a run: what happens between the trainer's collections."""
 
 import contextlib
+import dataclasses
 import time
 import warnings
 from pathlib import Path
+from typing import cast
 
 from tianshou.algorithm.algorithm_base import TrainingStats
-from tianshou.data import CollectStats
+from tianshou.data import CollectStats, PrioritizedReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 from tqdm import tqdm
 
+from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.run import whole_rounds
-from tianshou_ext.engine.process import global_rng_state, restore_global_rng
+from tianshou_ext.engine.global_rng import restore_global_rng
+from tianshou_ext.envs.results import SUCCESS, last_values
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import DURING_TRAINING, play, score_of
-from tianshou_ext.store.archive import DamagedFile, write_archive
-from tianshou_ext.store.checkpoint import checkpoint_content, load_checkpoint
-from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT
+from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of
+from tianshou_ext.replay.buffers import RowWriter
+from tianshou_ext.store.archive import DamagedFile, is_storable, write_archive
+from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
+from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED
 from tianshou_ext.store.metrics import MetricsLog
-from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.store.policy_file import SavedPolicy, read_policy
+from tianshou_ext.training.demonstrations import add_demonstrations
+from tianshou_ext.training.progress import Progress, reason_to_stop, watchers
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
-from tianshou_ext.tree import State
+from tianshou_ext.training.warm_start import warm_start
+from tianshou_ext.tree import Info, State
 
 _WARMUP_CHUNK = 250
 
@@ -31,11 +39,15 @@ class _Stop(Exception):
 
 
 class Training:
-    def __init__(self, setup: Setup, folder: Path) -> None:
+    def __init__(self, setup: Setup, folder: Path = Path()) -> None:
         self.setup, self.folder, self.run = setup, folder, setup.plan.run
         self.algorithm, self.collector = setup.algorithm, setup.collector
         self.marks: State = {"log": 0, "eval": 0, "checkpoint": 0, "best": None, "seconds": 0.0}
         """The steps at which each periodic job last ran, the best score, and the time spent before."""
+        self.marks |= {"stale": 0, "allowance_from": 0.0, "stopped": ""}
+        """Evaluations since the best, when `max_seconds` began to count, and why the run ended early."""
+        self.restored, self._signals = False, list[int]()
+        self._callbacks, self._logger = watchers(self.run)
         self._log_state: State | None = None
         # Read before a checkpoint replaces them.
         self._initial_rates = {optimizer: optimizer.get_lr() for optimizer in self.algorithm.optimizers()}
@@ -51,11 +63,11 @@ class Training:
             if not path.exists():
                 continue
             try:
-                extra = load_checkpoint(path, self.algorithm, self.collector)
+                extra = restore_checkpoint(path, self.algorithm, self.collector, self._prepare_envs)
             except DamagedFile as error:
                 damaged[path] = error
                 continue
-            self.marks, self._log_state = extra["marks"], extra["log"]
+            self.marks, self._log_state, self.restored = self.marks | extra["marks"], extra["log"], True
             restore_global_rng(extra["rng"])
             break
         else:
@@ -68,22 +80,53 @@ class Training:
             warnings.warn(f"{problem} Resuming from the checkpoint before it, at step {self.step}.", stacklevel=2)
         if (self.folder / BEST).exists():  # It may be newer than the checkpoint.
             with contextlib.suppress(DamagedFile):
-                self.marks["best"] = SavedPolicy.read(self.folder / BEST).score
+                self.marks["best"] = read_policy(self.folder / BEST)["score"]
+        if self.run.priorities:
+            cast(PrioritizedReplayBuffer, self.collector.buffer).set_beta(self.run.priorities["beta"])
+        if self.marks["stopped"]:  # Whoever resumes such a run wants more of it.
+            self.marks |= {"stale": 0, "allowance_from": self.marks["seconds"], "stopped": ""}
 
-    def train(self, signals: list[int]) -> None:
-        """Train until the last step or a signal, and save."""
+    def _prepare_envs(self, extra: State) -> None:
+        for (env, key), value in extra.get("env_changes", {}).items():
+            self.setup.envs.set_env_attr(key, value, env)
+
+    def rescore_best(self) -> None:
+        """The best policy's score must come from the env and the settings that its rivals will meet."""
+        if self.run.eval_every and self.marks["best"] is not None:
+            self.marks["best"] = None
+            with contextlib.suppress(UsageError):
+                best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
+                self.marks["best"] = score_of(self._play(best.policy), self.setup.plan)
+                dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
+
+    def prepare(self) -> bool:
+        """Take in what a new run starts from. Says whether there was anything."""
+        if self.run.start_from is not None:
+            warm_start(self.algorithm, self.run.start_from)
+        if (episodes := self.run.episodes_to_learn_from) is not None:
+            add_demonstrations(episodes, self.setup.env, self.algorithm.policy, cast(RowWriter, self.collector.buffer))
+        return self.run.start_from is not None or episodes is not None
+
+    def train(self, signals: list[int], save_first: bool = False) -> None:
+        """Train until the last step, an early stop or a signal, and save."""
         self._signals, self._started = signals, time.monotonic() - self.marks["seconds"]
         self._postfix: dict[str, str] = {}
-        agents = self.setup.env.interface.agents
+        self._first_step, self._draws_globally = self.step, self.setup.plan.values()["encoder"] is not None
+        # After an edit of updates_per_step, nothing is owed for the steps before it.
+        self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
-        columns += [f"eval/{agent}/return" for agent in agents]
+        columns += [f"eval/{agent}/return" for agent in self.setup.env.interface.agents]
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
+        columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
+        self._log = MetricsLog(self.folder, columns, self.marks["log"], self._log_state, self._logger)
         self._bar = tqdm(total=self.run.steps, initial=self.step, unit="step", disable=not self.run.progress)
-        self._log = MetricsLog(self.folder, columns, self.step, self._log_state)
+        self.collector.on_end = self._episode_ended
         self._trainer = make_trainer(
             self.algorithm, self.collector, self.run, self._before_collection, self._collected, self._updated
         )
         with self._bar, contextlib.closing(self._log):
+            if save_first:
+                self._save()
             with contextlib.suppress(_Stop):
                 self._warm_up()
                 self._trainer.run(reset_collectors=False)
@@ -100,10 +143,11 @@ class Training:
         self._periodic_jobs()
         run, algorithm, count = self.run, self.algorithm, self.run.next_collection(self.step)
         if (due := run.updates_by(self.step + count)) is not None:
-            algorithm.gradient_steps = max(0, due - algorithm.progress["updates"])
-        if run.anneal_lr:
-            for optimizer, rate in self._initial_rates.items():
-                optimizer.set_lr(rate * (1 - self.step / run.steps))
+            algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
+        for optimizer, rate in self._initial_rates.items():
+            optimizer.set_lr(rate * (1 - self.step / run.steps) if run.anneal_lr else rate)
+        if not run.anneal_lr:  # Once is enough to replace a checkpoint's.
+            self._initial_rates = {}
         self._trainer.params.collection_step_num_env_steps = count
 
     def _collected(self, stats: CollectStats) -> None:
@@ -112,6 +156,13 @@ class Training:
             self._log.add("train/length", float(stats.lens.sum()), len(stats.lens))
             self._show("return", stats.returns.mean())
         self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
+
+    def _episode_ended(self, info: Info) -> None:
+        values = last_values(info, self.run.info_keys)
+        if SUCCESS in values:
+            self.marks["succeeds"] = True
+        for key, value in (({SUCCESS: 0.0} if "succeeds" in self.marks else {}) | values).items():
+            self._log.add(f"train/info/{key}", value)
 
     def _updated(self, stats: TrainingStats) -> None:
         if self.algorithm.gradient_steps:
@@ -130,49 +181,87 @@ class Training:
         if self._signals:
             raise _Stop
 
+    def _share_generators(self) -> None:
+        """Runs in parallel threads take turns, unless their first steps show that they draw nothing global."""
+        generators = self.setup.generators
+        if generators.has_turn and self.step > self._first_step:
+            self._draws_globally = self._draws_globally or generators.has_drawn
+            generators.end_turn()
+            if self._draws_globally:
+                generators.take_turn()
+
     def _periodic_jobs(self) -> None:
+        self._share_generators()
         self._stop_if_signalled()
-        evaluation = self._evaluate() if self._due("eval", self.run.eval_every) else {}
-        if evaluation or self._due("log", self.run.log_every):
-            self._log.write_row(self.step, evaluation | {"seconds": time.monotonic() - self._started})
-            self.marks["log"] = self.step
-        if self.step >= self.run.steps:
+        run, marks = self.run, self.marks
+        evaluation = self._evaluate() if self._due("eval", run.eval_every) else {}
+        seconds = time.monotonic() - self._started - marks["allowance_from"]
+        reason = reason_to_stop(run, evaluation.get("eval/score"), marks["stale"], seconds)
+        if reason and run.eval_every and marks["eval"] < self.step:
+            evaluation = self._evaluate()
+        if evaluation or (reason and marks["log"] < self.step) or self._due("log", run.log_every):
+            reason = self._write_row(evaluation) or reason
+        if self.step >= run.steps:
             raise _Stop
-        if self._due("checkpoint", self.run.checkpoint_every):
+        if reason:
+            marks["stopped"] = f"Stopped at step {self.step}, as {reason}."
+            raise _Stop
+        if self._due("checkpoint", run.checkpoint_every):
             self._save()
 
-    def _evaluate(self) -> dict[str, float]:
-        setup, run, rng = self.setup, self.run, global_rng_state()
+    def _write_row(self, evaluation: dict[str, float]) -> str:
+        """Gives a reason to stop if a callback asks for that."""
+        row = self._log.write_row(self.step, evaluation | {"seconds": time.monotonic() - self._started})
+        self.marks["log"], progress = self.step, Progress(self.step, row, self.algorithm, self.setup.envs)
         try:
-            result = play(
-                self.algorithm.policy,
-                setup.eval_envs,
-                setup.env.interface.agents,
-                run.eval_episodes,
-                (run.seed, DURING_TRAINING),
-                run.eval_max_steps,
-                self._stop_if_signalled,
-            )
+            with policy_within_training_step(self.algorithm.policy, False):
+                for callback in self._callbacks:
+                    callback(progress)
+        except Exception:
+            self._save()
+            raise
+        return "a callback asked for it" if progress.stopping else ""
+
+    def _play(self, policy: BasePolicy) -> Evaluation:
+        setup, run = self.setup, self.run
+        envs, stream = setup.eval_envs or self.collector.stepper, (run.seed, DURING_TRAINING)
+        before = setup.generators.state() if setup.generators.has_turn else None
+        try:
+            match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, self._stop_if_signalled)
+            result = match.play(run.eval_episodes)
+            if setup.eval_envs is None:
+                self.collector.replay()
+            return result
         finally:
-            restore_global_rng(rng)
-        score, self.marks["eval"] = score_of(result, setup.plan), self.step
-        if self.marks["best"] is None or score >= self.marks["best"]:
-            self.marks["best"] = score
+            if before is not None:
+                restore_global_rng(before)
+
+    def _evaluate(self) -> dict[str, float]:
+        result, marks = self._play(self.algorithm.policy), self.marks
+        score, marks["eval"] = score_of(result, self.setup.plan), self.step
+        marks["stale"] = 0 if marks["best"] is None or score > marks["best"] else marks["stale"] + 1
+        if marks["best"] is None or score >= marks["best"]:
+            marks["best"] = score
             self._write_policy(BEST, score)
         self._show("eval", score)
-        per_agent = {f"eval/{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
-        return {"eval/return": result.mean, "eval/return_std": result.std, "eval/score": score} | per_agent
+        values = {"return": result.mean, "return_std": result.std, "score": score}
+        values |= {f"{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
+        values |= {f"info/{key}": float(last.mean()) for key, last in result.info.items()}
+        return {f"eval/{name}": value for name, value in values.items()}
 
     def _write_policy(self, name: str, score: float | None) -> None:
-        plan, recorded = self.setup.plan, getattr(self.collector.buffer, "policy", {})
-        parts = (plan.algorithm, plan.config, self.setup.env.interface, self.algorithm.policy)
-        SavedPolicy(*parts, self.setup.env.masks_in_info or "mask" in recorded, self.step, score).write(
-            self.folder / name
-        )
+        plan, env = self.setup.plan, self.setup.env
+        needs_info = env.masks_in_info or "mask" in getattr(self.collector.buffer, "policy", {})
+        parts = (plan.algorithm, plan.config, env.interface, self.algorithm.policy, needs_info, self.step, score)
+        SavedPolicy(*parts, env.masks_from_method, plan.recorded()).write(self.folder / name)
 
     def _save(self) -> None:
         self.marks.update(checkpoint=self.step, seconds=time.monotonic() - self._started)
-        extra = {"marks": self.marks, "log": self._log.state(), "rng": global_rng_state()}
+        extra: State = {"marks": self.marks, "log": self._log.state(), "rng": self.setup.generators.state()}
+        extra["env_changes"] = {place: value for place, value in self.setup.envs.changes.items() if is_storable(value)}
         content = checkpoint_content(self.algorithm, self.collector, extra)
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
         self._write_policy(FINAL, None)
+        (self.folder / STOPPED).unlink(missing_ok=True)
+        if self.marks["stopped"]:
+            (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")

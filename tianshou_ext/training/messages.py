@@ -23,7 +23,11 @@ def opening(plan: Plan) -> str:
     return f"The auto recipe chose: {chosen}." if chosen else ""
 
 
-def advice(run: Run) -> str:
+def closing(run: Run) -> str:
+    return "\n".join(filter(None, [run.stop_reason, _advice(run)]))
+
+
+def _advice(run: Run) -> str:
     """Empty unless the run has plainly not learnt."""
     metrics = run.metrics()
     scores, returns = (column[~np.isnan(column)] for column in (metrics["eval/score"], metrics["train/return"]))

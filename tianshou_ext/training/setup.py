@@ -2,23 +2,33 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
+import warnings
 
-import gymnasium as gym
 from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.collect.collector import FastCollector
+from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine.device import resolve_device
-from tianshou_ext.engine.process import flushed_denormals, seeded_globals, torch_threads, usable_cores
-from tianshou_ext.envs.vector import make_vector_env
-from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import MAX_ENVS, scored_agents
+from tianshou_ext.engine.global_rng import OwnGenerators
+from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.engine.process import flushed_denormals, torch_threads
+from tianshou_ext.errors import UsageError, last_line
+from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
-from tianshou_ext.plan.environment import Description, check_distinct, describe, open_env, open_envs
+from tianshou_ext.plan.environment import (
+    Description,
+    Envs,
+    check_distinct,
+    describe,
+    open_evaluation_envs,
+    open_training_envs,
+)
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.training.storage import make_buffer
+from tianshou_ext.settings import Values
+from tianshou_ext.training.storage import check_sizes, make_buffer
+from tianshou_ext.training.warm_start import inherited_settings
 
 _LARGE_UPDATE = 5e7
 """Trained weights times batch size above which more threads pay for their overhead."""
@@ -31,39 +41,74 @@ class Setup:
     env: Description
     algorithm: Learner
     collector: FastCollector
-    eval_envs: list[gym.Env]
+    envs: Envs
+    eval_envs: Stepper | None
+    """None if evaluation borrows the training envs."""
+    generators: OwnGenerators
 
 
-def build(plan: Plan, stack: contextlib.ExitStack) -> Setup:
-    """`stack` closes the envs and restores the process's settings."""
+def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
+    """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks."""
     if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
-    stack.enter_context(seeded_globals(plan.run.seed))
+    generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
     env = describe(plan)
-    plan = plan.fitted(env.task)
+    if new and env.problem:
+        raise UsageError(env.problem)
+    plan = plan.fitted(env.task, **_vector_size(plan, env), **(inherited_settings(plan, env) if new else {}))
     run = plan.run
     scored_agents(plan, env.interface.agents)
+    check_sizes(plan, env)
     algorithm = plan.entry.algorithm.from_spaces(
         *env.interface.policy_spaces(), seed=run.seed, device=run.device, compile=run.compile, **plan.config.to_dict()
     )
-    buffer = make_buffer(run, env, algorithm.policy)
+    buffer = make_buffer(run, env)
     algorithm.check_buffer(buffer)
-    envs = make_vector_env(functools.partial(open_env, plan), run.num_envs, run.vector_env)
-    stack.callback(envs.close)
-    eval_envs = open_envs(stack, plan, min(run.eval_episodes, MAX_ENVS)) if run.eval_every else []
-    if run.vector_env == "inline":
-        check_distinct([*eval_envs, *(vars(worker)["env"] for worker in envs.workers)])
-    collector = FastCollector(algorithm, envs, buffer, exploration_noise=True, seed=run.seed)
+    envs = stack.enter_context(contextlib.closing(open_training_envs(plan, env.native_count is not None)))
+    check_distinct(envs)
+    collector = FastCollector(
+        algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
+    )
+    eval_envs = _evaluation_envs(plan, envs, stack)
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
-    return Setup(plan, env, algorithm, collector, eval_envs)
+    return Setup(plan, env, algorithm, collector, envs, eval_envs, generators)
+
+
+def _vector_size(plan: Plan, env: Description) -> Values:
+    if env.native_count is None:
+        return {}
+    if plan.given.get("num_envs", env.native_count) != env.native_count or plan.run.vector_env != "inline":
+        raise UsageError(
+            f"The env is a vector of {env.native_count} already. Leave out num_envs and vector_env, "
+            "and set its size where it is made."
+        )
+    return {"num_envs": env.native_count}
+
+
+def _evaluation_envs(plan: Plan, training: Envs, stack: contextlib.ExitStack) -> Stepper | None:
+    run = plan.run
+    if not (run.eval_every and run.eval_envs):
+        return None
+    try:
+        envs = open_evaluation_envs(plan, min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING))
+    except Exception as error:  # The same call has just worked for training.
+        warnings.warn(
+            f"No further copy of the env would open ({last_line(error)}), so evaluation borrows the training "
+            "envs. Set eval_envs=0 to ask for that.",
+            stacklevel=2,
+        )
+        return None
+    stack.callback(envs.close)
+    check_distinct(training, envs)
+    return stepper_for(envs)
 
 
 def check_plan(plan: Plan) -> None:
     """Raise whatever starting this run would raise."""
     with contextlib.ExitStack() as stack:
-        build(plan.with_run(vector_env="inline", eval_every=0), stack)
+        build(plan.with_run(vector_env="inline", eval_envs=0), stack)
 
 
 def default_threads(algorithm: nn.Module, batch_size: int) -> int:

@@ -1,49 +1,98 @@
-"""Choosing and sizing a run's buffer."""
+"""Choosing a run's buffer, and refusing sizes that cannot fit before any memory is taken."""
 
-import contextlib
 import math
-from pathlib import Path
+import warnings
 
-import psutil
+import torch
 from tianshou.data import ReplayBuffer
+from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.run import RunSettings
+from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
+from tianshou_ext.settings import Values
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import leaves
+from tianshou_ext.tree import Tree, leaves
 
 _ROW_OVERHEAD = 32
 _FRAME_OVERHEAD = 200
+_MAX_ENVS = 10_000
+_WORKER_BYTES = 20e6
 
 
-def available_memory() -> int:
-    """Free memory, within the container's limit if there is one."""
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            available = min(available, int(Path(limit).read_text()))
-    return available
+def _observation_bytes(env: Description) -> int:
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in _parts(env))
+
+
+def _parts(env: Description) -> list[Tree]:
+    return leaves(space_tree(env.interface.policy_spaces()[0]))
 
 
 def row_bytes(env: Description, policy: BasePolicy) -> int:
-    parts = leaves(space_tree(env.interface.policy_spaces()[0]))
-    obs = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
-    obs = obs // parts[0].shape[0] + _FRAME_OVERHEAD if env.stacks_frames else 2 * obs
+    obs = _observation_bytes(env)
+    obs = obs // _parts(env)[0].shape[0] + _FRAME_OVERHEAD if env.stacks_frames else 2 * obs
     return obs + 8 * policy.actions.size + 4 * policy.recorded_floats() + _ROW_OVERHEAD
 
 
-def make_buffer(run: RunSettings, env: Description, policy: BasePolicy) -> ReplayBuffer:
-    size, per_row, available = run.buffer_rows, row_bytes(env, policy), available_memory()
-    if size * per_row > available:
+class _OneFeature(nn.Module):
+    """Stands in for the user's encoder, which is called only for the real networks."""
+
+    def __init__(self, space: object) -> None:
+        super().__init__()
+
+    def forward(self, obs: object) -> Tensor:
+        return torch.zeros(2, 1)
+
+
+def check_sizes(plan: Plan, env: Description) -> None:
+    """Each figure is a lower bound, from networks that have shapes and no storage."""
+    run, kind = plan.run, plan.entry.algorithm
+    if run.num_envs > _MAX_ENVS and not env.native_count:
+        raise UsageError(f"num_envs is {run.num_envs:,}, and the limit is {_MAX_ENVS:,}. For more, use a vector env.")
+    config: Values = plan.config.to_dict() | ({"encoder": _OneFeature} if plan.values()["encoder"] else {})
+    try:
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            config |= {"orthogonal_init": False} if "orthogonal_init" in config else {}
+            algorithm = kind.from_spaces(*env.interface.policy_spaces(), seed=0, device="meta", **config)
+    except (RuntimeError, TypeError, OverflowError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise UsageError("The networks are too large for torch to count their weights. Lower their sizes.") from error
+    rows, per_row = plan.config.rows_per_update(run.largest_batch), row_bytes(env, algorithm.policy)
+    weights = sum(tensor.nbytes for tensor in (*algorithm.parameters(), *algorithm.buffers()))
+    trained = [(name, p) for name, p in algorithm.named_parameters() if p.requires_grad]
+    units = sum(p.numel() for name, p in trained if "bias" in name)
+    sizes = " or ".join(name for name, value in config.items() if name.endswith(("_size", "_sizes")) and value)
+    on_host = resolve_device(run.device).type == "cpu"
+    needs = {
+        f"A buffer of {run.buffer_rows:,} transitions ({per_row:,} bytes each)": (
+            run.buffer_rows * per_row,
+            run.sized_by,
+        ),
+        "The networks, with their optimizers,": (weights, sizes),
+        f"An update on {rows:,} rows": (
+            rows * (_observation_bytes(env) + 4 * units * on_host),
+            f"batch_size or {sizes}",
+        ),
+        f"{run.num_envs:,} subprocesses": (run.num_envs * _WORKER_BYTES * (run.vector_env == "subprocess"), "num_envs"),
+    }
+    what, (most, setting) = max(needs.items(), key=lambda item: item[1][0])
+    if (total := sum(size for size, _ in needs.values())) > (available := available_memory()):
         raise UsageError(
-            f"A buffer of {size:,} transitions needs {size * per_row / 1e9:,.1f} GB ({per_row:,} bytes each), "
-            f"and {available / 1e9:.1f} GB of memory is free. Lower {run.sized_by}."
+            f"{what} would take {most / 1e9:,.1f} GB, and the run {total / 1e9:,.1f} GB in all, but "
+            f"{available / 1e9:.1f} GB of memory is free. Lower {setting}. {kind.too_large}".strip()
         )
+
+
+def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
     if run.priorities:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
-        return prioritized(size, run.num_envs, **run.priorities)
-    return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(size, run.num_envs)
+        return prioritized(run.buffer_rows, run.num_envs, **run.priorities)
+    return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(run.buffer_rows, run.num_envs)

@@ -1,22 +1,30 @@
 """Starting and resuming runs."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import shlex
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.make import EnvSource
-from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
 from tianshou_ext.keywords import TrainKeywords
+from tianshou_ext.literals import plain
+from tianshou_ext.plan.edits import check_edits
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.references import is_unnamed
+from tianshou_ext.settings import Values
 from tianshou_ext.store.archive import DamagedFile
 from tianshou_ext.store.config_file import load_plan
 from tianshou_ext.store.folder import (
+    CONFIG,
     FINAL,
     Run,
     check_unused,
@@ -27,10 +35,13 @@ from tianshou_ext.store.folder import (
     saved_plan,
     write_description,
 )
-from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.loop import Training
-from tianshou_ext.training.messages import advice, opening, say
+from tianshou_ext.training.messages import closing, opening, say
 from tianshou_ext.training.setup import build
+from tianshou_ext.tree import State
+
+_NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger")
 
 
 def train(
@@ -47,7 +58,7 @@ def train(
     """
     plan = load_plan(algorithm, env, settings, config)
     run = start(plan)
-    say(plan.run.progress, advice(run))
+    say(plan.run.progress, closing(run))
     return run
 
 
@@ -59,19 +70,33 @@ def start(plan: Plan) -> Run:
         plan = setup.plan
         if plan.run.random_steps >= (steps := plan.run.steps):
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
-        folder = create_folder(plan)
+        _warn_of_lost_types(plan)
+        training = Training(setup)
+        prepared = training.prepare()
+        training.folder = folder = create_folder(plan)
         stack.enter_context(locked(folder))  # After the env workers start, so they do not inherit it.
         check_unused(folder)
         write_description(folder, plan)
         say(plan.run.progress, opening(plan))
-        training = Training(setup, folder)
         try:
-            return _train(training)
+            return _train(training, save_first=prepared)
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
-            if training.step <= plan.run.num_envs and not isinstance(error, TrainingError):
+            if training.step <= plan.run.num_envs and not (training.marks["log"] or isinstance(error, TrainingError)):
                 discard(folder)
+                vars(error).pop("__notes__", None)
             raise
+
+
+def _warn_of_lost_types(plan: Plan) -> None:
+    changed: list[str] = []
+    plain(plan.run.env_kwargs, changed)
+    if changed:
+        warnings.warn(
+            f"env_kwargs holds a {changed[0]}, which config.toml cannot store, so resume and evaluate would pass a "
+            "plain value in its place. Bind it in a function that makes the env.",
+            stacklevel=4,
+        )
 
 
 def resume(
@@ -81,47 +106,79 @@ def resume(
     *,
     device: str | None = None,
     progress: bool | None = None,
+    encoder: Code | None = None,
+    wrappers: Sequence[object] | None = None,
+    callbacks: Sequence[Code] | None = None,
+    logger: object = None,
 ) -> Run:
     """Continue a run from its checkpoint, to its planned end or to `steps` in all.
 
-    `env` is needed only if the run's env came from a function that cannot be imported.
+    `env` and the last keywords are needed only where the run's own cannot be imported.
     """
     run = Run(path)
-    saved = saved_plan(run, env).with_run(steps=steps)
+    plan = saved_plan(run, env, encoder=encoder, wrappers=wrappers, callbacks=callbacks, logger=logger)
+    continue_run(run, plan.with_run(steps=steps), device, progress)
+    say(plan.run.progress if progress is None else progress, run.stop_reason or "")
+    return run
+
+
+def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None) -> Run:
     with locked(run.path):  # Fail before the slow part if it is in use.
         pass
+    before: State = {}
+    if (run.path / FINAL).exists():
+        with contextlib.suppress(DamagedFile):
+            before = read_policy(run.path / FINAL)
+            check_edits(before["config"] | before.get("settings", {}), plan, run.path / CONFIG)
     with contextlib.ExitStack() as stack:
-        setup = build(saved.with_run(device=device, progress=progress), stack)
+        setup = build(plan.with_run(device=device, progress=progress), stack, new=False)
         stack.enter_context(locked(run.path))
-        if (run.path / FINAL).exists():
-            with contextlib.suppress(DamagedFile):
-                SavedPolicy.read(run.path / FINAL).interface.check_same(setup.env.interface)
+        if before:
+            before["interface"].check_same(setup.env.interface)
         training = Training(setup, run.path)
         training.restore()
-        if training.step >= saved.run.steps + saved.run.num_envs:
+        if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.env.native_count else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
-        write_description(run.path, saved)
-        return _train(training)
+        name = saved_env_name(run.path)
+        if _scores_differently(before.get("settings", {"env": name}), plan):
+            training.rescore_best()
+        if name and is_unnamed(plan.env_name):
+            say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
+            plan = dataclasses.replace(plan, env_name=name)
+        write_description(run.path, plan)
+        return _train(training, save_first=not training.restored and training.prepare())
 
 
-def _train(training: Training) -> Run:
+def _scores_differently(before: Values, plan: Plan) -> bool:
+    now = plan.recorded()
+    names = ("env", "env_kwargs", "wrappers", "opponents", "score", "eval_episodes", "eval_envs", "eval_max_steps")
+    return any(name in before and before[name] != now[name] for name in names)
+
+
+def _train(training: Training, save_first: bool) -> Run:
     command = f"tianshou-ext resume {shlex.quote(str(training.folder))}"
+    again = [name for name, value in training.setup.plan.stored().items() if name in _NEEDED and "'<" in repr(value)]
+    if again := again + ["env"] * (not saved_env_name(training.folder)):
+        command = f"tianshou_ext.resume({str(training.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
     try:
         with deferred_signals() as signals:
-            training.train(signals)
-    except (TrainingError, OSError) as error:
+            training.train(signals, save_first)
+    except Exception as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise TrainingError(
                 f"There is no room left in {training.folder} ({cause}). "
                 f"The last checkpoint is intact. Free some space, then run: {command}"
             ) from error
+        where = (
+            f"{STOPPED_AT} {training.step}. Once the cause is mended, continue from its last checkpoint with: {command}"
+        )
         if isinstance(error, TrainingError):
-            error.args = (f"{error}\nThe run in {training.folder} stopped at env step {training.step}.",)
+            error.args = (f"{error}\n{where}",)
+        else:  # It keeps its type, which the caller may be catching.
+            error.add_note(where)
         raise
     if signals:
-        if not saved_env_name(training.folder):
-            command = f"tianshou_ext.resume({str(training.folder)!r}, env=...)"
         print(f"Saved at step {training.step}. Continue with: {command}", file=sys.stderr)
         raise interruption(signals[0])
     return Run(training.folder)

@@ -1,11 +1,17 @@
 """Tianshou's trainers, set up to hand a run its statistics and to call it between collections."""
 
 from collections.abc import Callable
-from typing import cast
 
 from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, OnPolicyAlgorithm, TrainingStats
 from tianshou.data import Collector, CollectStats
-from tianshou.trainer import OffPolicyTrainer, OffPolicyTrainerParams, OnPolicyTrainer, OnPolicyTrainerParams, Trainer
+from tianshou.trainer import (
+    OffPolicyTrainer,
+    OffPolicyTrainerParams,
+    OnlineTrainer,
+    OnPolicyTrainer,
+    OnPolicyTrainerParams,
+    Trainer,
+)
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.run import RunSettings
@@ -14,7 +20,12 @@ from tianshou_ext.settings import Values
 _FOREVER = 2**62
 
 
-class _Reporting:
+class _Unlogged(OnlineTrainer._TrainingStepResult):
+    def get_collect_stats(self) -> None:  # type: ignore[override]
+        """The trainer would copy them for a logger that it does not have."""
+
+
+class _Reporting(OnlineTrainer):
     """Replaces the smoothing and formatting that a trainer does after every collection."""
 
     on_collected: Callable[[CollectStats], None]
@@ -23,8 +34,12 @@ class _Reporting:
     def _update_moving_avg_stats_and_log_update_data(self, update_stat: TrainingStats) -> None:
         self.on_updated(update_stat)
 
+    def _training_step(self) -> OnlineTrainer._TrainingStepResult:
+        stats = super()._training_step().get_collect_stats()
+        self.on_collected(stats)
+        return _Unlogged(stats, None, False)
+
     def _create_epoch_pbar_data_dict(self, training_step_result: Trainer._TrainingStepResult) -> dict[str, str]:
-        self.on_collected(cast(CollectStats, training_step_result.get_collect_stats()))
         return {}
 
 

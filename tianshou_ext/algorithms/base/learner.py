@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, Unpack
@@ -24,6 +25,8 @@ from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.keywords import AlgorithmKeywords
 from tianshou_ext.settings import Settings, Values
+from tianshou_ext.spaces.masks import mask_problem
+from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import State
 
 
@@ -36,6 +39,10 @@ class Learner(Algorithm, ABC):
     """The settings that `train` takes as well."""
     Stats: ClassVar[type[TrainingStats]]
     multi_agent: ClassVar[bool] = False
+    too_large: ClassVar[str] = ""
+    """What else to try when a run cannot fit in memory."""
+    one_choice: ClassVar[bool] = False
+    """Whether the choices in a Tuple or Dict action must merge into one."""
     policy: BasePolicy
 
     @staticmethod
@@ -88,6 +95,8 @@ class Learner(Algorithm, ABC):
         settings = cls._under_recipe(cls.Config, dict(keywords), observation_space, action_space)
         options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
         config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
+        if not cls.multi_agent and (problem := mask_problem(space_tree(observation_space), action_space, {})):
+            warnings.warn(f"{problem} It is taken as an ordinary observation.", stacklevel=2)
         with seeding.seeded_init(seed):
             policy = cls.build_policy(observation_space, action_space, config)
             parts = cls._build_parts(policy, config)
@@ -117,6 +126,9 @@ class Learner(Algorithm, ABC):
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:
         """Refuse a buffer that this algorithm could never learn from."""
+
+    def forget_buffer(self) -> None:
+        """Call when the next update will get another buffer than the last."""
 
     def optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]

@@ -4,6 +4,7 @@ import copy
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -85,9 +86,8 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         pending: list[tuple[np.ndarray, Tensor]] = []
         with self._learning_mode():
             self._catch_up(rows)
-            for _ in range(self.gradient_steps):
-                index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
-                td = self._gradient_step(rows, index, collected)
+            for index, batch in self._batches(rows, sample_size):
+                td = self._gradient_step(batch, collected)
                 self._step_lr_schedulers()
                 if isinstance(buffer, PrioritizedReplayBuffer):
                     pending.append((index, td))
@@ -97,6 +97,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         _write_priorities(buffer, pending)
         stats.train_time = time.monotonic() - started
         return stats
+
+    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, dict[str, Tree]]]:
+        """Each is drawn after the step before it, which may have changed the priorities."""
+        for _ in range(self.gradient_steps):
+            index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
+            yield index, self._batch(rows, index, self.rng)
 
     def _catch_up(self, rows: Rows) -> None:
         """Bring the running statistics up to date with the buffer."""
@@ -108,6 +114,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         if self.returns is not None:
             self.returns.observe(rows, self._rewards(rows))
             self._rescale(self.returns.scale)
+
+    def forget_buffer(self) -> None:
+        if self.returns is not None:
+            self.returns.newest = self.returns.newest[:0]
+            self.scale = self.returns.scale
+            self._rescale(self.scale)
 
     def _rewards(self, rows: Rows) -> np.ndarray:
         return rows.columns["rew"]
@@ -126,8 +138,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         delta = self.settings.huber_loss_delta
         return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
 
-    def _gradient_step(self, rows: Rows, index: np.ndarray, collected: dict[str, list[Tensor]]) -> Tensor:
-        batch = self._batch(rows, index, self.rng)
+    def _gradient_step(self, batch: dict[str, Tree], collected: dict[str, list[Tensor]]) -> Tensor:
         self.progress["updates"] += 1
         outputs = self._learn(batch)
         self._last_td[:] = [outputs.pop("td")]
@@ -149,8 +160,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return sample_size
 
     def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
-        batch = self._gather(rows, index, rng)
-        batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), rows.importance(index))
+        return self._weighted(self._gather(rows, index, rng), rows.importance(index))
+
+    def _weighted(self, batch: dict[str, Tree], importance: np.ndarray | None) -> dict[str, Tree]:
+        batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), importance)
         if self.returns is not None:
             batch["per_unit"] = per_unit = 1 / (self.scale[:, None] if self.scale.ndim else self.scale[None])
             batch["reward"] = batch["reward"] * per_unit
@@ -197,7 +210,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         rows = Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
         self._catch_up(rows)
-        batch.weight = self._gradient_step(rows, indices, collected)
+        batch.weight = self._gradient_step(self._batch(rows, indices, self.rng), collected)
         return self._report(rows, collected)
 
 

@@ -17,17 +17,13 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.normalizer import ObservationNormalizer, ObsScaling
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_legal
-from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, split_mask
-from tianshou_ext.spaces.observations import space_tree, stacker
+from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
+from tianshou_ext.spaces.observations import stacker
+from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack
 
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
-
-
-def network_space(observation_space: Space, action_space: Space) -> Tree:
-    """The tree of spaces that the networks see: the observation without its action mask."""
-    return split_mask(space_tree(observation_space), mask_size(action_space), batch_dims=0)[0]
 
 
 class BasePolicy(ArrayPolicy, ABC):
@@ -50,11 +46,13 @@ class BasePolicy(ArrayPolicy, ABC):
         self.actions = ActionMap(action_space, action_scaling, action_bound_method)
         self.mask_size = mask_size(action_space)
         self.normalizer: ObservationNormalizer | None = None
-        unit_free = normalize_obs == "unit-free"
+        unit_free = isinstance(normalize_obs, str)
         if normalize_obs:
             if observation_space is None:
                 raise UsageError("normalize_obs needs the policy's observation_space.")
-            self.normalizer = ObservationNormalizer(network_space(observation_space, action_space), unit_free)
+            self.normalizer = ObservationNormalizer(
+                network_space(observation_space, action_space), normalize_obs if unit_free else True
+            )
         self.runner = StepRunner(self, wide_obs=unit_free)
         self.seed(0)
         # A list, since setting a module's attribute is slow.
@@ -115,6 +113,8 @@ class BasePolicy(ArrayPolicy, ABC):
         record["start"] = np.where(started, np.int8(CONTINUES), np.int8(STARTS))
         if own_mask is not None:
             inputs["mask"] = flat_mask(own_mask)
+            if mask is not None and (inputs["mask"] & ~flat_mask(mask)).any():
+                raise UsageError("The action mask in info forbids actions that the one in obs allows. Give one mask.")
         elif mask is not None:
             inputs["mask"] = record["mask"] = flat_mask(mask)
         memories = self.memory_sizes()
@@ -141,15 +141,18 @@ class BasePolicy(ArrayPolicy, ABC):
 
     def random_actions(self, decision: Decision) -> np.ndarray:
         count, space = len(decision.act), self.action_space
-        if isinstance(space, spaces.Box):
-            return self.actions.executed(self.rng.uniform(-1, 1, (count, self.actions.size)))
-        if isinstance(space, spaces.MultiBinary):
+        counts, legal = option_counts(space), decision.inputs.get("mask")
+        if isinstance(space, spaces.MultiBinary) and legal is None:
             return self.rng.integers(2, size=(count, self.actions.size))
-        legal = decision.inputs.get("mask", np.ones((count, self.mask_size), bool))
-        if isinstance(space, spaces.MultiDiscrete):
-            parts = np.split(legal, space.nvec.cumsum()[:-1], axis=1)
-            return np.stack([random_legal(self.rng, part) for part in parts], axis=1)
-        return random_legal(self.rng, legal)
+        legal = np.ones((count, self.mask_size), bool) if legal is None else legal
+        if self.actions.is_index:
+            return random_legal(self.rng, legal)
+        parts = np.split(legal, np.cumsum(counts)[:-1], axis=1) if counts else []
+        chosen = [random_legal(self.rng, part)[:, None] for part in parts]
+        if not self.actions.is_box:
+            return np.hstack(chosen)
+        values = self.rng.uniform(-1, 1, (count, self.actions.size - len(counts)))
+        return self.actions.executed(np.hstack([values, *chosen]))
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         """Tianshou's entry: `act`, the next `state`, and what the buffer keeps under `policy`."""
@@ -157,7 +160,7 @@ class BasePolicy(ArrayPolicy, ABC):
         mask = info.get("action_mask") if self.mask_size and isinstance(info, Batch) else None
         decision = self.decide(
             from_batch(batch.obs),
-            None if mask is None else from_batch(mask),
+            None if mask is None else np.asarray(mask).reshape(len(mask), -1),
             None if state is None else from_batch(state),
         )
         self._last_decision[:] = [decision]
@@ -208,3 +211,6 @@ class TeamPolicy(BasePolicy, ABC):
     @abstractmethod
     def raw_action(self, agent: int, obs: Tree) -> Tensor:
         """One agent's logits, or its Box action before the tanh, from its own raw observation."""
+
+    def box_action(self, raw: Tensor) -> Tensor:
+        return raw.tanh()

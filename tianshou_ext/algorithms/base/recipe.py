@@ -41,8 +41,14 @@ class Task:
 
     def reporting(self, **usual: int) -> Values:
         """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few."""
-        most = {"eval_every": 20, "checkpoint_every": 10}
+        watched = any(
+            self.given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks")
+        )
+        most = {"eval_every": self.steps if watched else 20, "checkpoint_every": 10}
         return {name: max(every, self.steps // most[name]) for name, every in usual.items()}
+
+    def warmup(self, most: int) -> int:
+        return 0 if self.given.get("demonstrations") is not None else min(most, self.steps // 10)
 
 
 SCALE_FREE: Values = {"normalize_obs": True, "unit_free_obs": True, "return_scaling": True}

@@ -4,8 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tianshou_ext.algorithms.base.extras import (
+    Code,
+    Wrapper,
+    functions_setting,
+    names_setting,
+    object_setting,
+    wrappers_setting,
+)
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, RecipeName
 from tianshou_ext.envs.vector import VectorKind
+from tianshou_ext.errors import UsageError
 from tianshou_ext.settings import Settings, setting
 
 
@@ -29,16 +38,29 @@ class RunSettings(Settings):
     threads: int | None = setting(None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", ge=1)
     progress: bool = setting(True, "Show a progress bar.")
     env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.")
+    wrappers: tuple[Wrapper, ...] = wrappers_setting("Put around every env, in order. Each may come with keywords.")
+    seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.")
     num_envs: int = setting(1, "Envs that collect side by side.", ge=1)
     vector_env: VectorKind = setting("inline", "Where the envs step: this process, subprocesses or Ray.")
     collect_steps: int = setting(1, "Env steps between updates, rounded up to a multiple of num_envs.", ge=1)
     batch_size: int = setting(256, "Transitions per gradient step.", ge=1)
     anneal_lr: bool = setting(False, "Let every learning rate fall linearly to 0 at the last step.")
     eval_every: int = setting(10_000, "Env steps between evaluations. 0: never.", ge=0)
-    eval_episodes: int = setting(10, "Episodes per evaluation.", ge=1)
+    eval_episodes: int = setting(10, "Episodes per evaluation.", ge=1, le=10**7)
+    eval_envs: int = setting(5, "Envs that evaluate side by side. 0: borrow the training envs.", ge=0, le=1000)
     eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", ge=1)
     checkpoint_every: int = setting(50_000, "Env steps between checkpoints. 0: only when the run stops.", ge=0)
     log_every: int = setting(1000, "Env steps between rows of metrics.csv.", ge=1)
+    log_info: tuple[str, ...] = names_setting("Keys of info whose value at each episode's last step is logged.")
+    score: str = setting(
+        "mean", "What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix."
+    )
+    stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.")
+    patience: int | None = setting(None, "Stop after this many evaluations without a new best score.", ge=1)
+    max_seconds: float | None = setting(None, "Stop after training for this long.", gt=0)
+    callbacks: tuple[Code, ...] = functions_setting("Functions of a Progress, called after each row of metrics.csv.")
+    logger: object = object_setting("A Tianshou logger, or a function that makes one. It gets every row.")
+    start_from: str | None = setting(None, "A run folder whose networks and normalisers this run starts with.")
 
     sized_by: ClassVar[str] = "collect_steps"
     """The setting that decides `buffer_rows`."""
@@ -46,6 +68,10 @@ class RunSettings(Settings):
     @property
     def buffer_rows(self) -> int:
         return 2 * whole_rounds(self.collect_steps, self.num_envs)  # Room for a longer last collection.
+
+    @property
+    def largest_batch(self) -> int:
+        return min(self.batch_size, self.buffer_rows)
 
     @property
     def priorities(self) -> dict[str, float] | None:
@@ -67,9 +93,18 @@ class RunSettings(Settings):
         return False, False
 
     @property
-    def scored(self) -> str:
-        """What picks the best policy."""
-        return "mean"
+    def info_keys(self) -> tuple[str, ...]:
+        """The keys of `info` that must be there at an episode's end."""
+        scored = [self.score.removeprefix("info/")] if self.score.startswith("info/") else []
+        return tuple(dict.fromkeys([*self.log_info, *scored]))
+
+    @property
+    def episodes_to_learn_from(self) -> object:
+        return None
+
+    def check(self) -> None:
+        if not self.eval_every and (self.stop_at is not None or self.patience):
+            raise UsageError("stop_at and patience watch the evaluations, so eval_every cannot be 0.")
 
     def next_collection(self, step: int) -> int:
         """Takes in a small remainder, since many epochs on that alone would harm the final policy."""
@@ -89,12 +124,23 @@ class OffPolicyRun(RunSettings):
     prioritized: bool = setting(False, "Sample in proportion to TD error.")
     priority_alpha: float = setting(0.6, "Exponent on the priorities.", gt=0)
     priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
+    demonstrations: object = object_setting(
+        "Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays.", "ID|MODULE:NAME"
+    )
 
     sized_by: ClassVar[str] = "buffer_size"
 
     @property
+    def episodes_to_learn_from(self) -> object:
+        return self.demonstrations
+
+    @property
     def buffer_rows(self) -> int:
         return self.buffer_size
+
+    @property
+    def largest_batch(self) -> int:
+        return self.batch_size
 
     @property
     def priorities(self) -> dict[str, float] | None:

@@ -7,11 +7,17 @@ subclass of that, which adds what `from_spaces` needs to build the networks and 
 from dataclasses import dataclass
 from typing import Literal
 
+from gymnasium import Space
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
+from tianshou_ext.algorithms.base.extras import Code, code_setting
+from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.normalizer import ObsScaling
+from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.nets.recurrent import RNNKind
+from tianshou_ext.references import find
 from tianshou_ext.settings import Settings, setting
+from tianshou_ext.spaces.masks import network_space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +34,14 @@ class Learning(Settings):
         """Whether the observations must hold a multi-agent env's `state()`."""
         return False
 
+    def rows_per_update(self, batch_size: int) -> int:
+        """How many rows the networks see at once, at the least."""
+        return batch_size
+
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyLearning(Learning):
-    n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1)
+    n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1, le=100_000)
     huber_loss_delta: float | None = setting(
         None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
     )
@@ -45,10 +55,22 @@ class Networks(Settings):
     unit_free_obs: bool = setting(
         False, "normalize_obs works in float64 and adds no epsilon, so that it is right in any units."
     )
+    encoder: Code | None = code_setting("A function from the observation space to your own first layers.")
 
     @property
     def obs_scaling(self) -> ObsScaling:
-        return "unit-free" if self.normalize_obs and self.unit_free_obs else self.normalize_obs
+        if not (self.normalize_obs and self.unit_free_obs):
+            return self.normalize_obs
+        return "unit-free" if self.encoder is None else "unit-free floats"
+
+    def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
+        """A new one at each call."""
+        tree = network_space(observation_space, action_space)
+        return (
+            Encoder(tree)
+            if self.encoder is None
+            else OwnEncoder(find(self.encoder, "encoder"), observation_space, tree)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +97,11 @@ class Shared(Settings):
     action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
     layer_norm: bool = setting(False, "LayerNorm in the hidden layers of the networks that give Q-values.")
     unit_weights: bool = setting(False, "Keep the weights into each unit before a LayerNorm at length 1.")
-    sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1)
+    sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1, le=100_000)
     encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
     rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")
     rnn_size: int = setting(64, "Width of the memory.", ge=1)
-    rnn_layers: int = setting(1, "Depth of the memory.", ge=1)
+    rnn_layers: int = setting(1, "Depth of the memory.", ge=1, le=1000)
     prev_action: bool = setting(True, "Show the networks the previous action.")
     prev_reward: bool = setting(True, "Show the networks the previous reward. act() then needs it.")
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tianshou.algorithm.algorithm_base import TrainingStats
@@ -44,6 +44,13 @@ class Temperature(nn.Module):
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=tuned)
         factory = AdamOptimizerFactory(lr=lr or actor_optim.get_lr())
         self.optim = Optimizer(self, factory) if tuned else None
+        self._fixed = None if tuned else math.log(alpha) if alpha else -math.inf
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A fixed temperature is a setting, so a saved one does not replace it."""
+        super()._load_from_state_dict(*args, **kwargs)
+        if self._fixed is not None:
+            self.log_alpha.data.fill_(self._fixed)
 
     @property
     def alpha(self) -> Tensor:

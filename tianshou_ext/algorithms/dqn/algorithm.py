@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -5,10 +6,10 @@ import torch
 from gymnasium import Space, spaces
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
+from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.dqn import recipe
 from tianshou_ext.algorithms.dqn.policy import DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning, DQNRun
@@ -21,9 +22,10 @@ from tianshou_ext.replay.rows import Rows
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.masks import mask_size
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Tree, take
 
 _NOISE_ADAPTATION_INTERVAL = 10
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(kw_only=True)
@@ -39,6 +41,7 @@ class DQN(OffPolicyLearner):
 
     Learning, Config, Run, Stats = DQNLearning, DQNConfig, DQNRun, DQNStats
     auto = staticmethod(recipe.auto)
+    one_choice = True
     policy: DQNPolicy
     settings: DQNLearning
 
@@ -60,7 +63,7 @@ class DQN(OffPolicyLearner):
     def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
         style = Style(layer_norm=config.layer_norm, unit_weights=config.unit_weights)
-        trunk = Trunk(network_space(observation_space, action_space), config.hidden_sizes, **style)
+        trunk = Trunk(config.make_encoder(observation_space, action_space), config.hidden_sizes, **style)
         head = (DuelingHead if config.dueling else MLP)(
             trunk.out_size, config.head_sizes, mask_size(action_space), **style
         )
@@ -83,6 +86,19 @@ class DQN(OffPolicyLearner):
     def _rescale(self, scale: np.ndarray) -> None:
         super()._rescale(scale)
         vars(self.policy)["value_scale"] = scale.item()
+
+    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, dict[str, Tree]]]:
+        """Where no step affects the next one's draw, several batches cost about as much to gather as one."""
+        if not sample_size or self.policy.param_noise is not None or isinstance(rows.buffer, PrioritizedReplayBuffer):
+            yield from super()._batches(rows, sample_size)
+            return
+        together = max(1, _ROWS_AT_ONCE // sample_size)
+        for first in range(0, self.gradient_steps, together):
+            index = rows.sample(self.rng, sample_size * min(together, self.gradient_steps - first))
+            gathered = self._transitions(rows, index)
+            for start in range(0, len(index), sample_size):
+                part = slice(start, start + sample_size)
+                yield index[part], self._weighted(take(gathered, part), None)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
         return self._transitions(rows, index)

@@ -1,11 +1,12 @@
 """What `recipe="auto"` chooses for DQN. docs/recipes.md gives the reasons."""
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings import Values
 
 
 def auto(task: Task) -> Values:
-    large_images = task.image_side >= 36
+    large_images = task.image_side >= LARGE_IMAGE
     return SCALE_FREE | {
         "gamma": task.discount(0.995),
         "n_step": 3,
@@ -21,6 +22,6 @@ def auto(task: Task) -> Values:
         "target_update_freq": 100,
         "eps_steps": task.steps // 10,
         "eps_end": 0.02,
-        "warmup_steps": min(1000, task.steps // 10),
+        "warmup_steps": task.warmup(1000),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

@@ -11,13 +11,20 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
-from tianshou_ext.algorithms.maddpg.networks import BatchedActors, BatchedCritics, OwnCritics, TeamNetwork
+from tianshou_ext.algorithms.maddpg.networks import (
+    BatchedActors,
+    BatchedCritics,
+    GroupEncoders,
+    OwnCritics,
+    TeamNetwork,
+)
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning, MADDPGRun
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_target
+from tianshou_ext.references import find
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.transitions import agent_rewards, joint_transitions, latest_agent_returns
 from tianshou_ext.settings import Values
@@ -46,6 +53,7 @@ class MADDPG(OffPolicyLearner):
 
     Learning, Config, Run, Stats = MADDPGLearning, MADDPGConfig, MADDPGRun, MADDPGStats
     multi_agent = True
+    too_large = "Or use mappo, which keeps no replay buffer and shares one critic between the agents."
     policy: MADDPGPolicy
     settings: MADDPGLearning
     own_columns: Tensor
@@ -85,8 +93,9 @@ class MADDPG(OffPolicyLearner):
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
+        team = Team(observation_space, action_space)
         return MADDPGPolicy(
-            actors=BatchedActors(Team(observation_space, action_space), config.hidden_sizes, config.share_parameters),
+            actors=BatchedActors(team, config.hidden_sizes, config.share_parameters, _own_encoders(team, config)),
             observation_space=observation_space,
             action_space=action_space,
             normalize_obs=config.obs_scaling,
@@ -96,16 +105,17 @@ class MADDPG(OffPolicyLearner):
     @classmethod
     def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> Values:
         _check_state(policy.team, config.use_state)
-        shape = (
-            policy.team,
-            own_or(config.critic_hidden_sizes, config.hidden_sizes),
-            config.encoder_sizes,
-            config.share_parameters,
-            config.use_state,
-        )
+
+        def critics() -> BatchedCritics:
+            own = None if config.use_state else _own_encoders(policy.team, config)
+            hidden = own_or(config.critic_hidden_sizes, config.hidden_sizes)
+            return BatchedCritics(
+                policy.team, hidden, config.encoder_sizes, config.share_parameters, config.use_state, own
+            )
+
         return {
-            "critics": BatchedCritics(*shape),
-            "critics2": BatchedCritics(*shape) if config.twin_critics else None,
+            "critics": critics(),
+            "critics2": critics() if config.twin_critics else None,
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
@@ -207,6 +217,10 @@ class MADDPG(OffPolicyLearner):
                 for i, agent in enumerate(self.policy.team.names)
             }
         )
+
+
+def _own_encoders(team: Team, config: MADDPGConfig) -> GroupEncoders | None:
+    return None if config.encoder is None else GroupEncoders(team, find(config.encoder, "encoder"))
 
 
 def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

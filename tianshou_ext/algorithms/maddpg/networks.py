@@ -4,17 +4,20 @@ Actors map `obs["agents"]` to raw joint actions, [batch, columns]. Critics take 
 [batch, columns], or one version per critic as [agent, batch, columns], and give [agent, batch].
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.encoders import Encoder, join
 from tianshou_ext.nets.heads import output_of
 from tianshou_ext.nets.layers import MLP, EnsembleLinear, select, uniform_parameter
+from tianshou_ext.nets.own_encoder import OwnEncoder
+from tianshou_ext.spaces.observations import tree_space
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree, tree_map
 
@@ -78,8 +81,8 @@ class OwnCritics(TeamNetwork):
     def __init__(self, team: Team, nets: Mapping[Hashable, nn.Module], use_state: bool) -> None:
         super().__init__()
         self.parts, self.use_state = _own_parts(team, nets, "critic"), use_state
-        spaces = [team.tree["state"]] if use_state else team.tree["agents"].values()
-        self.encoders = nn.ModuleList(Encoder(space) for space in spaces).to(self.parts[0].agents.device)
+        seen = [team.tree["state"]] if use_state else team.tree["agents"].values()
+        self.encoders = nn.ModuleList(Encoder(space) for space in seen).to(self.parts[0].agents.device)
         if any(True for _ in self.encoders.parameters()):
             raise UsageError("Your own critics get flat observations. For images, use MADDPG.from_spaces.")
 
@@ -91,6 +94,22 @@ class OwnCritics(TeamNetwork):
             seen = torch.cat([features * present[i, :, None] for i, features in enumerate(encoded)], -1)
         act = act.expand(len(self.parts), -1, -1)
         return torch.stack([part.net(seen, act[i]).view(-1) for i, part in enumerate(self.parts)])
+
+
+class GroupEncoders(Part):
+    """The user's encoder, one for each group of like agents. The layers after it see its features."""
+
+    stacked = False
+
+    def __init__(self, team: Team, make: Callable[[Space], nn.Module]) -> None:
+        super().__init__(list(range(len(team.agents))), [0] * len(team.agents))
+        self.team = team
+        nets = [OwnEncoder(make, tree_space(group.space), group.space) for group in team.groups]
+        self.nets: Any = nn.ModuleList(nets)
+        self.spaces = [spaces.Box(-np.inf, np.inf, (net.out_size,)) for net in nets]
+
+    def forward(self, agents_obs: dict[str, Tree]) -> list[Tensor]:
+        return [net(obs) for net, obs in zip(self.nets, self.team.grouped(agents_obs, torch.stack), strict=True)]
 
 
 class GroupActor(Part):
@@ -106,18 +125,20 @@ class GroupActor(Part):
 class BatchedActors(TeamNetwork):
     order: Tensor
 
-    def __init__(self, team: Team, hidden: Sequence[int], share: bool) -> None:
+    def __init__(self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None) -> None:
         super().__init__()
-        self.team = team
+        self.team, self._own = team, [] if own is None else [own]
+        seen = own.spaces if own else [group.space for group in team.groups]
         self.parts = nn.ModuleList(
-            GroupActor(group.space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
-            for group in team.groups
-        )
+            GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
+            for group, space in zip(team.groups, seen, strict=True)
+        ).extend(self._own)
         columns = np.concatenate([np.flatnonzero(team.column_agent == i) for g in team.groups for i in g.agents])
         self.register_buffer("order", torch.as_tensor(columns.argsort()), persistent=False)
 
     def forward(self, agents_obs: dict[str, Tree]) -> Tensor:
-        groups = zip(self.parts, self.team.grouped(agents_obs, torch.stack), strict=True)
+        seen = self._own[0](agents_obs) if self._own else self.team.grouped(agents_obs, torch.stack)
+        groups = zip(self.parts, seen, strict=False)
         outputs = [part.forward(obs, part.members).transpose(0, 1).flatten(1) for part, obs in groups]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1).index_select(-1, self.order)
 
@@ -126,6 +147,7 @@ class BatchedActors(TeamNetwork):
         group = self.team.group_of[agent]
         part, position = self.parts[group], self.team.groups[group].agents.index(agent)
         members = torch.tensor([position]) if part.members is None else part.members[position : position + 1]
+        obs = self._own[0].nets[group](obs) if self._own else obs
         return part.forward(tree_map(lambda x: x.unsqueeze(0), obs), members).squeeze(0)
 
 
@@ -133,12 +155,18 @@ class _CriticEnsemble(Part):
     """Every agent's critic. A critic encodes all observations of one group with the same layers."""
 
     def __init__(
-        self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool
+        self,
+        team: Team,
+        hidden: Sequence[int],
+        encoder_sizes: Sequence[int],
+        share: bool,
+        sources: list[tuple[Tree, int]],
+        use_state: bool,
     ) -> None:
+        """`sources` are the spaces that it sees, each with the number of agents who have it."""
         agents = list(range(len(team.agents)))
         super().__init__(agents, team.owners(agents, share))
         self.team, self.use_state = team, use_state
-        sources = [(team.tree["state"], 1)] if use_state else [(g.space, len(g.agents)) for g in team.groups]
         encoders = [Encoder(space, self.size) for space, _ in sources]
         layers = [MLP(encoder.out_size, encoder_sizes, ensemble_size=self.size) for encoder in encoders]
         self.encoders, self.encoder_layers = nn.ModuleList(encoders), nn.ModuleList(layers)
@@ -151,10 +179,9 @@ class _CriticEnsemble(Part):
         # A critic that several agents share must know whose value to give.
         self.agent_bias = None if self.members is None else nn.Parameter(torch.zeros(self.size, len(agents), width))
 
-    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+    def forward(self, sources: list[Tree], present: Tensor, act: Tensor) -> Tensor:
         members, features = self.members, []
-        sources = [tree_map(lambda x: x.unsqueeze(0), obs["state"])] if self.use_state else None
-        for g, source in enumerate(sources or self.team.grouped(obs["agents"], torch.stack)):
+        for g, source in enumerate(sources):
             rows = tree_map(lambda x: x.flatten(0, 1).unsqueeze(0), source)
             encoded = self.encoder_layers[g](self.encoders[g](rows, members), members)
             encoded = encoded.unflatten(1, (-1, present.shape[1]))
@@ -170,10 +197,26 @@ class _CriticEnsemble(Part):
 
 class BatchedCritics(TeamNetwork):
     def __init__(
-        self, team: Team, hidden: Sequence[int], encoder_sizes: Sequence[int], share: bool, use_state: bool
+        self,
+        team: Team,
+        hidden: Sequence[int],
+        encoder_sizes: Sequence[int],
+        share: bool,
+        use_state: bool,
+        own: GroupEncoders | None,
     ) -> None:
         super().__init__()
-        self.parts = nn.ModuleList([_CriticEnsemble(team, hidden, encoder_sizes, share, use_state)])
+        self.team, self.use_state, self._own = team, use_state, [] if own is None else [own]
+        seen = own.spaces if own else [group.space for group in team.groups]
+        sources = [(space, len(group.agents)) for space, group in zip(seen, team.groups, strict=True)]
+        sources = [(team.tree["state"], 1)] if use_state else sources
+        self.parts = nn.ModuleList(
+            [_CriticEnsemble(team, hidden, encoder_sizes, share, sources, use_state), *self._own]
+        )
 
     def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
-        return self.parts[0].forward(obs, present, act)
+        if self.use_state:
+            sources = [tree_map(lambda x: x.unsqueeze(0), obs["state"])]
+        else:
+            sources = self._own[0](obs["agents"]) if self._own else self.team.grouped(obs["agents"], torch.stack)
+        return self.parts[0].forward(sources, present, act)

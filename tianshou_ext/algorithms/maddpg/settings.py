@@ -54,8 +54,3 @@ class MADDPGRun(OffPolicyRun):
     collect_steps: int = like(RunSettings, "collect_steps", 20)
     updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.05)
     buffer_size: int = like(OffPolicyRun, "buffer_size", 200_000)
-    score: str = setting("mean", "Whose return picks the best policy: mean (all agents), an agent, or a name's prefix.")
-
-    @property
-    def scored(self) -> str:
-        return self.score

@@ -14,7 +14,6 @@ from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
@@ -88,8 +87,8 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     @staticmethod
     def _trunk(observation_space: Space, action_space: Space, config: PPOConfig) -> Trunk:
-        tree = network_space(observation_space, action_space)
-        return initialized(Trunk(tree, config.hidden_sizes, config.activation), config)
+        encoder = config.make_encoder(observation_space, action_space)
+        return initialized(Trunk(encoder, config.hidden_sizes, config.activation), config)
 
     @classmethod
     def _build_critic(cls, policy: Any, config: Any) -> nn.Module:

@@ -6,7 +6,7 @@ from gymnasium import Space
 from torch import nn
 
 from tianshou_ext.algorithms.ppo.settings import PPOConfig
-from tianshou_ext.nets.distributions import Gaussian, distribution_for
+from tianshou_ext.nets.distributions import Gaussian, Mixed, distribution_for
 from tianshou_ext.nets.heads import GaussianHead
 from tianshou_ext.nets.layers import MLP, orthogonal_init
 from tianshou_ext.settings import Values
@@ -25,7 +25,7 @@ def actor_head(in_size: int, hidden: tuple[int, ...], action_space: Space, confi
     check_action_space(action_space, "PPO", ACTION_SPACES)
     distribution = distribution_for(action_space)
     layers = (in_size, hidden, distribution.size, config.activation)
-    head = GaussianHead(*layers, config.log_std_init) if isinstance(distribution, Gaussian) else MLP(*layers)
+    head = GaussianHead(*layers, config.log_std_init) if isinstance(distribution, Gaussian | Mixed) else MLP(*layers)
     return initialized(head, config, last_gain=0.01)
 
 

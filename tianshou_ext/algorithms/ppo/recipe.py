@@ -1,6 +1,7 @@
 """What `recipe="auto"` chooses for PPO. docs/recipes.md gives the reasons."""
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings import Values
 
 
@@ -16,7 +17,7 @@ def auto(task: Task) -> Values:
         "vf_coef": 0.25,
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
-    if task.image_side >= 36:  # Schulman et al. 2017
+    if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017
         values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
     return values

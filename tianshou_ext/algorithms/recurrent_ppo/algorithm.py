@@ -6,7 +6,6 @@ from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.recurrent import stored_memories
 from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
@@ -54,8 +53,8 @@ class RecurrentPPO(PPO):
     def _memory(
         observation_space: Space, action_space: Space, config: RecurrentPPOConfig
     ) -> tuple[Trunk, nn.LSTM | nn.GRU, int]:
-        tree = network_space(observation_space, action_space)
-        encoder, rnn, size = memory_parts(tree, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
+        first = config.make_encoder(observation_space, action_space)
+        encoder, rnn, size = memory_parts(first, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
         return initialized(encoder, config), rnn, size
 
     @classmethod
@@ -73,7 +72,7 @@ class RecurrentPPO(PPO):
 
     def _arrange(self, rows: Rows) -> Rollout:
         index, linked = rows.ordered()
-        pieces = split_into_sequences(linked, self.settings.sequence_length)
+        pieces = split_into_sequences(linked, min(self.settings.sequence_length, int(rows.lengths.max())))
         members = index[pieces.index]
         obs, mask = rows.inputs("obs", members, self.policy.mask_size)
         units = {"obs": obs, "act": rows.columns["act"][members]} | ({} if mask is None else {"mask": mask})

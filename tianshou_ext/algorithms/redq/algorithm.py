@@ -8,7 +8,6 @@ from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
 from tianshou_ext.algorithms.redq import recipe
@@ -64,7 +63,7 @@ class REDQ(OffPolicyLearner):
     def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
         check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
         trunk = Trunk(
-            network_space(observation_space, action_space),
+            config.make_encoder(observation_space, action_space),
             config.hidden_sizes,
             layer_norm=config.actor_layer_norm,
             unit_weights=config.unit_weights,
@@ -81,11 +80,10 @@ class REDQ(OffPolicyLearner):
 
     @classmethod
     def _build_parts(cls, policy: Any, config: REDQConfig) -> Values:
-        tree, actions = network_space(policy.observation_space, policy.action_space), policy.actions.size
         return {
             "critic": CriticEnsemble(
-                tree,
-                actions,
+                config.make_encoder(policy.observation_space, policy.action_space),
+                policy.actions.size,
                 config.ensemble_size,
                 own_or(config.critic_hidden_sizes, config.hidden_sizes),
                 config.dropout,

@@ -10,7 +10,6 @@ from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
-from tianshou_ext.algorithms.base.policy import network_space
 from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
@@ -73,8 +72,8 @@ class RNNSAC(OffPolicyLearner):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
         check_actions(action_space)
-        tree, distribution = network_space(observation_space, action_space), distribution_for(action_space)
-        encoder, rnn, size = memory_parts(tree, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
+        first, distribution = config.make_encoder(observation_space, action_space), distribution_for(action_space)
+        encoder, rnn, size = memory_parts(first, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
         head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(
             size, config.hidden_sizes, distribution.size
         )
@@ -91,7 +90,7 @@ class RNNSAC(OffPolicyLearner):
     def _build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
         def critic() -> RecurrentNet:
             encoder, rnn, size = memory_parts(
-                network_space(policy.observation_space, policy.action_space),
+                config.make_encoder(policy.observation_space, policy.action_space),
                 own_or(config.critic_encoder_sizes, config.encoder_sizes),
                 config.critic_rnn or config.rnn,
                 config.critic_rnn_size or config.rnn_size,

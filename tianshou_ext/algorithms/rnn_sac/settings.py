@@ -27,6 +27,9 @@ class RNNSACLearning(OffPolicyLearning):
         le=1,
     )
 
+    def rows_per_update(self, batch_size: int) -> int:
+        return max(1, batch_size // self.sequence_length) * (max(self.sequence_length, self.burn_in) + self.n_step)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RNNSACConfig(RNNSACLearning, Networks):
@@ -45,7 +48,7 @@ class RNNSACConfig(RNNSACLearning, Networks):
     critic_encoder_sizes: tuple[int, ...] | None = setting(None, "The critics' own encoder_sizes.", ge=1)
     critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.")
     critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", ge=1)
-    critic_rnn_layers: int | None = setting(None, "The critics' own rnn_layers.", ge=1)
+    critic_rnn_layers: int | None = setting(None, "The critics' own rnn_layers.", ge=1, le=1000)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,91 @@
+"""Settings that hold the user's own code or data: the forms that they take, and what a run folder keeps of them."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.literals import plain, read_pairs
+from tianshou_ext.references import find, is_unnamed, reference_to
+from tianshou_ext.settings import Values, own
+
+Code = str | Callable[..., Any]
+"""A function or a class, or `module:name`."""
+Wrapper = tuple[Code, Values]
+
+
+def _words(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [] if value.strip() in ("[]", "none") else value.replace(",", " ").split()
+    return [value] if callable(value) else [] if value is None else list(value)
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def _code(value: object) -> Code:
+    if isinstance(value, torch.nn.Module):
+        raise UsageError("Give a function or a class that makes the module, since each network needs its own.")
+    if not (callable(value) or isinstance(value, str)):
+        raise TypeError
+    return value
+
+
+def _wrapper(value: Any) -> Wrapper:
+    if isinstance(value, functools.partial) and not value.args:
+        value = value.func, value.keywords
+    code, kwargs = value if isinstance(value, tuple | list) else (value, {})
+    if is_unnamed(kwargs):
+        return kwargs, {}
+    return _code(code), read_pairs(kwargs) if isinstance(kwargs, str) else dict(kwargs)
+
+
+def _wrappers(value: Any) -> tuple[Wrapper, ...]:
+    if isinstance(value, str) and _words(value):  # Each wrapper's name, then its NAME=VALUE pairs.
+        value = [[*text.split(maxsplit=1), ""][:2] for text in re.split(r"\s+(?=[\w.]+:[\w.]+(?:\s|$))", value.strip())]
+    return tuple(map(_wrapper, _words(value)))
+
+
+def _stored_wrapper(wrapper: Wrapper) -> object:
+    code, kwargs = wrapper
+    changed: list[str] = []
+    with contextlib.suppress(TypeError):
+        values = plain(kwargs, changed)
+        if not changed:
+            return [reference_to(code), repr(values)] if kwargs else reference_to(code)
+    return reference_to(functools.partial(find(code, "wrappers"), **kwargs))
+
+
+def _label(value: object) -> str:
+    return reference_to(value, fingerprint=False)
+
+
+def code_setting(help: str) -> Any:
+    return own(None, help, "MODULE:NAME", lambda value: None if _is_none(value) else _code(value), reference_to)
+
+
+def wrappers_setting(help: str) -> Any:
+    form = "MODULE:NAME [NAME=VALUE ...] ..."
+    return own((), help, form, _wrappers, lambda wrappers: list(map(_stored_wrapper, wrappers)))
+
+
+def functions_setting(help: str) -> Any:
+    return own((), help, "MODULE:NAME ...", lambda v: tuple(map(_code, _words(v))), lambda v: list(map(_label, v)))
+
+
+def names_setting(help: str) -> Any:
+    return own((), help, "NAME ...", lambda value: tuple(map(os.fspath, _words(value))), list)
+
+
+def object_setting(help: str, form: str = "MODULE:NAME") -> Any:
+    def read(value: object) -> object:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return None if _is_none(value) else list(value) if isinstance(value, Iterator) else value
+
+    return own(None, help, form, read, _label)

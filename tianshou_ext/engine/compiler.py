@@ -1,0 +1,128 @@
+"""Compiling a step for the CPU into a shared library, which is kept on disk for later runs."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import torch
+from torch import Tensor
+
+from tianshou_ext.engine.optimizer import DECOMPOSITIONS
+from tianshou_ext.settings import Values
+
+FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
+Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
+_OPTIONS: Values = {"size_asserts": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+_TRACING = threading.Lock()
+
+
+@contextlib.contextmanager
+def undone(state: list[Tensor]) -> Iterator[None]:
+    """Tracing and warming up really run the step. This takes their effect back."""
+    saved = [tensor.detach().clone() for tensor in state]
+    try:
+        with torch.random.fork_rng(devices=[state[0].device] if state[0].is_cuda else []):
+            yield
+    finally:
+        for tensor, value in zip(state, saved, strict=True):
+            tensor.detach().copy_(value)
+
+
+def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
+    """Forward, backward and optimizer as one call. `state` is all that the step may change."""
+    inputs = [torch.tensor(array) for array in examples]
+    with _TRACING, undone(state), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About torch's own internals.
+        graph, used, names = _trace(step, state, inputs)
+        arguments = [*used, *inputs]
+        library = _library(graph, arguments)
+    call, views = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run, [x.numpy() for x in inputs]
+
+    def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
+        for view, array in zip(views, arrays, strict=True):
+            view[...] = array
+        return dict(zip(names, call(arguments), strict=True))
+
+    return run
+
+
+def _trace(
+    step: FlatStep, state: list[Tensor], inputs: list[Tensor]
+) -> tuple[torch.fx.GraphModule, list[Tensor], list[str]]:
+    """The graph, the part of `state` that it takes before the inputs, and its outputs' names.
+
+    torch.compile's own tracer would break the graph at the backward pass, and check guards per call.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    names: list[str] = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        outputs = step(list(tensors[len(state) :]))  # It reaches `state` through its module.
+        names[:] = outputs
+        return list(outputs.values())
+
+    graph = make_fx(flat, decomposition_table=DECOMPOSITIONS)(*state, *inputs)
+    graph.graph.eliminate_dead_code()
+    used = []
+    for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):
+        if node.users:
+            used.append(tensor.detach())
+        else:
+            graph.graph.erase_node(node)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
+    graph.graph.set_codegen(torch.fx.CodeGen())
+    graph.recompile()
+    return graph, used, names
+
+
+@functools.cache
+def _machine() -> str:
+    """A library is built for one torch and one instruction set."""
+    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
+
+
+def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
+    """Every setting and every line of code that shapes the step shows in its graph."""
+    layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
+    digest = hashlib.sha256(repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine())).encode())
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constant = getattr(graph, str(node.target))
+        digest.update(repr((constant.dtype, constant.tolist())).encode())
+    return digest.hexdigest()[:32]
+
+
+def _library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
+    """The file is named after its own checksum too, since loading a damaged one would crash the process."""
+    key = _key(graph, arguments)
+    folder = Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext"))
+    for file in folder.glob(f"{key}-*.so"):
+        if file.stem.endswith(_checksum(file)):
+            return file
+    from torch import _inductor
+
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
+        built = Path(scratch, "step.so")
+        _inductor.aot_compile(graph, tuple(arguments), options=_OPTIONS | {"aot_inductor.output_path": str(built)})
+        return built.replace(folder / f"{key}-{_checksum(built)}.so")
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
+def has_compiler() -> bool:
+    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))

@@ -1,0 +1,92 @@
+"""Python's, NumPy's and torch's global generators. The package draws nothing from them, but users' code may.
+
+Each run has its own states, which it puts in place for its turn. So runs in parallel threads equal runs alone.
+"""
+
+import random
+import threading
+from typing import Self
+
+import numpy as np
+import torch
+
+from tianshou_ext.tree import State
+
+LOCK = threading.RLock()
+"""Held by whoever has the turn."""
+_runs: list["OwnGenerators"] = []
+_states: dict["OwnGenerators | None", State] = {}
+"""Of all who are not in place. None stands for the code outside any run."""
+_in_place: "OwnGenerators | None" = None
+
+
+def global_rng_state() -> State:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def restore_global_rng(state: State) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+def _put_in_place(owner: "OwnGenerators | None") -> None:
+    global _in_place
+    if owner is not _in_place:
+        _states[_in_place] = global_rng_state()
+        restore_global_rng(_states.pop(owner))
+        _in_place = owner
+
+
+class OwnGenerators:
+    """A context that starts with the turn. A run that draws nothing may give it up, and so never waits."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.has_turn = seed, False
+        self._start: State = {
+            "python": random.Random(seed).getstate(),
+            "numpy": np.random.RandomState(seed).get_state(),
+            "torch": torch.Generator().manual_seed(seed).get_state(),
+        }
+
+    def __enter__(self) -> Self:
+        with LOCK:
+            _runs.append(self)
+            _states[self] = self._start
+            self.take_turn()
+        return self
+
+    def take_turn(self) -> None:
+        if not self.has_turn:
+            LOCK.acquire()
+            self.has_turn = True
+            _put_in_place(self)
+
+    def end_turn(self) -> None:
+        if self.has_turn:
+            self.has_turn = False
+            LOCK.release()
+
+    @property
+    def has_drawn(self) -> bool:
+        """Ask during the turn."""
+        return _comparable(global_rng_state()) != _comparable(self._start)
+
+    def state(self) -> State:
+        with LOCK:
+            return global_rng_state() if _in_place is self else _states[self]
+
+    def __exit__(self, *_: object) -> None:
+        with LOCK:
+            self.end_turn()
+            _runs.remove(self)
+            if _in_place is self:  # A run that started this one from its own code goes on with its turn.
+                _put_in_place(next((run for run in reversed(_runs) if run.has_turn), None))
+            del _states[self]
+
+
+def _comparable(state: State) -> tuple[object, ...]:
+    return state["python"], state["numpy"][1].tobytes(), state["numpy"][2], state["torch"].numpy().tobytes()

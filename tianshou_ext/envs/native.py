@@ -1,0 +1,116 @@
+"""Envs that come as one vector: Gymnasium's `VectorEnv`, and EnvPool."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from tianshou_ext.envs.results import checked_reset, checked_step
+from tianshou_ext.envs.wrappers import PreviousFormat
+from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.masks import INFO_KEYS
+from tianshou_ext.spaces.structured import ActionFormat
+from tianshou_ext.tree import Info, Raw, take
+
+
+class NativeEnvs:
+    """Gives each autoreset mode one form: `step` returns an episode's true last observation, and `starts` the next."""
+
+    def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
+        self.envs, self.count, self._info_keys = envs, envs.num_envs, (*INFO_KEYS, *info_keys)
+        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._pool = getattr(envs.unwrapped, "config", None) if hasattr(envs.unwrapped, "async_reset") else None
+        if self._pool and (self._pool["batch_size"] != self.count or self._pool["max_num_players"] > 1):
+            raise UsageError("An EnvPool must step all its envs together, with one player each. Leave out batch_size.")
+        self._batched = batch_space(self.observation_space, self.count)
+        self._call = getattr(envs.unwrapped, "call", None)
+        self._asks_masks = self._call is not None and all(self._call("has_wrapper_attr", "action_masks"))
+        self.actions: ActionFormat | None = None
+        self.previous: PreviousFormat | None = None
+        self.changes: dict[tuple[int, str], Raw] = {}
+
+    def __len__(self) -> int:
+        return self.count
+
+    @property
+    def masks_from_method(self) -> bool:
+        return self._asks_masks or hasattr(self.envs, "action_masks")
+
+    @property
+    def time_limit(self) -> int | None:
+        stated = getattr(self.envs.spec, "max_episode_steps", None) or getattr(self.envs, "max_episode_steps", None)
+        limit = self._pool["max_episode_steps"] if self._pool else stated
+        return limit if isinstance(limit, int) and limit < 2**31 - 1 else None
+
+    def _rows(self, obs: Raw) -> Raw:
+        return obs if isinstance(obs, np.ndarray) else list(iterate(self._batched, obs))
+
+    def _infos(self, info: Info, ask: bool = True) -> list[Info]:
+        infos: list[Info] = [{} for _ in range(self.count)]
+        for key in info.keys() & self._info_keys:
+            for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.count))):
+                infos[env][key] = take(info[key], env)
+        if ask and self.masks_from_method:
+            masks = self._call("action_masks") if self._call and self._asks_masks else self.envs.action_masks()  # type: ignore[attr-defined]
+            infos = [own | {"action_mask": copy.deepcopy(mask)} for own, mask in zip(infos, masks, strict=True)]
+        return [self.actions.flat_info(own) for own in infos] if self.actions else infos
+
+    def _extended(self, rows: Sequence[Raw], *before: Sequence[Raw]) -> Sequence[Raw]:
+        return rows if self.previous is None else list(map(self.previous.extend, rows, *before))
+
+    def reset(self, seed: int | None) -> tuple[Sequence[Raw], list[Info]]:
+        """An EnvPool is seeded when it is made."""
+        obs, info = checked_reset(self.envs.reset() if self._pool else self.envs.reset(seed=seed))
+        return self._extended(self._rows(obs)), self._infos(info)
+
+    def step(self, actions: np.ndarray, idle: np.ndarray) -> tuple[Sequence[Raw], Raw, Raw, Raw, list[Info]]:
+        """`idle` marks the envs that spend this step on starting an episode."""
+        sent: Raw = actions.copy()
+        if self.actions is not None:
+            space = self.actions.structured
+            sent = create_empty_array(space, self.count)
+            sent = concatenate(space, list(map(self.actions.restore, actions)), sent)
+        obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
+        rows, infos, done = self._rows(obs), self._infos(info), np.logical_or(terminated, truncated)
+        self._next = rows, infos
+        if done.any() and self.mode == AutoresetMode.SAME_STEP:
+            if "final_obs" not in info:
+                raise UsageError("A vector env that resets in the same step must give info['final_obs'].")
+            last = self._infos(info.get("final_info", {}), ask=False)
+            rows = [info["final_obs"][env] if done[env] else row for env, row in enumerate(rows)]
+            infos = [last[env] if done[env] else own for env, own in enumerate(infos)]
+        elif done.any() and self.mode == AutoresetMode.DISABLED:
+            rows = copy.deepcopy(rows)
+            obs, info = self.envs.reset(options={"reset_mask": done})
+            self._next = self._rows(obs), self._infos(info)
+        if self.previous is not None:
+            taken = [None if starts else action for starts, action in zip(idle, actions, strict=True)]
+            rows = self._extended(rows, taken, np.where(idle, 0.0, reward).tolist())
+        return rows, reward, terminated, truncated, infos
+
+    def starts(self, ids: Sequence[int]) -> tuple[Sequence[Raw], list[Info]]:
+        """What these envs show now that their episodes have ended. Under NEXT_STEP that is still the end."""
+        rows, infos = self._next
+        return self._extended([rows[env] for env in ids]), [infos[env] for env in ids]
+
+    def get_env_attr(self, key: str) -> list[Raw]:
+        envs: Any = self.envs.unwrapped
+        return list(envs.get_attr(key)) if self._call else [getattr(envs, key)] * self.count
+
+    def set_env_attr(self, key: str, value: Raw, id: Raw = None) -> None:
+        """For all the envs."""
+        envs: Any = self.envs.unwrapped
+        self.get_env_attr(key)
+        envs.set_attr(key, [value] * self.count) if self._call else setattr(envs, key, value)
+        self.changes[0, key] = value
+
+    def render(self) -> list[Raw]:
+        frames = self.envs.render()
+        return [None] if frames is None else list(frames)
+
+    def close(self) -> None:
+        self.envs.close()

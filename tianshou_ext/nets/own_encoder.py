@@ -1,0 +1,92 @@
+"""The user's own module in place of the built-in encoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.masks import MASK_KEYS
+from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, zeros
+from tianshou_ext.tree import Raw, Tree, leaves, tree_map
+
+
+class OwnEncoder(nn.Module):
+    """Shows the module a batch in the env's own structure, without a flat action mask.
+
+    It is in training mode only while a loss's gradient flows through it, so acting and targets use
+    running statistics and no dropout. The previous action and reward go round it.
+    """
+
+    def __init__(self, make: Callable[[Space], nn.Module], observation_space: Space, tree: Tree) -> None:
+        """`tree` holds the spaces that the networks get."""
+        super().__init__()
+        whole = space_tree(observation_space)
+        kept = [part for part in whole.values() if part is tree or part == tree] if isinstance(whole, dict) else []
+        self._bare = None
+        if kept:  # With its mask taken out, a single entry comes without its dict.
+            self._bare = next(key for key, part in whole.items() if part is kept[0] and key not in MASK_KEYS)
+            tree = {self._bare: tree}
+        own = observation_space.own if isinstance(observation_space, ExtendedSpace) else observation_space
+        self._nested = own is not observation_space and not isinstance(own, spaces.Dict)
+        names = {"obs"} if self._nested else set(space_tree(own) if isinstance(tree, dict) else ())
+        self._around = [key for key in tree if key not in names] if isinstance(tree, dict) else []
+        self.space, inner = own, tree["obs"] if self._nested else tree
+        self._ranks = tree_map(lambda part: len(part.shape), inner)
+        self.module = make(_space_like(own, inner))
+        if not isinstance(self.module, nn.Module):
+            raise UsageError(f"encoder must return a torch.nn.Module, not {type(self.module).__name__}.")
+        self.out_size = self._width(inner) + sum(tree[key].shape[0] for key in self._around)
+
+    @torch.no_grad()
+    def _width(self, tree: Tree) -> int:
+        rows = tree_map(lambda x: torch.from_numpy(np.stack([x] * 2)), zeros(tree))
+        try:
+            features = self._features(rows)
+        except Exception as error:
+            raise UsageError(f"The encoder fails on a batch of 2 observations of {self.space}: {error!r}.") from error
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            gave = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise UsageError(f"The encoder must give [batch, features], but for a batch of 2 it gave {gave}.")
+        return features.shape[1]
+
+    def _features(self, rows: Tree) -> Tensor:
+        if self.module.training != (learning := self.training and torch.is_grad_enabled()):
+            self.module.train(learning)
+        return self.module(_values_like(self.space, tree_map(_computable, rows)))
+
+    def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
+        obs = {self._bare: obs} if self._bare else obs
+        own = tree_map(lambda _, x: x, self._ranks, obs["obs"] if self._nested else obs)
+        first, rank = leaves(own)[0], leaves(self._ranks)[0]
+        lead = first.shape[: first.ndim - rank]
+        features = self._features(tree_map(lambda x: x.flatten(0, len(lead) - 1), own)).unflatten(0, lead)
+        return torch.cat([features, *(obs[key] for key in self._around)], -1) if self._around else features
+
+
+def _computable(x: Tensor) -> Tensor:
+    wide_unsigned = x.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return x.float() if x.is_floating_point() else x.long() if wide_unsigned else x
+
+
+def _values_like(space: Space, tree: Tree) -> Raw:
+    """`tree` under the space's own keys, with tuples as tuples."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return tree
+    parts = {key: _values_like(part, tree[name]) for name, key, part in children(space) if name in tree}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def _space_like(space: Space, tree: Tree) -> Space:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return tree
+    parts: list[Any] = [(key, _space_like(part, tree[name])) for name, key, part in children(space) if name in tree]
+    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in parts)
+
+
+def own_modules(network: nn.Module) -> set[nn.Module]:
+    """Their weights may be pretrained, so nothing initialises them again."""
+    return {part for module in network.modules() if isinstance(module, OwnEncoder) for part in module.modules()}

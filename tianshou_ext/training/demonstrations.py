@@ -1,0 +1,163 @@
+"""Recorded episodes, checked and written into a replay buffer."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.errors import TrainingError, UsageError, require
+from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.interface import Interface
+from tianshou_ext.references import find, is_unnamed
+from tianshou_ext.replay.buffers import RowWriter, check_finite
+from tianshou_ext.replay.rows import CONTINUES, STARTS
+from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED
+from tianshou_ext.spaces.masks import info_mask, split_mask
+from tianshou_ext.spaces.observations import space_tree, stacker, unbatched
+from tianshou_ext.spaces.structured import is_structured
+from tianshou_ext.tree import Raw, Tree, leaves, stack, take
+
+_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+def add_demonstrations(source: object, env: Description, policy: BasePolicy, buffer: RowWriter) -> None:
+    episodes = []
+    for number, episode in enumerate(_episodes(source)):
+        try:
+            episodes.append(_rows(episode, env.interface, policy))
+        except (UsageError, TrainingError) as error:
+            raise UsageError(f"In episode {number} of demonstrations, {error}") from None
+    if not episodes:
+        raise UsageError("demonstrations holds no episode.")
+    if env.masks_in_info and not env.interface.agents and not all("mask" in rows["policy"] for rows in episodes):
+        warnings.warn(
+            "The demonstrations have no infos['action_mask'], so every action counts as legal in them.", stacklevel=2
+        )
+    filled, rings = np.zeros(buffer.buffer_num, int), []
+    for rows in episodes:
+        rings.append(int(filled.argmin()))
+        filled[rings[-1]] += len(rows["rew"])
+    if filled.max() > buffer.maxsize // buffer.buffer_num:
+        raise UsageError(f"The demonstrations need a buffer_size of at least {filled.max() * buffer.buffer_num:,}.")
+    for rows, ring in zip(episodes, rings, strict=True):
+        policy.update_normalizer(split_mask(rows["obs"], policy.mask_size)[0])
+        for step in range(len(rows["rew"])):
+            buffer.write(take(rows, slice(step, step + 1)), [ring])
+
+
+def _episodes(source: Any) -> Iterable[Raw]:
+    if isinstance(source, str) and ":" not in source and not is_unnamed(source):
+        try:
+            source = require("minari", "minari").load_dataset(source)
+        except (FileNotFoundError, ValueError) as error:
+            raise UsageError(f"demonstrations names no Minari dataset on this machine: {error}") from error
+    source = find(source, "demonstrations")
+    source = source() if callable(source) else source
+    if hasattr(source, "iterate_episodes"):
+        return source.iterate_episodes()
+    if not isinstance(source, Iterable):
+        raise UsageError(f"demonstrations must be a Minari dataset or a list of episodes, not {type(source).__name__}.")
+    return [source] if isinstance(source, Mapping) else source
+
+
+def _field(episode: Raw, name: str) -> Raw:
+    return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+
+
+def _rows(episode: Raw, interface: Interface, policy: BasePolicy) -> dict[str, Tree]:
+    if missing := [name for name in _FIELDS if _field(episode, name) is None]:
+        raise UsageError(f"{missing[0]} is missing. An episode has {', '.join(_FIELDS)}.")
+    terminated, truncated = (_numbers(_field(episode, name), name) for name in _FIELDS[3:])
+    count = len(terminated)
+    for name, flags in zip(_FIELDS[3:], (terminated, truncated), strict=True):
+        _check_length(flags, max(count, 1), name)
+        if flags[:-1].any() or not np.isin(flags, (0, 1)).all():
+            raise UsageError(f"{name} must be false at every step but the last. Give each episode on its own.")
+    read = _team_columns if interface.agents else _columns
+    obs, rows = read(episode, interface, policy, count)
+    check_finite(obs, "observations", range(count + 1), what="step")
+    done = np.arange(count) == count - 1
+    rows["policy"]["start"] = np.where(np.arange(count), np.int8(CONTINUES), np.int8(STARTS))
+    if interface.agents and terminated[-1]:
+        obs["status"][-1] = ABSENT
+    rows |= {"terminated": terminated != 0, "truncated": done & (terminated == 0), "done": done}
+    return rows | {"obs": take(obs, slice(-1)), "obs_next": take(obs, slice(1, None))}
+
+
+def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, dict[str, Tree]]:
+    """The observations, one more than the steps, and the other columns."""
+    obs = _series(_field(episode, "observations"), interface.observation_space, count + 1, "observations")
+    actions = _actions(_field(episode, "actions"), interface.action_space, count, "actions")
+    rewards = _check_length(_numbers(_field(episode, "rewards"), "rewards"), count, "rewards")
+    if format := interface.action_format():
+        actions = list(map(format.flatten, actions))
+    if previous := interface.previous():
+        obs = list(map(previous.extend, obs, [None, *actions], [0.0, *rewards]))
+    rows: dict[str, Tree] = {
+        "act": policy.actions.from_env(np.array(actions)),
+        "rew": rewards,
+        "policy": {},
+        "info": {},
+    }
+    infos = _field(episode, "infos")
+    if policy.mask_size and isinstance(infos, Mapping) and "action_mask" in infos:
+        given = _check_length(list(infos["action_mask"]), count + 1, "infos['action_mask']")
+        masks = np.array([info_mask({"action_mask": mask}, policy.mask_size) for mask in given])
+        rows["policy"]["mask"], rows["info"]["action_mask"] = masks[:-1], masks[1:]
+    return stacker(interface.policy_spaces()[0], "observations")(obs), rows
+
+
+def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, dict[str, Tree]]:
+    """Observations, actions and rewards are dicts by agent, and every agent is there throughout."""
+    joint, names = interface.joint(), interface.agents
+    if interface.state_space is not None:
+        raise UsageError("there is no state(), which use_state needs.")
+    parts = {}
+    for name in _FIELDS[:3]:
+        given = _field(episode, name)
+        parts[name] = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+        if set(parts[name]) != set(names):
+            raise UsageError(f"{name} must be a dict with an entry for each of {', '.join(names)}.")
+    obs, act, rewards = [], [], []
+    for name, agent in zip(names, joint.action_space.agents, strict=True):
+        seen, taken, earned = (parts[field][name] for field in _FIELDS[:3])
+        obs.append(_series(seen, interface.observation_space[name], count + 1, f"observations[{name!r}]"))
+        act.append(list(map(agent.from_env, _actions(taken, agent.env_space, count, f"actions[{name!r}]"))))
+        rewards.append(_check_length(_numbers(earned, "rewards"), count, f"rewards[{name!r}]"))
+    status = [np.full(len(names), ACTING if step < count else TRUNCATED, np.int8) for step in range(count + 1)]
+    rows = [joint.observe(dict(enumerate(row)), {}, now) for *row, now in zip(*obs, status, strict=True)]
+    reward = np.array(rewards).T
+    info = {"agent_rewards": reward, "agent_returns": reward.cumsum(0)}
+    return stack(rows), {"act": np.hstack(act).astype(np.float32), "rew": reward.mean(1), "policy": {}, "info": info}
+
+
+def _check_length(values: Raw, count: int, name: str) -> Raw:
+    if len(values) != count:
+        rule = "There is one more observation than there are steps, and one of all else for each step."
+        raise UsageError(f"{name} has {len(values)} entries, where terminations calls for {count}. {rule}")
+    return values
+
+
+def _series(values: Raw, space: Space, count: int, name: str) -> list[Raw]:
+    return _check_length(unbatched(values, space, name), count, name)
+
+
+def _numbers(values: Raw, name: str) -> np.ndarray:
+    try:
+        numbers = np.array(values, np.float64).reshape(len(values))
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must hold one number for each step.") from None
+    check_finite(numbers, name, range(len(numbers)), what="step")
+    return numbers
+
+
+def _actions(values: Raw, space: Space, count: int, name: str) -> list[Raw]:
+    actions = _series(values, space, count, name)
+    stacked = stacker(space, name)(actions)
+    for part, column in zip(leaves(space_tree(space)), leaves(stacked), strict=True):
+        if isinstance(part, spaces.Box) and not (inside := (part.low <= column) & (column <= part.high)).all():
+            raise UsageError(f"{name} holds {column[~inside][0]}, which is outside its space {part}.")
+    return actions if is_structured(space) else list(stacked)

@@ -1,0 +1,61 @@
+"""Starting a run from another's networks."""
+
+import warnings
+from pathlib import Path
+
+from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.engine.optimizer import Optimizer
+from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.edits import OF_THE_NETWORKS
+from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.settings import Values, as_text
+from tianshou_ext.store.archive import read_archive
+from tianshou_ext.store.folder import CHECKPOINT
+from tianshou_ext.store.policy_file import read_policy
+
+_LEARNT_ELSEWHERE = ("_extra_state", "policy._extra_state", "policy.param_noise.scale")
+"""Counters, generators and exploration start afresh."""
+
+
+def inherited_settings(plan: Plan, env: Description) -> Values:
+    """The settings that shape the networks of `start_from`, once its algorithm and spaces are seen to fit."""
+    if plan.run.start_from is None:
+        return {}
+    source = read_policy(plan.run.start_from)
+    if source["algorithm"] != plan.algorithm:
+        raise UsageError(f"start_from is a run of {source['algorithm']}, not of {plan.algorithm}.")
+    try:
+        source["interface"].check_same(env.interface)
+    except UsageError as error:
+        raise UsageError(f"start_from does not fit this env. {error}") from None
+    if (source["config"]["encoder"] is None) != (plan.values()["encoder"] is None):
+        raise UsageError(f"start_from has encoder={as_text(source['config']['encoder'])}. Give this run the same.")
+    shapes = {name: value for name, value in source["config"].items() if name in OF_THE_NETWORKS}
+    for name in shapes.keys() & plan.given.keys():
+        if plan.given[name] != shapes[name] and any(name in layer for layer in plan.layers):
+            raise UsageError(
+                f"start_from has {name}={as_text(shapes[name])}, so this run cannot have {as_text(plan.given[name])}."
+            )
+    return shapes
+
+
+def warm_start(algorithm: Learner, source: str) -> None:
+    """Networks, targets, the temperature and all normalisers. A run with no checkpoint has only its policy's."""
+    state, policy = algorithm.state_dict(), read_policy(source)["policy"]
+    saved = {f"policy.{name}": value for name, value in policy.items()}
+    if (Path(source) / CHECKPOINT).is_file():
+        with read_archive(Path(source) / CHECKPOINT, "checkpoint") as content:
+            saved = content["algorithm"]
+    else:
+        warnings.warn(f"{source} has no checkpoint, so only its policy is taken over, and no critic.", stacklevel=2)
+    optimizers = tuple(f"{name}." for name, module in algorithm.named_modules() if isinstance(module, Optimizer))
+    for name in state.keys() - {*_LEARNT_ELSEWHERE, "_optimizers"}:
+        value = saved.get(name, saved.get(name.replace("target.net.", "policy.model.")))
+        if name.startswith(optimizers) or (value is None and not name.startswith("policy.")):
+            continue
+        if getattr(value, "shape", None) != getattr(state[name], "shape", None):
+            raise UsageError(f"The weights of start_from do not fit this run at {name}. Is the encoder the same?")
+        state[name] = value
+    algorithm.load_state_dict(state)
+    algorithm.forget_buffer()
