@@ -4,9 +4,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import games
 import gymnasium as gym
 import numpy as np
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
 from user_envs import Battery, Queue, Stock
 
 import tianshou_ext as tx
@@ -14,14 +18,34 @@ import tianshou_ext as tx
 REWARD_UNIT = 1e4
 
 
-def other_units(env: gym.Env) -> gym.Env:
+def other_units(env: gym.Env | ParallelEnv) -> gym.Env | ParallelEnv:
     """Rewards times 10,000, and each observation field scaled by 0.001 to 100,000 and shifted far from 0."""
-    size = env.observation_space.shape[0]
-    scale = np.resize([1e3, 1e-3, 1e5, 0.1], size)
-    shift = np.resize([5e4, -2.0, 1e9, 273.15], size)
-    space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float64)
-    env = gym.wrappers.TransformObservation(env, lambda obs: obs * scale + shift, space)
+    if isinstance(env, ParallelEnv):
+        return _TeamInOtherUnits(env)
+    env = gym.wrappers.TransformObservation(env, _converted, _unbounded(env.observation_space))
     return gym.wrappers.TransformReward(env, lambda reward: reward * REWARD_UNIT)
+
+
+def _converted(obs: np.ndarray) -> np.ndarray:
+    return obs * np.resize([1e3, 1e-3, 1e5, 0.1], len(obs)) + np.resize([5e4, -2.0, 1e9, 273.15], len(obs))
+
+
+def _unbounded(space: gym.Space) -> gym.Space:
+    return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float64)
+
+
+class _TeamInOtherUnits(BaseParallelWrapper):
+    def observation_space(self, agent: str) -> gym.Space:
+        return _unbounded(self.env.observation_space(agent))
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
+        obs, infos = self.env.reset(seed=seed, options=options)
+        return {agent: _converted(own) for agent, own in obs.items()}, infos
+
+    def step(self, actions: dict) -> tuple[dict, ...]:
+        obs, rewards, *rest = self.env.step(actions)
+        rewards = {agent: reward * REWARD_UNIT for agent, reward in rewards.items()}
+        return {agent: _converted(own) for agent, own in obs.items()}, rewards, *rest
 
 
 @dataclass(frozen=True)
@@ -34,6 +58,7 @@ class Task:
     """None for a control."""
     unit: float = 1.0
     """What scores are divided by, to compare with the env in its own units."""
+    judge: Callable[[Path, Callable[[], gym.Env]], float] = lambda run, make: tx.evaluate(run, env=make).mean
 
     @property
     def name(self) -> str:
@@ -41,14 +66,19 @@ class Task:
 
     @property
     def has_peer(self) -> bool:
-        return self.algorithm in ("dqn", "ppo", "redq") and self.steps <= 200_000 and self.target is not None
+        return (
+            self.algorithm in ("dqn", "ppo", "redq")
+            and self.steps <= 200_000
+            and self.target is not None
+            and "MiniGrid" not in self.env
+        )
 
     def score(self, folder: Path) -> float:
-        return tx.evaluate(folder, env=self.make).mean
+        return self.judge(folder, self.make)
 
 
-def plain(algorithm: str, env: str, steps: int, target: float) -> Task:
-    return Task(algorithm, env, lambda: tx.make_env(env), steps, target)
+def plain(algorithm: str, env: str, steps: int, target: float | None, **options: Any) -> Task:
+    return Task(algorithm, env, lambda: tx.make_env(env), steps, target, **options)
 
 
 def converted(algorithm: str, env: str, steps: int, target: float) -> Task:
@@ -85,4 +115,44 @@ def no_tuning_tasks() -> list[Task]:
         plain("redq", "Walker2d-v5", 100_000, 3500),
         plain("redq", "HalfCheetah-v5", 100_000, 8000),
         plain("redq", "Ant-v5", 100_000, 3000),
+        plain("ppo", "MiniGrid-Empty-Random-6x6-v0", 30_000, 0.9),
+        plain("ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 0.9),
+        *memory_tasks(),
+        *team_tasks(),
+    ]
+
+
+def memory_tasks() -> list[Task]:
+    """`ppo` has no memory, and is the control."""
+    pendulum, cartpole = "tianshou_ext/PendulumNoVel-v1", "tianshou_ext/CartPoleNoVel-v1"
+    tasks = []
+    for env, sac, ppo in [(pendulum, (30_000, -170), (300_000, -220)), (cartpole, (100_000, 490), (100_000, 490))]:
+        for kind in (plain, converted):
+            tasks += [kind("rnn-sac", env, *sac), kind("recurrent-ppo", env, *ppo)]
+        tasks.append(plain("ppo", env, 100_000, None))
+    for name, sac, ppo in [
+        ("RepeatPrevious", 0.95, 0.95),
+        ("RepeatFirst", 0.95, 0.95),
+        ("PositionOnlyCartPole", 0.95, 0.95),
+        ("CountRecall", 0.5, 0.5),
+        ("MultiarmedBandit", 0.55, 0.6),
+    ]:
+        env = f"popgym-{name}Easy-v0"
+        tasks += [plain("rnn-sac", env, 200_000, sac), plain("recurrent-ppo", env, 1_000_000, ppo)]
+        tasks.append(plain("ppo", env, 100_000, None))
+    corridor = "MiniGrid-MemoryS7-v0"
+    return [*tasks, plain("recurrent-ppo", corridor, 1_000_000, 0.8), plain("ppo", corridor, 100_000, None)]
+
+
+def team_tasks() -> list[Task]:
+    return [
+        plain("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
+        converted("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
+        plain("maddpg", "mpe/simple_spread-v4", 400_000, -10),
+        plain("mappo", "mpe/simple_spread-v4", 1_000_000, -14),
+        # The mean over two agents is half the share of the food.
+        plain("mappo", "Foraging-8x8-2p-2f-v3", 2_000_000, 0.8, unit=0.5),
+        plain("mappo", "sisl/pursuit-v6", 100_000, 0),
+        plain("ppo", "classic/tictactoe-v3", 500_000, 0.99, judge=games.unbeaten_by_a_perfect_player),
+        plain("ppo", "classic/connect_four-v3", 2_000_000, 0.7, judge=games.wins_against_a_careful_player),
     ]

@@ -1,14 +1,17 @@
 import os
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
 # Keeps Ray on the loopback address. Ray reads it on import, and importing Tianshou imports Ray.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+_cache = tempfile.TemporaryDirectory()
+os.environ.setdefault("TIANSHOU_EXT_CACHE", _cache.name)
 # Subprocesses find the test envs by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
-import pytest
-import torch
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 torch.set_num_threads(1)
 

@@ -43,6 +43,8 @@ CASES = {
         lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)),
         {"twin_critics": True, "policy_noise": 0.2},
     ),
+    "mappo": (tx.MAPPO, lambda: tx.ParallelEnvAdapter(Crowd(turnover=True, masks=True)), {"kl_coef": 0.2}),
+    "rnn-sac-auto": (tx.RNNSAC, lambda: Counter(spaces.MultiDiscrete([2, 3])), {**MEMORY, "recipe": "auto"}),
     "dqn-auto": (tx.DQN, Counter, {"recipe": "auto", "huber_loss_delta": 0.5}),
     "redq-auto": (tx.REDQ, lambda: Counter(BOX), {"recipe": "auto"}),
 }
@@ -171,3 +173,15 @@ def spy_on_batches(algorithm):
     batches, step = [], algorithm._step
     algorithm._step = lambda batch: (batches.append(batch), step(batch))[1]
     return batches
+
+
+def solve(algorithm, env, **settings):
+    """Enough training for an env that needs one right answer per step."""
+    enough = {"ppo": 1536, "recurrent-ppo": 2048, "mappo": 2048}.get(algorithm, 600)
+    usual = {"steps": enough, "gamma": 0.3, "lr": 0.01, "progress": False, "eval_every": 0, "hidden_sizes": (16,)}
+    usual |= {"collect_steps": 128, "epochs": 4} if "ppo" in algorithm else {"batch_size": 32}
+    return tx.train(algorithm, env, **usual | {"device": "cpu"} | settings)
+
+
+def mean_return(run, env=None, **options):
+    return tx.evaluate(run, episodes=20, env=env, **options).mean

@@ -165,6 +165,7 @@ class Crowd(ParallelEnv):
 
     def __init__(self, turnover=False, names=("picker", 7, ("a", 1)), image=False, masks=False):
         self.possible_agents, self.turnover, self.masks = list(names), turnover, masks
+        self.rng = np.random.default_rng()
         third = spaces.Box(0, 255, (6, 6, 2), np.uint8) if image else spaces.Dict({"x": UNIT})
         self.observation_spaces = dict(zip(names, [spaces.Discrete(3), UNIT, third], strict=True))
         actions = [spaces.Discrete(3, start=5), spaces.Box(0, 2, (1,)), spaces.MultiDiscrete([2, 3])]
@@ -189,7 +190,7 @@ class Crowd(ParallelEnv):
         return self.obs, infos
 
     def reset(self, seed=None, options=None):
-        self.rng, self.t = np.random.default_rng(seed), 0
+        self.rng, self.t = self.rng if seed is None else np.random.default_rng(seed), 0
         self.agents = self.possible_agents[: 2 if self.turnover else 3]
         return self._see(self.agents)
 

@@ -1,4 +1,4 @@
-"""Recurrent SAC, MADDPG, REDQ, DQN and PPO for Tianshou. Only the names exported here are public.
+"""Recurrent SAC, MADDPG, REDQ, DQN, PPO and MAPPO for Tianshou. Only the names exported here are public.
 
 Each is imported when it is first used, so that the command answers without waiting for torch.
 """
@@ -14,6 +14,8 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.algorithms.dqn.policy import DQNPolicy
     from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
     from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
+    from tianshou_ext.algorithms.mappo.algorithm import MAPPO
+    from tianshou_ext.algorithms.mappo.policy import MAPPOPolicy
     from tianshou_ext.algorithms.ppo.algorithm import PPO
     from tianshou_ext.algorithms.ppo.policy import PPOPolicy
     from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
@@ -46,6 +48,8 @@ _HOMES = {
     "algorithms.dqn.policy": ("DQNPolicy",),
     "algorithms.maddpg.algorithm": ("MADDPG",),
     "algorithms.maddpg.policy": ("MADDPGPolicy",),
+    "algorithms.mappo.algorithm": ("MAPPO",),
+    "algorithms.mappo.policy": ("MAPPOPolicy",),
     "algorithms.ppo.algorithm": ("PPO",),
     "algorithms.ppo.policy": ("PPOPolicy",),
     "algorithms.recurrent_ppo.algorithm": ("RecurrentPPO",),
@@ -76,6 +80,7 @@ _HOMES = {
 __all__ = [
     "DQN",
     "MADDPG",
+    "MAPPO",
     "PPO",
     "REDQ",
     "RNNSAC",
@@ -88,6 +93,7 @@ __all__ = [
     "FastPrioritizedReplayBuffer",
     "FastReplayBuffer",
     "MADDPGPolicy",
+    "MAPPOPolicy",
     "PPOPolicy",
     "ParallelEnvAdapter",
     "PreviousActionReward",

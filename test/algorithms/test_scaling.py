@@ -83,12 +83,13 @@ def test_rewards_in_another_unit_give_the_same_weights_and_reports_in_that_unit(
         )
         algorithm, make = case(name, gradient_steps=4, **settings)
         buffer = collect(case(name)[0], make, count=1)
-        (buffer.info.agent_rewards if name == "maddpg" else buffer.rew)[:] *= unit
+        rewards = buffer.info.agent_rewards if name == "maddpg" else buffer.rew
+        rewards[:] = unit * (rewards + 0.1)  # An agent that earns nothing has no unit.
         stats = update(algorithm, buffer).get_loss_stats_dict()
         reported = [value for key, value in stats.items() if key.endswith(("q_mean", "td_error", "alpha"))]
-        if name != "maddpg":  # One of its agents earns nothing, and so has no unit.
+        if name != "maddpg":
             reported += [*algorithm.last_td_errors, *algorithm.td_errors(buffer, [1, 2])]
-        results.append((weights(algorithm.policy), np.array(reported[: 4 if name == "maddpg" else None]) / unit))
+        results.append((weights(algorithm.policy), np.array(reported) / unit))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 

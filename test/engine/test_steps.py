@@ -75,7 +75,7 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dqn-auto", "ppo", "redq", "redq-auto", "maddpg"])
+@pytest.mark.parametrize("name", ["dqn-auto", "mappo", "redq", "maddpg"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     (eager, make), (compiled, _) = case(name), case(name, compile=True)
     counts = []
@@ -92,9 +92,12 @@ def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "words"), [("dqn", "no C"), ("rnn-sac", "recurrent")])
-def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(name, words, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize(("compiler", "words"), [("no-such-compiler", "no C"), ("false", "compiling failed")])
+def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(compiler, words, monkeypatch, tmp_path):
+    name = "dqn"
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (compiler,))
     monkeypatch.setattr(steps, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -102,3 +105,28 @@ def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(name, words, monkey
         stats = [update(algorithm, collect(algorithm, make)).get_loss_stats_dict() for algorithm, make in pairs]
     assert stats[0] == stats[1]
     assert [words in str(warning.message) for warning in caught if "compile" in str(warning.message)] == [True]
+
+
+@needs_compiler
+def test_a_compiled_step_is_kept_for_the_next_run_of_the_same_step(monkeypatch):
+    def loss(**settings):
+        algorithm, make = case("dqn-auto", **settings)
+        return update(algorithm, collect(case("dqn-auto")[0], make)).loss
+
+    loss(compile=True)
+    monkeypatch.setattr(steps, "_warned", set())
+    monkeypatch.setattr("torch._inductor.aot_compile", lambda *args, **kwargs: 1 / 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert loss(compile=True, seed=1, lr=0.5) == pytest.approx(loss(seed=1), rel=1e-4)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        loss(compile=True, huber_loss_delta=0.25)
+
+
+def test_staging_blocks_carry_each_batch_in_turn():
+    like = [np.zeros(3, np.float32), np.zeros((2, 2), bool)]
+    staging = device.Staging(like, depth=2, pin=False)
+    block = torch.empty(staging.size, dtype=torch.uint8)
+    for turn in range(3):
+        staging.send([np.full(3, turn, np.float64), np.eye(2, dtype=bool)], block)
+        assert [x.tolist() for x in device.unpack(block, like)] == [[turn] * 3, [[True, False], [False, True]]]

@@ -70,7 +70,7 @@ def test_a_failed_trial_stops_no_other_and_a_rerun_does_only_what_is_missing(cap
     assert Path("s/curves.png").exists()
     assert not list(Path("s").rglob("*.error.txt"))
     assert main([*command, "--gamma", "0.5"]) == 2
-    assert "was run with gamma=0.99" in capsys.readouterr().err
+    assert "was run with gamma=0.975" in capsys.readouterr().err
 
 
 def listening_addresses():

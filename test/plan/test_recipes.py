@@ -23,7 +23,9 @@ UNITS = {
     "small": {"reward_unit": 1e-6, "scale": (1e-6, 1e6, 1e-6), "shift": (1.0, -3e7, 0)},
     "large": {"reward_unit": 1e6, "scale": (1e6, 1.0, 7), "shift": (0, 1e9, 1e9)},
 }
-SHORT = {"dqn": {"steps": 1000}, "ppo": {"steps": 2560}, "redq": {"steps": 300}}
+SHORT = {"dqn": {"steps": 1000}, "ppo": {"steps": 2560}, "redq": {"steps": 300, "gamma": 0.5}}
+OTHERS = {"rnn-sac": {"steps": 600, "gamma": 0.5}, "recurrent-ppo": {"steps": 3072}}
+OTHERS |= {"maddpg": {"steps": 800}, "mappo": {"steps": 3072}}
 
 
 def planned(algorithm, env, *layers):
@@ -31,13 +33,32 @@ def planned(algorithm, env, *layers):
     return plan.fitted(describe(plan).task)
 
 
-@pytest.mark.parametrize("algorithm", SHORT)
+def aiming_pair(**units):
+    """One agent of a team in each of two copies of `Aim`."""
+
+    class Both(gym.Env):
+        def __init__(self):
+            self.envs = [Aim(**units), Aim(**units)]
+            self.observation_space = gym.spaces.Tuple(env.observation_space for env in self.envs)
+            self.action_space = gym.spaces.Tuple(env.action_space for env in self.envs)
+
+        def reset(self, *, seed=None, options=None):
+            return [env.reset(seed=seed if seed is None else seed + i)[0] for i, env in enumerate(self.envs)], {}
+
+        def step(self, actions):
+            *results, _ = zip(*(env.step(action) for env, action in zip(self.envs, actions, strict=True)), strict=True)
+            return *results, {}
+
+    return Both()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_short_run_learns_the_same_in_any_units(algorithm):
-    scores = []
+    scores, make = [], aiming_pair if ALGORITHMS[algorithm].algorithm.multi_agent else Aim
     for units in UNITS.values():
         kwargs = units | {"box": algorithm == "redq"}
-        run = tx.train(algorithm, Aim, env_kwargs=kwargs, progress=False, eval_every=0, **SHORT[algorithm])
-        scores.append(tx.evaluate(run).mean / units.get("reward_unit", 1))
+        run = tx.train(algorithm, make, env_kwargs=kwargs, progress=False, eval_every=0, **(SHORT | OTHERS)[algorithm])
+        scores.append(tx.evaluate(run, env=make).mean / units.get("reward_unit", 1))
     assert min(scores) > 3.6  # Of 4. Without reading both fields, at most 3.
     assert np.ptp(scores) < 0.1
 
@@ -113,3 +134,23 @@ def test_a_run_that_has_not_learnt_says_so(capsys):
     out = capsys.readouterr().out
     assert "Last evaluation: 4, best: 4" in out
     assert "has not learnt" not in out
+
+
+def endless(length):
+    """It ends by itself after `length` steps, and states no limit."""
+    env = Counter(longest=1)
+    env.reset = lambda **kwargs: (Counter.reset(env, **kwargs), setattr(env, "length", length))[0]
+    return env
+
+
+@pytest.mark.parametrize("algorithm", ["rnn-sac", "recurrent-ppo"])
+def test_memory_follows_the_length_of_an_episode(algorithm):
+    short, long, unknown = (
+        planned(algorithm, env) for env in (lambda: endless(3), lambda: endless(5000), "Blackjack-v1")
+    )
+    assert (short.run.episode_length, short.config.sequence_length, short.config.gamma) == (3, 3, 0.95)
+    assert (long.run.episode_length, long.config.sequence_length, long.config.gamma) == (2000, 16, 0.99)
+    assert (unknown.run.episode_length, unknown.config.sequence_length, unknown.config.gamma) == (None, 16, 0.99)
+    assert planned(algorithm, "popgym-RepeatFirstEasy-v0").config.sequence_length == 51
+    if algorithm == "rnn-sac":
+        assert [(plan.config.burn_in, plan.config.stored_state) for plan in (short, long)] == [(0, False), (8, True)]

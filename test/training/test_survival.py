@@ -117,13 +117,13 @@ def test_signals_leave_no_worker_and_a_second_process_is_kept_out(number):
     flags += " --collect-steps 64 --log-every 64"
     with child(lambda: main(flags.split())) as process:
         wait_for(lambda: Path("a/config.toml").exists() and len(tx.Run("a").metrics().get("step", ())) > 1)
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         with pytest.raises(tx.UsageError, match="Another process"):
             tx.resume("a")
         # A terminal signals the whole group. kill -9 hits the parent alone.
         (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
         wait_for(lambda: not process.is_alive())
-        assert len(workers) == 2
+        assert len(workers) >= 2
         wait_for(lambda: not any(map(alive, workers)), 10)
     if number != signal.SIGKILL:
         assert process.exitcode == 128 + number

@@ -143,6 +143,7 @@ def _eval(
     env: str | None = None,
     as_json: Annotated[bool, tyro.conf.arg(name="json")] = False,
     sample: bool = False,
+    opponents: tuple[str, ...] = (),
 ) -> None:
     """Score a run's policy on fresh episodes.
 
@@ -154,8 +155,17 @@ def _eval(
         env: Another env with the same spaces.
         as_json: Print one JSON object.
         sample: Act as in training, not by the likeliest action.
+        opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
     """
-    result = tx.evaluate(run, episodes=episodes, seed=seed, best=best, env=env, deterministic=False if sample else None)
+    result = tx.evaluate(
+        run,
+        episodes=episodes,
+        seed=seed,
+        best=best,
+        env=env,
+        deterministic=False if sample else None,
+        opponents=" ".join(opponents) or None,
+    )
 
     def summary(returns: np.ndarray) -> dict[str, float]:
         return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
@@ -163,7 +173,11 @@ def _eval(
     overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
     info = {key: summary(values) for key, values in result.info.items()}
     if as_json:
-        details = {"info": info} | {"episodes": episodes, "mean_length": float(result.lengths.mean()), "agents": agents}
+        details = {"info": info, "outcomes": result.outcomes} | {
+            "episodes": episodes,
+            "mean_length": float(result.lengths.mean()),
+            "agents": agents,
+        }
         print(json.dumps(overall | details | {"returns": result.returns.tolist()}))
         return
     for name, values in {
@@ -175,6 +189,8 @@ def _eval(
             f"{name if name.isprintable() else repr(name)}: "
             + ", ".join(f"{key} {value:.4g}" for key, value in values.items())
         )
+    for seat, counts in result.outcomes.items():
+        print(f"As {seat!r}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
 
 
 def _record(

@@ -33,8 +33,17 @@ class ArrayPolicy(Policy, ABC):
     """Whether the networks may behave differently after `eval()`."""
 
     @abstractmethod
-    def decide(self, obs: Tree, mask: np.ndarray | None, state: dict[str, Tree] | None) -> Decision:
-        """`mask` is the one from `info`. A mask inside `obs` is found there."""
+    def decide(
+        self,
+        obs: Tree,
+        mask: np.ndarray | None,
+        state: dict[str, Tree] | None,
+        rival: np.random.Generator | None = None,
+    ) -> Decision:
+        """`mask` is the one from `info`. A mask inside `obs` is found there.
+
+        As a `rival` in self-play, it samples from that generator and learns nothing from what it sees.
+        """
 
     @abstractmethod
     def explore(self, decision: Decision) -> np.ndarray:

@@ -230,7 +230,9 @@ class FastCollector(Collector):
 
     def state_dict(self) -> State:
         episodes = [{**vars(episode), "actions": np.array(episode.actions)} for episode in self._episodes]
-        return {"seed": self._seed, "episodes": episodes, "obs": self._obs, "state": self._state}
+        return {"seed": self._seed, "episodes": episodes, "obs": self._obs, "state": self._state} | {
+            "stepper": self.stepper.state_dict()
+        }
 
     def load_state_dict(self, state: State) -> list[int]:
         """Replay each env's episode so far. Returns the envs where that failed, which start anew."""
@@ -238,6 +240,8 @@ class FastCollector(Collector):
             raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
         self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
         self._episodes = [_Episode(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
+        if state.get("stepper"):
+            self.stepper.load_state_dict(state["stepper"])
         return self.replay()
 
     def replay(self) -> list[int]:
@@ -256,18 +260,15 @@ class FastCollector(Collector):
         episode, total = self._episodes[env], 0.0
         if self._seed is None or self.stepper.lockstep or episode.length != len(episode.actions):
             return False
-        obs, infos = self.stepper.reset([env], [self._seed_for(env)])
-        if episode.generators is not None:
-            self.stepper.restore_generators(env, episode.generators)
-            obs, infos = self.stepper.reset([env], [{}])
-        for act in episode.actions:
-            try:
-                obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
-            except Exception:  # In another episode, the same action may be illegal.
-                return False
-            total += rew.item()
-            if terminated[0] or truncated[0]:
-                return False
+        try:
+            with self.stepper.replaying(env, self._seed_for(env), episode.generators) as (obs, infos):
+                for act in episode.actions:
+                    obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
+                    total += rew.item()
+                    if terminated[0] or truncated[0]:
+                        return False
+        except Exception:  # In another episode, the same action may be illegal.
+            return False
         self._infos[env] = infos[0]
         same = tree_map(np.array_equal, obs, take(self._obs, [env]))
         return total == episode.total and all(leaves(same))

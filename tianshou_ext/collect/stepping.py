@@ -1,7 +1,8 @@
 """One way to step every kind of vector env, with observations as trees."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -18,7 +19,7 @@ from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.tree import Info, Raw, Tree, leaves, tree_map
+from tianshou_ext.tree import Info, Raw, State, Tree, leaves, tree_map
 
 Starts = tuple[Tree, list[Info]]
 
@@ -39,8 +40,17 @@ class Stepper(ABC):
     def generators(self, env: int) -> States:
         return {}
 
-    def restore_generators(self, env: int, states: States) -> None:
+    def replaying(
+        self, env: int, seeding: Values, generators: States | None
+    ) -> contextlib.AbstractContextManager[Starts]:
+        """Begin an episode again: from its seed, or else from the states that the env's generators had."""
         raise NotImplementedError
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:  # noqa: B027
+        pass
 
 
 class WorkerStepper(Stepper):
@@ -92,7 +102,15 @@ class WorkerStepper(Stepper):
             return self._generators[env].read() if self._local else worker.call("read_generators")
         return Generators({"np_random": worker.get_env_attr("np_random")}).read()
 
-    def restore_generators(self, env: int, states: States) -> None:
+    @contextlib.contextmanager
+    def replaying(self, env: int, seeding: Values, generators: States | None) -> Iterator[Starts]:
+        starts = self.reset([env], [seeding])
+        if generators is not None:
+            self._restore_generators(env, generators)
+            starts = self.reset([env], [{}])
+        yield starts
+
+    def _restore_generators(self, env: int, states: States) -> None:
         if self._local:
             self._generators[env].write(states)
         elif isinstance(worker := self._workers[env], RemoteWorker):

@@ -10,7 +10,7 @@ import torch
 from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.errors import UsageError
 
-ACTING, EVALUATING, LEARNING = range(3)
+ACTING, EVALUATING, LEARNING, RIVALS = range(4)
 
 
 def resolve_seed(seed: int | None) -> int:

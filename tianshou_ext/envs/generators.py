@@ -22,6 +22,9 @@ class Generators:
         self.env = env
         self._paths: list[tuple[str, ...]] | None = None
 
+    def objects(self) -> list[object]:
+        return [self._at(path) for path in _search(self.env, (), _DEPTH, set())]
+
     def read(self) -> States:
         if self._paths is None:
             self._paths = list(_search(self.env, (), _DEPTH, set()))

@@ -26,6 +26,8 @@ _FAMILIES = {
     "mpe/": ("mpe2", "mpe2"),
     "popgym-": ("popgym", "popgym"),
     "MiniGrid-": ("minigrid", "minigrid"),
+    "Foraging-": ("lbforaging", "lbforaging"),
+    "rware-": ("rware", "rware"),
     "BabyAI-": ("minigrid", "minigrid"),
 }
 """The module that registers the ids with each prefix, and the extra that installs it."""

@@ -22,7 +22,7 @@ class ParallelEnvAdapter(gym.Env):
     """
 
     def __init__(self, env: ParallelEnv | AECEnv, *, state: bool = False) -> None:
-        self.env = env = _parallel(env)
+        self.env = env = as_parallel(env)
         self.agents: list[Hashable] = list(getattr(env, "possible_agents", ()))
         if not self.agents:
             raise UsageError("The env must list every agent that can ever appear in possible_agents.")
@@ -120,12 +120,12 @@ class ParallelEnvAdapter(gym.Env):
         self.env.close()
 
 
-def _parallel(env: object) -> ParallelEnv:
+def as_parallel(env: object) -> ParallelEnv:
     if isinstance(env, AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
             raise UsageError(
                 f"{env} is turn-based: it changes after each agent's move, so the agents cannot act at once. "
-                "PettingZoo converts only envs whose metadata sets is_parallelizable."
+                "Use ppo, recurrent-ppo or dqn, which learn it by self-play."
             )
         return aec_to_parallel(env)
     if not isinstance(env, ParallelEnv):

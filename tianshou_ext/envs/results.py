@@ -36,7 +36,8 @@ def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
         try:
             result[i] = np.asarray(value).item()
         except (TypeError, ValueError):
-            raise UsageError(f"The env's {name} must be one number, not {value!r}.") from None
+            team = " For a reward per agent, use mappo or maddpg." * (name == "reward" and isinstance(value, list))
+            raise UsageError(f"The env's {name} must be one number, not {value!r}.{team}") from None
     return result
 
 

@@ -134,17 +134,24 @@ class ProcessWorker(RemoteWorker):
 
     def __init__(self, make: Make, payload: bytes | Callable[[], Hosted]) -> None:
         clean = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-        context: Any = multiprocessing.get_context("fork" if callable(payload) else clean)
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, payload, dict(os.environ)), daemon=True)
-        with _STARTING, theirs, contextlib.nullcontext() if callable(payload) else _script_hidden():
-            context.set_forkserver_preload([__name__])
-            self.process.start()
+        try:
+            self._start("fork" if callable(payload) else clean, payload)
+        except ChildProcessError:  # This process was forked from the one that the fork server belongs to.
+            self._start("spawn", payload)
         try:
             super().__init__(make)
         except BaseException:
             self.close_env()
             raise
+
+    def _start(self, method: str, payload: bytes | Callable[[], Hosted]) -> None:
+        context: Any = multiprocessing.get_context(method)
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, payload, dict(os.environ)), daemon=True)
+        with _STARTING, theirs, contextlib.nullcontext() if method == "fork" else _script_hidden():
+            if method == "forkserver":
+                context.set_forkserver_preload([__name__])
+            self.process.start()
 
     def _post(self, name: str, *args: Raw) -> None:
         with contextlib.suppress(ConnectionError):  # `_fetch` reports it.

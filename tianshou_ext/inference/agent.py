@@ -60,6 +60,10 @@ class Agent:
         )
         return int(actions[0]) if isinstance(self._interface.action_space, spaces.Discrete) else actions[0]
 
+    def act_for(self, agent: Hashable, obs: Raw, reward: Raw, info: Info) -> Raw:
+        """As the opponent in this agent's seat."""
+        return self.act({agent: obs}, info={agent: info})[agent] if self._joint else self.act(obs, reward, info)
+
     def act_batch(self, obs: Raw, reward: Raw = None, info: Raw = None, *, deterministic: bool = True) -> Raw:
         """An action per row, as an array, or as a list where an action is a tuple or a dict.
 

@@ -1,9 +1,12 @@
 """Scoring a policy on seeded episodes."""
 
 import contextlib
+import dataclasses
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
@@ -15,19 +18,25 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import EnvSource, takes_keywords
+from tianshou_ext.envs.players import SELF, plays
 from tianshou_ext.envs.results import last_values
+from tianshou_ext.envs.seats import OUTCOME, SEAT
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.inference.agent import load
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.seating import Seating
 from tianshou_ext.references import find
 from tianshou_ext.replay.buffers import check_finite
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.store.folder import Run, saved_plan
+from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.folder import CONFIG, Run, saved_plan
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.tree import Info, take
 
 _MAX_EPISODES = 10**7
+OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
 DURING_TRAINING, AFTER_TRAINING = 2**31, 2**31 + 1
 """Streams of episode seeds. The training envs use the streams from 0 up."""
 
@@ -41,6 +50,8 @@ class Evaluation:
     agent_returns: dict[str, np.ndarray]
     info: dict[str, np.ndarray] = field(default_factory=dict)
     """The values at each episode's last step of the run's `log_info` keys, and of `is_success`."""
+    outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For one policy in a game of several: its `wins`, `draws` and `losses` in each seat."""
 
     @property
     def mean(self) -> float:
@@ -56,7 +67,7 @@ def scored_agents(plan: Plan, agents: list[str]) -> list[str]:
     choice = plan.run.score
     if choice == "mean" or choice.startswith("info/"):
         return agents
-    if chosen := [choice] if choice in agents else [agent for agent in agents if agent.startswith(choice)]:
+    if chosen := [agent for agent in agents if plays(choice, agent, agents)]:
         return chosen
     hint = f"The agents are {', '.join(agents)}." if agents else f"For a value in info, write info/{choice}."
     raise unknown("score", choice, ["mean", *agents], hint)
@@ -95,7 +106,13 @@ class Match:
         logged = [last_values(info, self.plan.run.info_keys) for info in self._last_infos]
         keys = dict.fromkeys(key for values in logged for key in values)
         info = {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys}
-        return Evaluation(self._returns, self._lengths, dict(zip(self.agents, per_agent, strict=True)), info)
+        return Evaluation(
+            self._returns, self._lengths, dict(zip(self.agents, per_agent, strict=True)), info, self._outcomes()
+        )
+
+    def _outcomes(self) -> dict[str, dict[str, int]]:
+        ends = Counter((info[SEAT], info[OUTCOME]) for info in self._last_infos if OUTCOME in info)
+        return {seat: {name: ends[seat, sign] for name, sign in OUTCOMES.items()} for seat, _ in sorted(ends)}
 
     def _round(self, ids: np.ndarray, first: int, kwargs: list[Values]) -> None:
         """One episode in each env. Those in lockstep play on, uncounted, until the last one ends."""
@@ -140,6 +157,10 @@ def replay_run(
             f"episodes must be from 1 to {_MAX_EPISODES:,} and seed at least 0, not {episodes} and {seed}."
         )
     plan, stream = saved_plan(Run(path), **again), (seed, AFTER_TRAINING)
+    trained = read_config(Path(path, CONFIG)).get("opponents")
+    if isinstance(trained, dict):  # Seats that the run never played keep their opponent, or get the one given.
+        given = plan.run.opponents
+        plan = plan.with_run(opponents=trained | (given if isinstance(given, dict) else dict.fromkeys(trained, given)))
     saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
     if deterministic is not None:
         saved.policy.deterministic_eval = deterministic
@@ -150,13 +171,23 @@ def replay_run(
     with (
         OwnGenerators(seed % 2**32),
         torch_threads(1),
-        contextlib.closing(open_evaluation_envs(plan, most, stream, drawing)) as envs,
+        contextlib.closing(
+            open_evaluation_envs(plan, Seating(load, True, tuple(saved.interface.agents)), most, stream, drawing)
+        ) as envs,
     ):
         check_distinct(envs)
         saved.interface.check_same(interface_of(plan, local_envs(envs)[0]))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
         match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
-        return match.play(episodes)
+        result, replaced = match.play(episodes), plan.run.opponents
+    if not (result.agent_returns and isinstance(replaced, dict)):
+        return result
+    own = [
+        r
+        for agent, r in result.agent_returns.items()
+        if not any(plays(key, agent, result.agent_returns) for key, who in replaced.items() if who != SELF)
+    ]
+    return dataclasses.replace(result, returns=np.mean(own, 0))
 
 
 def evaluate(
@@ -169,9 +200,17 @@ def evaluate(
     deterministic: bool | None = None,
     encoder: Code | None = None,
     wrappers: Sequence[object] | None = None,
+    opponents: object = None,
 ) -> Evaluation:
     """Score a run's final or best policy on episodes that neither trained nor selected it.
 
     With `deterministic=False` it acts as in training. None follows the run's `deterministic_eval`.
     """
-    return replay_run(path, episodes, seed, best, {"env": env, "encoder": encoder, "wrappers": wrappers}, deterministic)
+    return replay_run(
+        path,
+        episodes,
+        seed,
+        best,
+        {"env": env, "encoder": encoder, "wrappers": wrappers, "opponents": opponents},
+        deterministic,
+    )

@@ -35,6 +35,7 @@ def record(
     env: EnvSource | None = None,
     encoder: Code | None = None,
     wrappers: Sequence[object] | None = None,
+    opponents: object = None,
 ) -> Path:
     """Write a .gif or .mp4 of the agent, by default agent.gif in the run folder. Needs no display."""
     target = Run(path).path / "agent.gif" if out is None else Path(out)
@@ -65,7 +66,14 @@ def record(
             raise _Enough
 
     with contextlib.suppress(_Enough), _headless():
-        replay_run(path, episodes, seed, best, {"env": env, "encoder": encoder, "wrappers": wrappers}, watch=capture)
+        replay_run(
+            path,
+            episodes,
+            seed,
+            best,
+            {"env": env, "encoder": encoder, "wrappers": wrappers, "opponents": opponents},
+            watch=capture,
+        )
     if gif:
         skip = int(np.ceil(rates[0] / _MAX_GIF_FPS))
         imageio.mimwrite(target, frames[::skip], duration=1000 * skip / rates[0], loop=0)

@@ -1,5 +1,6 @@
 """Action distributions as functions of their parameters, with the noise passed in."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -65,6 +66,9 @@ class Categorical(Distribution):
     def _choose(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1)
 
+    def joint_log_probs(self, params: Params) -> Tensor:
+        return params["log_probs"]
+
     def log_prob(self, params: Params, act: Tensor) -> Tensor:
         return params["log_probs"].gather(-1, act.unsqueeze(-1)).squeeze(-1)
 
@@ -87,6 +91,11 @@ class MultiCategorical(Categorical):
 
     def _choose(self, scores: Tensor) -> Tensor:
         return torch.stack([part.argmax(-1) for part in scores.split(self.counts, -1)], -1)
+
+    def joint_log_probs(self, params: Params) -> Tensor:
+        """Of every combination, the last part varying fastest."""
+        parts = params["log_probs"].split(self.counts, -1)
+        return functools.reduce(lambda a, b: (a.unsqueeze(-1) + b.unsqueeze(-2)).flatten(-2), parts)
 
     def log_prob(self, params: Params, act: Tensor) -> Tensor:
         parts = zip(params["log_probs"].split(self.counts, -1), act.split(1, -1), strict=True)

@@ -83,12 +83,14 @@ class GaussianHead(nn.Module):
 class ActionValueHead(nn.Module):
     """One value for features and a Box action."""
 
-    def __init__(self, in_size: int, hidden: Sequence[int], actions: int) -> None:
+    def __init__(
+        self, in_size: int, hidden: Sequence[int], actions: int, copies: int = 1, **style: Unpack[Style]
+    ) -> None:
         super().__init__()
-        self.mlp = MLP(in_size + actions, hidden, 1)
+        self.mlp, self.copies = MLP(in_size + copies * actions, hidden, 1, **style), copies
 
     def forward(self, features: Tensor, act: Tensor) -> Tensor:
-        return self.mlp.forward(torch.cat([features, act], -1))
+        return self.mlp.forward(torch.cat([features, *[act] * self.copies], -1))
 
 
 class CriticEnsemble(nn.Module):

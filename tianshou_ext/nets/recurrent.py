@@ -1,16 +1,14 @@
 """The recurrent core that recurrent SAC and recurrent PPO share."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
-from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.heads import Trunk
-from tianshou_ext.nets.own_encoder import OwnEncoder
+from tianshou_ext.nets.layers import LayerNorm
 from tianshou_ext.tree import Tree
 
 RNNKind = Literal["lstm", "gru"]
@@ -23,23 +21,47 @@ class RecurrentNet(nn.Module):
     encoder's output size plus `rnn.hidden_size`. A critic's head for Box actions also gets the
     action, as a second argument: the memory never sees the action being scored.
 
+    `norm` is applied to the memory's output. With `skip`, the encoder is a built-in one, and the head
+    also reads what went into its layers.
+
     The encoder must accept both [batch, ...] and [batch, time, ...] observations.
     The state is one [batch, state_size] tensor, and zeros start an episode.
     """
 
-    def __init__(self, encoder: nn.Module, rnn: nn.LSTM | nn.GRU, head: nn.Module) -> None:
+    def __init__(
+        self,
+        encoder: nn.Module,
+        rnn: nn.LSTM | nn.GRU,
+        head: nn.Module,
+        *,
+        norm: nn.Module | None = None,
+        skip: bool = False,
+    ) -> None:
         super().__init__()
         if not isinstance(rnn, nn.LSTM | nn.GRU):
             raise UsageError(f"rnn must be a torch.nn.LSTM or GRU, not {type(rnn).__name__}.")
         if rnn.bidirectional or rnn.proj_size:
             raise UsageError("rnn must run forwards only, without projections: an agent cannot see ahead.")
-        self.encoder, self.rnn, self.head = encoder, rnn, head
+        self.encoder, self.rnn, self.head, self.norm, self.skip = encoder, rnn, head, norm, skip
         self.state_size = rnn.hidden_size * rnn.num_layers * (2 if isinstance(rnn, nn.LSTM) else 1)
+
+    def shares_memory(self, other: "RecurrentNet") -> bool:
+        return (self.encoder, self.rnn, self.norm, self.skip) == (other.encoder, other.rnn, other.norm, other.skip)
+
+    def _encode(self, obs: Tree) -> list[Tensor]:
+        """What goes round the memory. The last also goes into it."""
+        if not self.skip:
+            return [self.encoder(obs)]
+        trunk = cast(Trunk, self.encoder)
+        return [inputs := trunk.encoder.forward(obs), trunk.mlp.forward(inputs)]
+
+    def _features(self, around: list[Tensor], output: Tensor) -> Tensor:
+        return torch.cat([*around, output if self.norm is None else self.norm(output)], -1)
 
     def unroll(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """Features for the head, [batch, time, size], and the state after the last step."""
-        encoding, rnn = self.encoder(obs), self.rnn
-        inputs = encoding if rnn.batch_first else encoding.transpose(0, 1)
+        around, rnn = self._encode(obs), self.rnn
+        inputs = around[-1] if rnn.batch_first else around[-1].transpose(0, 1)
         layers = state.unflatten(1, (-1, rnn.hidden_size)).transpose(0, 1).contiguous()
         if isinstance(rnn, nn.LSTM):
             output, pair = rnn(inputs, (layers[: rnn.num_layers], layers[rnn.num_layers :]))
@@ -47,11 +69,11 @@ class RecurrentNet(nn.Module):
         else:
             output, layers = rnn(inputs, layers)
         output = output if rnn.batch_first else output.transpose(0, 1)
-        return torch.cat([encoding, output], -1), layers.transpose(0, 1).flatten(1)
+        return self._features(around, output), layers.transpose(0, 1).flatten(1)
 
     def step(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """`unroll` for one observation per row, without the sequence kernel's cost of setting up."""
-        output = encoding = self.encoder(obs)
+        output = (around := self._encode(obs))[-1]
         rnn, cells = self.rnn, []
         layers = list(state.split(rnn.hidden_size, 1))
         weights: Any = rnn.all_weights
@@ -62,20 +84,24 @@ class RecurrentNet(nn.Module):
             else:
                 output = torch.gru_cell(output, layers[i], *weights[i])
             layers[i] = output
-        return torch.cat([encoding, output], -1), torch.cat(layers[: rnn.num_layers] + cells, 1)
+        return self._features(around, output), torch.cat(layers[: rnn.num_layers] + cells, 1)
 
     def forward(self, obs: Tree, state: Tensor) -> tuple[Output, Tensor]:
         features, state = self.unroll(obs, state)
         return self.head(features), state
 
 
-def memory_parts(
-    first: Encoder | OwnEncoder, encoder_sizes: Sequence[int], kind: RNNKind, size: int, layers: int
-) -> tuple[Trunk, nn.LSTM | nn.GRU, int]:
-    """An encoder, its memory, and the size of the features that they give a head."""
-    encoder = Trunk(first, encoder_sizes)
-    rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(encoder.out_size, size, layers)
-    return encoder, rnn, encoder.out_size + size
+class Memory:
+    """All of a `RecurrentNet` but its head. Networks made from the same one share it."""
+
+    def __init__(self, trunk: Trunk, kind: RNNKind, size: int, layers: int, norm: bool, skip: bool) -> None:
+        self.trunk, self.skip = trunk, skip and bool(trunk.mlp.hidden)
+        self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(trunk.out_size, size, layers)
+        self.norm = LayerNorm(None, size) if norm else None
+        self.out_size = self.skip * trunk.encoder.out_size + trunk.out_size + size
+
+    def with_head(self, head: nn.Module) -> RecurrentNet:
+        return RecurrentNet(self.trunk, self.rnn, head, norm=self.norm, skip=self.skip)
 
 
 def check_recurrent(net: nn.Module, role: str, memoryless: str) -> None:

@@ -8,11 +8,13 @@ OF_THE_NETWORKS = frozenset(
     """hidden_sizes critic_hidden_sizes head_sizes encoder_sizes critic_encoder_sizes rnn rnn_size rnn_layers critic_rnn
     critic_rnn_size critic_rnn_layers dueling layer_norm actor_layer_norm unit_weights activation share_layers
     share_parameters twin_critics ensemble_size use_gae use_state normalize_obs unit_free_obs return_scaling
-    action_scaling action_bound_method prev_action prev_reward""".split()  # noqa: SIM905
+    action_scaling action_bound_method prev_action prev_reward memory_norm skip_memory shared_critic_memory
+    action_copies centralized_critic""".split()  # noqa: SIM905
 )
 _OF_THE_START = frozenset(
     """recipe seed num_envs buffer_size warmup_steps prioritized priority_alpha stored_state exploration param_noise
-    param_noise_scale initial_alpha log_std_init orthogonal_init kl_coef start_from demonstrations""".split()  # noqa: SIM905
+    param_noise_scale initial_alpha log_std_init orthogonal_init kl_coef start_from demonstrations
+    episode_length""".split()  # noqa: SIM905
 )
 
 

@@ -12,18 +12,23 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation
+from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.results import SUCCESS, checked_reset
+from tianshou_ext.envs.seats import SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
+from tianshou_ext.envs.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
 from tianshou_ext.envs.workers import InlineWorker, Make
 from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionReward, layers, with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.probe import longest_random_episode, warn_if_unrepeatable
+from tianshou_ext.plan.seating import Seating
 from tianshou_ext.references import find, reference_to
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
@@ -44,13 +49,15 @@ class Description:
     masks_from_method: bool
     stacks_frames: bool
     task: Task
+    seats: list[str]
+    """Those that the learner takes in turn, in a PettingZoo env with one learning policy."""
     native_count: int | None
     """How many envs it holds, if it is a vector itself."""
     problem: str
     """Why no new run should start on it, or nothing."""
 
 
-def open_env(plan: Plan, extra_kwargs: Values | None = None) -> gym.Env | NativeEnvs:
+def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -> gym.Env | NativeEnvs:
     """The plan's env, wrapped as its policy expects."""
     kwargs = plan.run.env_kwargs | (extra_kwargs or {})
     if _is_pool(plan):
@@ -62,7 +69,7 @@ def open_env(plan: Plan, extra_kwargs: Values | None = None) -> gym.Env | Native
             if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
                 raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
             env = wrapped
-        return _for_team(plan, env) if plan.entry.algorithm.multi_agent else _for_one(plan, env)
+        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env)
     except BaseException:
         env.close()
         raise
@@ -72,48 +79,62 @@ def _is_pool(plan: Plan) -> bool:
     return isinstance(plan.env, str) and plan.env.startswith(POOL)
 
 
-def _for_team(plan: Plan, env: Any) -> gym.Env:
+def _for_team(plan: Plan, seating: Seating, env: Any) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
+    env = TupleTeam(env) if is_tuple_team(env) and not isinstance(env, VectorEnv) else env
     if isinstance(env, gym.Env | VectorEnv):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
-    adapter = ParallelEnvAdapter(env, state=plan.config.reads_state)
+    adapter = ParallelEnvAdapter(seating.team(env, plan.run.opponents), state=plan.config.reads_state)
     adapter.logged_keys = (*plan.run.info_keys, SUCCESS)
     return adapter
 
 
-def _for_one(plan: Plan, env: Any) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, seating: Seating, env: Any) -> gym.Env | NativeEnvs:
+    env = env.env if isinstance(env, ParallelEnvAdapter) else env
+    env = TupleTeam(env) if is_tuple_team(env) and plan.run.opponents is not None else env
+    if seated := isinstance(env, ParallelEnv | AECEnv):
+        env = seating.one_seat(env, plan.run.opponents, plan.algorithm)
+    elif plan.run.opponents is not None:
+        raise UsageError("opponents needs an env with several agents, and this one has one.")
     if isinstance(env, VectorEnv):
         native = NativeEnvs(env, (*plan.run.info_keys, SUCCESS))
         interface = interface_of(plan, native)
         native.actions, native.previous = interface.action_format(), interface.previous()
         native.observation_space, native.action_space = interface.policy_spaces()
         return native
-    if isinstance(env, ParallelEnvAdapter) or not isinstance(env, gym.Env):
-        raise UsageError(f"This is a multi-agent env, which {plan.algorithm} cannot drive. Use maddpg.")
     env = with_masks_in_info(env)
     if is_structured(env.action_space):
         env = FlatActions(env, ActionFormat(env.action_space, plan.entry.algorithm.one_choice))
     action, reward = plan.run.previous
-    return PreviousActionReward(env, action=action, reward=reward) if action or reward else env
+    return (
+        (PreviousBySeat if seated else PreviousActionReward)(env, action=action, reward=reward)
+        if action or reward
+        else env
+    )
 
 
-def open_training_envs(plan: Plan, native: bool) -> Envs:
+def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
     run = plan.run
     if native:
-        return cast(NativeEnvs, open_env(plan))
-    make, keys = cast(Make, functools.partial(open_env, plan)), (*INFO_KEYS, *AGENT_INFO_KEYS, *run.info_keys, SUCCESS)
+        return cast(NativeEnvs, open_env(plan, seating))
+    make, keys = (
+        cast(Make, functools.partial(open_env, plan, seating)),
+        (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, SUCCESS),
+    )
     return make_vector_env(make, run.num_envs, run.vector_env, keys, run.num_envs)
 
 
-def open_evaluation_envs(plan: Plan, most: int, seed: tuple[int, int], extra_kwargs: Values | None = None) -> Envs:
+def open_evaluation_envs(
+    plan: Plan, seating: Seating, most: int, seed: tuple[int, int], extra_kwargs: Values | None = None
+) -> Envs:
     """As many as the env allows, up to `most`."""
     if _is_pool(plan):
         pool_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 2)
         extra_kwargs = {"num_envs": most, "seed": pool_seed} | (extra_kwargs or {})
-    ready = [open_env(plan, extra_kwargs)]
+    ready = [open_env(plan, seating, extra_kwargs)]
     if isinstance(ready[0], NativeEnvs):
         return ready[0]
-    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, extra_kwargs))
+    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, seating, extra_kwargs))
     return make_vector_env(make, most, "inline", (), 1)
 
 
@@ -131,8 +152,8 @@ def check_distinct(*groups: Envs) -> None:
 
 
 def _core(env: gym.Env | NativeEnvs) -> object:
-    made: Any = env.env if isinstance(env, ParallelEnvAdapter) else _made(env)
-    return made.unwrapped
+    core = cast(Any, _made(env)).unwrapped
+    return core.env.unwrapped if isinstance(core, ParallelEnvAdapter | SeatEnv) else core
 
 
 def _made(env: gym.Env | NativeEnvs) -> object:
@@ -155,7 +176,7 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
 
 def describe(plan: Plan) -> Description:
     """Open one copy of the env, start an episode in it, and close it."""
-    with contextlib.closing(open_env(plan)) as env:
+    with contextlib.closing(open_env(plan, Seating())) as env:
         interface, inner = interface_of(plan, env), list(layers(_made(env)))
         if isinstance(env, NativeEnvs):
             info, from_method = env.reset(plan.run.seed)[1][0], env.masks_from_method
@@ -163,14 +184,21 @@ def describe(plan: Plan) -> Description:
             inner += layers(next(iter(getattr(env.envs.unwrapped, "envs", ())), None))
         else:
             info, limit, count = checked_reset(env.reset(seed=plan.run.seed))[1], None, None
+            if not plan.run.seed_episodes:
+                warn_if_unrepeatable(env)
             from_method = any(isinstance(layer, MaskInInfo) for layer in inner)
         limits = [limit, *(layer._max_episode_steps for layer in inner if isinstance(layer, gym.wrappers.TimeLimit))]
         masks_in_info = mask_size(env.action_space) > 0 and not info.keys().isdisjoint(INFO_KEYS)
         masks_in_info |= isinstance(env, ParallelEnvAdapter) and env.format.saw_mask_in_info
         stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
-        task = Task(env.observation_space, env.action_space, min(filter(None, limits), default=None))
+        game = next((layer for layer in inner if isinstance(layer, SeatEnv)), None)
+        limit = plan.values().get("episode_length") or min(filter(None, limits), default=None)
+        if limit is None and "episode_length" in plan.chosen and not (game or isinstance(env, NativeEnvs)):
+            limit = longest_random_episode(env, plan.run.seed)
+        task = Task(env.observation_space, env.action_space, limit, self_play=bool(game and game.self_play))
+        seats = list(map(str, game.seats)) if game else []
         problem = _space_problem(interface, info) or _wrapper_problem(inner)
-        return Description(interface, masks_in_info, from_method, stacks_frames, task, count, problem)
+        return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem)
 
 
 def _space_problem(interface: Interface, info: Info) -> str:

@@ -9,6 +9,7 @@ from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.dqn.algorithm import DQN
 from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
+from tianshou_ext.algorithms.mappo.algorithm import MAPPO
 from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
 from tianshou_ext.algorithms.redq.algorithm import REDQ
@@ -52,6 +53,7 @@ ALGORITHMS = {
     "rnn-sac": Entry(RNNSAC),
     "recurrent-ppo": Entry(RecurrentPPO),
     "maddpg": Entry(MADDPG),
+    "mappo": Entry(MAPPO),
 }
 
 

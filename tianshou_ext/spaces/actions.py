@@ -12,7 +12,7 @@ import torch
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.spaces.structured import MixedSpace
+from tianshou_ext.spaces.structured import MixedSpace, option_counts
 from tianshou_ext.tree import Tree
 
 BoundMethod = Literal["clip", "tanh"] | None
@@ -106,3 +106,18 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 def random_legal(rng: np.random.Generator, legal: np.ndarray) -> np.ndarray:
     """One uniform choice per row among its true entries, or among all if it has none."""
     return np.argmax(rng.random(legal.shape) + legal, axis=-1)
+
+
+def random_actions(rng: np.random.Generator, actions: ActionMap, count: int, legal: np.ndarray | None) -> np.ndarray:
+    """Uniform legal actions, in the policy's scale."""
+    counts = option_counts(actions.space)
+    if isinstance(actions.space, spaces.MultiBinary) and legal is None:
+        return rng.integers(2, size=(count, actions.size))
+    legal = np.ones((count, sum(counts)), bool) if legal is None else legal
+    if actions.is_index:
+        return random_legal(rng, legal)
+    parts = np.split(legal, np.cumsum(counts)[:-1], axis=1) if counts else []
+    chosen = [random_legal(rng, part)[:, None] for part in parts]
+    if not actions.is_box:
+        return np.hstack(chosen)
+    return actions.executed(np.hstack([rng.uniform(-1, 1, (count, actions.size - len(counts))), *chosen]))

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap
+from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap, random_actions
 from tianshou_ext.spaces.masks import flat_mask, info_mask, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, tree_space, zeros
 from tianshou_ext.spaces.structured import ActionFormat, is_structured, option_counts
@@ -121,3 +121,18 @@ class JointFormat:
         elif self.state_space is not None:
             joint["state"] = tree_map(np.copy, self._blank["state"])
         return joint
+
+
+def random_action(space: Space, obs: Tree, info: Info, rng: np.random.Generator) -> Raw:
+    """A legal one in the env's form, for `obs`, which is a batch of one."""
+    if isinstance(space, JointActionSpace):  # An illegal option's score is below all others.
+        return rng.uniform(-1, 1, space.shape) + (3 * obs["legal"][0] - 3 if "legal" in obs else 0)
+    agent = AgentActions("", space, 0)
+    legal = legal_options(agent, obs, info)
+    action = agent.map.to_env(random_actions(rng, agent.map, 1, None if legal is None else legal[None]))[0]
+    return agent.format.restore(action) if agent.format else action
+
+
+def legal_options(agent: AgentActions, obs: Tree, info: Info) -> np.ndarray | None:
+    mask = split_mask(obs, mask_size(agent.space))[1]
+    return agent.mask(info) if mask is None else flat_mask(mask)[0]

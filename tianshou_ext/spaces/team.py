@@ -1,7 +1,8 @@
 """Who the agents are, and which of them can run as one batched network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -11,6 +12,8 @@ from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
 from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import Tree, tree_map
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -45,6 +48,23 @@ class Team:
             self.groups[self.group_of[-1]].agents.append(i)
         self.column_agent = np.repeat(np.arange(len(self.agents)), [agent.size for agent in self.agents])
         self.column_is_box = np.concatenate([np.arange(agent.size) < agent.box_size for agent in self.agents])
+
+    def in_order(self, nets: Mapping[Hashable, Value], role: str) -> list[Value]:
+        named = {repr(agent) if repr(agent) in self.names else str(agent): net for agent, net in nets.items()}
+        if set(named) != set(self.names):
+            raise UsageError(f"Give one {role} per agent, keyed by {self.names}, not by {list(named)}.")
+        return [named[name] for name in self.names]
+
+    def one_hot(self, scores: np.ndarray) -> np.ndarray:
+        """Joint actions, with the best score of each choice as 1 and its others as 0."""
+        act = np.where(self.column_is_box, scores, 0).astype(np.float32)
+        for choice in (choice for agent in self.agents for choice in agent.choices):
+            act[np.arange(len(act)), choice.start + scores[:, choice].argmax(1)] = 1
+        return act
+
+    def check_state(self, needed: bool) -> None:
+        if needed and "state" not in self.tree:
+            raise UsageError("use_state needs the env's state: wrap it as ParallelEnvAdapter(env, state=True).")
 
     def owners(self, agents: list[int], share: bool) -> list[int]:
         """For each of these agents, which set of weights it uses, counted from 0."""

@@ -17,7 +17,7 @@ from tianshou_ext.algorithms.base.run import whole_rounds
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.envs.results import SUCCESS, last_values
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of
+from tianshou_ext.inference.evaluation import DURING_TRAINING, OUTCOMES, Evaluation, Match, score_of
 from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.store.archive import DamagedFile, is_storable, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
@@ -117,6 +117,7 @@ class Training:
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
         columns += [f"eval/{agent}/return" for agent in self.setup.env.interface.agents]
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
+        columns += [f"eval/{seat}/{name}" for seat in self.setup.env.seats for name in OUTCOMES]
         columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
         self._log = MetricsLog(self.folder, columns, self.marks["log"], self._log_state, self._logger)
         self._bar = tqdm(total=self.run.steps, initial=self.step, unit="step", disable=not self.run.progress)
@@ -246,6 +247,8 @@ class Training:
         self._show("eval", score)
         values = {"return": result.mean, "return_std": result.std, "score": score}
         values |= {f"{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
+        for seat, counts in result.outcomes.items():
+            values |= {f"{seat}/{name}": count / sum(counts.values()) for name, count in counts.items()}
         values |= {f"info/{key}": float(last.mean()) for key, last in result.info.items()}
         return {f"eval/{name}": value for name, value in values.items()}
 

@@ -9,12 +9,14 @@ from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.collect.collector import FastCollector
+from tianshou_ext.collect.self_play import SelfPlay
 from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import flushed_denormals, torch_threads
 from tianshou_ext.errors import UsageError, last_line
+from tianshou_ext.inference.agent import load
 from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
 from tianshou_ext.plan.environment import (
@@ -26,6 +28,7 @@ from tianshou_ext.plan.environment import (
     open_training_envs,
 )
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings import Values
 from tianshou_ext.training.storage import check_sizes, make_buffer
 from tianshou_ext.training.warm_start import inherited_settings
@@ -33,6 +36,7 @@ from tianshou_ext.training.warm_start import inherited_settings
 _LARGE_UPDATE = 5e7
 """Trained weights times batch size above which more threads pay for their overhead."""
 _MAX_THREADS = 8
+_SNAPSHOTS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +69,19 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     )
     buffer = make_buffer(run, env)
     algorithm.check_buffer(buffer)
-    envs = stack.enter_context(contextlib.closing(open_training_envs(plan, env.native_count is not None)))
+    envs = stack.enter_context(
+        contextlib.closing(open_training_envs(plan, Seating(load), env.native_count is not None))
+    )
     check_distinct(envs)
     collector = FastCollector(
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
     eval_envs = _evaluation_envs(plan, envs, stack)
+    if env.task.self_play:
+        if run.eval_every and eval_envs is None:
+            raise UsageError("Self-play is evaluated against another opponent, so it needs eval_envs of its own.")
+        every = max(1, run.steps // _SNAPSHOTS)
+        collector.stepper = SelfPlay(collector.stepper, algorithm.policy, run.seed, run.opponent_pool, every)
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
     return Setup(plan, env, algorithm, collector, envs, eval_envs, generators)
@@ -92,7 +103,9 @@ def _evaluation_envs(plan: Plan, training: Envs, stack: contextlib.ExitStack) ->
     if not (run.eval_every and run.eval_envs):
         return None
     try:
-        envs = open_evaluation_envs(plan, min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING))
+        envs = open_evaluation_envs(
+            plan, Seating(load, evaluating=True), min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING)
+        )
     except Exception as error:  # The same call has just worked for training.
         warnings.warn(
             f"No further copy of the env would open ({last_line(error)}), so evaluation borrows the training "

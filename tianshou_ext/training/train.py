@@ -110,13 +110,16 @@ def resume(
     wrappers: Sequence[object] | None = None,
     callbacks: Sequence[Code] | None = None,
     logger: object = None,
+    opponents: object = None,
 ) -> Run:
     """Continue a run from its checkpoint, to its planned end or to `steps` in all.
 
     `env` and the last keywords are needed only where the run's own cannot be imported.
     """
     run = Run(path)
-    plan = saved_plan(run, env, encoder=encoder, wrappers=wrappers, callbacks=callbacks, logger=logger)
+    plan = saved_plan(
+        run, env, encoder=encoder, wrappers=wrappers, callbacks=callbacks, logger=logger, opponents=opponents
+    )
     continue_run(run, plan.with_run(steps=steps), device, progress)
     say(plan.run.progress if progress is None else progress, run.stop_reason or "")
     return run

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from tianshou_ext.envs.players import RANDOM, SELF
 from tianshou_ext.errors import UsageError
 from tianshou_ext.literals import plain, read_pairs
 from tianshou_ext.references import find, is_unnamed, reference_to
 from tianshou_ext.settings import Values, own
+from tianshou_ext.tree import tree_map
 
 Code = str | Callable[..., Any]
 """A function or a class, or `module:name`."""
@@ -89,3 +91,25 @@ def object_setting(help: str, form: str = "MODULE:NAME") -> Any:
         return None if _is_none(value) else list(value) if isinstance(value, Iterator) else value
 
     return own(None, help, form, read, _label)
+
+
+def _opponent(value: object) -> object:
+    """A run folder is kept by its full path, so that it is found from anywhere."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and value not in (SELF, RANDOM) and os.path.exists(value):
+        return os.path.abspath(value)
+    if isinstance(value, str) and value not in (SELF, RANDOM) and ":" not in value and not is_unnamed(value):
+        raise UsageError(f"opponents takes self, random, a run folder or MODULE:NAME, but there is no {value!r}.")
+    return value if hasattr(value, "act_for") else _code(value)
+
+
+def _opponents(value: Any) -> object:
+    if isinstance(value, str) and "=" in value and not os.path.exists(value):
+        value = dict(pair.split("=", 1) for pair in re.split(r"\s+(?=[^\s/=]+=)", value.strip()))
+    if isinstance(value, Mapping):
+        return {str(seat): _opponent(who) for seat, who in value.items()}
+    return None if _is_none(value) else _opponent(value)
+
+
+def opponents_setting(help: str) -> Any:
+    return own(None, help, "WHO|AGENT=WHO ...", _opponents, lambda value: tree_map(reference_to, value))

@@ -16,12 +16,12 @@ from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.normalizer import ObservationNormalizer, ObsScaling
 from tianshou_ext.replay.rows import CONTINUES, STARTS
-from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_legal
+from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_actions
+from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
 from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack
+from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack, take
 
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
@@ -104,9 +104,15 @@ class BasePolicy(ArrayPolicy, ABC):
         """How many floats of memory each buffer row holds."""
         return 0
 
-    def decide(self, obs: Tree, mask: np.ndarray | None, state: dict[str, Tree] | None) -> Decision:
+    def decide(
+        self,
+        obs: Tree,
+        mask: np.ndarray | None,
+        state: dict[str, Tree] | None,
+        rival: np.random.Generator | None = None,
+    ) -> Decision:
         obs, own_mask = split_mask(obs, self.mask_size)
-        count, training = len(leaves(obs)[0]), self.is_within_training_step
+        count, training = len(leaves(obs)[0]), self.is_within_training_step and rival is None
         inputs, record = {"obs": obs}, {}
         # Collectors zero the state when an episode ends and drop it on a reset, which marks the starts.
         started = np.zeros(count, bool) if state is None else state["started"]
@@ -122,8 +128,8 @@ class BasePolicy(ArrayPolicy, ABC):
             inputs[name] = np.zeros((count, size), np.float32) if state is None else state[name]
         if training:
             self._observe(obs)
-        if self.distribution is not None and self.is_sampling:
-            inputs["noise"] = self.distribution.noise(self.rng if training else self.eval_rng, count)
+        if self.distribution is not None and (rival or self.is_sampling):
+            inputs["noise"] = self.distribution.noise(rival or (self.rng if training else self.eval_rng), count)
         with torch.no_grad():
             # Evaluation stays eager: its batches shrink as episodes end.
             result = self.runner(self.compute, inputs) if training else self.compute(self.runner.tensors(inputs))
@@ -140,19 +146,7 @@ class BasePolicy(ArrayPolicy, ABC):
         return decision.act
 
     def random_actions(self, decision: Decision) -> np.ndarray:
-        count, space = len(decision.act), self.action_space
-        counts, legal = option_counts(space), decision.inputs.get("mask")
-        if isinstance(space, spaces.MultiBinary) and legal is None:
-            return self.rng.integers(2, size=(count, self.actions.size))
-        legal = np.ones((count, self.mask_size), bool) if legal is None else legal
-        if self.actions.is_index:
-            return random_legal(self.rng, legal)
-        parts = np.split(legal, np.cumsum(counts)[:-1], axis=1) if counts else []
-        chosen = [random_legal(self.rng, part)[:, None] for part in parts]
-        if not self.actions.is_box:
-            return np.hstack(chosen)
-        values = self.rng.uniform(-1, 1, (count, self.actions.size - len(counts)))
-        return self.actions.executed(np.hstack([values, *chosen]))
+        return random_actions(self.rng, self.actions, len(decision.act), decision.inputs.get("mask"))
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         """Tianshou's entry: `act`, the next `state`, and what the buffer keeps under `policy`."""
@@ -207,10 +201,24 @@ class TeamPolicy(BasePolicy, ABC):
     """The policy of several agents, each of which can also act alone."""
 
     team: Team
+    info_keys = AGENT_INFO_KEYS
+
+    def normalized(self, obs: Tree) -> Tree:
+        return obs if self.normalizer is None else self.normalizer.forward(obs) | {"status": obs["status"]}
+
+    def update_normalizer(self, obs: Tree) -> None:
+        if self.normalizer is not None:  # An absent agent's placeholder is no observation.
+            acting = obs["status"] == ACTING
+            seen = {f"agent_{i}": take(obs["agents"][f"agent_{i}"], acting[:, i]) for i in range(acting.shape[1])}
+            self.normalizer.update(obs | {"agents": seen})
+
+    def map_action(self, act: Tree) -> np.ndarray:
+        """The adapter takes joint actions in the policy's scale."""
+        return np.asarray(act)
 
     @abstractmethod
     def raw_action(self, agent: int, obs: Tree) -> Tensor:
-        """One agent's logits, or its Box action before the tanh, from its own raw observation."""
+        """One agent's logits, or its Box action before `box_action`, from its own raw observation."""
 
     def box_action(self, raw: Tensor) -> Tensor:
         return raw.tanh()

@@ -22,6 +22,7 @@ class Task:
     action_space: Space | None = None
     time_limit: int | None = None
     steps: int = USUAL_STEPS
+    self_play: bool = False
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -31,9 +32,14 @@ class Task:
         parts = [] if self.observation_space is None else leaves(space_tree(self.observation_space))
         return max((min(part.shape[axis] for axis in axes) for part in parts if (axes := image_axes(part))), default=0)
 
-    def discount(self, highest: float) -> float:
+    @property
+    def whole_episode(self) -> int | None:
+        """The episode's length, if it is short enough to train on as one sequence."""
+        return self.time_limit if self.time_limit and self.time_limit <= 64 else None
+
+    def discount(self, highest: float, lowest: float = 0.95) -> float:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
-        return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, 0.95), highest), 4)
+        return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
     def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
         """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""

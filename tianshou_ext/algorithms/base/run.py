@@ -10,6 +10,7 @@ from tianshou_ext.algorithms.base.extras import (
     functions_setting,
     names_setting,
     object_setting,
+    opponents_setting,
     wrappers_setting,
 )
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, RecipeName
@@ -39,6 +40,8 @@ class RunSettings(Settings):
     progress: bool = setting(True, "Show a progress bar.")
     env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.")
     wrappers: tuple[Wrapper, ...] = wrappers_setting("Put around every env, in order. Each may come with keywords.")
+    opponents: object = opponents_setting("Who plays the other agents: self, random, a run folder or a function.")
+    opponent_pool: int = setting(10, "Earlier policies that self-play keeps as opponents.", ge=0, le=1000)
     seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.")
     num_envs: int = setting(1, "Envs that collect side by side.", ge=1)
     vector_env: VectorKind = setting("inline", "Where the envs step: this process, subprocesses or Ray.")

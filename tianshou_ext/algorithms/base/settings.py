@@ -102,6 +102,15 @@ class Shared(Settings):
     rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")
     rnn_size: int = setting(64, "Width of the memory.", ge=1)
     rnn_layers: int = setting(1, "Depth of the memory.", ge=1, le=1000)
+    memory_norm: bool = setting(False, "LayerNorm on the memory's output.")
+    skip_memory: bool = setting(False, "The heads also see the observation itself, round the encoder and the memory.")
+    episode_length: int | None = setting(
+        None, "The longest episode that the recipe plans for. none: the time limit, or else measured.", ge=1
+    )
+    share_parameters: bool = setting(
+        False, "Agents with equal spaces whose names differ only in a final number share networks."
+    )
+    use_state: bool = setting(False, "The critics see the env's state() in place of all observations.")
     prev_action: bool = setting(True, "Show the networks the previous action.")
     prev_reward: bool = setting(True, "Show the networks the previous reward. act() then needs it.")
 

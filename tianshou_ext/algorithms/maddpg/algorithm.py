@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
+from tianshou_ext.algorithms.maddpg import recipe
 from tianshou_ext.algorithms.maddpg.networks import (
     BatchedActors,
     BatchedCritics,
@@ -21,7 +22,6 @@ from tianshou_ext.algorithms.maddpg.networks import (
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning, MADDPGRun
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
-from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_target
 from tianshou_ext.references import find
@@ -52,6 +52,7 @@ class MADDPG(OffPolicyLearner):
     """
 
     Learning, Config, Run, Stats = MADDPGLearning, MADDPGConfig, MADDPGRun, MADDPGStats
+    auto = staticmethod(recipe.auto)
     multi_agent = True
     too_large = "Or use mappo, which keeps no replay buffer and shares one critic between the agents."
     policy: MADDPGPolicy
@@ -73,7 +74,7 @@ class MADDPG(OffPolicyLearner):
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
         team, use_state, limit = policy.team, self.settings.use_state, self.settings.max_grad_norm
-        _check_state(team, use_state)
+        team.check_state(use_state)
         given = [nets for nets in (critics, critics2) if nets is not None]
         self.critics: Any = nn.ModuleList(
             nets if isinstance(nets, TeamNetwork) else OwnCritics(team, nets, use_state) for nets in given
@@ -104,7 +105,7 @@ class MADDPG(OffPolicyLearner):
 
     @classmethod
     def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> Values:
-        _check_state(policy.team, config.use_state)
+        policy.team.check_state(config.use_state)
 
         def critics() -> BatchedCritics:
             own = None if config.use_state else _own_encoders(policy.team, config)
@@ -225,8 +226,3 @@ def _own_encoders(team: Team, config: MADDPGConfig) -> GroupEncoders | None:
 
 def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return -np.log(rng.standard_exponential(shape, dtype=np.float32).clip(1e-20))
-
-
-def _check_state(team: Team, use_state: bool) -> None:
-    if use_state and "state" not in team.tree:
-        raise UsageError("use_state needs the env's state: wrap it as ParallelEnvAdapter(env, state=True).")

@@ -62,10 +62,7 @@ class TeamNetwork(nn.Module):
 
 
 def _own_parts(team: Team, nets: Mapping[Hashable, nn.Module], role: str) -> nn.ModuleList:
-    named = {repr(agent) if repr(agent) in team.names else str(agent): net for agent, net in nets.items()}
-    if set(named) != set(team.names):
-        raise UsageError(f"Give one {role} per agent, keyed by {team.names}, not by {list(named)}.")
-    return nn.ModuleList(_Own(i, named[name]) for i, name in enumerate(team.names))
+    return nn.ModuleList(_Own(i, net) for i, net in enumerate(team.in_order(nets, role)))
 
 
 class OwnActors(TeamNetwork):

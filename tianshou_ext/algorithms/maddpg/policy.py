@@ -12,9 +12,8 @@ from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExplorat
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
 from tianshou_ext.nets.normalizer import ObsScaling
-from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree, take
+from tianshou_ext.tree import Tree
 
 
 class MADDPGPolicy(TeamPolicy):
@@ -25,7 +24,6 @@ class MADDPGPolicy(TeamPolicy):
     `exploration` takes the settings `exploration`, `exploration_noise` and `ou_theta`.
     """
 
-    info_keys = AGENT_INFO_KEYS
     is_box: Tensor
     choice_columns: Tensor
     choice_exists: Tensor
@@ -82,9 +80,6 @@ class MADDPGPolicy(TeamPolicy):
         one_hot = one_hot.flatten(-2).index_select(-1, self.column_slot)
         return raw.tanh().where(self.is_box, one_hot) if self.has_box else one_hot
 
-    def normalized(self, obs: Tree) -> Tree:
-        return obs if self.normalizer is None else self.normalizer.forward(obs) | {"status": obs["status"]}
-
     def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
         obs = self.normalized(inputs["obs"])
         raw = self.actors.forward(obs["agents"])
@@ -94,12 +89,6 @@ class MADDPGPolicy(TeamPolicy):
         if self.normalizer is not None:
             obs = self.normalizer.subtree(obs, "agents", f"agent_{agent}")
         return self.actors.alone(agent, obs)
-
-    def update_normalizer(self, obs: Tree) -> None:
-        if self.normalizer is not None:  # An absent agent's placeholder is no observation.
-            acting = obs["status"] == ACTING
-            seen = {f"agent_{i}": take(obs["agents"][f"agent_{i}"], acting[:, i]) for i in range(acting.shape[1])}
-            self.normalizer.update(obs | {"agents": seen})
 
     def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
         settings = self.exploration
@@ -134,10 +123,6 @@ class MADDPGPolicy(TeamPolicy):
     def random_actions(self, decision: Decision) -> np.ndarray:
         draws = self.rng.uniform(-1, 1, decision.act.shape)
         return self._executed(draws, draws, decision.inputs["obs"].get("legal"))
-
-    def map_action(self, act: Tree) -> np.ndarray:
-        """The adapter takes joint actions in the policy's scale."""
-        return np.asarray(act)
 
     def map_action_inverse(self, act: Tree) -> np.ndarray:
         return self._executed(act, act)

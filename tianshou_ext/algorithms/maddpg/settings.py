@@ -18,7 +18,7 @@ class MADDPGLearning(OffPolicyLearning):
     actor_l2: float = setting(0.0, "Weight of half the actors' squared weights. Biases are free.", ge=0)
     critic_l2: float = setting(0.0, "Weight of half the critics' squared weights. Biases are free.", ge=0)
     gumbel_temperature: float = setting(1.0, "Softness of the gradient through a discrete action.", gt=0)
-    use_state: bool = setting(False, "The critics see the env's state() in place of all observations.")
+    use_state: bool = like(Shared, "use_state")
 
     @property
     def reads_state(self) -> bool:
@@ -44,9 +44,7 @@ class MADDPGConfig(MADDPGExploration, MADDPGLearning, Networks):
     encoder_sizes: tuple[int, ...] = setting(
         (), "Widths of the layers in which each critic encodes each observation before joining them.", ge=1
     )
-    share_parameters: bool = setting(
-        False, "Agents with equal spaces whose names differ only in a final number share networks."
-    )
+    share_parameters: bool = like(Shared, "share_parameters")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,3 +52,4 @@ class MADDPGRun(OffPolicyRun):
     collect_steps: int = like(RunSettings, "collect_steps", 20)
     updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.05)
     buffer_size: int = like(OffPolicyRun, "buffer_size", 200_000)
+    episode_length: int | None = like(Shared, "episode_length")

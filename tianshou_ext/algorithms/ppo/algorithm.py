@@ -33,6 +33,8 @@ from tianshou_ext.tree import Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
 """Observation elements per forward pass over a whole collection, which bounds memory for images."""
+Scale = float | np.ndarray
+"""The unit of the values: one, or one for each row in time order."""
 
 
 @dataclass(kw_only=True)
@@ -53,7 +55,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     """The clipped surrogate with an optional adaptive KL penalty. `critic(obs)` gives one value per row."""
 
     Learning: ClassVar[type[PPOLearning]] = PPOLearning
-    Config: ClassVar[type[PPOConfig]] = PPOConfig
+    Config: ClassVar[type[PPOLearning]] = PPOConfig
     Run: ClassVar[type[PPORun]] = PPORun
     Stats = PPOStats
     auto = staticmethod(recipe.auto)
@@ -101,7 +103,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         critic = cls._build_critic(policy, config) if config.use_gae else None
         return {"critic": critic, "optim": AdamOptimizerFactory(lr=config.lr, eps=1e-5)}
 
-    # What recurrent PPO replaces.
+    # What recurrent PPO and MAPPO replace.
 
     def _arrange(self, rows: Rows) -> Rollout:
         index, linked = rows.ordered()
@@ -118,16 +120,19 @@ class PPO(Learner, OnPolicyAlgorithm):
         if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
             features = actor.trunk.forward(obs)
             return actor.head(features), critic.head(features).squeeze(-1)
-        return self.policy.actor_output(obs), None if critic is None else output_of(critic, obs).view(-1)
+        return self.policy.actor_output(obs), None if critic is None else self._critic_values(obs)
+
+    def _critic_values(self, obs: Tree) -> Tensor:
+        return output_of(self.critic, obs).view(-1)
 
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """The critic's values of `obs` and `obs_next`, in time order."""
 
         def value(batch: dict[str, Tree]) -> Tensor:
-            return output_of(self.critic, self.policy.normalized(batch["obs"])).view(-1)
+            return self._critic_values(self.policy.normalized(batch["obs"]))
 
         values = self._predict(value, {"obs": rollout.units["obs"]})
-        next_values, cuts = np.roll(values, -1), ~rollout.linked
+        next_values, cuts = np.roll(values, -1, 0), ~rollout.linked
         last_obs = rollout.rows.inputs("obs_next", rollout.index[cuts], self.policy.mask_size)[0]
         next_values[cuts] = self._predict(value, {"obs": last_obs})
         return values, next_values
@@ -181,13 +186,13 @@ class PPO(Learner, OnPolicyAlgorithm):
             "clip_fraction": ((ratio - 1).abs() > self.settings.eps_clip).float(),
         }
 
-    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
         """Put advantages and value targets in the rollout. Returns values and returns, unscaled."""
         settings = self.settings
         values = next_values = np.zeros(len(rewards))
         if self.critic is not None:
             values, next_values = (scale * part.astype(np.float64) for part in self._values(rollout))
-            next_values[rollout.rows.columns["terminated"][rollout.index]] = 0
+            next_values[rollout.terminated] = 0
         gae_lambda = settings.gae_lambda if settings.use_gae else 1.0
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage
@@ -196,7 +201,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         rollout.units.setdefault("value", (values / scale).astype(np.float32)[rollout.position])
         return values, returns
 
-    def _return_scale(self, rewards: np.ndarray, linked: np.ndarray) -> float:
+    def _return_scale(self, rewards: np.ndarray, rollout: Rollout) -> Scale:
         """The running spread of discounted rewards.
 
         Bootstrapped returns would feed back: a larger scale inflates the values, and they the scale.
@@ -204,7 +209,10 @@ class PPO(Learner, OnPolicyAlgorithm):
         if not self.settings.return_scaling:
             return 1.0
         nothing = np.zeros(len(rewards))
-        self.returns.update(gae(rewards, nothing, nothing, linked, self.settings.gamma, 1.0))
+        return self._spread(gae(rewards, nothing, nothing, rollout.linked, self.settings.gamma, 1.0), rollout)
+
+    def _spread(self, returns: np.ndarray, rollout: Rollout) -> Scale:
+        self.returns.update(returns)
         return self.returns.spread
 
     def _apply_schedules(self) -> dict[str, float]:
@@ -234,8 +242,8 @@ class PPO(Learner, OnPolicyAlgorithm):
         rows.require_obs_next("PPO")
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
-        rewards = clipped(rows.columns["rew"][rollout.index] if rewards is None else rewards, settings.reward_clip)
-        scale = self._return_scale(rewards, rollout.linked)
+        rewards = clipped(rollout.rewards if rewards is None else rewards, settings.reward_clip)
+        scale = self._return_scale(rewards, rollout)
         values, returns = self._estimate(rollout, rewards, scale)
 
         size = self._units_per_batch(batch_size) if batch_size else len(rollout.valid)
@@ -244,7 +252,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         for epoch in range(repeat):
             if epoch and settings.recompute_advantage:
                 self._estimate(rollout, rewards, scale)
-            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, min(scale, 1.0)):
+            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, min(np.min(scale), 1.0)):
                 self.progress["updates"] += 1
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)
@@ -257,7 +265,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
         self.progress["env_steps"] += rows.count
         if self.policy.normalizer is not None:
-            self.policy.normalizer.update(tree_map(rollout.in_time_order, rollout.units["obs"]))
+            self.policy.update_normalizer(rollout.observations)
         return PPOStats(**stats, lr=self.optim.get_lr())
 
     # Tianshou's wrapper algorithms call these two instead of `update`, and may change the rewards.

@@ -1,6 +1,6 @@
 """The heads and the policy options that both PPO variants build from a config."""
 
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from gymnasium import Space
 from torch import nn
@@ -8,14 +8,24 @@ from torch import nn
 from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, Mixed, distribution_for
 from tianshou_ext.nets.heads import GaussianHead
-from tianshou_ext.nets.layers import MLP, orthogonal_init
+from tianshou_ext.nets.layers import MLP, Activation, orthogonal_init
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def initialized(module: Module, config: PPOConfig, last_gain: float | None = None) -> Module:
+class Layers(Protocol):
+    """The settings that these functions read."""
+
+    @property
+    def activation(self) -> Activation: ...
+
+    @property
+    def orthogonal_init(self) -> bool: ...
+
+
+def initialized(module: Module, config: Layers, last_gain: float | None = None) -> Module:
     if config.orthogonal_init:
         orthogonal_init(module, last_gain)
     return module
@@ -29,7 +39,7 @@ def actor_head(in_size: int, hidden: tuple[int, ...], action_space: Space, confi
     return initialized(head, config, last_gain=0.01)
 
 
-def value_head(in_size: int, hidden: tuple[int, ...], config: PPOConfig) -> nn.Module:
+def value_head(in_size: int, hidden: tuple[int, ...], config: Layers) -> nn.Module:
     return initialized(MLP(in_size, hidden, 1, config.activation), config, last_gain=1.0)
 
 

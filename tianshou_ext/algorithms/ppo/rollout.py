@@ -7,7 +7,9 @@ import numpy as np
 
 from tianshou_ext.losses.reduce import mean_weights
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.tree import Tree, take
+from tianshou_ext.tree import Tree, leaves, take, tree_map
+
+_BYTES_AT_ONCE = 2**20
 
 
 @dataclass
@@ -21,6 +23,18 @@ class Rollout:
     """Where each element of each unit stands in time order."""
     valid: np.ndarray
     units: dict[str, Tree]
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self.rows.columns["rew"][self.index]
+
+    @property
+    def terminated(self) -> np.ndarray:
+        return self.rows.columns["terminated"][self.index]
+
+    @property
+    def observations(self) -> Tree:
+        return tree_map(self.in_time_order, self.units["obs"])
 
     def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
         return per_unit[self.valid]
@@ -40,8 +54,12 @@ class Rollout:
         if normalize:
             advantage = standardized(advantage, weight, 1e-8 * unit)
         advantage, weight = advantage.astype(np.float32).reshape(valid.shape), weight.reshape(valid.shape)
-        for part in range(parts):
-            yield take(self.units, chosen[part]) | {"advantage": advantage[part], "weight": weight[part]}
+        # Gathering many small batches at once costs little more than one.
+        together = max(1, _BYTES_AT_ONCE * count // (size * sum(leaf.nbytes for leaf in leaves(self.units))))
+        for first in range(0, parts, together):
+            some = slice(first, first + together)
+            gathered = take(self.units, chosen[some]) | {"advantage": advantage[some], "weight": weight[some]}
+            yield from (take(gathered, part) for part in range(len(chosen[some])))
 
 
 def standardized(values: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:

@@ -5,17 +5,17 @@ from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.recurrent import stored_memories
 from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.algorithms.recurrent_ppo import recipe
 from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
 from tianshou_ext.algorithms.recurrent_ppo.settings import RecurrentPPOConfig, RecurrentPPOLearning, RecurrentPPORun
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import Trunk
-from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent, memory_parts
+from tianshou_ext.nets.recurrent import Memory, check_recurrent
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import Sequences, split_into_sequences
 from tianshou_ext.tree import Tree
@@ -28,7 +28,7 @@ class RecurrentPPO(PPO):
     """
 
     Learning, Config, Run = RecurrentPPOLearning, RecurrentPPOConfig, RecurrentPPORun
-    auto = staticmethod(Learner.auto)
+    auto = staticmethod(recipe.auto)
     policy: RecurrentPPOPolicy
     settings: RecurrentPPOLearning
 
@@ -45,30 +45,28 @@ class RecurrentPPO(PPO):
         if critic is not None:
             check_recurrent(critic, "critic", "PPO")
         super().__init__(policy=policy, critic=critic, optim=optim, **options)
-        actor = policy.actor
-        self._shared = critic is None or (critic.rnn is actor.rnn and critic.encoder is actor.encoder)
+        self._shared = critic is None or self.critic.shares_memory(policy.actor)
         policy.record_memories({} if self._shared else {"critic": self.critic})
 
     @staticmethod
-    def _memory(
-        observation_space: Space, action_space: Space, config: RecurrentPPOConfig
-    ) -> tuple[Trunk, nn.LSTM | nn.GRU, int]:
-        first = config.make_encoder(observation_space, action_space)
-        encoder, rnn, size = memory_parts(first, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
-        return initialized(encoder, config), rnn, size
+    def _memory(observation_space: Space, action_space: Space, config: RecurrentPPOConfig) -> Memory:
+        trunk = Trunk(config.make_encoder(observation_space, action_space), config.encoder_sizes)
+        memory = Memory(trunk, config.rnn, config.rnn_size, config.rnn_layers, config.memory_norm, config.skip_memory)
+        initialized(trunk, config)
+        return memory
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> RecurrentPPOPolicy:
-        encoder, rnn, size = cls._memory(observation_space, action_space, config)
-        actor = RecurrentNet(encoder, rnn, actor_head(size, config.hidden_sizes, action_space, config))
+        memory = cls._memory(observation_space, action_space, config)
+        actor = memory.with_head(actor_head(memory.out_size, config.hidden_sizes, action_space, config))
         return RecurrentPPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
 
     @classmethod
     def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
-        encoder, rnn, size = cls._memory(policy.observation_space, policy.action_space, config)
+        memory, actor = cls._memory(policy.observation_space, policy.action_space, config), policy.actor
         if config.share_layers:
-            encoder, rnn = policy.actor.encoder, policy.actor.rnn
-        return RecurrentNet(encoder, rnn, value_head(size, config.hidden_sizes, config))
+            memory.trunk, memory.rnn, memory.norm = actor.encoder, actor.rnn, actor.norm
+        return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config))
 
     def _arrange(self, rows: Rows) -> Rollout:
         index, linked = rows.ordered()

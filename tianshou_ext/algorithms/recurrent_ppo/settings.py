@@ -20,11 +20,14 @@ class RecurrentPPOConfig(RecurrentPPOLearning, PPOConfig):
     rnn: RNNKind = like(Shared, "rnn")
     rnn_size: int = like(Shared, "rnn_size")
     rnn_layers: int = like(Shared, "rnn_layers")
+    memory_norm: bool = like(Shared, "memory_norm")
+    skip_memory: bool = like(Shared, "skip_memory")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrentPPORun(PPORun):
     batch_size: int = like(RunSettings, "batch_size", 256)
+    episode_length: int | None = like(Shared, "episode_length")
     prev_action: bool = like(Shared, "prev_action")
     prev_reward: bool = like(Shared, "prev_reward")
 

@@ -13,6 +13,7 @@ from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.rnn_sac import recipe
 from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
 from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning, RNNSACRun
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
@@ -20,23 +21,26 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import entropy_bonus, expected_soft_value, soft_value, td_target
 from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
-from tianshou_ext.nets.heads import ActionValueHead, GaussianHead
+from tianshou_ext.nets.heads import ActionValueHead, GaussianHead, Trunk
 from tianshou_ext.nets.layers import MLP
-from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent, memory_parts
+from tianshou_ext.nets.recurrent import Memory, RecurrentNet, check_recurrent
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequences_around
 from tianshou_ext.settings import Values
+from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import Tree
 
 
 class RNNSAC(OffPolicyLearner):
-    """Soft actor-critic on sequences, for Box and Discrete actions.
+    """Soft actor-critic on sequences, for Box, Discrete and MultiDiscrete actions.
 
     Each critic is a `RecurrentNet`. Its head is called as `head(features, act)` and gives one value
-    for Box actions, and as `head(features)` and gives one value per action for Discrete ones.
+    for Box actions, and as `head(features)` and gives one value per action for discrete ones.
+    For MultiDiscrete that is one per combination, the last part varying fastest.
     """
 
     Learning, Config, Run, Stats = RNNSACLearning, RNNSACConfig, RNNSACRun, SoftStats
+    auto = staticmethod(recipe.auto)
     policy: RNNSACPolicy
     settings: RNNSACLearning
 
@@ -65,6 +69,9 @@ class RNNSAC(OffPolicyLearner):
             self.settings.alpha, self.settings.initial_alpha, self.settings.alpha_lr, self.policy_optim
         )
         self._check_no_shared_weights("Give the actor and the critics their own encoder and rnn.")
+        if critic2 is not None and critic2.shares_memory(critic):
+            del critics["critic2"]
+        self._counts = option_counts(policy.action_space)
         self._memory_sizes = {name: net.state_size for name, net in {"actor": policy.actor, **critics}.items()}
         if self.settings.stored_state:
             policy.record_memories(critics)
@@ -72,13 +79,14 @@ class RNNSAC(OffPolicyLearner):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
         check_actions(action_space)
-        first, distribution = config.make_encoder(observation_space, action_space), distribution_for(action_space)
-        encoder, rnn, size = memory_parts(first, config.encoder_sizes, config.rnn, config.rnn_size, config.rnn_layers)
+        trunk = Trunk(config.make_encoder(observation_space, action_space), config.encoder_sizes)
+        memory = Memory(trunk, config.rnn, config.rnn_size, config.rnn_layers, config.memory_norm, config.skip_memory)
+        distribution = distribution_for(action_space)
         head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(
-            size, config.hidden_sizes, distribution.size
+            memory.out_size, config.hidden_sizes, distribution.size
         )
         return RNNSACPolicy(
-            actor=RecurrentNet(encoder, rnn, head),
+            actor=memory.with_head(head),
             action_space=action_space,
             observation_space=observation_space,
             deterministic_eval=config.deterministic_eval,
@@ -88,24 +96,28 @@ class RNNSAC(OffPolicyLearner):
 
     @classmethod
     def _build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
-        def critic() -> RecurrentNet:
-            encoder, rnn, size = memory_parts(
-                config.make_encoder(policy.observation_space, policy.action_space),
-                own_or(config.critic_encoder_sizes, config.encoder_sizes),
+        def memory() -> Memory:
+            encoder = config.make_encoder(policy.observation_space, policy.action_space)
+            return Memory(
+                Trunk(encoder, own_or(config.critic_encoder_sizes, config.encoder_sizes)),
                 config.critic_rnn or config.rnn,
                 config.critic_rnn_size or config.rnn_size,
                 config.critic_rnn_layers or config.rnn_layers,
-            )
-            head = ActionValueHead if policy.actions.is_box else MLP
-            return RecurrentNet(
-                encoder,
-                rnn,
-                head(size, own_or(config.critic_hidden_sizes, config.hidden_sizes), policy.distribution.size),
+                config.memory_norm,
+                config.skip_memory,
             )
 
+        def critic(memory: Memory) -> RecurrentNet:
+            sizes = memory.out_size, own_or(config.critic_hidden_sizes, config.hidden_sizes)
+            if policy.actions.is_box:
+                head = ActionValueHead(*sizes, policy.actions.size, config.action_copies, layer_norm=config.layer_norm)
+                return memory.with_head(head)
+            values = math.prod(option_counts(policy.action_space))
+            return memory.with_head(MLP(*sizes, values, layer_norm=config.layer_norm))
+
         return {
-            "critic": critic(),
-            "critic2": critic() if config.twin_critics else None,
+            "critic": critic(first := memory()),
+            "critic2": critic(first if config.shared_critic_memory else memory()) if config.twin_critics else None,
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
@@ -136,6 +148,8 @@ class RNNSAC(OffPolicyLearner):
             "act": rows.columns["act"][members[:, : replay.valid.shape[1]]],
             "valid": replay.valid,
         }
+        if self._counts and not policy.actions.is_index:
+            batch["act"] = np.ravel_multi_index(tuple(np.moveaxis(batch["act"], -1, 0)), self._counts)
         batch |= replay.returns(rows, settings.gamma, settings.reward_clip)
         if mask is not None:
             batch["mask"] = mask
@@ -159,6 +173,10 @@ class RNNSAC(OffPolicyLearner):
                 state = net.unroll(batch["burn_obs"], state)[1].where(batch["burns"], state)
         return net.unroll(batch["obs"], state)[0]
 
+    def _critic_features(self, critics: Any, batch: dict[str, Tree]) -> dict[str, Tensor]:
+        own = {name: self._unroll(net, name, batch) for name, net in critics.items() if name in self._memory_sizes}
+        return {name: own.get(name, own["critic"]) for name in critics}
+
     def _soft_values(
         self,
         critics: Any,
@@ -171,7 +189,7 @@ class RNNSAC(OffPolicyLearner):
         if sample is None:
             with torch.no_grad():
                 q = functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
-            return expected_soft_value(q, params["log_probs"], alpha)
+            return expected_soft_value(q, self.policy.distribution.joint_log_probs(params), alpha)
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
@@ -185,14 +203,14 @@ class RNNSAC(OffPolicyLearner):
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
         entropy = distribution.entropy(params) if sample is None else -sample[1]
         with torch.no_grad():
-            lagged = {name: self._unroll(net, name, batch) for name, net in self.target.net.items()}
+            lagged = self._critic_features(self.target.net, batch)
             next_value = self._soft_values(self.target.net, lagged, params, sample, alpha).gather(1, batch["bootstrap"])
             target = td_target(batch["reward"], batch["discount"], next_value)
             if "discount_passed" in batch:
                 passed = entropy[:, 1:-1].unfold(1, settings.n_step - 1, 1)
                 target = target + entropy_bonus(passed, batch["discount_passed"], alpha)
 
-        features = {name: self._unroll(net, name, batch)[:, :steps] for name, net in self.critics.items()}
+        features = {name: value[:, :steps] for name, value in self._critic_features(self.critics, batch).items()}
         if sample is None:
             taken = [
                 net.head(features[name]).gather(-1, batch["act"].unsqueeze(-1)) for name, net in self.critics.items()
@@ -230,9 +248,10 @@ class RNNSAC(OffPolicyLearner):
         if self.policy.actions.is_box:
             return -size
         if "mask" not in batch:
-            return settings.target_entropy_share * math.log(size)
-        legal = batch["mask"][:, : batch["weight"].shape[1]].sum(-1)
-        return settings.target_entropy_share * legal.clamp(min=1).log()
+            return settings.target_entropy_share * math.log(math.prod(self._counts))
+        parts = batch["mask"][:, : batch["weight"].shape[1]].split(self._counts, -1)
+        legal = torch.stack([part.sum(-1) for part in parts])
+        return settings.target_entropy_share * legal.clamp(min=1).log().sum(0)
 
     def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
         critic_loss, actor_loss, entropy, stats = self._losses(batch)

@@ -8,11 +8,16 @@ from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
 from tianshou_ext.spaces.actions import check_action_space
+from tianshou_ext.spaces.structured import combinations, option_counts
 from tianshou_ext.tree import Tree
 
 
 def check_actions(action_space: Space) -> None:
-    check_action_space(action_space, "Recurrent SAC", (spaces.Box, spaces.Discrete), squashed=True)
+    check_action_space(
+        action_space, "Recurrent SAC", (spaces.Box, spaces.Discrete, spaces.MultiDiscrete), squashed=True
+    )
+    if isinstance(action_space, spaces.MultiDiscrete):
+        combinations(option_counts(action_space))
 
 
 class RNNSACPolicy(RecurrentPolicy):

@@ -44,7 +44,14 @@ class RNNSACConfig(RNNSACLearning, Networks):
     rnn: RNNKind = like(Shared, "rnn")
     rnn_size: int = like(Shared, "rnn_size")
     rnn_layers: int = like(Shared, "rnn_layers")
+    memory_norm: bool = like(Shared, "memory_norm")
+    skip_memory: bool = like(Shared, "skip_memory")
     twin_critics: bool = setting(True, "Learn two critics and use the lower.")
+    shared_critic_memory: bool = setting(False, "The two critics are two heads on one encoder and memory.")
+    layer_norm: bool = like(Shared, "layer_norm")
+    action_copies: int = setting(
+        1, "How often a critic's head gets a Box action, to weigh against the memory.", ge=1, le=1000
+    )
     critic_encoder_sizes: tuple[int, ...] | None = setting(None, "The critics' own encoder_sizes.", ge=1)
     critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.")
     critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", ge=1)
@@ -56,6 +63,7 @@ class RNNSACRun(OffPolicyRun):
     collect_steps: int = like(RunSettings, "collect_steps", 4)
     checkpoint_every: int = like(RunSettings, "checkpoint_every", 20_000)
     updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
+    episode_length: int | None = like(Shared, "episode_length")
     prev_action: bool = like(Shared, "prev_action")
     prev_reward: bool = like(Shared, "prev_reward")
 

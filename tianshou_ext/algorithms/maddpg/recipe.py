@@ -1,0 +1,21 @@
+"""What `recipe="auto"` chooses for MADDPG. docs/recipes.md gives the reasons."""
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    return SCALE_FREE | {
+        "episode_length": task.time_limit,
+        "gamma": task.discount(0.99, lowest=0.9),
+        "n_step": 3,
+        "share_parameters": True,
+        "lr": 3e-3,
+        "anneal_lr": True,
+        "tau": 0.02,
+        "batch_size": 256,
+        "collect_steps": 25,
+        "updates_per_step": task.by_budget(0.08, -0.5, 0.02, 0.25),
+        "warmup_steps": task.warmup(2000),
+        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
+    }

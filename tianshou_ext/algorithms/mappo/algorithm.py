@@ -1,0 +1,130 @@
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from gymnasium import Space
+from tianshou.algorithm.optim import OptimizerFactory
+from tianshou.data.types import RolloutBatchProtocol
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.mappo import recipe
+from tianshou_ext.algorithms.mappo.networks import RoleActor, Roles, TeamActors, TeamCritic
+from tianshou_ext.algorithms.mappo.policy import MAPPOPolicy
+from tianshou_ext.algorithms.mappo.settings import MAPPOConfig, MAPPOLearning, MAPPORun
+from tianshou_ext.algorithms.ppo.algorithm import PPO, PPOStats, Scale
+from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.heads import output_of
+from tianshou_ext.nets.normalizer import RunningMoments
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.transitions import agent_rewards
+from tianshou_ext.spaces.joint import ABSENT, ACTING
+from tianshou_ext.spaces.team import Team
+from tianshou_ext.tree import Tree
+
+
+@dataclass
+class TeamRollout(Rollout):
+    """A unit is a joint step, with an element per agent. In time order, each agent's own steps follow another's."""
+
+    agent: np.ndarray
+    joint: Rollout
+
+    @classmethod
+    def of(cls, joint: Rollout) -> "TeamRollout":
+        columns = joint.rows.columns
+        valid = columns["obs"]["status"][joint.index] == ACTING
+        agent, row = valid.T.nonzero()
+        position = np.zeros(valid.shape, int)
+        position[row, agent] = np.arange(len(row))
+        linked = joint.linked[row] & (columns["obs_next"]["status"][joint.index[row], agent] == ACTING)
+        return cls(joint.rows, joint.index[row], linked, position, valid, joint.units, agent, joint)
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return agent_rewards(self.rows)[self.index, self.agent]
+
+    @property
+    def terminated(self) -> np.ndarray:
+        return self.rows.columns["obs_next"]["status"][self.index, self.agent] == ABSENT
+
+    @property
+    def observations(self) -> Tree:
+        return self.units["obs"]
+
+    def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
+        return per_unit.T[self.valid.T]
+
+
+class MAPPO(PPO):
+    """PPO's loss on one stream of steps per agent. Each agent has its own reward, advantage and end.
+
+    `critic(obs)` takes the joint observation of a `ParallelEnvAdapter`, and gives [batch, agents].
+    """
+
+    Learning, Config, Run = MAPPOLearning, MAPPOConfig, MAPPORun
+    auto = staticmethod(recipe.auto)
+    multi_agent = True
+    policy: MAPPOPolicy
+
+    def __init__(
+        self, *, policy: MAPPOPolicy, critic: nn.Module | None = None, optim: OptimizerFactory, **options: Any
+    ) -> None:
+        if not isinstance(policy, MAPPOPolicy):
+            raise UsageError(f"{type(policy).__name__} acts for one agent. Use MAPPOPolicy, or PPO.")
+        super().__init__(policy=policy, critic=critic, optim=optim, **options)
+        self.agent_returns: Any = nn.ModuleList(RunningMoments() for _ in policy.team.agents)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> MAPPOPolicy:
+        roles = Roles(Team(observation_space, action_space, squashed=False), config.share_parameters)
+        parts = zip(roles.spaces, roles.actions, roles.members, strict=True)
+        return MAPPOPolicy(
+            actors=TeamActors(
+                roles, [RoleActor(space, actions, len(agents), config) for space, actions, agents in parts]
+            ),
+            observation_space=observation_space,
+            action_space=action_space,
+            deterministic_eval=config.deterministic_eval,
+            normalize_obs=config.obs_scaling,
+        )
+
+    @classmethod
+    def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
+        policy.team.check_state(config.use_state)
+        return TeamCritic(policy.actor.roles, config)
+
+    def _arrange(self, rows: Rows) -> Rollout:
+        joint = super()._arrange(rows)
+        if "legal" in joint.units["obs"]:
+            joint.units["mask"] = joint.units["obs"]["legal"] != 0
+        return TeamRollout.of(joint)
+
+    def _critic_values(self, obs: Tree) -> Tensor:
+        values = output_of(self.critic, obs)
+        if values.shape != obs["status"].shape:
+            raise UsageError(
+                f"The critic gave shape {tuple(values.shape)}, not (batch, agents) = {tuple(obs['status'].shape)}."
+            )
+        return values
+
+    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        values, next_values = super()._values(cast(TeamRollout, rollout).joint)
+        return rollout.in_time_order(values), rollout.in_time_order(next_values)
+
+    def _spread(self, returns: np.ndarray, rollout: Rollout) -> Scale:
+        agent = cast(TeamRollout, rollout).agent
+        for i, moments in enumerate(self.agent_returns):
+            moments.update(returns[agent == i])
+        return np.array([moments.spread for moments in self.agent_returns])[agent]
+
+    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
+        """Advantages go into one common unit, or the agent with the largest rewards would drown the others."""
+        result = super()._estimate(rollout, rewards, scale)
+        if isinstance(scale, np.ndarray):
+            rollout.units["advantage"] *= (scale.min() / scale)[rollout.position]
+        return result
+
+    def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:
+        """A wrapper's changes to the mean reward cannot be shared out, so each agent keeps its own."""
+        return self._learn(Rows(vars(self).pop("_sampled")[0]), batch_size, repeat)

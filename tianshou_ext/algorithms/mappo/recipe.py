@@ -1,0 +1,32 @@
+"""What `recipe="auto"` chooses for MAPPO. docs/recipes.md gives the reasons."""
+
+import math
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.nets.encoders import LARGE_IMAGE
+from tianshou_ext.settings import Values
+from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.tree import leaves
+
+_COLLECTION_BYTES, _BATCH_BYTES = 2e8, 2e7
+
+
+def auto(task: Task) -> Values:
+    agents = len(getattr(task.action_space, "agents", [None]))
+    parts = [] if task.observation_space is None else leaves(space_tree(task.observation_space))
+    row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in parts))
+    large_images = task.image_side >= LARGE_IMAGE
+    return SCALE_FREE | {
+        "episode_length": task.time_limit,
+        "gamma": task.discount(0.99),
+        "hidden_sizes": (256,) if large_images else (128, 128),
+        "activation": "relu",
+        "lr": 2.5e-4 if large_images else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
+        "anneal_lr": True,
+        "collect_steps": max(8, min(512 if task.steps < 100_000 else 1024, int(_COLLECTION_BYTES / row))),
+        "batch_size": max(2, min(768 // agents, 256, int(_BATCH_BYTES / row))),
+        "epochs": 2 if large_images else 5,
+        "log_std_init": -0.5,
+        "vf_coef": 0.25,
+        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
+    }

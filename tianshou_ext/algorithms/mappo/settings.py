@@ -1,0 +1,40 @@
+from dataclasses import dataclass
+
+from tianshou_ext.algorithms.base.run import RunSettings
+from tianshou_ext.algorithms.base.settings import Networks, Shared
+from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning, PPORun
+from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.layers import Activation
+from tianshou_ext.settings import like, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAPPOLearning(PPOLearning):
+    ent_coef: float = like(PPOLearning, "ent_coef", 0.01)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAPPOConfig(MAPPOLearning, Networks):
+    lr: float = like(Networks, "lr", 7e-4)
+    deterministic_eval: bool = like(Shared, "deterministic_eval")
+    activation: Activation = like(PPOConfig, "activation")
+    orthogonal_init: bool = like(PPOConfig, "orthogonal_init")
+    log_std_init: float = like(PPOConfig, "log_std_init")
+    share_parameters: bool = like(Shared, "share_parameters", True)
+    centralized_critic: bool = setting(True, "An agent's critic also sees the others. Without that it is IPPO.")
+    use_state: bool = like(Shared, "use_state")
+
+    @property
+    def reads_state(self) -> bool:
+        return self.use_state
+
+    def check(self) -> None:
+        if self.use_state and not self.centralized_critic:
+            raise UsageError("use_state is for a centralised critic, but centralized_critic is off.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAPPORun(PPORun):
+    collect_steps: int = like(RunSettings, "collect_steps", 3200)
+    batch_size: int = like(RunSettings, "batch_size", 1600)
+    episode_length: int | None = like(Shared, "episode_length")

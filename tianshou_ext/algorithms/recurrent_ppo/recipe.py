@@ -1,0 +1,23 @@
+"""What `recipe="auto"` chooses for recurrent PPO. docs/recipes.md gives the reasons."""
+
+from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.algorithms.ppo import recipe
+from tianshou_ext.nets.encoders import LARGE_IMAGE
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    length = task.given.get("sequence_length", task.whole_episode or 16)
+    values = recipe.auto(task) | {
+        "episode_length": task.time_limit,
+        "sequence_length": length,
+        "batch_size": max(256, 8 * length),
+        "epochs": 4 if task.steps >= 400_000 else 8,
+        "recompute_advantage": False,
+        "skip_memory": not task.image_side,
+        "memory_norm": True,
+        "lr": task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
+    }
+    if task.image_side >= LARGE_IMAGE:
+        values |= {"encoder_sizes": (512,), "hidden_sizes": (), "rnn_size": 256, "lr": 2.5e-4}
+    return values

@@ -1,0 +1,47 @@
+"""What `recipe="auto"` chooses for recurrent SAC. docs/recipes.md gives the reasons."""
+
+import math
+from typing import cast
+
+from gymnasium import spaces
+
+from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.settings import Values
+
+
+def auto(task: Task) -> Values:
+    given, box = task.given, isinstance(task.action_space, spaces.Box)
+    length = given.get("sequence_length", task.whole_episode or (8 if box else 16))
+    whole = length >= (task.time_limit or math.inf)
+    values = SCALE_FREE | {
+        "episode_length": task.time_limit,
+        "gamma": task.discount(0.99),
+        "sequence_length": length,
+        "burn_in": 0 if whole else min(length, 8),
+        "stored_state": not whole,
+        "batch_size": max(128, 16 * length if length <= 16 else 8 * length),
+        "n_step": 3,
+        "hidden_sizes": (128, 128) if box else (128,),
+        "skip_memory": not task.image_side,
+        "memory_norm": True,
+        "shared_critic_memory": True,
+        "layer_norm": True,
+        "lr": 1e-3,
+        "anneal_lr": True,
+        "tau": 0.02,
+        "initial_alpha": None,
+        "collect_steps": 16,
+        "updates_per_step": task.by_budget(0.15, -1, 1 / 16, 0.5),
+        "warmup_steps": task.warmup(2000),
+        **task.reporting(eval_every=10_000, checkpoint_every=20_000),
+    }
+    if box:
+        size = math.prod(cast(spaces.Box, task.action_space).shape)
+        values |= {"action_copies": max(1, 16 // size), "target_entropy": -size / 2}
+    if "buffer_size" in given:  # Whatever fitted in it under the classic recipe still must.
+        values |= (
+            {"sequence_length": min(length, 16), "n_step": 1}
+            if given["buffer_size"] < 200 * given.get("num_envs", 1)
+            else {}
+        )
+    return values

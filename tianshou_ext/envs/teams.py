@@ -1,0 +1,118 @@
+"""Other forms of a team's env, as PettingZoo parallel envs."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import Space, spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
+
+from tianshou_ext.envs.players import Player
+from tianshou_ext.envs.results import checked_reset, checked_step
+from tianshou_ext.errors import UsageError
+from tianshou_ext.tree import Info, Raw
+
+
+def is_tuple_team(env: object) -> bool:
+    parts = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    return all(isinstance(part, spaces.Tuple) for part in parts) and len(cast(Any, parts[0])) == len(
+        cast(Any, parts[1])
+    )
+
+
+class TupleTeam(ParallelEnv):
+    """A Gymnasium env with a Tuple of observations and of actions, an entry per agent, as in Level-Based Foraging.
+
+    A reward or a flag that comes as one value is every agent's.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env, self.metadata, self.render_mode = env, env.metadata, env.render_mode
+        self.possible_agents = [f"agent_{i}" for i in range(len(cast(spaces.Tuple, env.action_space)))]
+        self._spaces = dict(
+            zip(
+                self.possible_agents,
+                zip(*cast(Any, (env.observation_space, env.action_space)), strict=True),
+                strict=True,
+            )
+        )
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.env.unwrapped
+
+    def observation_space(self, agent: str) -> Space:
+        return self._spaces[agent][0]
+
+    def action_space(self, agent: str) -> Space:
+        return self._spaces[agent][1]
+
+    def _each(self, values: Raw, name: str, shared: bool = True) -> dict[str, Raw]:
+        values = [values] * len(self._spaces) if shared and np.ndim(values) == 0 else values
+        if len(values) != len(self._spaces):
+            raise UsageError(f"The env gave {len(values)} {name} for {len(self._spaces)} agents.")
+        return {agent: value for agent, value in zip(self._spaces, values, strict=True) if agent in self.agents}
+
+    def _infos(self, info: Info) -> dict[str, Info]:
+        masks = self._each(info["action_mask"], "action masks", shared=False) if "action_mask" in info else {}
+        return {agent: info | ({"action_mask": masks[agent]} if masks else {}) for agent in self.agents}
+
+    def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
+        obs, info = checked_reset(self.env.reset(seed=seed, options=options))
+        self.agents, self._last = list(self.possible_agents), dict[str, Raw]()
+        return self._each(obs, "observations", shared=False), self._infos(info)
+
+    def step(self, actions: dict[str, Raw]) -> Raw:
+        self._last |= actions  # The env still wants an action from an agent that has finished.
+        obs, reward, terminated, truncated, info = checked_step(self.env.step(tuple(self._last.values())))
+        ends = self._each(terminated, "terminated flags"), self._each(truncated, "truncated flags")
+        result = self._each(obs, "observations", shared=False), self._each(reward, "rewards"), *ends, self._infos(info)
+        self.agents = [agent for agent in self.agents if not (ends[0][agent] or ends[1][agent])]
+        return result
+
+    def render(self) -> Raw:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class WithOpponents(BaseParallelWrapper):
+    """Fixed opponents play some agents. Those are hidden from the team, unless they are among `shown`."""
+
+    def __init__(self, env: ParallelEnv, opponents: Mapping[Hashable, object], shown: Sequence[str] = ()) -> None:
+        super().__init__(env)
+        self.players = {agent: Player(env, agent, who) for agent, who in opponents.items()}
+        self.possible_agents = [a for a in env.possible_agents if a not in self.players or str(a) in shown]
+        self.rng = np.random.default_rng()
+
+    @property
+    def agents(self) -> list[Hashable]:
+        return [agent for agent in self.env.agents if agent in self.possible_agents]
+
+    def _own(self, *results: Mapping) -> tuple[dict, ...]:
+        return tuple(
+            {k: v for k, v in result.items() if k in self.possible_agents or k not in self.players}
+            for result in results
+        )
+
+    def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
+        self.rng = self.rng if seed is None else np.random.default_rng([seed, 1])
+        for player in self.players.values():
+            player.reset()
+        obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
+        self._seen: tuple[Mapping, Mapping, Mapping] = obs, {}, infos
+        return self._own(obs, infos)
+
+    def step(self, actions: dict[Hashable, Raw]) -> Raw:
+        obs, rewards, infos = self._seen
+        theirs = {
+            agent: player.act(obs[agent], rewards.get(agent, 0.0), infos.get(agent) or {}, self.rng)
+            for agent, player in self.players.items()
+            if agent in self.env.agents
+        }
+        result = checked_step(self.env.step(actions | theirs))
+        self._seen = result[0], result[1], result[4]
+        return self._own(*result)
