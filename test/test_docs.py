@@ -1,9 +1,11 @@
 """The examples run, and so do the code and commands in the README and the docs, with every run cut short."""
 
+import itertools
 import json
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -41,13 +43,14 @@ OUTCOMES = {
         and names["env"].action_space.contains(names["action"][0])
     ),
     "scaling-out.md": lambda names, printed: made("runs/lr", "lr=0.001/seed-0/score.json", "results.csv", "curves.png"),
-    "maddpg.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
+    "customizing.md": lambda names, printed: made("runs/tuned", "final.npz") and "callback" in names["run"].stop_reason,
+    "several-agents.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
     "plain-tianshou.md": lambda names, printed: names["algorithm"].progress["updates"] == 400 * 0.25,
 }
 """What each page says that its code leaves behind. A cut run learns nothing, so none is a score."""
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "rnn_sac", "recurrent_ppo", "maddpg"])
+@pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "rnn_sac", "recurrent_ppo", "maddpg", "mappo"])
 def test_examples(name, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, "16"])
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["algorithm"].progress["updates"] > 0
@@ -76,6 +79,30 @@ def short_runs(monkeypatch):
 
     monkeypatch.setattr(Plan, "resolve", shortened)
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [
+        ("own_env", r"% of demand served.\nOn a Friday .* \[\[\d+"),
+        ("encoder", "at rest: [01]"),
+        ("curriculum", r"full gravity: -\d"),
+        ("optuna_study", "Best: {'lr'"),
+        ("tictactoe", "You win|A draw|You lose"),
+    ],
+)
+def test_the_examples_of_runs_when_cut_to_160_steps(name, outcome, short_runs, monkeypatch, capsys):
+    answers = itertools.cycle("y012345678")
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert re.search(outcome, capsys.readouterr().out)
+
+
+def test_weights_and_biases_gets_the_rows():
+    subprocess.run([sys.executable, ROOT / "examples/wandb_offline.py"], check=True, capture_output=True)
+    (record,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert b"explained_variance" in record.read_bytes()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if FENCE.search(page.read_text())], ids=lambda page: page.name)

@@ -23,9 +23,9 @@ UNITS = {
     "small": {"reward_unit": 1e-6, "scale": (1e-6, 1e6, 1e-6), "shift": (1.0, -3e7, 0)},
     "large": {"reward_unit": 1e6, "scale": (1e6, 1.0, 7), "shift": (0, 1e9, 1e9)},
 }
-SHORT = {"dqn": {"steps": 1000}, "ppo": {"steps": 2560}, "redq": {"steps": 300, "gamma": 0.5}}
+SHORT = {"dqn": {"steps": 1000}, "ppo": {"steps": 2560}, "redq": {"steps": 400, "updates_per_step": 2, "gamma": 0.5}}
 OTHERS = {"rnn-sac": {"steps": 600, "gamma": 0.5}, "recurrent-ppo": {"steps": 3072}}
-OTHERS |= {"maddpg": {"steps": 800}, "mappo": {"steps": 3072}}
+OTHERS |= {"maddpg": {"steps": 1000, "gamma": 0.5}, "mappo": {"steps": 3072}}
 
 
 def planned(algorithm, env, *layers):

@@ -1,6 +1,7 @@
 """Envs that come as one vector: Gymnasium's `VectorEnv`, and EnvPool."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,10 @@ class NativeEnvs:
 
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
         self.envs, self.count, self._info_keys = envs, envs.num_envs, (*INFO_KEYS, *info_keys)
-        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
+            self.own_spaces = envs.single_observation_space, envs.single_action_space
+        self.observation_space, self.action_space = self.own_spaces
         self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._pool = getattr(envs.unwrapped, "config", None) if hasattr(envs.unwrapped, "async_reset") else None
         if self._pool and (self._pool["batch_size"] != self.count or self._pool["max_num_players"] > 1):

@@ -118,7 +118,7 @@ def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
     if native:
         return cast(NativeEnvs, open_env(plan, seating))
     make, keys = (
-        cast(Make, functools.partial(open_env, plan, seating)),
+        cast(Make, functools.partial(open_env, plan.for_env_workers(), seating)),
         (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, SUCCESS),
     )
     return make_vector_env(make, run.num_envs, run.vector_env, keys, run.num_envs)
@@ -166,7 +166,7 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
         actions = {agent.name: agent.env_space for agent in env.format.action_space.agents}
         return Interface(env.format.observation_spaces, actions, env.format.state_space)
     if isinstance(env, NativeEnvs):
-        observations, action = env.envs.single_observation_space, env.envs.single_action_space
+        observations, action = env.own_spaces
     else:
         raw = env.env if isinstance(env, PreviousActionReward) and any(plan.run.previous) else env
         observations, action = raw.observation_space, (raw.env if isinstance(raw, FlatActions) else raw).action_space
@@ -185,7 +185,7 @@ def describe(plan: Plan) -> Description:
         else:
             info, limit, count = checked_reset(env.reset(seed=plan.run.seed))[1], None, None
             if not plan.run.seed_episodes:
-                warn_if_unrepeatable(env)
+                warn_if_unrepeatable(env, plan.run.seed)
             from_method = any(isinstance(layer, MaskInInfo) for layer in inner)
         limits = [limit, *(layer._max_episode_steps for layer in inner if isinstance(layer, gym.wrappers.TimeLimit))]
         masks_in_info = mask_size(env.action_space) > 0 and not info.keys().isdisjoint(INFO_KEYS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.run import RunSettings
@@ -71,8 +71,11 @@ class Plan:
         given = self.run.converted({name: value for name, value in changes.items() if value is not None})
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **given), given=self.given | given)
 
-    def with_encoder(self, encoder: object) -> "Plan":
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, encoder=encoder))  # type: ignore[call-arg]
+    def for_env_workers(self) -> "Plan":
+        """Without the user's objects that no env needs, which may be large or impossible to send."""
+        unused = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None}
+        run, config = (dataclasses.replace(part, **part.pick(unused)) for part in (self.run, self.config))
+        return Plan(self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {})
 
     def names(self) -> dict[str, str]:
         return {"algorithm": self.algorithm, "env": self.env_name}

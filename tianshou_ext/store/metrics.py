@@ -33,10 +33,9 @@ class MetricsLog:
         self._rewrite(["step", *columns, *header, *self._last], kept)
         writer = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
         self._tensorboard, self._logger = TensorboardLogger(writer, write_flush=False), logger
-        self._own_writer = None
-        if isinstance(logger, WandbLogger) and logger.tensorboard_logger is None:  # It logs through TensorBoard.
-            self._own_writer = SummaryWriter(str(folder / "wandb-events"))
-            logger.load(self._own_writer)
+        if isinstance(logger, WandbLogger) and logger.tensorboard_logger is None:  # It copies our TensorBoard events.
+            logger.load(writer)
+            self._logger = None
 
     def _rewrite(self, columns: list[str], rows: list[dict[str, str]]) -> None:
         self.columns = list(dict.fromkeys(columns))
@@ -76,8 +75,6 @@ class MetricsLog:
 
     def close(self) -> None:
         self._tensorboard.finalize()
-        if self._own_writer is not None:
-            self._own_writer.close()
 
 
 def _line(cells: Sequence[str]) -> bytes:

@@ -82,11 +82,12 @@ class MADDPG(OffPolicyLearner):
         self.target_actors: Any = Target(policy.actors)
         self.target_critics: Any = Target(self.critics)
         self.policy_optims: Any = nn.ModuleList(
-            Optimizer(part, policy_optim, limit, part.stacked) for part in policy.actors.parts
+            Optimizer(part, policy_optim, limit, part.stacked) for part in policy.actors.parts if part.learns
         )
         self.critic_optims: Any = nn.ModuleList(
             Optimizer(nn.ModuleList(twins), critic_optim, limit, twins[0].stacked)
             for twins in zip(*(network.parts for network in self.critics), strict=True)
+            if twins[0].learns
         )
         self._check_no_shared_weights("Give each agent its own, or use from_spaces with share_parameters.")
         own = torch.as_tensor(team.column_agent == np.arange(len(team.agents))[:, None])

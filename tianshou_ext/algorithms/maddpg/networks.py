@@ -36,6 +36,10 @@ class Part(nn.Module):
         self.register_buffer("agents", torch.tensor(agents), persistent=False)
         self.register_buffer("members", torch.tensor(owners) if self.size < len(owners) else None, persistent=False)
 
+    @property
+    def learns(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters())
+
     def squared_weights(self) -> Tensor:
         """Per agent, over weight matrices and kernels only."""
         weights = [p for name, p in self.named_parameters() if p.ndim > 1 and "bias" not in name]
@@ -58,7 +62,9 @@ class TeamNetwork(nn.Module):
 
     def squared_weights(self, share: Tensor) -> Tensor:
         """Each agent's `share` of its squared weights, summed."""
-        return torch.stack([(part.squared_weights() * share[part.agents]).sum() for part in self.parts]).sum()
+        return torch.stack(
+            [(part.squared_weights() * share[part.agents]).sum() for part in self.parts if part.learns]
+        ).sum()
 
 
 def _own_parts(team: Team, nets: Mapping[Hashable, nn.Module], role: str) -> nn.ModuleList:
