@@ -29,7 +29,7 @@ def side_returns(agent: tx.Agent, trained_side: str | None) -> dict[str, float]:
 
 
 def main(out: str = "runs/benchmarks/maddpg/simple_adversary-v3") -> None:
-    result = tx.sweep("maddpg", ENV, steps=STEPS, out=out, workers=1)
+    result = tx.sweep("maddpg", ENV, steps=STEPS, recipe="classic", seed_episodes=True, out=out, workers=1)
     agents = [tx.load(path) for path in sorted(result.path.glob("*/seed-?"))]
     baseline = side_returns(agents[0], None)
     print("| side | random, against random | trained, against random: median | each seed |\n|---|--:|--:|---|")

@@ -103,14 +103,16 @@ def test_only_a_centralised_critic_values_what_another_agent_sees(centralized, e
     assert values[:, 0].tolist() == pytest.approx(expected, abs=0.1)
 
 
-def test_like_agents_share_weights_and_can_still_differ():
+@pytest.mark.parametrize("algorithm", ["mappo", "maddpg"])
+def test_like_agents_share_weights_and_can_still_differ(algorithm):
     class Roles(Pair):
         def step(self, actions):
             obs, _, *rest = super().step(actions)
             return obs, {agent: float(action == int(agent[-1])) for agent, action in actions.items()}, *rest
 
-    agent = tx.load(solve("mappo", Roles))
-    assert len(agent.policy.actor.nets) == 1
+    agent = tx.load(solve(algorithm, Roles))
+    assert (len(agent.policy.actor.nets) if algorithm == "mappo" else agent.policy.actors.parts[0].size) == 1
+    assert [agent.policy.raw_action(i, torch.zeros(1, 1)).argmax() for i in (0, 1)] == [0, 1]
     assert agent.act({"agent_0": [0], "agent_1": [0]}) == {"agent_0": 0, "agent_1": 1}
 
 

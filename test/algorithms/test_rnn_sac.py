@@ -3,13 +3,15 @@ import functools
 import numpy as np
 import pytest
 import torch
+from awkward_envs import variant
 from gymnasium import spaces
-from helpers import BOX, MEMORY, batch_of, build, collect, reached, update, weights
+from helpers import BOX, MEMORY, batch_of, build, collect, mean_return, reached, solve, update, weights
 from tianshou.data import PrioritizedVectorReplayBuffer, VectorReplayBuffer
 from tianshou.utils.net.common import Net
 from toy_envs import Counter, Recall
 
 import tianshou_ext as tx
+from tianshou_ext.nets.distributions import MultiCategorical
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequences_around
 
@@ -178,3 +180,48 @@ def test_the_defaults_learn_to_recall(box):
     make = functools.partial(Recall, box)
     run = tx.train("rnn-sac", make, steps=2400, progress=False, eval_every=0)
     assert tx.evaluate(run, env=make).mean > 0.6  # No memoryless policy expects more than 0.
+
+
+def test_a_centred_bonus_takes_the_target_entropy_off_every_state_reached():
+    """With the critics at 0, no reward and a uniform policy, a target is the discounted bonuses alone."""
+    errors = []
+    for centered in (False, True):
+        settings = {"gamma": 0.5, "n_step": 2, "alpha": 2.0, "target_entropy": 0.25, "centered_entropy": centered}
+        algorithm = build(tx.RNNSAC, Counter, **MEMORY | settings | {"sequence_length": 1, "burn_in": 0})
+        for parameter in algorithm.parameters():
+            parameter.data.mul_(parameter is algorithm.temperature.log_alpha)
+        buffer = collect(algorithm, functools.partial(Counter, longest=10**6), steps=8, count=1)
+        buffer.rew[:] = 0
+        errors.append(algorithm.td_errors(buffer, [2]).item())
+    assert errors == pytest.approx([2 * 0.75 * np.log(3), 2 * 0.75 * (np.log(3) - 0.25)])
+
+
+def test_the_probabilities_of_combinations_by_hand():
+    choices = MultiCategorical([2, 3])
+    params = choices.params(torch.tensor([[0.25, 0.75, 0.5, 0.5, 9]]).log(), torch.tensor([[1, 1, 1, 1, 0]]) > 0)
+    assert choices.joint_log_probs(params).exp()[0].tolist() == pytest.approx([0.125, 0.125, 0, 0.375, 0.375, 0])
+
+
+def test_multidiscrete_actions_are_learnt():
+    env = variant(action_space=spaces.MultiDiscrete([3, 2]), answer=lambda self, act: act[1] if act[0] == 2 else -1)
+    assert mean_return(solve("rnn-sac", env), env) == 3
+
+
+@both
+def test_critics_on_one_memory_equal_two_copies_of_it(box):
+    options = {"memory_norm": True, "skip_memory": True, "action_copies": 3}
+    (shared, _, batch), (apart, _, _) = (prepared(box, shared_critic_memory=on, **options) for on in (True, False))
+    assert len(shared.critic_optim.params) < len(apart.critic_optim.params)
+    for part in ("policy", "critics", "target"):
+        getattr(apart, part).load_state_dict(getattr(shared, part).state_dict())
+    batch_for_two = batch | {"memory": batch["memory"] | {"critic2": batch["memory"]["critic"]}}
+    torch.testing.assert_close(shared._losses(batch), apart._losses(batch_for_two))
+
+
+def test_the_head_sees_the_observation_and_a_normalised_memory():
+    net = build(tx.RNNSAC, Counter, **MEMORY, memory_norm=True, skip_memory=True).policy.actor
+    obs, state = torch.randn(3, 1, 2), torch.randn(3, net.state_size)
+    features = net.unroll(obs, state)[0][:, 0]
+    torch.testing.assert_close(net.step(obs[:, 0], state)[0], features)
+    assert torch.equal(features[:, :2], obs[:, 0])
+    assert features[:, -5:].var(1, correction=0).tolist() == pytest.approx([1, 1, 1], abs=0.01)

@@ -34,6 +34,19 @@ def test_observation_statistics_hold_in_any_units():
     assert result == pytest.approx(np.repeat([[-1], [1], [-1], [1], [0.5], [10]], 3, 1), abs=1e-6)
 
 
+def test_rows_that_come_one_by_one_all_count_and_survive_saving():
+    rows, space = np.random.default_rng(0).normal(size=(288, 1, 2)), spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    first, second = (ObservationNormalizer(space, "unit-free") for _ in range(2))
+    for row in rows[:263]:
+        first.update(row)
+    second.load_state_dict(first.state_dict())
+    for row in rows[263:]:
+        second.update(row)
+    assert second(torch.from_numpy(rows[:, 0])).numpy() == pytest.approx(
+        (rows[:, 0] - rows.mean(0)) / rows.std(0), abs=1e-6
+    )
+
+
 def test_a_field_that_has_been_constant_reads_as_zero_and_then_stays_bounded():
     space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
     assert standardised(space, [[0.1]] * 7, [[0.1], [5e8]]).tolist() == [[0], [0]]

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+from awkward_envs import Graded
 from helpers import assert_same_run, quick_train
 
 import tianshou_ext as tx
@@ -125,3 +126,9 @@ def test_a_ray_worker_killed_in_mid_run_resumes(local_ray, tmp_path):
 
 def test_envs_on_ray_give_the_same_run(local_ray):
     assert_same_run(*(quick_train("ppo", "Blackjack-v1", vector_env=kind) for kind in ("ray", "inline")))
+
+
+def test_envs_on_ray_report_their_errors_and_keep_info_that_cannot_travel(local_ray):
+    assert "train/info/share" in quick_train("ppo", Graded, vector_env="ray", num_envs=1, log_info=["share"]).metrics()
+    with pytest.raises(tx.TrainingError, match="the user's own bug"):
+        quick_train("ppo", "toy_envs:Faulty", vector_env="ray", num_envs=1)

@@ -258,6 +258,13 @@ def test_ray_is_asked_for_a_cluster_of_its_own(monkeypatch):
     assert asked == ["local"]
 
 
+def test_workers_seed_their_global_generators_apart():
+    runs = [quick_train("dqn", GlobalDice, vector_env="subprocess") for _ in range(2)]
+    assert_same_run(*runs)
+    with read_archive(runs[0].path / "checkpoint.npz", "checkpoint") as content:
+        assert len(np.unique(content["collector"]["obs"])) == 2
+
+
 def test_workers_start_clean_and_know_the_scripts_envs(monkeypatch):
     monkeypatch.setitem(
         gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", variant(pid=property(lambda _: os.getppid())))

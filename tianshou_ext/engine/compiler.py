@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import platform
 import shutil
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,13 +17,13 @@ import platformdirs
 import torch
 from torch import Tensor
 
+from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.engine.optimizer import DECOMPOSITIONS
 from tianshou_ext.settings import Values
 
 FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
 Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
 _OPTIONS: Values = {"size_asserts": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
-_TRACING = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def undone(state: list[Tensor]) -> Iterator[None]:
 def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
     inputs = [torch.tensor(array) for array in examples]
-    with _TRACING, undone(state), warnings.catch_warnings():
+    with LOCK, undone(state), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About torch's own internals.
         graph, used, names = _trace(step, state, inputs)
         arguments = [*used, *inputs]
@@ -72,7 +72,8 @@ def _trace(
         names[:] = outputs
         return list(outputs.values())
 
-    graph = make_fx(flat, decomposition_table=DECOMPOSITIONS)(*state, *inputs)
+    with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
+        graph = make_fx(flat, decomposition_table=DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     used = []
     for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):
@@ -90,7 +91,7 @@ def _trace(
 @functools.cache
 def _machine() -> str:
     """A library is built for one torch and one instruction set."""
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
 
 

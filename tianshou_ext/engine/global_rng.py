@@ -25,6 +25,15 @@ def global_rng_state() -> State:
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
 
 
+def seeded_state(seed: int) -> State:
+    cuda = {"cuda": torch.Generator("cuda").manual_seed(seed).get_state()} if torch.cuda.is_initialized() else {}
+    return cuda | {
+        "python": random.Random(seed).getstate(),
+        "numpy": np.random.RandomState(seed).get_state(),
+        "torch": torch.Generator().manual_seed(seed).get_state(),
+    }
+
+
 def restore_global_rng(state: State) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -45,12 +54,8 @@ class OwnGenerators:
     """A context that starts with the turn. A run that draws nothing may give it up, and so never waits."""
 
     def __init__(self, seed: int) -> None:
-        self.seed, self.has_turn = seed, False
-        self._start: State = {
-            "python": random.Random(seed).getstate(),
-            "numpy": np.random.RandomState(seed).get_state(),
-            "torch": torch.Generator().manual_seed(seed).get_state(),
-        }
+        self.has_turn = False
+        self._start = seeded_state(seed)
 
     def __enter__(self) -> Self:
         with LOCK:

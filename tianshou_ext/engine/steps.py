@@ -18,6 +18,7 @@ from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
 
 StepFn = Callable[[Tree], dict[str, Tensor]]
+_LONGEST_UNROLLING = 24
 _warned: set[str] = set()
 
 
@@ -27,11 +28,13 @@ class StepRunner:
     def __init__(self, owner: nn.Module, compile: bool = False, wide_obs: bool = False) -> None:
         """With `wide_obs`, float64 arrays under a key that has "obs" in it keep their precision."""
         self.owner, self.compile, self.wide_obs = owner, compile, wide_obs
+        self.unrolls = 0
+        """The steps of memory in a training sequence."""
         self.prepared: dict[Hashable, Prepared] = {}
         self._device: torch.device | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StepRunner, (None, self.compile, self.wide_obs), {"owner": self.owner}
+        return StepRunner, (None, self.compile, self.wide_obs), {"owner": self.owner, "unrolls": self.unrolls}
 
     def forget(self) -> None:
         """Call when the owner's tensors are replaced."""
@@ -73,8 +76,8 @@ class StepRunner:
         modules, cuda = list(self.owner.modules()), self.device.type == "cuda"
         if any(isinstance(module, Optimizer) and not module.fused for module in modules):
             return _stay_eager("only Adam and AdamW can be compiled")
-        if not cuda and torch.is_grad_enabled() and any(isinstance(module, nn.RNNBase) for module in modules):
-            return None  # Torch's fused kernels for whole sequences are faster than a compiled unrolling.
+        if not cuda and self.unrolls > _LONGEST_UNROLLING:
+            return _stay_eager(f"sequences of over {_LONGEST_UNROLLING} steps would take many minutes to compile")
         if not (cuda or has_compiler()):
             return _stay_eager("no C++ compiler was found")
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]

@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium as gym
 from tianshou.env.worker import DummyEnvWorker, EnvWorker
 
+from tianshou_ext.engine.global_rng import restore_global_rng, seeded_state
 from tianshou_ext.envs.generators import Generators, States
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.envs.wrappers import layers
@@ -40,6 +41,8 @@ class Hosted:
         return *result[:-1], {key: result[-1][key] for key in self._info_keys if key in result[-1]}
 
     def reset(self, kwargs: Values) -> Raw:
+        if (seed := kwargs.get("seed")) is not None:  # For an env that draws from this process's global generators.
+            restore_global_rng(seeded_state(seed))
         return self._filtered(checked_reset(self.env.reset(**kwargs)))
 
     def step(self, action: Raw) -> Raw:

@@ -16,6 +16,7 @@ from tianshou_ext.tree import State, Tree, leaves, rebuild, tree_map
 ObsScaling = bool | Literal["unit-free", "unit-free floats"]
 _CLIP = 10.0
 _EPS = 1e-8
+_SETTLED, _WAITING_ROWS = 256, 16
 
 
 class RunningMoments(nn.Module):
@@ -76,8 +77,16 @@ class _UnitFree(_Standardize):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
         self.origin, self.shift, self.scale = np.zeros(shape), self.shift.double(), 0 * self.scale.double()
+        self.waiting: list[np.ndarray] = []
 
     def update(self, rows: np.ndarray) -> None:
+        """Once a few rows matter little, they wait for others, since a batch costs about as much as one."""
+        if self.count >= _SETTLED and len(rows) < _WAITING_ROWS:
+            self.waiting += list(rows.astype(np.float64))
+            if len(self.waiting) < _WAITING_ROWS:
+                return
+            rows = np.array(self.waiting)
+            self.waiting.clear()
         if len(rows):
             if not self.count:
                 self.origin = np.array(rows[0], np.float64)
@@ -90,11 +99,14 @@ class _UnitFree(_Standardize):
         return ((x.double() - self.shift) * self.scale).clamp(-_CLIP, _CLIP).float()
 
     def get_extra_state(self) -> State:
-        return super().get_extra_state() | {"origin": torch.tensor(self.origin)}
+        return super().get_extra_state() | {
+            "origin": torch.tensor(self.origin),
+            "waiting": torch.tensor(np.array(self.waiting)),
+        }
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self.origin = state["origin"].cpu().numpy().copy()
+        self.origin, self.waiting = state["origin"].cpu().numpy().copy(), list(state["waiting"].cpu().numpy().copy())
 
 
 class _PerChannel(_UnitFree):

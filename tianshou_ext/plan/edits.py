@@ -9,7 +9,7 @@ OF_THE_NETWORKS = frozenset(
     critic_rnn_size critic_rnn_layers dueling layer_norm actor_layer_norm unit_weights activation share_layers
     share_parameters twin_critics ensemble_size use_gae use_state normalize_obs unit_free_obs return_scaling
     action_scaling action_bound_method prev_action prev_reward memory_norm skip_memory shared_critic_memory
-    action_copies centralized_critic""".split()  # noqa: SIM905
+    action_copies centralized_critic agent_index""".split()  # noqa: SIM905
 )
 _OF_THE_START = frozenset(
     """recipe seed num_envs buffer_size warmup_steps prioritized priority_alpha stored_state exploration param_noise

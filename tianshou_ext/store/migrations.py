@@ -28,7 +28,9 @@ ADDED_SETTINGS: dict[int, Values] = {
         "opponent_pool": 10,
         "episode_length": None,
         "action_copies": 1,
-        **dict.fromkeys(("memory_norm", "skip_memory", "shared_critic_memory"), False),
+        **dict.fromkeys(
+            ("memory_norm", "skip_memory", "shared_critic_memory", "centered_entropy", "agent_index"), False
+        ),
         "score": "mean",
         **dict.fromkeys(("wrappers", "log_info", "callbacks"), ()),
         **dict.fromkeys(("stop_at", "patience", "max_seconds", "logger", "start_from", "demonstrations", "encoder")),

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import warnings
 
+import torch
 from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
@@ -55,6 +56,8 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks."""
     if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
+    if resolve_device(plan.run.device).type == "cuda":
+        torch.cuda.init()  # So that its generator is seeded and restored with the others.
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
     env = describe(plan)

@@ -74,7 +74,8 @@ class RunSettings(Settings):
 
     @property
     def largest_batch(self) -> int:
-        return min(self.batch_size, self.buffer_rows)
+        """A whole collection passes through the networks at once, but through one at a time."""
+        return max(min(self.batch_size, self.collect_steps), self.collect_steps // 2)
 
     @property
     def priorities(self) -> dict[str, float] | None:

@@ -97,7 +97,9 @@ class MADDPG(OffPolicyLearner):
     def build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
         team = Team(observation_space, action_space)
         return MADDPGPolicy(
-            actors=BatchedActors(team, config.hidden_sizes, config.share_parameters, _own_encoders(team, config)),
+            actors=BatchedActors(
+                team, config.hidden_sizes, config.share_parameters, config.agent_index, _own_encoders(team, config)
+            ),
             observation_space=observation_space,
             action_space=action_space,
             normalize_obs=config.obs_scaling,

@@ -116,24 +116,34 @@ class GroupEncoders(Part):
 
 
 class GroupActor(Part):
-    def __init__(self, space: Tree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int) -> None:
-        super().__init__(agents, owners)
-        self.encoder = Encoder(space, self.size)
-        self.mlp = MLP(self.encoder.out_size, hidden, actions, ensemble_size=self.size)
+    identity: Tensor
 
-    def forward(self, obs: Tree, members: Tensor | None) -> Tensor:
-        return self.mlp.forward(self.encoder.forward(obs, members), members)
+    def __init__(
+        self, space: Tree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int, indexed: bool
+    ) -> None:
+        super().__init__(agents, owners)
+        self.encoder, width = Encoder(space, self.size), len(agents) * (indexed and self.members is not None)
+        self.register_buffer("identity", torch.eye(len(agents))[:, None, :width], persistent=False)
+        self.mlp = MLP(self.encoder.out_size + width, hidden, actions, ensemble_size=self.size)
+
+    def forward(self, obs: Tree, members: Tensor | None, agents: slice = slice(None)) -> Tensor:
+        x = self.encoder.forward(obs, members)
+        if self.identity.shape[-1]:
+            x = torch.cat([x, self.identity[agents].expand(-1, x.shape[1], -1)], -1)
+        return self.mlp.forward(x, members)
 
 
 class BatchedActors(TeamNetwork):
     order: Tensor
 
-    def __init__(self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None) -> None:
+    def __init__(
+        self, team: Team, hidden: Sequence[int], share: bool, indexed: bool, own: GroupEncoders | None
+    ) -> None:
         super().__init__()
         self.team, self._own = team, [] if own is None else [own]
         seen = own.spaces if own else [group.space for group in team.groups]
         self.parts = nn.ModuleList(
-            GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
+            GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size, indexed)
             for group, space in zip(team.groups, seen, strict=True)
         ).extend(self._own)
         columns = np.concatenate([np.flatnonzero(team.column_agent == i) for g in team.groups for i in g.agents])
@@ -151,7 +161,7 @@ class BatchedActors(TeamNetwork):
         part, position = self.parts[group], self.team.groups[group].agents.index(agent)
         members = torch.tensor([position]) if part.members is None else part.members[position : position + 1]
         obs = self._own[0].nets[group](obs) if self._own else obs
-        return part.forward(tree_map(lambda x: x.unsqueeze(0), obs), members).squeeze(0)
+        return part.forward(tree_map(lambda x: x.unsqueeze(0), obs), members, slice(position, position + 1)).squeeze(0)
 
 
 class _CriticEnsemble(Part):

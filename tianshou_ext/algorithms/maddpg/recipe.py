@@ -10,6 +10,7 @@ def auto(task: Task) -> Values:
         "gamma": task.discount(0.99, lowest=0.9),
         "n_step": 3,
         "share_parameters": True,
+        "agent_index": True,
         "lr": 3e-3,
         "anneal_lr": True,
         "tau": 0.02,

@@ -45,6 +45,7 @@ class MADDPGConfig(MADDPGExploration, MADDPGLearning, Networks):
         (), "Widths of the layers in which each critic encodes each observation before joining them.", ge=1
     )
     share_parameters: bool = like(Shared, "share_parameters")
+    agent_index: bool = setting(False, "A shared actor is told which agent it acts for.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,7 @@ class RecurrentPPO(PPO):
         if critic is not None:
             check_recurrent(critic, "critic", "PPO")
         super().__init__(policy=policy, critic=critic, optim=optim, **options)
+        self.runner.unrolls = self.settings.sequence_length
         self._shared = critic is None or self.critic.shares_memory(policy.actor)
         policy.record_memories({} if self._shared else {"critic": self.critic})
 

@@ -71,6 +71,7 @@ class RNNSAC(OffPolicyLearner):
         self._check_no_shared_weights("Give the actor and the critics their own encoder and rnn.")
         if critic2 is not None and critic2.shares_memory(critic):
             del critics["critic2"]
+        self.runner.unrolls = self.settings.burn_in + self.settings.sequence_length
         self._counts = option_counts(policy.action_space)
         self._memory_sizes = {name: net.state_size for name, net in {"actor": policy.actor, **critics}.items()}
         if self.settings.stored_state:
@@ -202,12 +203,15 @@ class RNNSAC(OffPolicyLearner):
         params = distribution.params(policy.actor.head(self._unroll(policy.actor, "actor", batch)), batch.get("mask"))
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
         entropy = distribution.entropy(params) if sample is None else -sample[1]
+        aim = self._target_entropy(batch)
         with torch.no_grad():
             lagged = self._critic_features(self.target.net, batch)
-            next_value = self._soft_values(self.target.net, lagged, params, sample, alpha).gather(1, batch["bootstrap"])
-            target = td_target(batch["reward"], batch["discount"], next_value)
+            values, earning = self._soft_values(self.target.net, lagged, params, sample, alpha), entropy
+            if settings.centered_entropy:
+                values, earning = values - alpha * aim, entropy - aim
+            target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
             if "discount_passed" in batch:
-                passed = entropy[:, 1:-1].unfold(1, settings.n_step - 1, 1)
+                passed = earning[:, 1:-1].unfold(1, settings.n_step - 1, 1)
                 target = target + entropy_bonus(passed, batch["discount_passed"], alpha)
 
         features = {name: value[:, :steps] for name, value in self._critic_features(self.critics, batch).items()}
@@ -249,7 +253,7 @@ class RNNSAC(OffPolicyLearner):
             return -size
         if "mask" not in batch:
             return settings.target_entropy_share * math.log(math.prod(self._counts))
-        parts = batch["mask"][:, : batch["weight"].shape[1]].split(self._counts, -1)
+        parts = batch["mask"].split(self._counts, -1)
         legal = torch.stack([part.sum(-1) for part in parts])
         return settings.target_entropy_share * legal.clamp(min=1).log().sum(0)
 
@@ -259,7 +263,9 @@ class RNNSAC(OffPolicyLearner):
         minimize(actor_loss, self.policy_optim)
         minimize(critic_loss, self.critic_optim)
         self.target.follow(self.settings.tau)
-        return stats | self.temperature.tune(entropy, self._target_entropy(batch), batch["weight"])
+        aim = self._target_entropy(batch)
+        aim = aim[:, : entropy.shape[1]] if isinstance(aim, Tensor) else aim
+        return stats | self.temperature.tune(entropy, aim, batch["weight"])
 
     def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
         return self.runner(self._step, batch)

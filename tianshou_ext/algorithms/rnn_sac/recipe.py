@@ -30,6 +30,7 @@ def auto(task: Task) -> Values:
         "anneal_lr": True,
         "tau": 0.02,
         "initial_alpha": None,
+        "centered_entropy": True,
         "collect_steps": 16,
         "updates_per_step": task.by_budget(0.15, -1, 1 / 16, 0.5),
         "warmup_steps": task.warmup(2000),
@@ -38,10 +39,7 @@ def auto(task: Task) -> Values:
     if box:
         size = math.prod(cast(spaces.Box, task.action_space).shape)
         values |= {"action_copies": max(1, 16 // size), "target_entropy": -size / 2}
-    if "buffer_size" in given:  # Whatever fitted in it under the classic recipe still must.
-        values |= (
-            {"sequence_length": min(length, 16), "n_step": 1}
-            if given["buffer_size"] < 200 * given.get("num_envs", 1)
-            else {}
-        )
+    room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
+    if values["burn_in"] + length + given.get("n_step", 3) > room:  # A small buffer must still hold a sequence.
+        values = {name: value for name, value in values.items() if name not in ("sequence_length", "burn_in", "n_step")}
     return values
