@@ -15,7 +15,7 @@ import tomli_w
 from tianshou_ext.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "nan": math.nan}
-_PLAIN = (type(None), bool, int, float, str, bytes)
+_PLAIN = (type(None), bool, int, float, str)
 
 
 class _Words(ast.NodeTransformer):

@@ -1,17 +1,24 @@
 """The user's own code in a run's settings: by name where it can be imported, and else by a fingerprint."""
 
 import contextlib
+import dis
+import functools
 import hashlib
 import importlib
+import inspect
 import operator
 import os
 import sys
+import sysconfig
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
+
+_FIXED = (tuple, type, FunctionType, CodeType, functools.partial)
 
 
 def import_user_module(name: str) -> ModuleType:
@@ -59,15 +66,16 @@ def is_unnamed(reference: object) -> bool:
     return isinstance(reference, str) and reference.startswith("<")
 
 
-def reference_to(value: object, fingerprint: bool = True) -> str:
-    """`module:name`, or a label such as `<lambda 1a2b3c4d>`, which differs where the code or its data does."""
+def reference_to(value: object, data: bool = True) -> str:
+    """`module:name`, or a label such as `<lambda 1a2b3c4d>`, which differs where the code or its data does.
+
+    Without `data`, lists, dicts and other objects that the code may change are left out.
+    """
     if isinstance(value, str):
         return value
     if name := import_name(value):
         return name
     label = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
-    if not fingerprint:
-        return f"<{label}>"
     digest, seen, pending = hashlib.sha256(), dict[int, object](), [value]
     while pending:
         item = pending.pop()
@@ -75,7 +83,7 @@ def reference_to(value: object, fingerprint: bool = True) -> str:
             digest.update(repr(item).encode("utf-8", "replace"))
         elif isinstance(item, tuple) or id(item) not in seen:
             seen[id(item)] = item
-            pending += _makings(item)
+            pending += _makings(item) if data or isinstance(item, _FIXED) else [type(item)]
     return f"<{label} {digest.hexdigest()[:8]}>"
 
 
@@ -85,12 +93,19 @@ def _makings(item: Any) -> list[object]:
         return [import_name(item) or item.__name__]
     if isinstance(item, FunctionType):
         cells = [cell.cell_contents for cell in item.__closure__ or () if "empty" not in repr(cell)]
-        used = [item.__globals__.get(name) for name in _names(item.__code__)]
+        steps = list(_instructions(item.__code__))
+        used = [item.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+        read = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
+        used += [vars(module).get(name) for module in filter(is_users_module, [*used, *cells]) for name in read]
         return [item.__code__, item.__defaults__, item.__kwdefaults__, *cells, *used]
     if isinstance(item, CodeType):
         return [item.co_code, item.co_consts, item.co_names]
     if isinstance(item, type):
-        members = [part for name, part in vars(item).items() if name[0] != "_" or isinstance(part, FunctionType)]
+        members = [
+            part
+            for name, part in sorted(vars(item).items())
+            if not name.startswith(("__", "_abc", "_is_protocol")) or isinstance(part, FunctionType)
+        ]
         return [item.__name__, item.__bases__, *members]
     if isinstance(item, property | staticmethod | classmethod):
         return [getattr(item, "fget", None), getattr(item, "__func__", None)]
@@ -107,5 +122,25 @@ def _makings(item: Any) -> list[object]:
     return [type(item)]
 
 
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part))]
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
+
+
+def is_users_module(module: object) -> bool:
+    """One that is neither installed nor this package's."""
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    installed = (sysconfig.get_path("stdlib"), os.path.dirname(__file__) + os.sep)
+    return isinstance(file, str) and not file.startswith(installed) and "-packages" not in file
+
+
+def call_problem(function: Callable[..., object], /, *args: object, **kwargs: object) -> str:
+    """Why it cannot be called with these, or nothing."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # It is built in, and shows no signature.
+        pass
+    return ""

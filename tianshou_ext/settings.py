@@ -112,13 +112,13 @@ class Settings:
     def to_dict(self) -> Values:
         return {name: getattr(self, name) for name in self.hints()}
 
-    def stored(self) -> Values:
-        """As plain data, with the user's own code by reference."""
-        fields = self.__dataclass_fields__
-        return {
-            name: value if value is None else fields[name].metadata.get("store", lambda plain: plain)(value)
-            for name, value in self.to_dict().items()
-        }
+    def stored(self, known: Values | None = None) -> Values:
+        """As plain data, with the user's own code by reference. Those that are `known` are not worked out again."""
+        values = self.to_dict()
+        for name, value in values.items():
+            if value is not None and (store := self.__dataclass_fields__[name].metadata.get("store")):
+                values[name] = known[name] if known and name in known else store(value)
+        return values
 
 
 @functools.cache

@@ -61,7 +61,7 @@ def test_an_env_that_needs_a_seed_at_every_reset_is_told_how_to_get_one():
             self.np_random = np.random.default_rng(seed)
             return super().reset()
 
-    with pytest.warns(UserWarning, match="new random generator at every reset.*seed_episodes"):
+    with pytest.warns(UserWarning, match="a random generator at every reset.*seed_episodes"):
         quick_train("ppo", Forgetful)
     assert_same_run(*(quick_train("ppo", Forgetful, seed_episodes=True) for _ in range(2)))
 
@@ -114,6 +114,8 @@ MASKED = {
     "plural key": in_obs(np.ravel(BOARD), "action_masks", **SIX),
     "board in info": in_info(BOARD, **SIX),
     "method": lambda: gym.Wrapper(BY_METHOD()),
+    "property": variant(action_masks=property(lambda self: np.ravel(BOARD)), **SIX),
+    "flat for a structure": in_info([1, 1, 0, 1, 0], answer=guarded(lambda action: action[2] == 5), **PARTS),
     "list per part": in_info(
         [[1, 1], [0, 0, 1]], action_space=spaces.MultiDiscrete([2, 3]), answer=guarded(lambda action: action[1] == 2)
     ),
@@ -133,7 +135,7 @@ def test_every_form_of_mask_is_honoured(name):
     ]:
         run, env = quick_train(algorithm, make), make()
         obs, info = env.reset(seed=0)
-        info = {"action_mask": env.unwrapped.action_masks()} if name == "method" else info
+        info = {"action_mask": BOARD} if name in ("method", "property") else info
         env.step(tx.load(run).act(obs, info=info, deterministic=False))
 
 

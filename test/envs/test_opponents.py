@@ -3,13 +3,17 @@
 import functools
 import warnings
 
+import numpy as np
 import pettingzoo
 import pytest
 from awkward_envs import (
+    BIT,
     Nim,
     Pair,
     best_nim_move,
+    variant,
 )
+from gymnasium import spaces
 from helpers import (
     assert_same_run,
     mean_return,
@@ -109,3 +113,31 @@ def test_a_trained_team_can_be_played_against_another():
 )
 def test_gymnasium_teams_train_by_id(algorithm, env):
     assert "eval/agent_1/return" in quick_train(algorithm, env, episode_length=50).metrics()
+
+
+def test_each_agent_of_a_tuple_team_gets_its_own_action():
+    def step(self, actions):
+        return (np.float32([0]),) * 12, list(actions), True, False, {}
+
+    twelve = {
+        "observation_space": spaces.Tuple([BIT] * 12),
+        "action_space": spaces.Tuple([spaces.Discrete(1, start=i) for i in range(12)]),
+    }
+    make = variant(show=lambda self: (np.float32([0]),) * 12, step=step, **twelve)
+    run = quick_train("mappo", make, steps=8, opponents={"agent_1": "random"})
+    result = tx.evaluate(run, env=make, episodes=1)
+    assert {int(agent[6:]): returns[0] for agent, returns in result.agent_returns.items()} == {
+        i: i for i in range(12) if i != 1
+    }
+    assert result.mean == pytest.approx(65 / 11)
+
+
+def test_an_opponent_given_by_prefix_replaces_the_one_trained_against():
+    def make():
+        return Pair(names=["foe_0", "hero"])
+
+    rival, calls = quick_train("dqn", make, opponents={"hero": "random"}, out="rival"), []
+    run = quick_train("mappo", make, steps=8, opponents={"foe_0": rival})
+    rival.path.rename("moved")
+    tx.evaluate(run, env=make, episodes=3, opponents={"foe": lambda obs: calls.append(obs) or 0})
+    assert len(calls) == 3

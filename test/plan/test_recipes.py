@@ -148,9 +148,12 @@ def test_memory_follows_the_length_of_an_episode(algorithm):
     short, long, unknown = (
         planned(algorithm, env) for env in (lambda: endless(3), lambda: endless(5000), "Blackjack-v1")
     )
-    assert (short.run.episode_length, short.config.sequence_length, short.config.gamma) == (3, 3, 0.95)
+    assert (short.run.episode_length, short.config.sequence_length, short.config.gamma) == (3, 8, 0.95)
     assert (long.run.episode_length, long.config.sequence_length, long.config.gamma) == (2000, 16, 0.99)
     assert (unknown.run.episode_length, unknown.config.sequence_length, unknown.config.gamma) == (None, 16, 0.99)
+    assert planned(algorithm, Counter).run.episode_length is None  # It is cut at any step.
     assert planned(algorithm, "popgym-RepeatFirstEasy-v0").config.sequence_length == 51
     if algorithm == "rnn-sac":
-        assert [(plan.config.burn_in, plan.config.stored_state) for plan in (short, long)] == [(0, False), (8, True)]
+        assert [(plan.config.burn_in, plan.config.stored_state) for plan in (short, long)] == [(0, True), (8, True)]
+        assert not planned(algorithm, "Pendulum-v1", {"rnn_size": 512}).config.stored_state
+        assert not planned(algorithm, "Pendulum-v1", {"alpha": 0.1}).config.centered_entropy

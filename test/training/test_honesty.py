@@ -11,6 +11,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import awkward_envs
 import gymnasium as gym
 import numpy as np
 import psutil
@@ -25,6 +26,7 @@ from awkward_envs import (
     GlobalDice,
     Graded,
     Hangs,
+    Ledger,
     Pair,
     Particular,
     variant,
@@ -67,6 +69,7 @@ def test_code_is_told_apart_by_what_it_does():
 
     names = [scaled(1), scaled(2), scaled(1, {"a": np.ones(9999)}), scaled(1, {"a": np.eye(1, 9999, 5000)[0] + 1})]
     names += [lambda: Echo(), lambda: Graded(), functools.partial(Particular, a=1), variant(bonus=1), variant(bonus=2)]
+    names += [variant(_cost=1), variant(_cost=2)]
     assert len(set(map(reference_to, names))) == len(names)
     assert reference_to(scaled(2)) == reference_to(names[1])
     assert reference_to(Echo) == "awkward_envs:Echo"
@@ -275,3 +278,33 @@ def test_workers_start_clean_and_know_the_scripts_envs(monkeypatch):
     )
     assert parents
     assert os.getpid() not in parents
+
+
+def test_workers_and_fingerprints_follow_what_a_script_set_in_a_module(monkeypatch):
+    def make():
+        return Doubled(Echo(), (awkward_envs.KEYWORDS["env"],))
+
+    before = reference_to(make)
+    monkeypatch.setattr(awkward_envs, "KEYWORDS", {"env": 2})
+    assert reference_to(make) != before
+    monkeypatch.setattr(Graded, "bonus", 10.0)
+    assert (quick_train("ppo", "awkward_envs:Graded", vector_env="subprocess").metrics()["train/return"] >= 30).all()
+
+
+def test_a_borrowed_env_is_not_rewound_again_and_again():
+    class Shown(Ledger):
+        def show(self):
+            return np.float32([self.record])
+
+    Ledger.visited.clear()
+    with pytest.warns(UserWarning, match="without seeding it"):
+        quick_train("dqn", Shown, num_envs=1, eval_envs=0, eval_every=16)
+    assert max(Ledger.visited) > 25
+
+
+def test_a_sweep_tells_demonstrations_and_callbacks_apart():
+    def label(**settings):
+        return Plan.resolve("dqn", "CartPole-v1", settings).stored()
+
+    assert label(demonstrations=[{"rewards": np.ones(3)}]) != label(demonstrations=[{"rewards": np.zeros(3)}])
+    assert label(callbacks=[lambda at: at.stop()]) != label(callbacks=[lambda at: None])

@@ -182,7 +182,7 @@ def test_a_curriculum_survives_a_callback_that_stops_or_raises(vector_env):
     with pytest.raises(KeyError, match="pruned"):
         tx.resume(cut, callbacks=[failing])
     assert read_policy(cut)["step"] == 96
-    with pytest.warns(UserWarning, match="goes on without <failing>"):
+    with pytest.warns(UserWarning, match="goes on without <failing"):
         assert_same_run(whole, tx.resume(cut))
     assert cut.stop_reason is None
 
@@ -322,3 +322,50 @@ def test_tianshous_experiment_runs_our_algorithms(algorithm, config):
     learner = builder.build().run().world.algorithm
     assert learner.settings.gamma == 0.5
     assert learner.progress["updates"] > 0
+
+
+def test_a_change_in_mid_episode_is_replayed_where_it_was_made():
+    def weaken(progress):
+        progress.envs.set_env_attr("max_torque", 2 - progress.step / 100)
+
+    options = {"steps": 128, "eval_every": 32}
+    whole = quick_train("ppo", "Pendulum-v1", callbacks=[weaken], **options)
+    cut = quick_train("ppo", "Pendulum-v1", callbacks=[weaken, lambda at: at.step == 96 and at.stop()], **options)
+    assert_same_run(whole, tx.resume(cut, callbacks=[weaken]))
+
+
+def test_success_that_is_reported_only_when_it_happens():
+    make = variant(tell=lambda self: {"is_success": True} if self.right == 3 else {})
+    rates = [quick_train("dqn", env, log_every=96, eval_every=96).metrics() for env in (make, Graded)]
+    for name in ("train/info/is_success", "eval/info/is_success"):
+        assert rates[0][name] == rates[1][name] < 1
+
+
+def test_patience_waits_for_the_warm_up():
+    assert (
+        quick_train("dqn", Echo, warmup_steps=96, steps=104, eval_every=2, log_every=2, patience=3).stop_reason is None
+    )
+
+
+def test_an_episode_that_evaluation_cuts_is_not_the_envs_fault():
+    make = variant(tell=lambda self: {} if self.left else {"done": 1})
+    run = quick_train("ppo", make, log_info=["done"], eval_max_steps=2)
+    assert np.isnan(tx.evaluate(run, episodes=2, env=make).info["done"]).all()
+    with pytest.raises(tx.UsageError, match="cut at eval_max_steps"):
+        quick_train("ppo", make, score="info/done", eval_max_steps=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"wrappers": [(Doubled, {"factor": 2})]}, "Doubled cannot be applied"),
+        ({"wrappers": [lambda env: None]}, "returned NoneType"),
+        ({"encoder": lambda: None}, "called with the observation space"),
+        ({"encoder": nn.Linear(1, 1)}, "function or a class"),
+        ({"logger": "os:getcwd"}, "must be a Tianshou logger"),
+        ({"callbacks": ["os:getcdw"]}, "Did you mean 'getcwd'"),
+    ],
+)
+def test_code_that_does_not_fit_is_refused(settings, words):
+    with pytest.raises(tx.UsageError, match=words):
+        quick_train("ppo", Echo, **settings)

@@ -1,6 +1,7 @@
 """A collector that moves plain arrays, and whose envs can be restored mid-episode."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from tianshou_ext.collect.acting import ArrayPolicy
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
 from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.portable import is_plain
+from tianshou_ext.envs.vector import RunEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.tree import Info, State, Tree, leaves, take, tree_map
+from tianshou_ext.tree import Info, Raw, State, Tree, leaves, take, tree_map
 
 _MAX_JOURNAL = 100_000
 """Actions kept per episode for replay. A longer episode is cut on restore."""
@@ -37,6 +40,8 @@ class _Episode:
     actions: list[np.ndarray] = field(default_factory=list)
     generators: States | None = None
     """The env's, from just before the episode began. None if it began with a seed."""
+    changes: list[tuple[int, str, Raw, Raw]] = field(default_factory=list)
+    """Attributes of the env that were set on the way: (after how many steps, name, old value, new value)."""
 
 
 class FastCollector(Collector):
@@ -75,6 +80,8 @@ class FastCollector(Collector):
         self.on_end: Callable[[Info], None] | None = None
         """Gets the last `info` of each episode."""
         self._seeded: set[int] = set()
+        if isinstance(env, RunEnvs):
+            env.on_change = self._note_change
         self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
         self._episodes = [_Episode() for _ in range(self.env_num)]
         self._obs: Tree = None
@@ -228,6 +235,10 @@ class FastCollector(Collector):
         starts = self._start_episodes([ids[row] for row in rows], kwargs)
         restart_rows(self._obs, self._infos, self._state, rows, starts)
 
+    def _note_change(self, env: int, key: str, old: Raw, new: Raw) -> None:
+        if is_plain(old) and is_plain(new):
+            self._episodes[env].changes.append((self._episodes[env].length, key, *copy.deepcopy((old, new))))
+
     def state_dict(self) -> State:
         episodes = [{**vars(episode), "actions": np.array(episode.actions)} for episode in self._episodes]
         return {"seed": self._seed, "episodes": episodes, "obs": self._obs, "state": self._state} | {
@@ -260,15 +271,27 @@ class FastCollector(Collector):
         episode, total = self._episodes[env], 0.0
         if self._seed is None or self.stepper.lockstep or episode.length != len(episode.actions):
             return False
+        pending = list(episode.changes)
+
+        def change_until(step: int) -> None:
+            while pending and pending[0][0] <= step:
+                _, key, _, new = pending.pop(0)
+                self.env.workers[env].set_env_attr(key, copy.deepcopy(new))
+
         try:
+            for _, key, old, _ in reversed(pending):
+                self.env.workers[env].set_env_attr(key, copy.deepcopy(old))
             with self.stepper.replaying(env, self._seed_for(env), episode.generators) as (obs, infos):
-                for act in episode.actions:
+                for step, act in enumerate(episode.actions):
+                    change_until(step)
                     obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
                     total += rew.item()
                     if terminated[0] or truncated[0]:
                         return False
         except Exception:  # In another episode, the same action may be illegal.
             return False
+        finally:
+            change_until(episode.length)
         self._infos[env] = infos[0]
         same = tree_map(np.array_equal, obs, take(self._obs, [env]))
         return total == episode.total and all(leaves(same))

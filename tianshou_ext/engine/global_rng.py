@@ -51,7 +51,7 @@ def _put_in_place(owner: "OwnGenerators | None") -> None:
 
 
 class OwnGenerators:
-    """A context that starts with the turn. A run that draws nothing may give it up, and so never waits."""
+    """A context that starts with the turn. A run gives it up while none of the user's code runs."""
 
     def __init__(self, seed: int) -> None:
         self.has_turn = False
@@ -75,11 +75,6 @@ class OwnGenerators:
             self.has_turn = False
             LOCK.release()
 
-    @property
-    def has_drawn(self) -> bool:
-        """Ask during the turn."""
-        return _comparable(global_rng_state()) != _comparable(self._start)
-
     def state(self) -> State:
         with LOCK:
             return global_rng_state() if _in_place is self else _states[self]
@@ -91,7 +86,3 @@ class OwnGenerators:
             if _in_place is self:  # A run that started this one from its own code goes on with its turn.
                 _put_in_place(next((run for run in reversed(_runs) if run.has_turn), None))
             del _states[self]
-
-
-def _comparable(state: State) -> tuple[object, ...]:
-    return state["python"], state["numpy"][1].tobytes(), state["numpy"][2], state["torch"].numpy().tobytes()

@@ -1,6 +1,5 @@
 """From an id or a factory to an env."""
 
-import inspect
 import sys
 import typing
 import warnings
@@ -14,7 +13,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
-from tianshou_ext.references import import_name, import_user_module
+from tianshou_ext.references import call_problem, import_name, import_user_module
 from tianshou_ext.settings import Values
 
 EnvSource = str | Callable[..., object]
@@ -50,12 +49,12 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
         return _make_registered(source, env_kwargs)
     if not callable(source):
         raise UsageError(f"env must be an id or a function that makes the env, not {env!r}.")
-    if problem := _call_problem(source, **env_kwargs):
+    if problem := call_problem(source, **env_kwargs):
         raise UsageError(f"The env factory cannot be called with {env_kwargs}: {problem}.")
     made = source(**env_kwargs)
     if not isinstance(made, gym.Env | VectorEnv | ParallelEnv | AECEnv):
         raise UsageError(f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env.")
-    if _call_problem(made.unwrapped.reset, seed=0):
+    if call_problem(made.unwrapped.reset, seed=0):
         raise UsageError("The env's reset() must take a seed. Define it as reset(self, seed=None, options=None).")
     return made
 
@@ -63,15 +62,7 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
 def takes_keywords(env: EnvSource, env_kwargs: Values) -> bool:
     """Whether `make_env` could pass these on. Any registered env is taken to accept them."""
     source = _resolve(env) if isinstance(env, str) else env
-    return not (callable(source) and _call_problem(source, **env_kwargs))
-
-
-def _call_problem(function: Callable[..., object], /, **kwargs: object) -> str:
-    try:
-        inspect.signature(function).bind(**kwargs)
-    except TypeError as error:
-        return str(error)
-    return ""
+    return not (callable(source) and call_problem(source, **env_kwargs))
 
 
 def source_name(env: EnvSource) -> str:

@@ -59,9 +59,9 @@ def last_values(info: Info, keys: Sequence[str]) -> dict[str, float]:
         *keys,
         *[SUCCESS] * (SUCCESS in info and isinstance(info[SUCCESS], int | float | np.bool_ | np.number)),
     ):
-        if key not in info:
+        if key not in info and key != SUCCESS:
             raise UsageError(f"info[{key!r}] is to be logged, but an episode's last step did not give it.")
-        values[key] = scalars([info[key]], np.float64, f"info[{key!r}]").item()
+        values[key] = scalars([info.get(key, 0.0)], np.float64, f"info[{key!r}]").item()
         if not math.isfinite(values[key]) and key in keys:
             raise UsageError(f"info[{key!r}] is to be logged, but at an episode's last step it is {info[key]}.")
     return values

@@ -66,7 +66,9 @@ class TupleTeam(ParallelEnv):
 
     def step(self, actions: dict[str, Raw]) -> Raw:
         self._last |= actions  # The env still wants an action from an agent that has finished.
-        obs, reward, terminated, truncated, info = checked_step(self.env.step(tuple(self._last.values())))
+        obs, reward, terminated, truncated, info = checked_step(
+            self.env.step(tuple(self._last[agent] for agent in self._spaces))
+        )
         ends = self._each(terminated, "terminated flags"), self._each(truncated, "truncated flags")
         result = self._each(obs, "observations", shared=False), self._each(reward, "rewards"), *ends, self._infos(info)
         self.agents = [agent for agent in self.agents if not (ends[0][agent] or ends[1][agent])]

@@ -3,20 +3,17 @@
 import contextlib
 import functools
 import os
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
-import cloudpickle
-import gymnasium as gym
 import numpy as np
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
+from tianshou_ext.envs.portable import portable
 from tianshou_ext.envs.workers import Hosted, InlineWorker, Make, ProcessWorker, RayWorker
 from tianshou_ext.errors import UsageError, last_line, require
 from tianshou_ext.tree import Raw
@@ -31,10 +28,13 @@ class RunEnvs(BaseVectorEnv):
         ready = iter(workers)
         super().__init__([worker._env_fn for worker in workers], lambda _: next(ready))
         self.changes: dict[tuple[int, str], Raw] = {}
+        self.on_change: Callable[[int, str, Raw, Raw], None] = lambda env, key, old, new: None
 
     def set_env_attr(self, key: str, value: Raw, id: int | list[int] | np.ndarray | None = None) -> None:
-        super().set_env_attr(key, value, id)
-        self.changes |= {(int(env), key): value for env in self._wrap_id(id)}
+        for env in map(int, self._wrap_id(id)):
+            self.on_change(env, key, self.workers[env].get_env_attr(key), value)
+            self.workers[env].set_env_attr(key, value)
+            self.changes[env, key] = value
 
 
 def make_vector_env(make: Make, count: int, kind: VectorKind, info_keys: Sequence[str], least: int) -> RunEnvs:
@@ -76,37 +76,6 @@ def _payload(host: Callable[[], Hosted]) -> bytes | Callable[[], Hosted]:
             raise
         warnings.warn(f"{error} The workers are forked instead, which is unsafe with threads or CUDA.", stacklevel=2)
         return host
-
-
-def portable(value: object) -> bytes:
-    """A pickle of `value` that also registers, where it is loaded, the env ids that the user's script registered."""
-    specs = []
-    for spec in list(gym.registry.values()):
-        if not str(spec.entry_point).startswith("gymnasium."):
-            with contextlib.suppress(Exception):
-                specs.append(cloudpickle.dumps(spec))
-    try:
-        return cloudpickle.dumps(_Registered(specs, cloudpickle.dumps(value)))
-    except (TypeError, pickle.PicklingError) as error:
-        raise UsageError(f"The env or another part of the run cannot be sent to a new process: {error}.") from error
-
-
-@dataclass
-class _Registered:
-    specs: list[bytes]
-    value: bytes
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _load, (self.specs, self.value)
-
-
-def _load(specs: list[bytes], value: bytes) -> object:
-    warnings.filterwarnings("ignore", ".*Overriding environment")
-    for data in specs:
-        with contextlib.suppress(Exception):  # Another machine may lack an env that this run does not use.
-            spec = pickle.loads(data)
-            gym.registry.setdefault(spec.id, spec)
-    return pickle.loads(value)
 
 
 def start_ray(address: str | None = None) -> ModuleType:

@@ -28,12 +28,17 @@ def layers(env: object) -> Iterator[Any]:
         env = next((layer for layer in inner if hasattr(layer, "reset") and layer is not env), None)
 
 
+def _gym_layers(env: gym.Env) -> list[gym.Env]:
+    return [env, *_gym_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
 def mask_method(env: gym.Env) -> Callable[[], Raw] | None:
-    """The `action_masks()` of an env written for sb3-contrib. An env inside another's code is not its own."""
-    if any(isinstance(layer, MaskInInfo) for layer in layers(env)) or not env.has_wrapper_attr("action_masks"):
+    """The `action_masks()` of an env written for sb3-contrib. A property will do too."""
+    if any(isinstance(layer, MaskInInfo) for layer in layers(env)) or not any(
+        "action_masks" in (*vars(layer), *dir(type(layer))) for layer in _gym_layers(env)
+    ):
         return None
-    method = env.get_wrapper_attr("action_masks")
-    return method if callable(method) else None
+    return lambda: masks() if callable(masks := env.get_wrapper_attr("action_masks")) else masks
 
 
 class MaskInInfo(gym.Wrapper):

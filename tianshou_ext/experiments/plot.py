@@ -28,7 +28,6 @@ _NOT_A_DIFFERENCE = {
     "vector_env",
     "checkpoint_every",
     "log_every",
-    "callbacks",
     "logger",
     "log_info",
 }

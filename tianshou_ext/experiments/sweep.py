@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from tianshou.utils import BaseLogger
 
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.envs.make import EnvSource
@@ -36,7 +37,7 @@ from tianshou_ext.store.folder import (
 from tianshou_ext.store.migrations import FORMAT_VERSION, upgraded_settings
 from tianshou_ext.training.setup import check_plan
 
-_MAY_CHANGE = ("steps", "out", "device", "threads", "callbacks", "logger")
+_MAY_CHANGE = ("steps", "out", "device", "threads", "logger")
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def sweep(
     progress = load_plan(algorithm, env, {"progress": settings.pop("progress", True)}, config).run.progress
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
+    if isinstance(plans[0].run.logger, BaseLogger):
+        raise UsageError("Each trial has a process of its own, so give logger as a function that makes one.")
     root = Path("runs", f"{default_name(plans[0], exact=True)}-sweep") if out is None else Path(out)
     versions = {saved_version(file.parent) for file in root.glob(f"*/seed-*/{CONFIG}")} - {FORMAT_VERSION}
     if versions:  # It goes on as the release that began it would have.

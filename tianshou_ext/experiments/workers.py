@@ -1,6 +1,7 @@
 """Running a sweep's trials, each in its own process here or as a Ray task."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pickle
@@ -17,7 +18,8 @@ from pathlib import Path
 import torch
 
 from tianshou_ext.engine.process import deferred_signals, interruption
-from tianshou_ext.envs.vector import portable, start_ray
+from tianshou_ext.envs.portable import portable
+from tianshou_ext.envs.vector import start_ray
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.inference.evaluation import replay_run, score_of
 from tianshou_ext.plan.plan import Plan
@@ -63,6 +65,7 @@ class Trial:
                 start(plan)
             elif not (run := Run(self.folder)).stop_reason:
                 saved = saved_plan(run, **again, callbacks=plan.run.callbacks, logger=plan.run.logger)
+                saved = dataclasses.replace(saved, references=plan.references)
                 continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False)
             score = score_of(replay_run(self.folder, self.episodes, 0, False, again), plan)
             with atomic_write(self.folder / _SCORE) as file:

@@ -39,7 +39,9 @@ class Agent:
             self._state: dict[str, Tree] | None = None
             self._actions: Raw = None
         elif np.size(rows):
-            forget(self._state, np.asarray(rows))
+            if (rows := np.asarray(rows)).dtype.kind not in "biu":
+                raise UsageError(f"rows must be indices, or flags of type bool, not {rows.dtype} values.")
+            forget(self._state, rows)
         if seed is not None:
             self.policy.seed(seeding.resolve_seed(seed))
 

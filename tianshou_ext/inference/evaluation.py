@@ -18,9 +18,11 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import EnvSource, takes_keywords
-from tianshou_ext.envs.players import SELF, plays
-from tianshou_ext.envs.results import last_values
+from tianshou_ext.envs.players import plays
+from tianshou_ext.envs.results import SUCCESS, last_values
 from tianshou_ext.envs.seats import OUTCOME, SEAT
+from tianshou_ext.envs.teams import WithOpponents
+from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import load
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
@@ -49,7 +51,10 @@ class Evaluation:
     lengths: np.ndarray
     agent_returns: dict[str, np.ndarray]
     info: dict[str, np.ndarray] = field(default_factory=dict)
-    """The values at each episode's last step of the run's `log_info` keys, and of `is_success`."""
+    """The values at each episode's last step of the run's `log_info` keys, and of `is_success`.
+
+    NaN where `eval_max_steps` cut an episode before it gave one.
+    """
     outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
     """For one policy in a game of several: its `wins`, `draws` and `losses` in each seat."""
 
@@ -75,7 +80,9 @@ def scored_agents(plan: Plan, agents: list[str]) -> list[str]:
 
 def score_of(result: Evaluation, plan: Plan) -> float:
     if plan.run.score.startswith("info/"):
-        return float(result.info[plan.run.score.removeprefix("info/")].mean())
+        if np.isnan(score := result.info[plan.run.score.removeprefix("info/")].mean()):
+            raise UsageError(f"An episode was cut at eval_max_steps before it gave {plan.run.score}. Raise that limit.")
+        return float(score)
     agents = scored_agents(plan, list(result.agent_returns))
     return float(np.mean([result.agent_returns[agent] for agent in agents])) if agents else result.mean
 
@@ -91,6 +98,7 @@ class Match:
     seed: tuple[int, int]
     on_step: Callable[[], None] = lambda: None
     explores: bool = False
+    seeds_envs: bool = True
 
     def play(self, episodes: int) -> Evaluation:
         self._returns, self._lengths = np.zeros(episodes), np.zeros(episodes, int)
@@ -100,10 +108,15 @@ class Match:
         with policy_within_training_step(self.policy, False), torch_train_mode(self.policy, False):
             for first in range(0, episodes, self.envs.count):
                 ids = np.arange(self.envs.count if self.envs.lockstep else min(self.envs.count, episodes - first))
-                seeded = first == 0 or self.plan.run.seed_episodes
+                seeded = (first == 0 and self.seeds_envs) or self.plan.run.seed_episodes
                 self._round(ids, first, [{"seed": seeds[first + i]} if seeded else {} for i in ids])
         per_agent = np.array([info["agent_returns"] for info in self._last_infos]).T if self.agents else ()
-        logged = [last_values(info, self.plan.run.info_keys) for info in self._last_infos]
+        wanted = self.plan.run.info_keys
+        logged = [
+            dict.fromkeys(set(wanted) - {SUCCESS}, np.nan)
+            | last_values(info, [key for key in wanted if key in info or key == SUCCESS or not cut])
+            for info, cut in zip(self._last_infos, self._lengths >= self.plan.run.eval_max_steps, strict=True)
+        ]
         keys = dict.fromkeys(key for values in logged for key in values)
         info = {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys}
         return Evaluation(
@@ -159,8 +172,11 @@ def replay_run(
     plan, stream = saved_plan(Run(path), **again), (seed, AFTER_TRAINING)
     trained = read_config(Path(path, CONFIG)).get("opponents")
     if isinstance(trained, dict):  # Seats that the run never played keep their opponent, or get the one given.
-        given = plan.run.opponents
-        plan = plan.with_run(opponents=trained | (given if isinstance(given, dict) else dict.fromkeys(trained, given)))
+        given = (
+            plan.run.opponents if isinstance(plan.run.opponents, dict) else dict.fromkeys(trained, plan.run.opponents)
+        )
+        kept = {key: who for key, who in trained.items() if not key.startswith(tuple(given))}
+        plan = plan.with_run(opponents=kept | given)
     saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
     if deterministic is not None:
         saved.policy.deterministic_eval = deterministic
@@ -179,15 +195,12 @@ def replay_run(
         saved.interface.check_same(interface_of(plan, local_envs(envs)[0]))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
         match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
-        result, replaced = match.play(episodes), plan.run.opponents
-    if not (result.agent_returns and isinstance(replaced, dict)):
-        return result
-    own = [
-        r
-        for agent, r in result.agent_returns.items()
-        if not any(plays(key, agent, result.agent_returns) for key, who in replaced.items() if who != SELF)
-    ]
-    return dataclasses.replace(result, returns=np.mean(own, 0))
+        result, inner = match.play(episodes), layers(local_envs(envs)[0])
+        replaced = {str(agent) for layer in inner if isinstance(layer, WithOpponents) for agent in layer.players}
+    own = [returns for agent, returns in result.agent_returns.items() if agent not in replaced]
+    if result.agent_returns and not own:
+        raise UsageError("opponents replaces every agent that the run trained.")
+    return dataclasses.replace(result, returns=np.mean(own, 0)) if len(own) < len(result.agent_returns) else result
 
 
 def evaluate(

@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.references import call_problem
 from tianshou_ext.spaces.masks import MASK_KEYS
 from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, zeros
 from tianshou_ext.tree import Raw, Tree, leaves, tree_map
@@ -36,6 +37,8 @@ class OwnEncoder(nn.Module):
         self._around = [key for key in tree if key not in names] if isinstance(tree, dict) else []
         self.space, inner = own, tree["obs"] if self._nested else tree
         self._ranks = tree_map(lambda part: len(part.shape), inner)
+        if problem := call_problem(make, own):
+            raise UsageError(f"encoder is called with the observation space alone: {problem}.")
         self.module = make(_space_like(own, inner))
         if not isinstance(self.module, nn.Module):
             raise UsageError(f"encoder must return a torch.nn.Module, not {type(self.module).__name__}.")

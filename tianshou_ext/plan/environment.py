@@ -29,7 +29,7 @@ from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import longest_random_episode, warn_if_unrepeatable
 from tianshou_ext.plan.seating import Seating
-from tianshou_ext.references import find, reference_to
+from tianshou_ext.references import call_problem, find, reference_to
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_problem, mask_size
@@ -66,6 +66,8 @@ def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -
     env: Any = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
     try:
         for wrapper, keywords in wrappers:
+            if problem := call_problem(wrapper, env, **keywords) or _vector_problem(wrapper, env):
+                raise UsageError(f"The wrapper {reference_to(wrapper)} cannot be applied with {keywords}: {problem}.")
             if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
                 raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
             env = wrapped
@@ -73,6 +75,11 @@ def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -
     except BaseException:
         env.close()
         raise
+
+
+def _vector_problem(wrapper: object, env: object) -> str:
+    for_one = isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)
+    return "it is for one env, and this is a vector" if for_one and isinstance(env, VectorEnv) else ""
 
 
 def _is_pool(plan: Plan) -> bool:
@@ -193,9 +200,12 @@ def describe(plan: Plan) -> Description:
         stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
         game = next((layer for layer in inner if isinstance(layer, SeatEnv)), None)
         limit = plan.values().get("episode_length") or min(filter(None, limits), default=None)
+        measured = False
         if limit is None and "episode_length" in plan.chosen and not (game or isinstance(env, NativeEnvs)):
-            limit = longest_random_episode(env, plan.run.seed)
-        task = Task(env.observation_space, env.action_space, limit, self_play=bool(game and game.self_play))
+            limit, measured = longest_random_episode(env, plan.run.seed), True
+        task = Task(
+            env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
+        )
         seats = list(map(str, game.seats)) if game else []
         problem = _space_problem(interface, info) or _wrapper_problem(inner)
         return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem)

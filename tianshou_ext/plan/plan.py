@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.run import RunSettings
@@ -27,10 +27,17 @@ class Plan:
     """By the recipe."""
     layers: tuple[Mapping[str, object], ...] = ()
     """By the user alone."""
-    env_name: str = ""
-    """What finds the env again, or else tells it from other envs."""
+    references: Values = dataclasses.field(default_factory=dict)
+    """For the env and the user's other code: what finds it again, or else tells it from other code.
+
+    They are worked out once, since running the code or sending it to a worker may change its fingerprint.
+    """
     derived: tuple[str, ...] = ()
     """The settings that followed from the env, or from the run that this one starts from."""
+
+    @property
+    def env_name(self) -> str:
+        return self.references["env"]
 
     @property
     def entry(self) -> Entry:
@@ -48,23 +55,23 @@ class Plan:
             layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer)
             given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
-        return cls._fitted(
-            algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task(), layers, reference_to(env)
-        )
+        plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task())
+        own = {key: value for key, value in plan.stored().items() if "store" in entry.fields()[key].metadata}
+        return dataclasses.replace(plan, layers=layers, references=own | {"env": reference_to(env)})
 
     @classmethod
-    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task, layers: Any, env_name: str) -> "Plan":
+    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
         entry = entry_for(algorithm)
         task = dataclasses.replace(task, steps=given.get("steps", task.steps), given=given)
         chosen = entry.algorithm.auto(task) if given["recipe"] == "auto" else {}
         chosen = {name: value for name, value in chosen.items() if name not in given}
         run, config = entry.run(**entry.run.pick(chosen | given)), entry.algorithm.Config
-        return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen, layers, env_name)
+        return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
 
     def fitted(self, task: Task, **known: object) -> "Plan":
         """With the recipe's choices made again now that the env is known, and the settings that follow from it."""
-        plan = self._fitted(self.algorithm, self.env, self.given | known, task, self.layers, self.env_name)
-        return dataclasses.replace(plan, derived=tuple(known))
+        plan = self._fitted(self.algorithm, self.env, self.given | known, task)
+        return dataclasses.replace(plan, layers=self.layers, references=self.references, derived=tuple(known))
 
     def with_run(self, **changes: object) -> "Plan":
         """With these run settings changed, except those that are None."""
@@ -85,7 +92,10 @@ class Plan:
 
     def recorded(self) -> Values:
         """The run's settings and its env, as a policy file keeps them."""
-        return self.run.stored() | {"env_kwargs": repr(plain(self.run.env_kwargs, [])), "env": self.env_name}
+        return self.run.stored(self.references) | {
+            "env_kwargs": repr(plain(self.run.env_kwargs, [])),
+            "env": self.env_name,
+        }
 
     def stored(self) -> Values:
-        return self.run.stored() | self.config.stored()
+        return self.run.stored(self.references) | self.config.stored(self.references)

@@ -1,10 +1,12 @@
 """Finding out by trial what an env does not state."""
 
+import random
 import warnings
 
 import gymnasium as gym
 import numpy as np
 
+from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.envs.generators import Generators
 from tianshou_ext.envs.results import checked_reset, unpack_steps
 from tianshou_ext.spaces.joint import random_action
@@ -15,33 +17,42 @@ _EPISODES, _LEAST_STEPS, _MOST_STEPS = 5, 100, 2000
 
 def longest_random_episode(env: gym.Env, seed: int) -> int | None:
     """None if that says little: random play often fails early, so unequal lengths are no limit."""
-    rng, stack, lengths, cut = np.random.default_rng(seed), stacker(env.observation_space), list[int](), False
+    rng, stack, lengths, cuts = np.random.default_rng(seed), stacker(env.observation_space), list[int](), list[int]()
     while (len(lengths) < _EPISODES or sum(lengths) < _LEAST_STEPS) and sum(lengths) < _MOST_STEPS:
         (obs, info), steps, ended = checked_reset(env.reset(seed=None if lengths else seed)), 0, False
         while not ended and sum(lengths) + steps < _MOST_STEPS:
             result = env.step(random_action(env.action_space, stack([obs]), info, rng))
             _, _, terminated, truncated, (info,) = unpack_steps(stack, [result])
-            obs, steps, ended, cut = result[0], steps + 1, terminated[0] or truncated[0], cut or truncated[0]
+            obs, steps, ended = result[0], steps + 1, terminated[0] or truncated[0]
+            cuts += [steps] if truncated[0] else []
         if ended or not lengths:
             lengths.append(steps)
         if not ended:
             break
-    return max(lengths) if cut or len(set(lengths)) == 1 else None
+    return max(lengths) if len(set(lengths)) == 1 or (len(cuts) > 1 and set(cuts) == {max(lengths)}) else None
 
 
 def warn_if_unrepeatable(env: gym.Env, seed: int) -> None:
     """`env` has just been reset with `seed`."""
+
+    def states() -> str:
+        return repr((generators.read(), random.getstate(), np.random.get_state(legacy=False)))
+
     generators = Generators(env)
-    seeded = generators.objects()
+    seeded, before, global_before = generators.objects(), random.getstate(), np.random.get_state(legacy=False)
     env.reset()
-    if all(any(rng is old for old in seeded) for rng in generators.objects()):
+    untouched = (random.getstate(), repr(np.random.get_state(legacy=False))) == (before, repr(global_before))
+    if untouched and all(any(rng is old for old in seeded) for rng in generators.objects()):
         return
-    states = repr(generators.read())
-    env.reset(seed=seed)
-    env.reset()
-    if repr(generators.read()) != states:
+    start, outcomes = global_rng_state(), set()
+    for _ in range(2):
+        restore_global_rng(start)
+        env.reset(seed=seed)
+        env.reset()
+        outcomes.add(states())
+    if len(outcomes) > 1:
         warnings.warn(
-            "The env makes a new random generator at every reset, so its episodes do not follow from the run's seed. "
-            "Make one only when seed is not None, or set seed_episodes.",
+            "The env seeds or makes a random generator at every reset, so its episodes do not follow from the run's "
+            "seed. Do that only when seed is not None, or set seed_episodes.",
             stacklevel=2,
         )

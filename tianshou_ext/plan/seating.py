@@ -44,8 +44,9 @@ class Seating:
 
     def one_seat(self, env: Any, opponents: object, algorithm: str) -> SeatEnv:
         agents, together = env.possible_agents, isinstance(env, ParallelEnv)
-        # In the parallel form, only PettingZoo's own classic games are known to be contests.
-        contest = not together or type(env.unwrapped).__module__.startswith("pettingzoo.classic")
+        # Where the agents could act at once, only PettingZoo's own classic games are known to be contests.
+        in_turn = not (together or getattr(env, "metadata", {}).get("is_parallelizable"))
+        contest = in_turn or type(env.unwrapped).__module__.startswith("pettingzoo.classic")
         if opponents is None and not contest and len(agents) > 1:
             raise UsageError(
                 f"This is a multi-agent env, which {algorithm} cannot drive. Use mappo or maddpg, or set opponents "

@@ -125,7 +125,9 @@ class ActionFormat:
         if self.merged and len(self.counts) > 1:
             raise UsageError("dqn cannot honour a mask on an action of several parts. Use ppo.")
         structure = isinstance(info[key], Mapping) or (
-            isinstance(info[key], tuple | list) and len(info[key]) == len(_parts(self.structured))
+            isinstance(info[key], tuple | list)
+            and len(info[key]) == len(_parts(self.structured))
+            and not all(map(np.isscalar, info[key]))
         )
         if not structure:
             return info

@@ -119,6 +119,8 @@ def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:
     if isinstance(value, list | tuple):
         items = [_encode(item, store) for item in value]
         return {"$tuple": items} if isinstance(value, tuple) else items
+    if isinstance(value, set):
+        return {"$set": [_encode(item, store) for item in value]}
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -137,6 +139,8 @@ def _decode(value: Any, fetch: Callable[[str], np.ndarray], find: Callable[[str]
             return map(fetch, names)
         case {"$items": pairs}:
             return dict(_decode(pairs, fetch, find))
+        case {"$set": items}:
+            return set(_decode(items, fetch, find))
         case {"$tuple": items}:
             return tuple(_decode(items, fetch, find))
         case dict():

@@ -35,6 +35,8 @@ def load_plan(
         raise UsageError(f"{config} is for {saved_algorithm}, not {algorithm}.")
     if "format" in saved or of_a_run or is_whole_first_format(algorithm, saved):
         saved = upgraded_settings(algorithm, saved, check_version(saved.pop("format", 1), config))
+    if "opponents" in settings:  # The file's may be a folder that has moved since.
+        saved.pop("opponents", None)
     if is_unnamed(env):
         raise UsageError(
             f"The env of {config} came from a function that cannot be imported. Give it again, as env= in Python."

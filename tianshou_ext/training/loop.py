@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.data import CollectStats, PrioritizedReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
@@ -44,8 +45,8 @@ class Training:
         self.algorithm, self.collector = setup.algorithm, setup.collector
         self.marks: State = {"log": 0, "eval": 0, "checkpoint": 0, "best": None, "seconds": 0.0}
         """The steps at which each periodic job last ran, the best score, and the time spent before."""
-        self.marks |= {"stale": 0, "allowance_from": 0.0, "stopped": ""}
-        """Evaluations since the best, when `max_seconds` began to count, and why the run ended early."""
+        self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
+        """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
         self.restored, self._signals = False, list[int]()
         self._callbacks, self._logger = watchers(self.run)
         self._log_state: State | None = None
@@ -111,7 +112,6 @@ class Training:
         """Train until the last step, an early stop or a signal, and save."""
         self._signals, self._started = signals, time.monotonic() - self.marks["seconds"]
         self._postfix: dict[str, str] = {}
-        self._first_step, self._draws_globally = self.step, self.setup.plan.values()["encoder"] is not None
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
@@ -150,8 +150,10 @@ class Training:
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.
             self._initial_rates = {}
         self._trainer.params.collection_step_num_env_steps = count
+        self._share_generators(collecting=True)
 
     def _collected(self, stats: CollectStats) -> None:
+        self._share_generators(collecting=False)
         if stats.n_collected_episodes:
             self._log.add("train/return", float(stats.returns.sum()), len(stats.returns))
             self._log.add("train/length", float(stats.lens.sum()), len(stats.lens))
@@ -160,10 +162,16 @@ class Training:
 
     def _episode_ended(self, info: Info) -> None:
         values = last_values(info, self.run.info_keys)
-        if SUCCESS in values:
+        if SUCCESS in values and "succeeds" not in self.marks:  # The row's earlier episodes were failures.
             self.marks["succeeds"] = True
-        for key, value in (({SUCCESS: 0.0} if "succeeds" in self.marks else {}) | values).items():
+            self._log.add(f"train/info/{SUCCESS}", 0.0, self.marks["episodes"])
+        self.marks["episodes"] += 1
+        for key, value in (self._no_success | values).items():
             self._log.add(f"train/info/{key}", value)
+
+    @property
+    def _no_success(self) -> dict[str, float]:
+        return {SUCCESS: 0.0} if "succeeds" in self.marks else {}
 
     def _updated(self, stats: TrainingStats) -> None:
         if self.algorithm.gradient_steps:
@@ -182,17 +190,14 @@ class Training:
         if self._signals:
             raise _Stop
 
-    def _share_generators(self) -> None:
-        """Runs in parallel threads take turns, unless their first steps show that they draw nothing global."""
-        generators = self.setup.generators
-        if generators.has_turn and self.step > self._first_step:
-            self._draws_globally = self._draws_globally or generators.has_drawn
-            generators.end_turn()
-            if self._draws_globally:
-                generators.take_turn()
+    def _share_generators(self, collecting: bool) -> None:
+        """Runs in parallel threads take turns wherever the user's code runs in this process."""
+        if self.setup.plan.references["encoder"] is None and not (collecting and self.run.vector_env == "inline"):
+            self.setup.generators.end_turn()
 
     def _periodic_jobs(self) -> None:
-        self._share_generators()
+        self.setup.generators.end_turn()
+        self.setup.generators.take_turn()
         self._stop_if_signalled()
         run, marks = self.run, self.marks
         evaluation = self._evaluate() if self._due("eval", run.eval_every) else {}
@@ -213,7 +218,8 @@ class Training:
     def _write_row(self, evaluation: dict[str, float]) -> str:
         """Gives a reason to stop if a callback asks for that."""
         row = self._log.write_row(self.step, evaluation | {"seconds": time.monotonic() - self._started})
-        self.marks["log"], progress = self.step, Progress(self.step, row, self.algorithm, self.setup.envs)
+        self.marks.update(log=self.step, episodes=0)
+        progress = Progress(self.step, row, self.algorithm, self.setup.envs)
         try:
             with policy_within_training_step(self.algorithm.policy, False):
                 for callback in self._callbacks:
@@ -226,21 +232,29 @@ class Training:
     def _play(self, policy: BasePolicy) -> Evaluation:
         setup, run = self.setup, self.run
         envs, stream = setup.eval_envs or self.collector.stepper, (run.seed, DURING_TRAINING)
-        before = setup.generators.state() if setup.generators.has_turn else None
+        before, seeds = setup.generators.state(), "unreplayable" not in self.marks
         try:
             match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, self._stop_if_signalled)
+            match.seeds_envs = seeds
             result = match.play(run.eval_episodes)
-            if setup.eval_envs is None:
-                self.collector.replay()
-            return result
         finally:
-            if before is not None:
-                restore_global_rng(before)
+            restore_global_rng(before)
+        if setup.eval_envs is None and not seeds:
+            self.collector.reset_env()
+        elif setup.eval_envs is None and self.collector.replay():
+            self.marks["unreplayable"] = True  # Seeding it each time could keep it at the start of its data.
+            warnings.warn(
+                "The training episode could not be replayed after evaluation had borrowed its env. From now on, each "
+                "evaluation cuts that episode and plays the env's next ones, without seeding it.",
+                stacklevel=2,
+            )
+        return result
 
     def _evaluate(self) -> dict[str, float]:
         result, marks = self._play(self.algorithm.policy), self.marks
         score, marks["eval"] = score_of(result, self.setup.plan), self.step
-        marks["stale"] = 0 if marks["best"] is None or score > marks["best"] else marks["stale"] + 1
+        improved = marks["best"] is None or score > marks["best"]
+        marks["stale"] = marks["stale"] + 1 if self.algorithm.progress["updates"] and not improved else 0
         if marks["best"] is None or score >= marks["best"]:
             marks["best"] = score
             self._write_policy(BEST, score)
@@ -249,7 +263,9 @@ class Training:
         values |= {f"{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
         for seat, counts in result.outcomes.items():
             values |= {f"{seat}/{name}": count / sum(counts.values()) for name, count in counts.items()}
-        values |= {f"info/{key}": float(last.mean()) for key, last in result.info.items()}
+        given = {key: last[~np.isnan(last)] for key, last in result.info.items()}
+        info = self._no_success | {key: float(last.mean()) for key, last in given.items() if len(last)}
+        values |= {f"info/{key}": value for key, value in info.items()}
         return {f"eval/{name}": value for name, value in values.items()}
 
     def _write_policy(self, name: str, score: float | None) -> None:

@@ -13,7 +13,7 @@ from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.collect.self_play import SelfPlay
 from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine.device import resolve_device
-from tianshou_ext.engine.global_rng import OwnGenerators
+from tianshou_ext.engine.global_rng import OwnGenerators, restore_global_rng, seeded_state
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import flushed_denormals, torch_threads
 from tianshou_ext.errors import UsageError, last_line
@@ -61,6 +61,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
     env = describe(plan)
+    restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
         raise UsageError(env.problem)
     plan = plan.fitted(env.task, **_vector_size(plan, env), **(inherited_settings(plan, env) if new else {}))

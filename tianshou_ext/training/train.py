@@ -147,7 +147,7 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
             training.rescore_best()
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
-            plan = dataclasses.replace(plan, env_name=name)
+            plan = dataclasses.replace(plan, references=plan.references | {"env": name})
         write_description(run.path, plan)
         return _train(training, save_first=not training.restored and training.prepare())
 

@@ -34,10 +34,12 @@ class _Reporting(OnlineTrainer):
     def _update_moving_avg_stats_and_log_update_data(self, update_stat: TrainingStats) -> None:
         self.on_updated(update_stat)
 
+    def _collect_training_data(self) -> CollectStats:
+        self.on_collected(stats := super()._collect_training_data())
+        return stats
+
     def _training_step(self) -> OnlineTrainer._TrainingStepResult:
-        stats = super()._training_step().get_collect_stats()
-        self.on_collected(stats)
-        return _Unlogged(stats, None, False)
+        return _Unlogged(super()._training_step().get_collect_stats(), None, False)
 
     def _create_epoch_pbar_data_dict(self, training_step_result: Trainer._TrainingStepResult) -> dict[str, str]:
         return {}

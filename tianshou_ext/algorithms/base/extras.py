@@ -65,7 +65,7 @@ def _stored_wrapper(wrapper: Wrapper) -> object:
 
 
 def _label(value: object) -> str:
-    return reference_to(value, fingerprint=False)
+    return reference_to(value, data=False)
 
 
 def code_setting(help: str) -> Any:
@@ -85,12 +85,12 @@ def names_setting(help: str) -> Any:
     return own((), help, "NAME ...", lambda value: tuple(map(os.fspath, _words(value))), list)
 
 
-def object_setting(help: str, form: str = "MODULE:NAME") -> Any:
+def object_setting(help: str, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
     def read(value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         return None if _is_none(value) else list(value) if isinstance(value, Iterator) else value
 
-    return own(None, help, form, read, _label)
+    return own(None, help, form, read, reference_to if by_content else _label)
 
 
 def _opponent(value: object) -> object:

@@ -22,6 +22,8 @@ class Task:
     action_space: Space | None = None
     time_limit: int | None = None
     steps: int = USUAL_STEPS
+    measured: bool = False
+    """Whether `time_limit` only comes from random play, which a better policy may outlast."""
     self_play: bool = False
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
@@ -35,7 +37,8 @@ class Task:
     @property
     def whole_episode(self) -> int | None:
         """The episode's length, if it is short enough to train on as one sequence."""
-        return self.time_limit if self.time_limit and self.time_limit <= 64 else None
+        short = self.time_limit is not None and self.time_limit <= 64
+        return max(self.time_limit or 0, 8 * self.measured) if short else None
 
     def discount(self, highest: float, lowest: float = 0.95) -> float:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""

@@ -129,7 +129,9 @@ class OffPolicyRun(RunSettings):
     priority_alpha: float = setting(0.6, "Exponent on the priorities.", gt=0)
     priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
     demonstrations: object = object_setting(
-        "Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays.", "ID|MODULE:NAME"
+        "Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays.",
+        "ID|MODULE:NAME",
+        by_content=True,
     )
 
     sized_by: ClassVar[str] = "buffer_size"

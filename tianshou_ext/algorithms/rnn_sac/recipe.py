@@ -6,6 +6,7 @@ from typing import cast
 from gymnasium import spaces
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.settings import Shared
 from tianshou_ext.settings import Values
 
 
@@ -18,7 +19,7 @@ def auto(task: Task) -> Values:
         "gamma": task.discount(0.99),
         "sequence_length": length,
         "burn_in": 0 if whole else min(length, 8),
-        "stored_state": not whole,
+        "stored_state": (task.measured or not whole) and _memory_width(given) <= 128,  # Or the buffer would be huge.
         "batch_size": max(128, 16 * length if length <= 16 else 8 * length),
         "n_step": 3,
         "hidden_sizes": (128, 128) if box else (128,),
@@ -30,7 +31,7 @@ def auto(task: Task) -> Values:
         "anneal_lr": True,
         "tau": 0.02,
         "initial_alpha": None,
-        "centered_entropy": True,
+        "centered_entropy": given.get("alpha", "auto") == "auto",
         "collect_steps": 16,
         "updates_per_step": task.by_budget(0.15, -1, 1 / 16, 0.5),
         "warmup_steps": task.warmup(2000),
@@ -40,6 +41,13 @@ def auto(task: Task) -> Values:
         size = math.prod(cast(spaces.Box, task.action_space).shape)
         values |= {"action_copies": max(1, 16 // size), "target_entropy": -size / 2}
     room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
-    if values["burn_in"] + length + given.get("n_step", 3) > room:  # A small buffer must still hold a sequence.
+    if (
+        given.get("burn_in", values["burn_in"]) + length + given.get("n_step", 3) > room
+    ):  # A small buffer must still hold a sequence.
         values = {name: value for name, value in values.items() if name not in ("sequence_length", "burn_in", "n_step")}
     return values
+
+
+def _memory_width(given: Values) -> int:
+    size, layers = given.get("rnn_size", Shared.rnn_size), given.get("rnn_layers", Shared.rnn_layers)
+    return max(size * layers, (given.get("critic_rnn_size") or size) * (given.get("critic_rnn_layers") or layers))
