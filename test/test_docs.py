@@ -43,7 +43,9 @@ OUTCOMES = {
         and names["env"].action_space.contains(names["action"][0])
     ),
     "scaling-out.md": lambda names, printed: made("runs/lr", "lr=0.001/seed-0/score.json", "results.csv", "curves.png"),
-    "customizing.md": lambda names, printed: made("runs/tuned", "final.npz") and "callback" in names["run"].stop_reason,
+    "customizing.md": lambda names, printed: (
+        made("runs/tuned", "final.npz") and "eval/info/tilt" in tx.Run("runs/upright").metrics()
+    ),
     "several-agents.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
     "plain-tianshou.md": lambda names, printed: names["algorithm"].progress["updates"] == 400 * 0.25,
 }

@@ -102,7 +102,7 @@ def _makings(item: Any) -> list[object]:
         return [item.co_code, item.co_consts, item.co_names]
     if isinstance(item, type):
         members = [
-            part
+            (name, part)
             for name, part in sorted(vars(item).items())
             if not name.startswith(("__", "_abc", "_is_protocol")) or isinstance(part, FunctionType)
         ]

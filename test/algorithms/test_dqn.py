@@ -154,6 +154,7 @@ def test_learns_frozen_lake_from_integer_observations():
         "FrozenLake-v1",
         env_kwargs={"is_slippery": False},
         steps=8000,
+        recipe="classic",
         gamma=0.9,
         target_update_freq=50,
         progress=False,

@@ -206,6 +206,7 @@ def test_learns_pendulum():
         "redq",
         "Pendulum-v1",
         steps=3000,
+        recipe="classic",
         ensemble_size=2,
         updates_per_step=2,
         batch_size=64,

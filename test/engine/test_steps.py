@@ -75,7 +75,7 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dqn-auto", "mappo", "redq", "maddpg"])
+@pytest.mark.parametrize("name", ["dqn-auto", "mappo", "redq", "maddpg", "rnn-sac-auto"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     (eager, make), (compiled, _) = case(name), case(name, compile=True)
     counts = []

@@ -11,6 +11,7 @@ def auto(task: Task) -> Values:
     values = recipe.auto(task) | {
         "episode_length": task.time_limit,
         "sequence_length": length,
+        "collect_steps": 512 if task.steps < 200_000 else 1024 if task.steps < 400_000 else 2048,
         "batch_size": max(256, 8 * length),
         "epochs": 4 if task.steps >= 400_000 else 8,
         "recompute_advantage": False,

@@ -12,6 +12,7 @@ def auto(task: Task) -> Values:
     return SCALE_FREE | {
         "return_scaling": not given.get("reward_scaling"),
         "gamma": task.discount(0.99),
+        "n_step": 3 if task.discount(0.99) >= 0.99 else 1,  # A long horizon takes many single steps to cross.
         "ensemble_size": max(2, given.get("subset_size", 2)),
         "hidden_sizes": (128, 128),
         "critic_hidden_sizes": None if "hidden_sizes" in given else (128, 128, 128),
