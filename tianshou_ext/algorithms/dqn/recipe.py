@@ -9,7 +9,7 @@ def auto(task: Task) -> Values:
     large_images = task.image_side >= LARGE_IMAGE
     return SCALE_FREE | {
         "gamma": task.discount(0.995),
-        "n_step": 3,
+        "n_step": 3 if task.image_side else 5,
         "huber_loss_delta": None,
         "hidden_sizes": (512,) if large_images else (128,) if task.image_side else (128, 128),
         "dueling": True,
@@ -19,7 +19,7 @@ def auto(task: Task) -> Values:
         "batch_size": 64 if task.image_side else 128,
         "collect_steps": 16,
         "updates_per_step": task.by_budget(0.25, -0.6, 1 / 16, 0.5),
-        "target_update_freq": 100,
+        "target_update_freq": 100 if task.image_side else 50,  # Convolutions take longer to fit a target.
         "eps_steps": task.steps // 10,
         "eps_end": 0.02,
         "warmup_steps": task.warmup(1000),

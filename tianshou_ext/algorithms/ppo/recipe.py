@@ -8,7 +8,7 @@ from tianshou_ext.settings import Values
 def auto(task: Task) -> Values:
     values = SCALE_FREE | {
         "gamma": task.discount(0.99),
-        "lr": task.by_budget(2e-3, -0.7, 3e-4, 2e-3),
+        "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
         "anneal_lr": True,
         "collect_steps": 512 if task.steps < 100_000 else 1024 if task.steps < 400_000 else 2048,
         "batch_size": 128,
