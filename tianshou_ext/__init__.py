@@ -26,7 +26,7 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
     from tianshou_ext.collect.collector import FastCollector
     from tianshou_ext.envs.make import make_env
-    from tianshou_ext.envs.parallel import ParallelEnvAdapter
+    from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
     from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
     from tianshou_ext.errors import TrainingError, UsageError
     from tianshou_ext.experiments.builder import ExperimentBuilder
@@ -60,7 +60,7 @@ _HOMES = {
     "algorithms.rnn_sac.policy": ("RNNSACPolicy",),
     "collect.collector": ("FastCollector",),
     "envs.make": ("make_env",),
-    "envs.parallel": ("ParallelEnvAdapter",),
+    "envs.several.parallel": ("ParallelEnvAdapter",),
     "envs.wrappers": ("CollectableEnv", "PreviousActionReward"),
     "errors": ("TrainingError", "UsageError"),
     "experiments.builder": ("ExperimentBuilder",),

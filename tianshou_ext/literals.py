@@ -30,7 +30,7 @@ def _parse(text: str) -> Any:
         raise ValueError(text) from error
 
 
-def read_pairs(text: str) -> dict[str, Any]:
+def read_pairs(text: str) -> dict[str, object]:
     """From `a=1 max-cycles=50`, from JSON, or from a dict as Python prints it."""
     if text.lstrip().startswith("{"):
         try:
@@ -79,7 +79,7 @@ def plain(value: object, changed: list[str]) -> Any:
     raise TypeError(f"{type(value).__name__} is not plain data")
 
 
-def stored_pairs(pairs: Mapping[str, object]) -> dict[str, Any] | str:
+def stored_pairs(pairs: Mapping[str, object]) -> dict[str, object] | str:
     """A table where TOML gives the very same values back, and else text for `read_pairs`."""
     values = plain(dict(pairs), [])
     with contextlib.suppress(TypeError, ValueError, AttributeError):

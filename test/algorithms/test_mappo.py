@@ -26,7 +26,7 @@ from torch import nn
 from toy_envs import Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.envs.teams import TupleTeam
+from tianshou_ext.envs.several.teams import TupleTeam
 
 
 def adapted(*args, **kwargs):

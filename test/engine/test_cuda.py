@@ -54,6 +54,7 @@ def test_a_step_never_waits_for_the_device(name):
         ("redq", "Pendulum-v1", {"steps": 4000}, -400),
         ("rnn-sac", functools.partial(Recall, True), {"steps": 3000}, 0.6),
         ("recurrent-ppo", Recall, {"steps": 8000}, 0.9),
+        ("mappo", Crowd, {"steps": 8000, "gamma": 0}, 1.5),
         ("maddpg", Crowd, {"steps": 4000, "updates_per_step": 0.15, "lr": 0.01, "gamma": 0}, 1.5),
     ],
 )

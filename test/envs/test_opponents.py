@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import tianshou_ext as tx
-from tianshou_ext.envs.seats import OUTCOME, PreviousBySeat
+from tianshou_ext.envs.several.seats import OUTCOME, PreviousBySeat
 from tianshou_ext.plan.seating import Seating
 
 

@@ -12,7 +12,7 @@ from tianshou_ext.collect.stepping import Starts, Stepper, restart_rows
 from tianshou_ext.engine import seeding
 from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.results import Steps
-from tianshou_ext.envs.seats import RIVAL, SEAT
+from tianshou_ext.envs.several.seats import RIVAL, SEAT
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Info, State, Tree, stack, take, tree_map

@@ -1,4 +1,4 @@
-"""Env ids, wrappers and the PettingZoo adapter."""
+"""Env ids, wrappers, workers and adapters."""
 
 import gymnasium as gym
 

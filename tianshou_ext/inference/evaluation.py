@@ -18,10 +18,10 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import EnvSource, takes_keywords
-from tianshou_ext.envs.players import plays
 from tianshou_ext.envs.results import SUCCESS, last_values
-from tianshou_ext.envs.seats import OUTCOME, SEAT
-from tianshou_ext.envs.teams import WithOpponents
+from tianshou_ext.envs.several.players import plays
+from tianshou_ext.envs.several.seats import OUTCOME, SEAT
+from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import load

@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import functools
-import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,10 +15,10 @@ from pettingzoo import AECEnv, ParallelEnv
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.results import SUCCESS, checked_reset
-from tianshou_ext.envs.seats import SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
-from tianshou_ext.envs.teams import TupleTeam, is_tuple_team
+from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
+from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
+from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
 from tianshou_ext.envs.workers import InlineWorker, Make
 from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionReward, layers, with_masks_in_info
@@ -28,14 +26,13 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import longest_random_episode, warn_if_unrepeatable
+from tianshou_ext.plan.problems import space_problem, wrapper_problem
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.references import call_problem, find, reference_to
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
-from tianshou_ext.spaces.masks import INFO_KEYS, mask_problem, mask_size
-from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.spaces.masks import INFO_KEYS, mask_size
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
-from tianshou_ext.tree import Info, leaves
 
 Envs = RunEnvs | NativeEnvs
 
@@ -63,7 +60,7 @@ def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -
     if _is_pool(plan):
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
     wrappers = [(find(code, "wrappers"), keywords) for code, keywords in plan.run.wrappers]
-    env: Any = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
+    env = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
     try:
         for wrapper, keywords in wrappers:
             if problem := call_problem(wrapper, env, **keywords) or _vector_problem(wrapper, env):
@@ -86,9 +83,13 @@ def _is_pool(plan: Plan) -> bool:
     return isinstance(plan.env, str) and plan.env.startswith(POOL)
 
 
-def _for_team(plan: Plan, seating: Seating, env: Any) -> gym.Env:
+def _as_team(env: AnyEnv) -> AnyEnv:
+    return TupleTeam(env) if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) and is_tuple_team(env) else env
+
+
+def _for_team(plan: Plan, seating: Seating, env: AnyEnv) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
-    env = TupleTeam(env) if is_tuple_team(env) and not isinstance(env, VectorEnv) else env
+    env = _as_team(env)
     if isinstance(env, gym.Env | VectorEnv):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
     adapter = ParallelEnvAdapter(seating.team(env, plan.run.opponents), state=plan.config.reads_state)
@@ -96,9 +97,9 @@ def _for_team(plan: Plan, seating: Seating, env: Any) -> gym.Env:
     return adapter
 
 
-def _for_one(plan: Plan, seating: Seating, env: Any) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, seating: Seating, env: AnyEnv) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
-    env = TupleTeam(env) if is_tuple_team(env) and plan.run.opponents is not None else env
+    env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):
         env = seating.one_seat(env, plan.run.opponents, plan.algorithm)
     elif plan.run.opponents is not None:
@@ -145,7 +146,7 @@ def open_evaluation_envs(
     return make_vector_env(make, most, "inline", (), 1)
 
 
-def local_envs(envs: Envs) -> list[Any]:
+def local_envs(envs: Envs) -> list[gym.Env | NativeEnvs]:
     """Those that live in this process."""
     if isinstance(envs, NativeEnvs):
         return [envs]
@@ -207,44 +208,5 @@ def describe(plan: Plan) -> Description:
             env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
         )
         seats = list(map(str, game.seats)) if game else []
-        problem = _space_problem(interface, info) or _wrapper_problem(inner)
+        problem = space_problem(interface, info) or wrapper_problem(inner)
         return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem)
-
-
-def _space_problem(interface: Interface, info: Info) -> str:
-    if interface.agents:
-        agents = interface.joint().action_space.agents
-        problems = [mask_problem(space_tree(interface.observation_space[a.name]), a.space, {}) for a in agents]
-        return next((f"For {a.name}, {problem}" for a, problem in zip(agents, problems, strict=True) if problem), "")
-    tree, format = space_tree(interface.observation_space), interface.action_format()
-    if not any(math.prod(part.shape) for part in leaves(tree)):
-        return f"The observation space {interface.observation_space} is empty. For nothing, use Discrete(1)."
-    if format and isinstance(tree, dict) and (masks := [tree[key] for key in INFO_KEYS if key in tree]):
-        if format.merged and len(format.counts) > 1:
-            return "dqn cannot honour a mask on an action of several parts. Use ppo."
-        parts = list(space_tree(format.structured))
-        if (
-            isinstance(masks[0], dict)
-            and set(masks[0]) <= set(parts)
-            and list(masks[0]) != [p for p in parts if p in masks[0]]
-        ):
-            return f"The parts of the action mask must come in the order of the action's: {', '.join(parts)}."
-    return mask_problem(tree, interface.flat_actions(), info)
-
-
-def _wrapper_problem(inner: list[Any]) -> str:
-    for layer in inner:
-        if getattr(layer, "_update_running_mean", False) is not True:
-            continue
-        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.vector.NormalizeObservation):
-            return (
-                "The env is wrapped in NormalizeObservation, whose running statistics would not be saved with the "
-                "agent. Remove the wrapper and set normalize_obs, which the auto recipe does."
-            )
-        if isinstance(layer, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward):
-            warnings.warn(
-                "The env is wrapped in NormalizeReward, so its scores drift with the wrapper's statistics and cannot "
-                "be compared. Remove the wrapper and set return_scaling, which the auto recipe does.",
-                stacklevel=2,
-            )
-    return ""

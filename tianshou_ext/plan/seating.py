@@ -4,15 +4,14 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec
 
-from tianshou_ext.envs.parallel import as_parallel
-from tianshou_ext.envs.players import RANDOM, SELF, by_seat
-from tianshou_ext.envs.seats import SeatEnv
-from tianshou_ext.envs.teams import WithOpponents
+from tianshou_ext.envs.several.parallel import as_parallel
+from tianshou_ext.envs.several.players import RANDOM, SELF, by_seat
+from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.errors import UsageError
 from tianshou_ext.references import find, reference_to
 
@@ -33,7 +32,7 @@ class Seating:
             return self.load(who) if self.load else RANDOM
         return copy.deepcopy(who) if hasattr(who, "act_for") else find(who, "opponents")
 
-    def team(self, env: Any, opponents: object) -> ParallelEnv | AECEnv:
+    def team(self, env: ParallelEnv | AECEnv, opponents: object) -> ParallelEnv | AECEnv:
         if opponents is None or opponents == SELF:
             return env
         if not isinstance(opponents, Mapping):
@@ -42,7 +41,7 @@ class Seating:
         fixed = {agent: who for agent, who in by_seat(opponents, env.possible_agents).items() if who != SELF}
         return WithOpponents(as_parallel(env), {agent: self._player(who) for agent, who in fixed.items()}, self.shown)
 
-    def one_seat(self, env: Any, opponents: object, algorithm: str) -> SeatEnv:
+    def one_seat(self, env: ParallelEnv | AECEnv, opponents: object, algorithm: str) -> SeatEnv:
         agents, together = env.possible_agents, isinstance(env, ParallelEnv)
         # Where the agents could act at once, only PettingZoo's own classic games are known to be contests.
         in_turn = not (together or getattr(env, "metadata", {}).get("is_parallelizable"))

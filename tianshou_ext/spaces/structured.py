@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -46,8 +46,8 @@ def combinations(counts: list[int]) -> int:
     return total
 
 
-def _parts(space: Any) -> dict[Raw, Space]:
-    return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+def _parts(space: Space) -> dict[Raw, Space]:
+    return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(cast(spaces.Tuple, space)))
 
 
 def _leaves(space: Any, path: str) -> list[tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -48,7 +47,7 @@ def add_demonstrations(source: object, env: Description, policy: BasePolicy, buf
             buffer.write(take(rows, slice(step, step + 1)), [ring])
 
 
-def _episodes(source: Any) -> Iterable[Raw]:
+def _episodes(source: object) -> Iterable[Raw]:
     if isinstance(source, str) and ":" not in source and not is_unnamed(source):
         try:
             source = require("minari", "minari").load_dataset(source)

@@ -7,18 +7,16 @@ import warnings
 from pathlib import Path
 from typing import cast
 
-import numpy as np
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.data import CollectStats, PrioritizedReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 from tqdm import tqdm
 
-from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.run import whole_rounds
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.envs.results import SUCCESS, last_values
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import DURING_TRAINING, OUTCOMES, Evaluation, Match, score_of
+from tianshou_ext.inference.evaluation import OUTCOMES, score_of
 from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.store.archive import DamagedFile, is_storable, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
@@ -27,6 +25,7 @@ from tianshou_ext.store.metrics import MetricsLog
 from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.training.demonstrations import add_demonstrations
 from tianshou_ext.training.progress import Progress, reason_to_stop, watchers
+from tianshou_ext.training.scoring import play, saved_policy, summary
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
 from tianshou_ext.training.warm_start import warm_start
@@ -97,7 +96,7 @@ class Training:
             self.marks["best"] = None
             with contextlib.suppress(UsageError):
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
-                self.marks["best"] = score_of(self._play(best.policy), self.setup.plan)
+                self.marks["best"] = score_of(play(self.setup, best.policy, self.marks), self.setup.plan)
                 dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
 
     def prepare(self) -> bool:
@@ -229,50 +228,18 @@ class Training:
             raise
         return "a callback asked for it" if progress.stopping else ""
 
-    def _play(self, policy: BasePolicy) -> Evaluation:
-        setup, run = self.setup, self.run
-        envs, stream = setup.eval_envs or self.collector.stepper, (run.seed, DURING_TRAINING)
-        before, seeds = setup.generators.state(), "unreplayable" not in self.marks
-        try:
-            match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, self._stop_if_signalled)
-            match.seeds_envs = seeds
-            result = match.play(run.eval_episodes)
-        finally:
-            restore_global_rng(before)
-        if setup.eval_envs is None and not seeds:
-            self.collector.reset_env()
-        elif setup.eval_envs is None and self.collector.replay():
-            self.marks["unreplayable"] = True  # Seeding it each time could keep it at the start of its data.
-            warnings.warn(
-                "The training episode could not be replayed after evaluation had borrowed its env. From now on, each "
-                "evaluation cuts that episode and plays the env's next ones, without seeding it.",
-                stacklevel=2,
-            )
-        return result
-
     def _evaluate(self) -> dict[str, float]:
-        result, marks = self._play(self.algorithm.policy), self.marks
+        result, marks = play(self.setup, self.algorithm.policy, self.marks, self._stop_if_signalled), self.marks
         score, marks["eval"] = score_of(result, self.setup.plan), self.step
         improved = marks["best"] is None or score > marks["best"]
         marks["stale"] = marks["stale"] + 1 if self.algorithm.progress["updates"] and not improved else 0
         if marks["best"] is None or score >= marks["best"]:
             marks["best"] = score
-            self._write_policy(BEST, score)
+            saved_policy(self.setup, score).write(self.folder / BEST)
         self._show("eval", score)
-        values = {"return": result.mean, "return_std": result.std, "score": score}
-        values |= {f"{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
-        for seat, counts in result.outcomes.items():
-            values |= {f"{seat}/{name}": count / sum(counts.values()) for name, count in counts.items()}
-        given = {key: last[~np.isnan(last)] for key, last in result.info.items()}
-        info = self._no_success | {key: float(last.mean()) for key, last in given.items() if len(last)}
-        values |= {f"info/{key}": value for key, value in info.items()}
-        return {f"eval/{name}": value for name, value in values.items()}
-
-    def _write_policy(self, name: str, score: float | None) -> None:
-        plan, env = self.setup.plan, self.setup.env
-        needs_info = env.masks_in_info or "mask" in getattr(self.collector.buffer, "policy", {})
-        parts = (plan.algorithm, plan.config, env.interface, self.algorithm.policy, needs_info, self.step, score)
-        SavedPolicy(*parts, env.masks_from_method, plan.recorded()).write(self.folder / name)
+        return {f"eval/{name}": value for name, value in summary(result, self._no_success).items()} | {
+            "eval/score": score
+        }
 
     def _save(self) -> None:
         self.marks.update(checkpoint=self.step, seconds=time.monotonic() - self._started)
@@ -280,7 +247,7 @@ class Training:
         extra["env_changes"] = {place: value for place, value in self.setup.envs.changes.items() if is_storable(value)}
         content = checkpoint_content(self.algorithm, self.collector, extra)
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
-        self._write_policy(FINAL, None)
+        saved_policy(self.setup, None).write(self.folder / FINAL)
         (self.folder / STOPPED).unlink(missing_ok=True)
         if self.marks["stopped"]:
             (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")

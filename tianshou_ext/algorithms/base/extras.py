@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from tianshou_ext.envs.players import RANDOM, SELF
+from tianshou_ext.envs.several.players import RANDOM, SELF
 from tianshou_ext.errors import UsageError
 from tianshou_ext.literals import plain, read_pairs
 from tianshou_ext.references import find, is_unnamed, reference_to
 from tianshou_ext.settings import Values, own
 from tianshou_ext.tree import tree_map
 
-Code = str | Callable[..., Any]
+Code = str | Callable[..., object]
 """A function or a class, or `module:name`."""
 Wrapper = tuple[Code, Values]
 

@@ -1,7 +1,7 @@
 """Other forms of a team's env, as PettingZoo parallel envs."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
@@ -9,17 +9,15 @@ from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
-from tianshou_ext.envs.players import Player
 from tianshou_ext.envs.results import checked_reset, checked_step
+from tianshou_ext.envs.several.players import Player
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw
 
 
 def is_tuple_team(env: object) -> bool:
-    parts = [getattr(env, name, None) for name in ("observation_space", "action_space")]
-    return all(isinstance(part, spaces.Tuple) for part in parts) and len(cast(Any, parts[0])) == len(
-        cast(Any, parts[1])
-    )
+    seen, taken = (getattr(env, name, None) for name in ("observation_space", "action_space"))
+    return isinstance(seen, spaces.Tuple) and isinstance(taken, spaces.Tuple) and len(seen) == len(taken)
 
 
 class TupleTeam(ParallelEnv):
@@ -30,17 +28,12 @@ class TupleTeam(ParallelEnv):
 
     def __init__(self, env: gym.Env) -> None:
         self.env, self.metadata, self.render_mode = env, env.metadata, env.render_mode
-        self.possible_agents = [f"agent_{i}" for i in range(len(cast(spaces.Tuple, env.action_space)))]
-        self._spaces = dict(
-            zip(
-                self.possible_agents,
-                zip(*cast(Any, (env.observation_space, env.action_space)), strict=True),
-                strict=True,
-            )
-        )
+        seen, taken = cast(spaces.Tuple, env.observation_space), cast(spaces.Tuple, env.action_space)
+        self._spaces = {f"agent_{i}": pair for i, pair in enumerate(zip(seen, taken, strict=True))}
+        self.possible_agents = list(self._spaces)
 
     @property
-    def unwrapped(self) -> Any:
+    def unwrapped(self) -> gym.Env:
         return self.env.unwrapped
 
     def observation_space(self, agent: str) -> Space:

@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import AECEnv
 
-from tianshou_ext.envs.players import SELF, Player
 from tianshou_ext.envs.results import scalars
+from tianshou_ext.envs.several.players import SELF, Player
 from tianshou_ext.envs.wrappers import PreviousActionReward, Step
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw

@@ -1,0 +1,1 @@
+"""Envs of several agents: teams, turn-based games, and opponents."""

@@ -1,0 +1,53 @@
+"""Evaluating a policy in the middle of its run, and keeping it."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.engine.global_rng import restore_global_rng
+from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match
+from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.training.setup import Setup
+from tianshou_ext.tree import State
+
+
+def play(setup: Setup, policy: BasePolicy, marks: State, on_step: Callable[[], None] = lambda: None) -> Evaluation:
+    """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
+    run, collector = setup.plan.run, setup.collector
+    envs, stream = setup.eval_envs or collector.stepper, (run.seed, DURING_TRAINING)
+    before, seeds = setup.generators.state(), "unreplayable" not in marks
+    try:
+        match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, on_step, seeds_envs=seeds)
+        result = match.play(run.eval_episodes)
+    finally:
+        restore_global_rng(before)
+    if setup.eval_envs is None and not seeds:
+        collector.reset_env()
+    elif setup.eval_envs is None and collector.replay():
+        marks["unreplayable"] = True  # Seeding it each time could keep it at the start of its data.
+        warnings.warn(
+            "The training episode could not be replayed after evaluation had borrowed its env. From now on, each "
+            "evaluation cuts that episode and plays the env's next ones, without seeding it.",
+            stacklevel=2,
+        )
+    return result
+
+
+def summary(result: Evaluation, info_defaults: dict[str, float]) -> dict[str, float]:
+    """The means that go into a row of metrics.csv."""
+    values = {"return": result.mean, "return_std": result.std}
+    values |= {f"{agent}/return": float(returns.mean()) for agent, returns in result.agent_returns.items()}
+    for seat, counts in result.outcomes.items():
+        values |= {f"{seat}/{name}": count / sum(counts.values()) for name, count in counts.items()}
+    given = {key: last[~np.isnan(last)] for key, last in result.info.items()}
+    info = info_defaults | {key: float(last.mean()) for key, last in given.items() if len(last)}
+    return values | {f"info/{key}": value for key, value in info.items()}
+
+
+def saved_policy(setup: Setup, score: float | None) -> SavedPolicy:
+    plan, env, collector = setup.plan, setup.env, setup.collector
+    needs_info = env.masks_in_info or "mask" in getattr(collector.buffer, "policy", {})
+    parts = (plan.algorithm, plan.config, env.interface, setup.algorithm.policy)
+    return SavedPolicy(*parts, needs_info, collector.collect_step, score, env.masks_from_method, plan.recorded())
