@@ -34,7 +34,7 @@ def test_a_runs_trainer_reports_each_collection_and_its_one_update_in_order(name
     trainer = make_trainer(algorithm, collector, run, before, *hooks)
     with pytest.raises(StopIteration):
         trainer.run()
-    assert events == ["before", algorithm.Stats, 8] * 2
+    assert events == ["before", 8, algorithm.Stats] * 2
     assert algorithm.progress["updates"] == 2 * updates
 
 

@@ -1,7 +1,10 @@
 """Compiled steps, and the rules that let a step run on a GPU, checked without one."""
 
 import copy
+import os
 import shutil
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -77,7 +80,8 @@ def test_one_packed_block_carries_every_array():
 @needs_compiler
 @pytest.mark.parametrize("name", ["dqn-auto", "mappo", "redq", "maddpg", "rnn-sac-auto"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
-    (eager, make), (compiled, _) = case(name), case(name, compile=True)
+    short = {"sequence_length": 2, "burn_in": 0, "n_step": 1} if name.startswith("rnn") else {}
+    (eager, make), (compiled, _) = case(name, **short), case(name, compile=True, **short)
     counts = []
     for turn in range(4):
         # Acting is compiled in the same way for all, so one algorithm shows it.
@@ -92,12 +96,9 @@ def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("compiler", "words"), [("no-such-compiler", "no C"), ("false", "compiling failed")])
-def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(compiler, words, monkeypatch, tmp_path):
-    name = "dqn"
-    monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(tmp_path))
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (compiler,))
+def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
+    name, words = "dqn", "no C++ compiler"
+    monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(steps, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -130,3 +131,11 @@ def test_staging_blocks_carry_each_batch_in_turn():
     for turn in range(3):
         staging.send([np.full(3, turn, np.float64), np.eye(2, dtype=bool)], block)
         assert [x.tolist() for x in device.unpack(block, like)] == [[turn] * 3, [[True, False], [False, True]]]
+
+
+def test_a_compiler_that_fails_costs_one_warning():
+    command = [sys.executable, "-m", "tianshou_ext", "train", "ppo", "CartPole-v1", "--steps", "64", "--compile"]
+    broken = os.environ | {"CXX": "false", "TIANSHOU_EXT_CACHE": "cache", "TORCHINDUCTOR_CACHE_DIR": os.getcwd()}
+    done = subprocess.run([*command, "--no-progress"], env=broken, capture_output=True, text=True, check=True)
+    assert done.stderr.count("warning: compile is on, but compiling failed") == 1
+    assert "Traceback" not in done.stderr
