@@ -61,10 +61,10 @@ def number(value: float) -> str:
 def table(tasks: list[Task], file: Path) -> str:
     lines = ["| algorithm | env | steps | median | target | each seed | CPU minutes | Stable-Baselines3 |"]
     lines, scores = [*lines, "|---|---|--:|--:|--:|---|--:|--:|"], read(file)
-    for task in tasks:
+    for task in (task for task in tasks if "ours" in scores.get(task.name, {})):
         ours, peer, seconds = (scores.get(task.name, {}).get(key, {}).values() for key in ("ours", "peer", "seconds"))
         cells = [f"`{task.algorithm}`", task.env, f"{task.steps:,}"]
-        cells += [f"**{number(statistics.median(ours))}**" if ours else "not run"]
+        cells += [f"**{number(statistics.median(ours))}**"]
         cells += ["control" if task.target is None else number(task.target), "; ".join(map(number, ours))]
         cells += [f"{statistics.median(seconds) / 60:.1f}" if seconds else "", "; ".join(map(number, peer))]
         lines.append(f"| {' | '.join(cells)} |")
