@@ -26,6 +26,27 @@ Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
 _OPTIONS: Values = {"size_asserts": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
 
 
+_THIN, _SMALL_PRODUCT = 8, 2**16
+
+
+def _thin_product(a: Tensor, b: Tensor) -> Tensor:
+    """A call to BLAS costs more than a small, thin product, which as a plain sum also fuses with its neighbours."""
+    if min(*a.shape, b.shape[1]) > _THIN or a.numel() * b.shape[1] > _SMALL_PRODUCT:
+        return NotImplemented
+    return (a.unsqueeze(2) * b).sum(1)
+
+
+def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    product = NotImplemented if factors else _thin_product(a, b)
+    return product if product is NotImplemented else product + bias
+
+
+_DECOMPOSITIONS = DECOMPOSITIONS | {
+    torch.ops.aten.mm.default: _thin_product,
+    torch.ops.aten.addmm.default: _thin_affine,
+}
+
+
 @contextlib.contextmanager
 def undone(state: list[Tensor]) -> Iterator[None]:
     """Tracing and warming up really run the step. This takes their effect back."""
@@ -73,7 +94,7 @@ def _trace(
         return list(outputs.values())
 
     with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
-        graph = make_fx(flat, decomposition_table=DECOMPOSITIONS)(*state, *inputs)
+        graph = make_fx(flat, decomposition_table=_DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     used = []
     for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):

@@ -15,6 +15,7 @@ from tianshou_ext.engine.compiler import Prepared, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.optimizer import Optimizer
+from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
 
 StepFn = Callable[[Tree], dict[str, Tensor]]
@@ -30,11 +31,16 @@ class StepRunner:
         self.owner, self.compile, self.wide_obs = owner, compile, wide_obs
         self.unrolls = 0
         """The steps of memory in a training sequence."""
+        self.precision: Precision = "float32"
         self.prepared: dict[Hashable, Prepared] = {}
         self._device: torch.device | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StepRunner, (None, self.compile, self.wide_obs), {"owner": self.owner, "unrolls": self.unrolls}
+        return (
+            StepRunner,
+            (None, self.compile, self.wide_obs),
+            {name: vars(self)[name] for name in ("owner", "unrolls", "precision")},
+        )
 
     def forget(self) -> None:
         """Call when the owner's tensors are replaced."""
@@ -60,17 +66,28 @@ class StepRunner:
         return rebuild(arrays, send(leaves(arrays), self.device))
 
     def __call__(self, step: StepFn, batch: dict[str, Tree]) -> dict[str, Tensor]:
-        if not self.compile:
+        if self.compile and (result := self._ready(step, batch)) is not None:
+            return result
+        with products_in(self.precision):
+            if self.compile and (run := self._prepare(step, batch)) is not None:
+                key, arrays = _flattened(step, batch)
+                self.prepared[key] = run
+                return run(arrays)
+            self.compile = False
             return step(self.tensors(batch))
-        parts: list[Hashable] = [step.__name__]
-        arrays: list[np.ndarray] = []
-        _flatten(batch, parts, arrays)
-        if (run := self.prepared.get(key := tuple(parts))) is None:
-            if (run := self._prepare(step, batch)) is None:
-                self.compile = False
-                return self(step, batch)
-            self.prepared[key] = run
-        return run(arrays)
+
+    def _ready(self, step: StepFn, batch: dict[str, Tree]) -> dict[str, Tensor] | None:
+        """The step's outputs, if it has been compiled for such a batch."""
+        key, arrays = _flattened(step, batch)
+        return None if (run := self.prepared.get(key)) is None else run(arrays)
+
+    def infer(self, step: StepFn, batch: dict[str, Tree], eager: bool = False) -> dict[str, np.ndarray]:
+        """Run a step that needs no gradient, and bring its outputs to the host."""
+        result = None if eager or not self.compile else self._ready(step, batch)
+        if result is None:
+            with torch.no_grad():
+                result = step(self.tensors(batch)) if eager else self(step, batch)
+        return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
     def _prepare(self, step: StepFn, batch: dict[str, Tree]) -> Prepared | None:
         modules, cuda = list(self.owner.modules()), self.device.type == "cuda"
@@ -88,6 +105,13 @@ class StepRunner:
         except Exception as error:  # If the step itself is at fault, running it eagerly shows where.
             kind = "capturing a CUDA graph" if cuda else "compiling"
             return _stay_eager(f"{kind} failed", f" ({type(error).__name__}: {str(error).strip()[:300]})")
+
+
+def _flattened(step: StepFn, batch: dict[str, Tree]) -> tuple[Hashable, list[np.ndarray]]:
+    key: list[Hashable] = [step.__name__]
+    arrays: list[np.ndarray] = []
+    _flatten(batch, key, arrays)
+    return tuple(key), arrays
 
 
 def _flatten(tree: dict[str, Tree], key: list[Hashable], arrays: list[np.ndarray]) -> None:

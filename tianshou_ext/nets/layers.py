@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tianshou_ext.engine.precision import HALVED
 from tianshou_ext.nets.own_encoder import own_modules
 
 Activation = Literal["relu", "tanh"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}
 _DROPOUT_LEVELS = 2**15
+_MIXERS = (0x2C1B3C6D, 0x297A2D39, 0x5BD1E995)
 
 
 def uniform_parameter(fan_in: int, *shape: int) -> nn.Parameter:
@@ -37,9 +39,11 @@ class EnsembleLinear(nn.Module):
         self.weight = uniform_parameter(in_size, size, in_size, out_size)
         self.bias = uniform_parameter(in_size, size, 1, out_size)
 
-    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, members: Tensor | None = None, halved: bool = False) -> Tensor:
         weight, bias = select(self.weight, members), select(self.bias, members)
         x = x.expand(weight.shape[0], -1, -1)
+        if halved:
+            return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
         if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
             return torch.baddbmm(bias, weight.mT, x.mT).mT
         return torch.bmm(x, weight).add_(bias)
@@ -67,7 +71,9 @@ class Style(TypedDict, total=False):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, members: Tensor | None = None, halved: bool = False) -> Tensor:
+        if halved:
+            return F.linear(x.bfloat16(), self.weight.bfloat16()) + self.bias
         return F.linear(x, self.weight, self.bias)
 
 
@@ -109,7 +115,12 @@ class MLP(nn.Module):
             weight.mul_(weight.square().sum(self._input_axis, keepdim=True).add_(1e-12).rsqrt_())
 
     def dropout_masks(self, rng: np.random.Generator, members: int, rows: int) -> dict[str, np.ndarray]:
-        """Which units each hidden layer keeps in one forward pass. Empty without dropout."""
+        """Which units each hidden layer keeps in one forward pass. Empty without dropout.
+
+        An accelerator gets one seed per layer instead, since drawing and sending a mask would hold it up.
+        """
+        if self.dropout and not next(self.parameters()).is_cpu:
+            return {str(i): np.array(rng.integers(2**31)) for i in range(len(self.hidden))}
         masks = {}
         for i, width in enumerate(self.hidden if self.dropout else ()):
             count = members * rows * width
@@ -118,12 +129,21 @@ class MLP(nn.Module):
             masks[str(i)] = keep.reshape(members, rows, width).view(np.uint8)
         return masks
 
+    def _mask_from(self, seed: Tensor, shape: torch.Size) -> Tensor:
+        """A hash of the seed and each unit's place, so there is no generator to save or to register with a graph."""
+        bits = torch.arange(shape.numel(), device=seed.device).view(shape) + seed
+        for factor in _MIXERS:
+            bits = ((bits ^ (bits >> 15)) * factor + seed) & (2**31 - 1)
+        return bits >> 16 >= round(self.dropout * _DROPOUT_LEVELS)
+
     def forward(self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None) -> Tensor:
         for i, layer in enumerate(self.layers):
-            x = layer.forward(x, members)  # For small layers, calling the module costs as much as the product.
+            # For small layers, calling the module costs as much as the product.
+            x = layer.forward(x, members, 0 < i < len(self.hidden) and HALVED.get())
             if i < len(self.hidden):
                 if keep:
-                    x = x * keep[str(i)].float().mul_(1 / (1 - self.dropout))
+                    mask = keep[str(i)] if keep[str(i)].ndim else self._mask_from(keep[str(i)], x.shape)
+                    x = x * mask.float().mul_(1 / (1 - self.dropout))
                 if self.layer_norm:
                     x = self.norms[i].forward(x, members)
                 x = _ACTIVATIONS[self.activation](x)

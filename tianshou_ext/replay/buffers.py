@@ -11,11 +11,15 @@ from tianshou_ext.errors import TrainingError
 from tianshou_ext.tree import Tree, from_batch, named_leaves
 
 
+def _total(array: np.ndarray) -> float:
+    return sum(array.ravel().tolist()) if array.size <= 32 else np.add.reduce(array, None)
+
+
 def check_finite(
     tree: Tree, name: str, env_ids: Sequence[int] | np.ndarray, step: int | None = None, what: str = "env"
 ) -> None:
     """Raise if a row holds NaN or infinity, naming the field and the env."""
-    if isinstance(tree, np.ndarray) and (tree.dtype.kind != "f" or math.isfinite(np.add.reduce(tree, None))):
+    if isinstance(tree, np.ndarray) and (tree.dtype.kind != "f" or math.isfinite(_total(tree))):
         return  # The usual case, at half the cost.
     for path, array in named_leaves(tree, name):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -60,13 +64,14 @@ class RowWriter(ReplayBufferManager):
             else:
                 ring["_ep_return"] += reward
                 ring["_ep_len"] += 1
-        index = self.last_index[env_ids]
-        if _store(self._meta, rows, index, self.maxsize):
+        index = self.last_index.take(env_ids)
+        place = slice(first := index.item(), first + 1) if len(index) == 1 else index  # A slice is much faster.
+        if _store(self._meta, rows, place, self.maxsize):
             self._set_batch_for_children()
         return index
 
 
-def _store(columns: Tree, rows: dict[str, Tree], index: np.ndarray, size: int) -> bool:
+def _store(columns: Tree, rows: dict[str, Tree], index: np.ndarray | slice, size: int) -> bool:
     """Write `rows`, and zeros in the columns that they lack. Says whether a column was added."""
     existing: dict[str, Tree] = columns.__dict__
     added = False

@@ -32,6 +32,7 @@ ADDED_SETTINGS: dict[int, Values] = {
             ("memory_norm", "skip_memory", "shared_critic_memory", "centered_entropy", "agent_index"), False
         ),
         "score": "mean",
+        "precision": "float32",
         **dict.fromkeys(("wrappers", "log_info", "callbacks"), ()),
         **dict.fromkeys(("stop_at", "patience", "max_seconds", "logger", "start_from", "demonstrations", "encoder")),
     },

@@ -73,6 +73,7 @@ class Learner(Algorithm, ABC):
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
         self.runner = StepRunner(self, compile, policy.runner.wide_obs)
+        self.runner.precision = self.settings.precision
         self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self.gradient_steps = 1
@@ -156,7 +157,8 @@ class Learner(Algorithm, ABC):
         if not collected:
             return {}
         means = [values[0] if len(values) == 1 else torch.stack(values).mean(0) for values in collected.values()]
-        fetched = dict(zip(collected, torch.stack(means).tolist(), strict=True))
+        numbers = [mean.tolist() for mean in means] if means[0].is_cpu else torch.stack(means).tolist()
+        fetched = dict(zip(collected, numbers, strict=True))
         for name, value in fetched.items():
             if not math.isfinite(sum(value) if isinstance(value, list) else value):
                 raise TrainingError(

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
 from tianshou.data import Batch, to_numpy
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack, take
 
+_START_MARKS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
 
@@ -57,6 +57,12 @@ class BasePolicy(ArrayPolicy, ABC):
         self.seed(0)
         # A list, since setting a module's attribute is slow.
         self._last_decision: list[Decision] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "is_within_training_step":  # Set twice per collection, and a module's own method is slow.
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     @staticmethod
     def _compile() -> None:
@@ -116,7 +122,7 @@ class BasePolicy(ArrayPolicy, ABC):
         inputs, record = {"obs": obs}, {}
         # Collectors zero the state when an episode ends and drop it on a reset, which marks the starts.
         started = np.zeros(count, bool) if state is None else state["started"]
-        record["start"] = np.where(started, np.int8(CONTINUES), np.int8(STARTS))
+        record["start"] = _START_MARKS.take(started)
         if own_mask is not None:
             inputs["mask"] = flat_mask(own_mask)
             if mask is not None and (inputs["mask"] & ~flat_mask(mask)).any():
@@ -130,11 +136,11 @@ class BasePolicy(ArrayPolicy, ABC):
             self._observe(obs)
         if self.distribution is not None and (rival or self.is_sampling):
             inputs["noise"] = self.distribution.noise(rival or (self.rng if training else self.eval_rng), count)
-        with torch.no_grad():
-            # Evaluation stays eager: its batches shrink as episodes end.
-            result = self.runner(self.compute, inputs) if training else self.compute(self.runner.tensors(inputs))
-        outputs = {name: tensor.numpy(force=True) for name, tensor in result.items()}
-        new_state = {"started": np.ones(count, bool)} | {name: outputs.pop(name) for name in memories}
+        # Evaluation stays eager: its batches shrink as episodes end.
+        outputs = self.runner.infer(self.compute, inputs, eager=not training)
+        new_state = {"started": ~np.zeros(count, bool)}
+        for name in memories:
+            new_state[name] = outputs.pop(name)
         decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)
         self._finish(decision, state)
         return decision

@@ -11,6 +11,7 @@ from gymnasium import Space
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
 from tianshou_ext.algorithms.base.extras import Code, code_setting
+from tianshou_ext.engine.precision import Precision
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.own_encoder import OwnEncoder
@@ -28,6 +29,9 @@ class Learning(Settings):
         None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
     )
     return_scaling: bool = setting(False, "Values are learnt in units of the discounted return's running spread.")
+    precision: Precision = setting(
+        "float32", "Of an update's products between hidden layers. tf32 needs CUDA, and bfloat16 hardware that has it."
+    )
 
     @property
     def reads_state(self) -> bool:
@@ -87,6 +91,9 @@ class Shared(Settings):
     alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
     target_entropy: float | None = setting(
         None, "Entropy that the temperature aims for. none: chosen from the action space."
+    )
+    centered_entropy: bool = setting(
+        False, "Values count only the entropy above its target, so that it is no reward or cost for staying alive."
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the critics' hidden layers. none: hidden_sizes.", ge=1

@@ -94,7 +94,9 @@ class DQNPolicy(BasePolicy):
         if self.param_noise is not None:
             return self._perturbed_actions(self.param_noise, decision)
         explores = self.rng.random(len(decision.act)) < self.eps
-        return np.where(explores, self.random_actions(decision), decision.act) if explores.any() else decision.act
+        if not np.count_nonzero(explores):
+            return decision.act
+        return np.where(explores, self.random_actions(decision), decision.act)
 
     def random_actions(self, decision: Decision) -> np.ndarray:
         return random_legal(self.rng, legal_actions(decision.outputs["logits"], decision.inputs.get("mask")))

@@ -129,6 +129,10 @@ class REDQ(OffPolicyLearner):
         q = q.reshape(expected)
         return q if members is None else q.index_select(0, members)
 
+    @property
+    def _target_entropy(self) -> float:
+        return -self.policy.actions.size if self.settings.target_entropy is None else self.settings.target_entropy
+
     def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
         policy, settings, alpha = self.policy, self.settings, self.temperature.for_step(batch)
         with torch.no_grad():
@@ -136,10 +140,11 @@ class REDQ(OffPolicyLearner):
             act_next, log_prob = policy.distribution.squashed(policy.params(obs_next), batch["noise"])
             drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
             q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
-            target = td_target(batch["reward"], batch["discount"], soft_value(q_next, log_prob, alpha))
+            unpaid = self._target_entropy if settings.centered_entropy else 0.0
+            target = td_target(batch["reward"], batch["discount"], soft_value(q_next, log_prob + unpaid, alpha))
             if "obs_passed" in batch:
                 passed = policy.params(policy.normalized(batch["obs_passed"]))
-                entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1]
+                entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1] - unpaid
                 target = target + entropy_bonus(entropy.view(len(target), -1), batch["discount_passed"], alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
         loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
@@ -160,16 +165,15 @@ class REDQ(OffPolicyLearner):
         return stats
 
     def _actor_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
-        policy, target_entropy = self.policy, self.settings.target_entropy
+        policy = self.policy
         obs = policy.normalized(batch["obs"])
         act, log_prob = policy.distribution.squashed(policy.params(obs), batch["noise"])
         q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
         loss = -weighted_mean(soft_value(q, log_prob, self.temperature.for_step(batch)), batch["weight"])
         minimize(loss, self.policy_optim)
-        target_entropy = -policy.actions.size if target_entropy is None else target_entropy
         return {
             "actor_loss": loss.detach(),
-            **self.temperature.tune(-log_prob, target_entropy, batch["weight"]),
+            **self.temperature.tune(-log_prob, self._target_entropy, batch["weight"]),
         }
 
     def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ class REDQLearning(OffPolicyLearning):
     initial_alpha: float | None = like(Shared, "initial_alpha")
     alpha_lr: float | None = like(Shared, "alpha_lr")
     target_entropy: float | None = like(Shared, "target_entropy")
+    centered_entropy: bool = like(Shared, "centered_entropy")
     ensemble_size: int = setting(10, "Number of critics.", ge=1)
     subset_size: int = setting(2, "Critics drawn for each target.", ge=1)
     target_mode: Literal["min", "mean"] = setting("min", "How the drawn critics are combined.")

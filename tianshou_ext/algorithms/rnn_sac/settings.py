@@ -20,9 +20,7 @@ class RNNSACLearning(OffPolicyLearning):
     target_entropy_share: float = setting(
         0.5, "For Discrete actions, the target entropy as a share of log(legal actions).", ge=0, lt=1
     )
-    centered_entropy: bool = setting(
-        False, "Values count only the entropy above its target, so that the bonus is no reward for staying alive."
-    )
+    centered_entropy: bool = like(Shared, "centered_entropy")
     priority_max_share: float = setting(
         0.9,
         "A sequence's priority is this share of its largest TD error, and the rest of its mean.",
