@@ -121,9 +121,10 @@ def test_only_termination_stops_bootstrapping(terminates, value):
     assert update(algorithm, buffer).q_mean == pytest.approx(value, abs=0.05)
 
 
-def test_a_soft_n_step_target_holds_the_entropy_of_every_state_passed():
+@pytest.mark.parametrize("centered", [False, True])
+def test_a_soft_n_step_target_holds_the_entropy_of_every_state_passed(centered):
     """With no noise and a standard normal actor, each state's -log pi is log(2 pi) / 2 per action value."""
-    algorithm = build(tx.REDQ, make, n_step=3, gamma=0.5, alpha=2.0)
+    algorithm = build(tx.REDQ, make, n_step=3, gamma=0.5, alpha=2.0, target_entropy=0.25, centered_entropy=centered)
     for parameter in algorithm.parameters():
         if parameter is not algorithm.temperature.log_alpha:
             parameter.data.zero_()
@@ -134,7 +135,7 @@ def test_a_soft_n_step_target_holds_the_entropy_of_every_state_passed():
     for row in range(50):
         steps = next((k + 1 for k in range(2) if buffer.done[row + k]), 3)
         states = steps - buffer.terminated[row + steps - 1]
-        assert td[row].item() == pytest.approx(2 * np.log(2 * np.pi) * (1 - 0.5**states), abs=1e-5)
+        assert td[row].item() == pytest.approx(2 * (np.log(2 * np.pi) - 0.25 * centered) * (1 - 0.5**states), abs=1e-5)
 
 
 def test_the_value_of_pure_entropy_does_not_depend_on_n_step():

@@ -96,6 +96,17 @@ def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 
+@needs_compiler
+def test_compiled_acting_follows_the_weights_of_a_critic_whose_memory_it_records():
+    (eager, make), (compiled, _) = case("recurrent-ppo"), case("recurrent-ppo", compile=True)
+    for _ in range(2):
+        expected, got = (collect(algorithm, make).policy.memory for algorithm in (eager, compiled))
+        np.testing.assert_allclose(got.critic, expected.critic, atol=1e-5)
+        for parameter in (*eager.parameters(), *compiled.parameters()):
+            parameter.data.add_(0.1)
+    assert len(compiled.policy.runner.prepared) == 1
+
+
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
     name, words = "dqn", "no C++ compiler"
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -80,7 +80,7 @@ def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) ->
 def _trace(
     step: FlatStep, state: list[Tensor], inputs: list[Tensor]
 ) -> tuple[torch.fx.GraphModule, list[Tensor], list[str]]:
-    """The graph, the part of `state` that it takes before the inputs, and its outputs' names.
+    """The graph, the tensors that it takes before the inputs, and its outputs' names.
 
     torch.compile's own tracer would break the graph at the backward pass, and check guards per call.
     """
@@ -102,11 +102,16 @@ def _trace(
             used.append(tensor.detach())
         else:
             graph.graph.erase_node(node)
+    # A tensor from outside `state`, such as a critic's weight while acting, would be frozen into the library.
+    for node in graph.graph.find_nodes(op="get_attr"):
+        used.insert(0, getattr(graph, str(node.target)).detach())
+        with graph.graph.inserting_before():
+            node.replace_all_uses_with(graph.graph.placeholder(f"outside_{len(used)}"))
+        graph.graph.erase_node(node)
     for node in graph.graph.nodes:
         node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
     graph.graph.set_codegen(torch.fx.CodeGen())
-    graph.recompile()
-    return graph, used, names
+    return torch.fx.GraphModule({}, graph.graph), used, names
 
 
 @functools.cache
@@ -119,11 +124,8 @@ def _machine() -> str:
 def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
     """Every setting and every line of code that shapes the step shows in its graph."""
     layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
-    digest = hashlib.sha256(repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine())).encode())
-    for node in graph.graph.find_nodes(op="get_attr"):
-        constant = getattr(graph, str(node.target))
-        digest.update(repr((constant.dtype, constant.tolist())).encode())
-    return digest.hexdigest()[:32]
+    described = repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine()))
+    return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
 def _library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from tianshou_ext.engine.precision import HALVED
 from tianshou_ext.nets.own_encoder import own_modules
+from tianshou_ext.nets.products import member_product
 
 Activation = Literal["relu", "tanh"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}
@@ -46,7 +47,7 @@ class EnsembleLinear(nn.Module):
             return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
         if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
             return torch.baddbmm(bias, weight.mT, x.mT).mT
-        return torch.bmm(x, weight).add_(bias)
+        return member_product(x, weight).add_(bias)
 
 
 class LayerNorm(nn.Module):

@@ -20,7 +20,7 @@ def auto(task: Task) -> Values:
     if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017
         values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
-    if task.self_play:
-        values |= {"hidden_sizes": (128, 128), "activation": "relu", "ent_coef": 0.02, "lr": 1e-3, "epochs": 4}
+    if task.self_play:  # A policy that stops varying its play forgets every other line (Rudolph et al. 2025).
+        values |= {"hidden_sizes": (128, 128), "activation": "relu", "ent_coef": 0.2, "lr": 1e-3, "epochs": 4}
         values |= {"batch_size": 256, "recompute_advantage": False}
     return values
