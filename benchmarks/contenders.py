@@ -23,6 +23,12 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
         {"num_envs": 8, "collect_steps": 2048, "epochs": 10, "batch_size": 256, "encoder_sizes": ()}
         | {"prev_action": False, "prev_reward": False},
     ),
+    "envpool": ("CartPole-v1", {"collect_steps": 8192, "epochs": 4, "batch_size": 1024}),
+    "mappo": (
+        "mpe/simple_spread-v4",
+        {"num_envs": 20, "collect_steps": 1000, "epochs": 5, "batch_size": 250}
+        | {"env_kwargs": {"continuous_actions": True}},
+    ),
     "redq": ("Hopper-v5", {"warmup_steps": 300}),
     "maddpg": (
         "mpe/simple_spread-v4",
@@ -41,10 +47,15 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
 
     env, settings = OURS[job]
     quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1, "recipe": "classic"}
-    # A factory, so that no preset applies.
-    plan = Plan.resolve(
-        job, lambda **kwargs: tx.make_env(env, **kwargs), settings | quiet | {"device": device, "compile": compile}
-    )
+
+    def make(**kwargs: Any) -> Any:
+        """A factory, so that no preset applies."""
+        if job == "envpool":
+            return __import__("envpool").make_gymnasium(env, num_envs=64, num_threads=1)
+        return tx.make_env(env, **kwargs)
+
+    algorithm = "ppo" if job == "envpool" else job
+    plan = Plan.resolve(algorithm, make, settings | quiet | {"device": device, "compile": compile})
     stack = contextlib.ExitStack()
     training = Training(build(plan, stack), Path(stack.enter_context(tempfile.TemporaryDirectory())))
     training._save = lambda: None
@@ -65,10 +76,12 @@ def stable_baselines(job: str, device: str, jax: bool = False) -> Train:
         model = library.DQN(
             "MlpPolicy", "CartPole-v1", batch_size=64, policy_kwargs={"net_arch": [64, 64]}, device=device, **options
         )
-    elif job == "ppo":
-        envs, net = make_vec_env("CartPole-v1", 8), {"net_arch": [64, 64]}
+    elif job in ("ppo", "envpool"):
+        own = OURS[job][1]
+        envs = make_vec_env("CartPole-v1", own.get("num_envs", 64))
+        options = {"n_steps": own["collect_steps"] // envs.num_envs, "batch_size": own["batch_size"]}
         model = library.PPO(
-            "MlpPolicy", envs, n_steps=256, batch_size=64, n_epochs=10, policy_kwargs=net, device=device
+            "MlpPolicy", envs, n_epochs=own["epochs"], policy_kwargs={"net_arch": [64, 64]}, device=device, **options
         )
     else:
         envs, net = make_vec_env("CartPole-v1", 8), {"net_arch": [64], "lstm_hidden_size": 64}
@@ -140,17 +153,65 @@ def stock_tianshou(job: str, device: str) -> Train:
     return train
 
 
-def torchrl_maddpg(job: str, device: str) -> Train:
-    import torch
-    from tensordict.nn import TensorDictModule, TensorDictSequential
-    from torchrl import collectors, data, envs, modules, objectives
+def _torchrl_env(job: str) -> Any:
+    from torchrl import envs
 
     import tianshou_ext as tx
 
-    def make() -> Any:
-        return envs.PettingZooWrapper(tx.make_env("mpe/simple_spread-v4", continuous_actions=True))
+    name, settings = OURS[job]
+    return envs.SerialEnv(
+        settings["num_envs"], lambda: envs.PettingZooWrapper(tx.make_env(name, **settings["env_kwargs"]))
+    )
 
-    env = envs.SerialEnv(OURS[job][1]["num_envs"], make)
+
+def torchrl_mappo(job: str, device: str) -> Train:
+    import torch
+    from tensordict.nn import NormalParamExtractor, TensorDictModule
+    from torchrl import collectors, modules, objectives
+
+    env, settings = _torchrl_env(job), OURS[job][1]
+    obs, act, loc, scale, value = (("agent", key) for key in ("observation", "action", "loc", "scale", "state_value"))
+    shape = {"n_agents": 3, "share_params": True, "depth": 2, "num_cells": 64}
+    net = torch.nn.Sequential(modules.MultiAgentMLP(18, 10, centralized=False, **shape), NormalParamExtractor())
+    actor = modules.ProbabilisticActor(
+        TensorDictModule(net, [obs], [loc, scale]),
+        in_keys=[loc, scale],
+        out_keys=[act],
+        distribution_class=modules.TanhNormal,
+        distribution_kwargs={"low": 0.0, "high": 1.0},
+        return_log_prob=True,
+    ).to(device)
+    critic = TensorDictModule(modules.MultiAgentMLP(18, 1, centralized=True, **shape), [obs], [value]).to(device)
+    loss = objectives.ClipPPOLoss(actor, critic)
+    loss.set_keys(action=act, value=value, **{key: ("agent", key) for key in ("reward", "done", "terminated")})
+    loss.make_value_estimator(objectives.ValueEstimators.GAE, gamma=0.99, lmbda=0.95)
+    optimizer, count = torch.optim.Adam(loss.parameters(), lr=7e-4), settings["collect_steps"]
+    batches = iter(collectors.Collector(env, actor, frames_per_batch=count, policy_device=device))
+
+    def train(steps: int) -> None:
+        for _ in range(steps // count):
+            rollout = next(batches).to(device)
+            with torch.no_grad():
+                loss.value_estimator(
+                    rollout, params=loss.critic_network_params, target_params=loss.target_critic_network_params
+                )
+            for _ in range(settings["epochs"]):
+                for batch in rollout.reshape(-1)[torch.randperm(count)].split(settings["batch_size"]):
+                    losses = loss(batch)
+                    (losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]).backward()
+                    torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    return train
+
+
+def torchrl_maddpg(job: str, device: str) -> Train:
+    import torch
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl import collectors, data, modules, objectives
+
+    env = _torchrl_env(job)
     obs, act, both, value = (("agent", key) for key in ("observation", "action", "both", "state_action_value"))
     shape = {"n_agents": 3, "share_params": False, "depth": 2, "num_cells": 64, "activation_class": torch.nn.ReLU}
     net = torch.nn.Sequential(modules.MultiAgentMLP(18, 5, centralized=False, **shape), torch.nn.Sigmoid())
@@ -214,6 +275,6 @@ CONTENDERS: dict[str, Callable[[str, str], Train]] = {
     "Stable-Baselines3": stable_baselines,
     "sb3-contrib": stable_baselines,
     "SBX": lambda job, device: stable_baselines(job, device, jax=True),
-    "TorchRL": torchrl_maddpg,
+    "TorchRL": lambda job, device: (torchrl_mappo if job == "mappo" else torchrl_maddpg)(job, device),
     "the env alone": env_alone,
 }

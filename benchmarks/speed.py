@@ -1,6 +1,6 @@
 """Env steps per second of training, for this package and the installed peers, on one core.
 
-    python benchmarks/speed.py [dqn ppo recurrent-ppo redq maddpg] [--rounds 5] [--device cuda]
+    python benchmarks/speed.py [dqn ppo recurrent-ppo envpool mappo redq maddpg] [--rounds 5] [--device cuda]
 
 Each contender lives in its own process, and they take turns. "Start-up" is importing and building.
 "First steps" is the untimed stretch that holds the warm-up and any compiling. Needs an idle machine.
@@ -23,6 +23,8 @@ JOBS = {
     "dqn": (1200, 3000, ["Tianshou", "Stable-Baselines3", "SBX"]),
     "ppo": (2048, 6144, ["Tianshou", "Stable-Baselines3", "SBX"]),
     "recurrent-ppo": (2048, 2048, ["sb3-contrib"]),
+    "envpool": (8192, 16384, ["Stable-Baselines3"]),
+    "mappo": (1000, 1000, ["TorchRL", "the env alone"]),
     "redq": (301, 4, ["Tianshou"]),
     "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
 }
@@ -51,9 +53,8 @@ def serve(pipe: Connection, name: str, job: str, device: str) -> None:
 def race(job: str, rounds: int, device: str, peers: bool) -> None:
     first_steps, steps, rivals = JOBS[job]
     installed = [name for name in rivals if peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
-    compiles = device != "cpu" or job != "recurrent-ppo"
     context, pipes, processes, startup, first = multiprocessing.get_context("spawn"), {}, [], {}, {}
-    for name in ["ours", *(["ours, compiled"] if compiles else []), *installed]:
+    for name in ["ours", "ours, compiled", *installed]:
         pipes[name], theirs = context.Pipe()
         processes.append(context.Process(target=serve, args=(theirs, name, job, device)))
         processes[-1].start()
