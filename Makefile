@@ -28,7 +28,7 @@ benchmark: .venv/.dev
 cuda:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
 	$(PYTHON) -m pytest -q -m cuda
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --no-peers
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --rounds 3 --peers Tianshou
 
 .venv/.core: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -50,9 +50,9 @@ def serve(pipe: Connection, name: str, job: str, device: str) -> None:
         sys.stderr = sys.__stderr__
 
 
-def race(job: str, rounds: int, device: str, peers: bool) -> None:
+def race(job: str, rounds: int, device: str, peers: list[str]) -> None:
     first_steps, steps, rivals = JOBS[job]
-    installed = [name for name in rivals if peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
+    installed = [name for name in rivals if name in peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
     context, pipes, processes, startup, first = multiprocessing.get_context("spawn"), {}, [], {}, {}
     for name in ["ours", "ours, compiled", *installed]:
         pipes[name], theirs = context.Pipe()
@@ -89,7 +89,8 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="JOB")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--peers", nargs="*", default=list(CONTENDERS), help="only these, of those installed")
+    parser.add_argument("--no-peers", dest="peers", action="store_const", const=[])
     args = parser.parse_args()
     if set(args.jobs) - set(JOBS):
         parser.error(f"the jobs are {', '.join(JOBS)}")
@@ -97,7 +98,10 @@ def main() -> None:
     print("| job | library | steps/s | ours / it | compiled / it | start-up, s | first steps, s | peak MB |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for job in args.jobs or JOBS:
-        race(job, args.rounds, args.device, not args.no_peers)
+        if job == "envpool" and not importlib.util.find_spec("envpool"):
+            print("| envpool | not installed |")
+        else:
+            race(job, args.rounds, args.device, args.peers)
 
 
 if __name__ == "__main__":

@@ -103,16 +103,19 @@ class CriticEnsemble(nn.Module):
         size: int,
         hidden: Sequence[int],
         dropout: float,
+        copies: int = 1,
         **style: Unpack[Style],
     ) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.mlp = MLP(self.encoder.out_size + actions, hidden, 1, ensemble_size=size, dropout=dropout, **style)
+        self.encoder, self.copies = encoder, copies
+        self.mlp = MLP(
+            self.encoder.out_size + copies * actions, hidden, 1, ensemble_size=size, dropout=dropout, **style
+        )
 
     def forward(
         self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
     ) -> Tensor:
-        return self.mlp.forward(torch.cat([self.encoder.forward(obs), act], -1), members, keep)
+        return self.mlp.forward(torch.cat([self.encoder.forward(obs), *[act] * self.copies], -1), members, keep)
 
 
 def without_state(output: Output) -> Output:

@@ -104,6 +104,9 @@ class Shared(Settings):
     action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
     layer_norm: bool = setting(False, "LayerNorm in the hidden layers of the networks that give Q-values.")
     unit_weights: bool = setting(False, "Keep the weights into each unit before a LayerNorm at length 1.")
+    action_copies: int = setting(
+        1, "How often a critic gets a Box action, to weigh against its other inputs.", ge=1, le=1000
+    )
     sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1, le=100_000)
     encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
     rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")

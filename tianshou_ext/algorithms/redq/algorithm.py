@@ -87,6 +87,7 @@ class REDQ(OffPolicyLearner):
                 config.ensemble_size,
                 own_or(config.critic_hidden_sizes, config.hidden_sizes),
                 config.dropout,
+                config.action_copies,
                 layer_norm=config.layer_norm,
                 unit_weights=config.unit_weights,
             ),

@@ -39,6 +39,7 @@ class REDQConfig(REDQLearning, Networks):
     layer_norm: bool = like(Shared, "layer_norm")
     actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.")
     unit_weights: bool = like(Shared, "unit_weights")
+    action_copies: int = like(Shared, "action_copies")
     dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)
     exploration_noise: float = setting(0.0, "Standard deviation of extra noise on training actions.", ge=0)
 

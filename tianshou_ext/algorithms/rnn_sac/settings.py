@@ -50,9 +50,7 @@ class RNNSACConfig(RNNSACLearning, Networks):
     twin_critics: bool = setting(True, "Learn two critics and use the lower.")
     shared_critic_memory: bool = setting(False, "The two critics are two heads on one encoder and memory.")
     layer_norm: bool = like(Shared, "layer_norm")
-    action_copies: int = setting(
-        1, "How often a critic's head gets a Box action, to weigh against the memory.", ge=1, le=1000
-    )
+    action_copies: int = like(Shared, "action_copies")
     critic_encoder_sizes: tuple[int, ...] | None = setting(None, "The critics' own encoder_sizes.", ge=1)
     critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.")
     critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", ge=1)
