@@ -6,6 +6,7 @@ import re
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same_run, build, quick_train
 from onnx_model import OnnxModel
 from tianshou.algorithm.optim import AdamOptimizerFactory
@@ -157,3 +158,13 @@ def test_memory_follows_the_length_of_an_episode(algorithm):
         assert [(plan.config.burn_in, plan.config.stored_state) for plan in (short, long)] == [(0, True), (8, True)]
         assert not planned(algorithm, "Pendulum-v1", {"rnn_size": 512}).config.stored_state
         assert not planned(algorithm, "Pendulum-v1", {"alpha": 0.1}).config.centered_entropy
+
+
+@pytest.mark.parametrize(("fields", "actions", "copies"), [(2, 5, 1), (12, 3, 4), (105, 8, 13), (5000, 1, 16)])
+def test_redqs_critics_get_about_as_many_inputs_from_the_action_as_from_the_observation(fields, actions, copies):
+    spaces = gym.spaces.Box(-1, 1, (fields,)), gym.spaces.Box(-1, 1, (actions,))
+    critic = tx.REDQ.from_spaces(*spaces, recipe="auto").critic
+    seen = []
+    critic.mlp.forward = lambda inputs, *_: seen.append(inputs)
+    critic(torch.zeros(1, fields), torch.ones(1, actions))
+    assert seen[0].tolist() == [[0] * fields + [1] * (copies * actions)]

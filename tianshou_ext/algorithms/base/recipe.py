@@ -8,7 +8,7 @@ from gymnasium import Space
 from tianshou_ext.nets.encoders import image_axes
 from tianshou_ext.settings import Values
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import leaves
+from tianshou_ext.tree import Tree, leaves
 
 RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
@@ -29,10 +29,15 @@ class Task:
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
     @property
+    def observed(self) -> list[Tree]:
+        """The space of each array in an observation."""
+        return [] if self.observation_space is None else leaves(space_tree(self.observation_space))
+
+    @property
     def image_side(self) -> int:
         """The shorter side of the largest image among the observations, or 0."""
-        parts = [] if self.observation_space is None else leaves(space_tree(self.observation_space))
-        return max((min(part.shape[axis] for axis in axes) for part in parts if (axes := image_axes(part))), default=0)
+        sides = (min(part.shape[axis] for axis in axes) for part in self.observed if (axes := image_axes(part)))
+        return max(sides, default=0)
 
     @property
     def whole_episode(self) -> int | None:

@@ -5,16 +5,13 @@ import math
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings import Values
-from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import leaves
 
 _COLLECTION_BYTES, _BATCH_BYTES = 2e8, 2e7
 
 
 def auto(task: Task) -> Values:
     agents = len(getattr(task.action_space, "agents", [None]))
-    parts = [] if task.observation_space is None else leaves(space_tree(task.observation_space))
-    row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in parts))
+    row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in task.observed))
     large_images = task.image_side >= LARGE_IMAGE
     return SCALE_FREE | {
         "episode_length": task.time_limit,

@@ -8,6 +8,7 @@ from tianshou_ext.settings import Values
 
 def auto(task: Task) -> Values:
     given, shape = task.given, task.action_space and task.action_space.shape
+    actions, observed = math.prod(shape or ()), sum(math.prod(part.shape) for part in task.observed)
     updates = given.get("updates_per_step", task.by_budget(1, -0.3, 1, 3))
     return SCALE_FREE | {
         "return_scaling": not given.get("reward_scaling"),
@@ -23,7 +24,9 @@ def auto(task: Task) -> Values:
         "anneal_lr": True,
         "tau": 0.01,
         "initial_alpha": None,
-        "target_entropy": -math.prod(shape or ()) / 2,
+        "target_entropy": -actions / 2,
+        "centered_entropy": given.get("alpha", "auto") == "auto",
+        "action_copies": min(max(observed // max(actions, 1), 1), 16),
         "batch_size": 128,
         "collect_steps": 2,
         "updates_per_step": updates,
