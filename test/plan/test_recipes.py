@@ -160,7 +160,9 @@ def test_memory_follows_the_length_of_an_episode(algorithm):
         assert not planned(algorithm, "Pendulum-v1", {"alpha": 0.1}).config.centered_entropy
 
 
-@pytest.mark.parametrize(("fields", "actions", "copies"), [(2, 5, 1), (12, 3, 4), (105, 8, 13), (5000, 1, 16)])
+@pytest.mark.parametrize(
+    ("fields", "actions", "copies"), [(3, 1, 1), (9, 20, 1), (12, 3, 4), (105, 8, 13), (5000, 1, 16)]
+)
 def test_redqs_critics_get_about_as_many_inputs_from_the_action_as_from_the_observation(fields, actions, copies):
     spaces = gym.spaces.Box(-1, 1, (fields,)), gym.spaces.Box(-1, 1, (actions,))
     critic = tx.REDQ.from_spaces(*spaces, recipe="auto").critic

@@ -5,6 +5,9 @@ import math
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
 from tianshou_ext.settings import Values
 
+_FEW_FIELDS = 8
+"""Among so few, a critic does not lose sight of the action, and copies of it only add noise."""
+
 
 def auto(task: Task) -> Values:
     given, shape = task.given, task.action_space and task.action_space.shape
@@ -26,7 +29,7 @@ def auto(task: Task) -> Values:
         "initial_alpha": None,
         "target_entropy": -actions / 2,
         "centered_entropy": given.get("alpha", "auto") == "auto",
-        "action_copies": min(max(observed // max(actions, 1), 1), 16),
+        "action_copies": min(max(observed // max(actions, 1), 1), 16) if observed > _FEW_FIELDS else 1,
         "batch_size": 128,
         "collect_steps": 2,
         "updates_per_step": updates,
