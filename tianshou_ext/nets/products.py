@@ -27,8 +27,12 @@ class _OneDNNProduct(torch.autograd.Function):
 
 
 def member_product(a: Tensor, b: Tensor) -> Tensor:
-    """`torch.bmm`. oneDNN costs more to call, so it gets only large products."""
-    if ONEDNN_IS_FASTER and a.is_cpu and a.dtype == torch.float32 and not torch.compiler.is_exporting():
+    """`torch.bmm`. oneDNN costs more to call, so it gets only large products.
+
+    It is switched off while a step is compiled, since Inductor takes this operator only with constant weights.
+    """
+    usable = ONEDNN_IS_FASTER and torch.backends.mkldnn.enabled and not torch.compiler.is_exporting()
+    if usable and a.is_cpu and a.dtype == torch.float32:
         rows, (inner, columns) = a.shape[1], b.shape[1:]
         if min(rows, inner, columns) >= _NARROWEST and rows * inner * columns >= _SMALLEST:
             return _OneDNNProduct.apply(a, b)
