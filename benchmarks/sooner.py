@@ -2,8 +2,8 @@
 
     python benchmarks/sooner.py ['ppo/*'] [--seeds 0 1 2] [--cap 3600]
 
-Each run is a new process on one core, with an empty compile cache. Its clock holds the start-up and stops while
-the agent is judged, on 10 episodes at fixed intervals. Needs an idle machine.
+Each run is a new process on one core. Its clock holds the start-up and stops while the agent is judged, on 10
+episodes at fixed intervals. Ours gets only the step budget of the no-tuning table. Needs an idle machine.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 class Job(NamedTuple):
     good: float
+    steps: int
     every: int
     envs: int
     zoo: dict[str, Any]
@@ -29,6 +30,7 @@ class Job(NamedTuple):
 JOBS = {
     "ppo/CartPole-v1": Job(
         475,
+        50_000,
         2048,
         8,
         {"steps": 100_000, "n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
@@ -36,23 +38,25 @@ JOBS = {
     ),
     "dqn/CartPole-v1": Job(
         475,
+        50_000,
         2048,
         1,
         {"steps": 50_000, "learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000}
         | {"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128, "exploration_fraction": 0.16}
         | {"exploration_final_eps": 0.04, "policy_kwargs": {"net_arch": [256, 256]}},
     ),
-    "redq/Pendulum-v1": Job(-200, 250, 1, {"steps": 20_000, "learning_rate": 1e-3}),
+    "redq/Pendulum-v1": Job(-200, 3000, 250, 1, {"steps": 20_000, "learning_rate": 1e-3}),
     "ppo/LunarLander-v3": Job(
         200,
+        500_000,
         16_384,
         16,
         {"steps": 1_000_000, "n_steps": 1024, "batch_size": 64, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4}
         | {"ent_coef": 0.01},
     ),
-    "redq/Hopper-v5": Job(2500, 5000, 1, {"steps": 1_000_000, "learning_starts": 10_000}),
+    "redq/Hopper-v5": Job(2500, 100_000, 5000, 1, {"steps": 1_000_000, "learning_starts": 10_000}),
 }
-LIBRARIES = ("ours", "ours, compiled", "stable_baselines3", "sbx")
+LIBRARIES = ("ours", "stable_baselines3", "sbx")
 
 
 class Judge:
@@ -61,13 +65,8 @@ class Judge:
     def __init__(self, name: str, started: float, cap: float) -> None:
         import gymnasium as gym
 
-        self.env, self.job, self.started, self.cap, self.step = (
-            gym.make(name.split("/")[1]),
-            JOBS[name],
-            started,
-            cap,
-            0,
-        )
+        self.env, self.job = gym.make(name.split("/")[1]), JOBS[name]
+        self.started, self.cap, self.step = started, cap, 0
 
     def __call__(self, step: int, act: Callable[[Any], Any]) -> None:
         if step // self.job.every == self.step // self.job.every:
@@ -86,14 +85,14 @@ class Judge:
 
 def train(name: str, library: str, seed: int, judge: Judge) -> None:
     (algorithm, env), job = name.split("/"), JOBS[name]
-    if library.startswith("ours"):
+    if library == "ours":
         import tianshou_ext as tx
 
         def watch(progress: tx.Progress) -> None:
             judge(progress.step, progress.algorithm.policy.compute_action)
 
         watching = {"callbacks": [watch], "log_every": job.every, "eval_every": 0, "progress": False}
-        tx.train(algorithm, env, seed=seed, compile=library != "ours", **watching)
+        tx.train(algorithm, lambda: tx.make_env(env), steps=job.steps, seed=seed, **watching)
         return
     kind = getattr(__import__(library), {"redq": "SAC"}.get(algorithm, algorithm.upper()))
     from stable_baselines3.common.env_util import make_vec_env
@@ -112,7 +111,7 @@ def train(name: str, library: str, seed: int, judge: Judge) -> None:
 def timed(name: str, library: str, seed: int, cap: float) -> tuple[float, bool]:
     """Seconds, and whether the agent became good in them."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = dict.fromkeys(["TIANSHOU_EXT_CACHE", "TORCHINDUCTOR_CACHE_DIR"], folder) | {"OMP_NUM_THREADS": "1"}
+        variables = {"OMP_NUM_THREADS": "1"}
         command = [sys.executable, os.path.abspath(__file__), name, "--seeds", str(seed), "--cap", str(cap), "--child"]
         output = subprocess.check_output([*command, library, str(time.time())], cwd=folder, env=os.environ | variables)
     seconds, good = output.split()[-2:]
@@ -124,7 +123,6 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--cap", type=float, default=3600, help="seconds after which a run is given up")
-    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -134,12 +132,16 @@ def main() -> None:
         train(args.pattern, args.child[0], args.seeds[0], judge)
         print(f"\n{time.time() - judge.started:.1f} False")
         return
-    print("| job | good |", " | ".join(args.libraries), "|\n|---|--:|" + "--:|" * len(args.libraries))
+    print("| job | good |", " | ".join(LIBRARIES), "|\n|---|--:|" + "--:|" * len(LIBRARIES))
+    ratios = []
     for name in fnmatch.filter(JOBS, args.pattern):
-        runs = [[timed(name, library, seed, args.cap) for library in args.libraries] for seed in args.seeds]
+        runs = [[timed(name, library, seed, args.cap) for library in LIBRARIES] for seed in args.seeds]
         medians = [statistics.median_high((not good, time) for time, good in own) for own in zip(*runs, strict=True)]
-        cells = [f"{'over ' * failed}{seconds:.0f}" for failed, seconds in medians]
+        cells = [f"{'over ' * failed}{seconds:.1f}" for failed, seconds in medians]
         print("|", " | ".join([name, f"{JOBS[name].good:g}", *cells]), "|", flush=True)
+        ratios.append([seconds / medians[0][1] for _, seconds in medians])
+    means = (f"{statistics.geometric_mean(own):.2f}" for own in zip(*ratios, strict=True))
+    print("| over ours, geometric mean | |", " | ".join(means), "|")
 
 
 if __name__ == "__main__":
