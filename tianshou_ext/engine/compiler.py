@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -41,7 +42,8 @@ def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor
     return product if product is NotImplemented else product + bias
 
 
-_DECOMPOSITIONS = DECOMPOSITIONS | {
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **DECOMPOSITIONS,
     torch.ops.aten.mm.default: _thin_product,
     torch.ops.aten.addmm.default: _thin_affine,
 }

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 ONEDNN_IS_FASTER = bool(
     "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
@@ -21,7 +21,7 @@ class _OneDNNProduct(torch.autograd.Function):
         return torch.stack([linear(x, w, None, "none", [], "") for x, w in zip(a, b.mT, strict=True)])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
         return member_product(grad, b.mT) if for_a else None, member_product(a.mT, grad) if for_b else None
 
