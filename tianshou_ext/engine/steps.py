@@ -15,7 +15,7 @@ from tianshou_ext.engine.compiler import Prepared, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.optimizer import Optimizer
-from tianshou_ext.engine.precision import Precision, products_in
+from tianshou_ext.precision import Precision, products_in
 from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
 
 StepFn = Callable[[Tree], dict[str, Tensor]]

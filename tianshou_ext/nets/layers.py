@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tianshou_ext.engine.precision import HALVED
 from tianshou_ext.nets.own_encoder import own_modules
 from tianshou_ext.nets.products import member_product
+from tianshou_ext.precision import HALVED
 
 Activation = Literal["relu", "tanh"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}

@@ -11,11 +11,11 @@ from gymnasium import Space
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
 from tianshou_ext.algorithms.base.extras import Code, code_setting
-from tianshou_ext.engine.precision import Precision
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.nets.recurrent import RNNKind
+from tianshou_ext.precision import Precision
 from tianshou_ext.references import find
 from tianshou_ext.settings import Settings, setting
 from tianshou_ext.spaces.masks import network_space
