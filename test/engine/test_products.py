@@ -7,28 +7,7 @@ from helpers import BOX, build, case, collect, update
 from toy_envs import Constant
 
 import tianshou_ext as tx
-from tianshou_ext.engine import compiler
-from tianshou_ext.nets import products
 from tianshou_ext.nets.layers import MLP
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
-def test_onednn_gives_the_products_and_gradients_of_bmm(monkeypatch):
-    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
-    a, b = torch.randn(300, 130, requires_grad=True), torch.randn(3, 130, 260, requires_grad=True)
-    ours, plain = (product(a.expand(3, -1, -1), b) for product in (products.member_product, torch.bmm))
-    assert "OneDNN" in ours.grad_fn.name()
-    above = torch.randn_like(plain)
-    results = [(y, *torch.autograd.grad(y, (a, b), above)) for y in (ours, plain)]
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
-
-
-def test_a_compiled_step_holds_no_onednn_product(monkeypatch):
-    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
-    weight = torch.randn(2, 256, 256)
-    graph = compiler._trace(lambda inputs: {"y": products.member_product(inputs[0], weight)}, [weight], [weight + 1])[0]
-    assert "bmm" in graph.code
-    assert "mkldnn" not in graph.code
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo", "redq", "maddpg"])

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tianshou_ext.nets.own_encoder import own_modules
-from tianshou_ext.nets.products import member_product
 from tianshou_ext.precision import HALVED
 
 Activation = Literal["relu", "tanh"]
@@ -47,7 +46,7 @@ class EnsembleLinear(nn.Module):
             return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
         if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
             return torch.baddbmm(bias, weight.mT, x.mT).mT
-        return member_product(x, weight).add_(bias)
+        return torch.bmm(x, weight).add_(bias)
 
 
 class LayerNorm(nn.Module):
