@@ -10,10 +10,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import CASES, case, collect, recorded_steps, update, weights
+from gymnasium.wrappers import TransformObservation
+from helpers import CASES, build, case, collect, recorded_steps, update, weights
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch.utils._python_dispatch import TorchDispatchMode
-from toy_envs import Counter
+from toy_envs import Counter, image
 
 import tianshou_ext as tx
 from tianshou_ext.engine import device, steps
@@ -105,6 +106,20 @@ def test_compiled_acting_follows_the_weights_of_a_critic_whose_memory_it_records
         for parameter in (*eager.parameters(), *compiled.parameters()):
             parameter.data.add_(0.1)
     assert len(compiled.policy.runner.prepared) == 1
+
+
+@needs_compiler
+def test_a_step_on_channels_last_images_compiles():
+    def make():
+        pixels = np.arange(50).reshape(5, 5, 2)
+        return TransformObservation(Counter(), lambda obs: (pixels * obs).astype(np.uint8), image(5, 5, 2))
+
+    eager, compiled = build(tx.DQN, make), build(tx.DQN, make, compile=True)
+    buffer = collect(copy.deepcopy(eager), make)
+    for algorithm in (eager, compiled):
+        update(algorithm, buffer, size=32)  # torch picks other convolutions from 16 rows up.
+    assert len(compiled.runner.prepared) == 1
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):

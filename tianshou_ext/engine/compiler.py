@@ -95,7 +95,9 @@ def _trace(
         names[:] = outputs
         return list(outputs.values())
 
-    with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
+    # Without oneDNN, an LSTM is unrolled into steps that can be fused. NNPACK would then take over convolutions,
+    # and lay their outputs out otherwise than the backend does.
+    with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
         graph = make_fx(flat, decomposition_table=_DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     used = []
