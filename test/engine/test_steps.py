@@ -115,10 +115,12 @@ def test_a_step_on_channels_last_images_compiles():
         return TransformObservation(Counter(), lambda obs: (pixels * obs).astype(np.uint8), image(5, 5, 2))
 
     eager, compiled = build(tx.DQN, make), build(tx.DQN, make, compile=True)
-    buffer = collect(copy.deepcopy(eager), make)
+    # torch lays out a convolution's result differently for one row, and from 16 rows up.
+    buffer = collect(eager, make, count=1)
+    assert (collect(compiled, make, count=1).act == buffer.act).all()
     for algorithm in (eager, compiled):
-        update(algorithm, buffer, size=32)  # torch picks other convolutions from 16 rows up.
-    assert len(compiled.runner.prepared) == 1
+        update(algorithm, buffer, size=32)
+    assert len(compiled.runner.prepared) == len(compiled.policy.runner.prepared) == 1
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 

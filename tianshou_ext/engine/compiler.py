@@ -96,10 +96,11 @@ def _trace(
         return list(outputs.values())
 
     # Without oneDNN, an LSTM is unrolled into steps that can be fused. NNPACK would then take over convolutions,
-    # and lay their outputs out otherwise than the backend does.
+    # and lose the channels-last layout.
     with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
         graph = make_fx(flat, decomposition_table=_DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
+    _keep_contiguous(graph.graph)
     used = []
     for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):
         if node.users:
@@ -116,6 +117,17 @@ def _trace(
         node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
     graph.graph.set_codegen(torch.fx.CodeGen())
     return torch.fx.GraphModule({}, graph.graph), used, names
+
+
+def _keep_contiguous(graph: torch.fx.Graph) -> None:
+    """The traced views of a contiguous convolution would fail if the backend made it channels-last."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        if node.meta["val"].is_contiguous():
+            users = list(node.users)
+            with graph.inserting_after(node):
+                pinned = graph.call_function(torch.ops.aten.contiguous.default, (node,))
+            for user in users:
+                user.replace_input_with(node, pinned)
 
 
 @functools.cache
