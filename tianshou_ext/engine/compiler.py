@@ -95,9 +95,7 @@ def _trace(
         names[:] = outputs
         return list(outputs.values())
 
-    # Without oneDNN, an LSTM is unrolled into steps that can be fused. NNPACK would then take over convolutions,
-    # and lose the channels-last layout.
-    with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+    with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
         graph = make_fx(flat, decomposition_table=_DECOMPOSITIONS)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     _keep_contiguous(graph.graph)
