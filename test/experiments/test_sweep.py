@@ -82,6 +82,7 @@ def listening_addresses():
 
 @pytest.fixture(scope="module")
 def local_ray():
+    pytest.skip("a local Ray asks cloud metadata addresses where it runs")
     ray = pytest.importorskip("ray")
     assert ray.util.get_node_ip_address() == "127.0.0.1"
     directory = tempfile.mkdtemp(prefix="ray")
