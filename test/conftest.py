@@ -2,9 +2,7 @@ import os
 import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
-# Keeps Ray on the loopback address. Ray reads it on import, and importing Tianshou imports Ray.
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("TIANSHOU_EXT_CACHE", _cache.name)
 # Subprocesses find the test envs by name.

@@ -14,6 +14,7 @@ from helpers import assert_same_run, quick_train
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
+from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.experiments.statistics import bootstrap_interval, interquartile_mean
 
 SMALL = {
@@ -82,18 +83,9 @@ def listening_addresses():
 
 @pytest.fixture(scope="module")
 def local_ray():
-    pytest.skip("a local Ray asks cloud metadata addresses where it runs")
     ray = pytest.importorskip("ray")
-    assert ray.util.get_node_ip_address() == "127.0.0.1"
     directory = tempfile.mkdtemp(prefix="ray")
-    ray.init(
-        address="local",
-        num_cpus=2,
-        include_dashboard=False,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=directory,
-        object_store_memory=10**8,
-    )
+    start_ray("local", num_cpus=2, _temp_dir=directory, object_store_memory=10**8)
     try:
         assert listening_addresses() == {"127.0.0.1"}
         yield

@@ -42,7 +42,6 @@ from processes import alive, child, wait_for
 import tianshou_ext as tx
 from tianshou_ext.cli.__init__ import main
 from tianshou_ext.engine import machine
-from tianshou_ext.envs.vector import start_ray
 from tianshou_ext.experiments import workers
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.references import reference_to
@@ -250,15 +249,6 @@ def test_sweep_workers_spread_over_the_gpus(monkeypatch):
     trial = workers.Trial(Plan.resolve("ppo", "CartPole-v1"), 1)
     assert [workers._least_busy_gpu(trial, busy) for busy in ([], ["4"], ["4", "7"], ["7"])] == ["4", "7", "4", "4"]
     assert not workers._least_busy_gpu(workers.Trial(trial.plan.with_run(device="cpu"), 1), [])
-
-
-def test_ray_is_asked_for_a_cluster_of_its_own(monkeypatch):
-    asked = []
-    monkeypatch.setattr("ray.init", lambda address, **_: asked.append(address))
-    monkeypatch.setattr("ray.is_initialized", lambda: False)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    start_ray()
-    assert asked == ["local"]
 
 
 def test_workers_seed_their_global_generators_apart():

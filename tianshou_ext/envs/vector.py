@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Literal
 
 import numpy as np
 from tianshou.env import BaseVectorEnv
 from tianshou.env.worker import EnvWorker
 
+from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.envs.portable import portable
 from tianshou_ext.envs.workers import Hosted, InlineWorker, Make, ProcessWorker, RayWorker
-from tianshou_ext.errors import UsageError, last_line, require
+from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.tree import Raw
 
 VectorKind = Literal["inline", "subprocess", "ray"]
@@ -76,12 +75,3 @@ def _payload(host: Callable[[], Hosted]) -> bytes | Callable[[], Hosted]:
             raise
         warnings.warn(f"{error} The workers are forked instead, which is unsafe with threads or CUDA.", stacklevel=2)
         return host
-
-
-def start_ray(address: str | None = None) -> ModuleType:
-    """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or else a new local one."""
-    ray = require("ray", "ray")
-    if not ray.is_initialized():  # Given no address, Ray would join any cluster that runs on this machine.
-        address = address or os.environ.get("RAY_ADDRESS") or "local"
-        ray.init(address=address, include_dashboard=False, logging_level="ERROR")
-    return ray

@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 
 from tianshou_ext.engine.process import deferred_signals, interruption
+from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.envs.portable import portable
-from tianshou_ext.envs.vector import start_ray
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.inference.evaluation import replay_run, score_of
 from tianshou_ext.plan.plan import Plan
