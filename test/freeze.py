@@ -1,15 +1,20 @@
 """Writes what a release leaves for later ones to honour: `python test/freeze.py VERSION`.
 
-Run it once, with the release itself on the path. It adds to formats/VERSION and overwrites nothing.
+Run it once, with the release itself on the path. It refuses to overwrite formats/VERSION.
 """
 
+import contextlib
 import json
 import shutil
 import sys
+import tempfile
+import tomllib
 from pathlib import Path
 
 import numpy as np
+import surface
 from helpers import CASES, case, collect, quick_train, update
+from pettingzoo import AECEnv
 from tianshou.data import PrioritizedVectorReplayBuffer
 
 import tianshou_ext as tx
@@ -26,17 +31,49 @@ RUNS = {
     "rnn-sac-stored-state": ("rnn-sac", "frozen_envs:masked_in_info", {"stored_state": True, "rnn": "gru"}),
     "maddpg-unlike": ("maddpg", "frozen_envs:unlike_agents", {"twin_critics": True, "normalize_obs": True}),
     "maddpg-shared": ("maddpg", "mpe/simple_spread-v4", {"share_parameters": True, "encoder_sizes": (4,)}),
+    "dqn": ("dqn", "CartPole-v1", {}),
+    "ppo": ("ppo", "Pendulum-v1", {}),
+    "redq": ("redq", "Pendulum-v1", {}),
+    "rnn-sac": ("rnn-sac", "Pendulum-v1", {}),
+    "recurrent-ppo": ("recurrent-ppo", "CartPole-v1", {}),
+    "maddpg": ("maddpg", "mpe/simple_speaker_listener-v4", {}),
+    "mappo": ("mappo", "frozen_envs:unlike_agents", {}),
+    "ppo-encoder": ("ppo", "CartPole-v1", {"encoder": "frozen_envs:Features"}),
+    "ppo-self-play": ("ppo", "classic/tictactoe-v3", {"opponent_pool": 2}),
+    "ppo-dict-action": ("ppo", "frozen_envs:dict_actions", {}),
+    "dqn-dict-action": ("dqn", "frozen_envs:dict_choices", {}),
+    "redq-demonstrations": ("redq", "Pendulum-v1", {"demonstrations": "frozen_envs:demonstrations"}),
 }
+SWEEP = {"seeds": [0, 1], "grid": {"lr": [0.01]}, "episodes": 2, "steps": STEPS, "hidden_sizes": (8,), "num_envs": 2}
+SWEEP |= {"collect_steps": 32, "epochs": 1, "eval_episodes": 2, "progress": False, "device": "cpu"}
+
+
+def flat(action):
+    parts = action.values() if isinstance(action, dict) else None
+    return np.ravel(action).tolist() if parts is None else [number for part in parts for number in flat(part)]
+
+
+def game_actions(agent, env, steps):
+    env.reset(seed=0)
+    taken = []
+    for _ in range(steps):
+        taken.append(agent.act(env.last()[0]))
+        env.step(taken[-1])
+    return taken
 
 
 def episode_actions(folder, env, steps=5):
     """All that a loaded agent does in the first steps of a seeded episode, as a flat list."""
-    agent, (obs, info), reward, taken = tx.load(folder), env.reset(seed=0), None, []
+    encoder = tomllib.loads(Path(folder, "config.toml").read_text()).get("encoder", "none")
+    agent = tx.load(folder, encoder=None if encoder == "none" else encoder)
+    if isinstance(env, AECEnv):
+        return game_actions(agent, env, steps)
+    (obs, info), reward, taken = env.reset(seed=0), None, []
     for _ in range(steps):
         if hasattr(env, "agents"):
             obs = {name: obs[name] for name in env.agents}
         action = agent.act(obs, reward, info)
-        taken += np.hstack(list(action.values()) if isinstance(action, dict) else [action]).tolist()
+        taken += flat(action)
         obs, reward, _, _, info = env.step(action)
     return taken
 
@@ -47,21 +84,23 @@ def plain_buffer():
 
 def freeze(root):
     for name, (algorithm, env, settings) in RUNS.items():
-        if not (folder := root / name).exists():
-            quick_train(algorithm, env, out=folder, steps=STEPS, checkpoint_every=0, lr=0.01, **settings)
-            (folder / "episode.json").write_text(json.dumps(episode_actions(folder, tx.make_env(env))))
-            shutil.rmtree(folder / "tensorboard")
-            (folder / ".lock").unlink(missing_ok=True)
+        run = quick_train(algorithm, env, out=root / name, steps=STEPS, checkpoint_every=0, lr=0.01, **settings)
+        (run.path / "episode.json").write_text(json.dumps(episode_actions(run, tx.make_env(env))))
+    tx.sweep("ppo", "CartPole-v1", out=root / "sweep", **SWEEP)
+    for litter in [*root.rglob("tensorboard"), *root.rglob(".lock"), *root.rglob("curves.png")]:
+        shutil.rmtree(litter) if litter.is_dir() else litter.unlink()
+    (root / "surface.json").write_text(json.dumps(surface.whole(), indent=1))
     for name in CASES:
-        if not (file := root / "plain" / f"{name}.npz").exists():
-            algorithm, make = case(name)
-            buffer = collect(algorithm, make, 40, plain_buffer())
-            update(algorithm, buffer)
-            update(algorithm, buffer)
-            tx.save_checkpoint(file, algorithm, buffer, extra={"epoch": (1, None)})
-            following = [update(algorithm, buffer).get_loss_stats_dict() for _ in range(3)]
-            file.with_suffix(".json").write_text(json.dumps(following))
+        (algorithm, make), file = case(name), root / "plain" / f"{name}.npz"
+        buffer = collect(algorithm, make, 40, plain_buffer())
+        update(algorithm, buffer)
+        update(algorithm, buffer)
+        tx.save_checkpoint(file, algorithm, buffer, extra={"epoch": (1, None)})
+        following = [update(algorithm, buffer).get_loss_stats_dict() for _ in range(3)]
+        file.with_suffix(".json").write_text(json.dumps(following))
 
 
 if __name__ == "__main__":
-    freeze(FORMATS / sys.argv[1])
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # The files record where they were made.
+        freeze(Path("runs"))
+        shutil.copytree("runs", FORMATS / sys.argv[1])

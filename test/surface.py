@@ -3,10 +3,13 @@
 import contextlib
 import inspect
 import io
+import json
 import re
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.table import entry_for
 
 ALGORITHMS = {
     "dqn": tx.DQN,
@@ -15,9 +18,11 @@ ALGORITHMS = {
     "rnn-sac": tx.RNNSAC,
     "recurrent-ppo": tx.RecurrentPPO,
     "maddpg": tx.MADDPG,
+    "mappo": tx.MAPPO,
 }
 MEMBERS = {
-    "Agent": ["act", "reset"],
+    "Agent": ["act", "act_batch", "reset"],
+    "Progress": ["stop"],
     "Run": ["metrics"],
     "FastCollector": ["collect", "reset_env", "state_dict", "load_state_dict"],
     "RecurrentNet": ["forward", "unroll", "step"],
@@ -61,3 +66,20 @@ def flags(*command):
 def commands():
     found = {name: flags(name) for name in ("resume", "eval", "record", "export", "plot")}
     return found | {f"{verb} {name}": flags(verb, name) for verb in ("train", "sweep") for name in ALGORITHMS}
+
+
+def classic_values(algorithm, env):
+    return json.loads(json.dumps(Plan.resolve(algorithm, env, {"recipe": "classic"}).values()))
+
+
+def settings(name):
+    defaults = classic_values(name, "no preset")
+    envs = [env for patterns in entry_for(name).presets()["classic"] for env in patterns.split("|")]
+    presets = {env: {k: v for k, v in classic_values(name, env).items() if v != defaults[k]} for env in envs}
+    parts = {"constructor": ALGORITHMS[name].Learning, "from_spaces": ALGORITHMS[name].Config}
+    return {"defaults": defaults, "presets": presets} | {key: list(part.hints()) for key, part in parts.items()}
+
+
+def whole():
+    algorithms = {name: settings(name) for name in ALGORITHMS}
+    return {"signatures": signatures(), "commands": commands(), "algorithms": algorithms}

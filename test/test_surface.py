@@ -13,40 +13,43 @@ from toy_envs import Counter
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
-from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.config_file import read_config
 
-RELEASED = json.loads((FORMATS / "1" / "surface.json").read_text())
-each_algorithm = pytest.mark.parametrize("name", RELEASED["algorithms"])
+RELEASES = {file.parent.name: json.loads(file.read_text()) for file in sorted(FORMATS.glob("*/surface.json"))}
+each_algorithm = pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version, released in RELEASES.items() for name in released["algorithms"]]
+)
 
 
 def test_every_name_keeps_its_parameters():
     today = surface.signatures()
-    for name, parameters in RELEASED["signatures"].items():
-        assert {key: today[name].get(key) for key in parameters} == parameters, name
-        added = today[name].keys() - parameters.keys()
-        assert not [key for key in added if today[name][key][2] == "required"], name
+    for released in RELEASES.values():
+        for name, parameters in released["signatures"].items():
+            assert {key: today[name].get(key) for key in parameters} == parameters, name
+            added = today[name].keys() - parameters.keys()
+            assert not [key for key in added if today[name][key][2] == "required"], name
 
 
 def test_every_command_keeps_its_flags():
     today = surface.commands()
-    for command, flags in RELEASED["commands"].items():
-        assert set(flags) <= set(today[command]), command
+    for released in RELEASES.values():
+        for command, flags in released["commands"].items():
+            assert set(flags) <= set(today[command]), command
 
 
 @each_algorithm
-def test_every_setting_keeps_its_place_its_default_and_its_presets(name):
-    released, algorithm = RELEASED["algorithms"][name], surface.ALGORITHMS[name]
+def test_every_setting_keeps_its_place_its_default_and_its_presets(version, name):
+    released, algorithm = RELEASES[version]["algorithms"][name], surface.ALGORITHMS[name]
     assert set(released["constructor"]) <= algorithm.Learning.hints().keys()
     assert set(released["from_spaces"]) <= algorithm.Config.hints().keys()
     for env, preset in {"no preset": {}, **released["presets"]}.items():
-        today = json.loads(json.dumps(Plan.resolve(name, env, {"recipe": "classic"}).values()))
+        today = surface.classic_values(name, env)
         assert {key: today[key] for key in released["defaults"]} == released["defaults"] | preset, env
 
 
 @each_algorithm
-def test_metrics_keep_their_columns(name):
-    old = tx.Run(FORMATS / "1" / name)
+def test_metrics_keep_their_columns(version, name):
+    old = tx.Run(FORMATS / version / name)
     config = read_config(old.path / "config.toml")
     today = quick_train(name, config["env"], env_kwargs=config["env_kwargs"], steps=48)
     assert list(today.metrics())[: len(old.metrics())] == list(old.metrics())

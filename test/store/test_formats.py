@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from freeze import FORMATS, STEPS, episode_actions, plain_buffer
+from freeze import FORMATS, STEPS, SWEEP, episode_actions, plain_buffer
 from gymnasium import spaces
 from helpers import assert_identical, case, collect, update, weights
 from onnx_model import OnnxModel
@@ -21,6 +21,7 @@ from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store import migrations
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.folder import saved_plan
 
 RUNS = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
 CHECKPOINTS = sorted(FORMATS.glob("*/plain/*.npz"))
@@ -76,7 +77,16 @@ def test_an_old_run_exports(name):
     assert action == pytest.approx(json.loads((old / "episode.json").read_text())[: len(action)], abs=1e-4)
 
 
-@pytest.mark.parametrize("file", CHECKPOINTS, ids=lambda path: path.stem)
+def test_an_old_sweep_keeps_its_scores_and_goes_on():
+    folder = shutil.copytree(FORMATS / "2" / "sweep", Path("sweep"))
+    before = [json.loads(file.read_text())["score"] for file in sorted(folder.rglob("score.json"))]
+    (row,) = tx.sweep("ppo", "CartPole-v1", out=folder, **SWEEP | {"seeds": [0, 1, 2]}).rows
+    assert (len(row.scores), [row.scores[0], row.scores[1]]) == (3, before)
+    old, new = (saved_plan(tx.Run(folder / "lr=0.01" / seed)).stored() for seed in ("seed-0", "seed-2"))
+    assert {name for name in new if new[name] != old[name]} == {"seed"}
+
+
+@pytest.mark.parametrize("file", CHECKPOINTS, ids=lambda path: f"{path.parent.parent.name}/{path.stem}")
 def test_an_old_checkpoint_learns_on_as_it_did(file):
     (algorithm, _), buffer = case(file.stem, seed=5), plain_buffer()
     assert tx.load_checkpoint(file, algorithm, buffer) == {"epoch": (1, None)}
