@@ -28,7 +28,7 @@ benchmark: .venv/.dev
 # Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco and mpe2.
 cuda:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) -m pytest -q test/engine/test_cuda.py
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --rounds 3 --peers Tianshou
 
 .venv/.core: setup.cfg constraints.txt

@@ -42,7 +42,9 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
     """The loop of `tx.train`, with its logging, paused between calls and without the final save."""
     import tianshou_ext as tx
     from tianshou_ext.plan.plan import Plan
+    from tianshou_ext.training.jobs import Jobs
     from tianshou_ext.training.loop import Training
+    from tianshou_ext.training.saving import Saver
     from tianshou_ext.training.setup import build
 
     env, settings = OURS[job]
@@ -57,12 +59,13 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
     algorithm = "ppo" if job == "envpool" else job
     plan = Plan.resolve(algorithm, make, settings | quiet | {"device": device, "compile": compile})
     stack = contextlib.ExitStack()
-    training = Training(build(plan, stack), Path(stack.enter_context(tempfile.TemporaryDirectory())))
-    training._save = lambda: None
+    training = Training(build(plan, stack))
+    saver = Saver(training.setup, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
     def train(steps: int, keep_open: Any = stack) -> None:
-        training.run = plan.with_run(steps=training.step + steps).run
-        training.train([])
+        training.run = saver.run = plan.with_run(steps=training.step + steps).run
+        with contextlib.closing((jobs := Jobs(saver, ([], None), [])).tally):
+            training.train(jobs)
 
     return train
 

@@ -1,4 +1,4 @@
-"""Write docs/settings.md and tianshou_ext/keywords.py from the settings' dataclasses: `make docs`."""
+"""Write docs/settings.md and tianshou_ext/settings/keywords.py from the settings' dataclasses: `make docs`."""
 
 import json
 import typing
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
-from tianshou_ext.settings import Schedule, Settings, as_text, options
+from tianshou_ext.settings.declared import Schedule, Settings, as_text, options
 
 INTRO = """# Settings
 
@@ -35,7 +35,7 @@ def table(title: str, part: str) -> list[str]:
     configs = [getattr(plan, part) for plan in plans]
     lines = [f"## {title}", "", f"| setting | meaning | {' | '.join(ALGORITHMS)} |", "|---" * (len(plans) + 2) + "|"]
     for name in dict.fromkeys(name for config in configs for name in config.hints()):
-        helps = [config.__dataclass_fields__[name].metadata["help"] for config in configs if name in config.hints()]
+        helps = [config.declarations()[name].help for config in configs if name in config.hints()]
         meaning = " / ".join(dict.fromkeys(helps))
         defaults = [as_text(getattr(config, name)) if name in config.hints() else "" for config in configs]
         lines.append(f"| `{name}` | {meaning} | {' | '.join(defaults)} |")
@@ -63,7 +63,7 @@ def keyword_lines(parts: list[type[Settings]], leave_out: tuple[str, ...] = ()) 
     fields = {name: (hint, part) for part in parts for name, hint in part.hints().items() if name not in leave_out}
     paths, helps = (
         {"start_from": " | os.PathLike"},
-        {n: part.__dataclass_fields__[n].metadata["help"] for n, (_, part) in fields.items()},
+        {n: part.declarations()[n].help for n, (_, part) in fields.items()},
     )
     return [
         f'    {name}: {annotation(hint)}{paths.get(name, "")}\n    """{helps[name]}"""'
@@ -83,5 +83,5 @@ def keywords() -> str:
 
 
 if __name__ == "__main__":
-    Path(__file__).parent.with_name("tianshou_ext").joinpath("keywords.py").write_text(keywords(), "utf-8")
+    Path(__file__).parent.with_name("tianshou_ext").joinpath("settings", "keywords.py").write_text(keywords(), "utf-8")
     Path(__file__).with_name("settings.md").write_text(page(), "utf-8")

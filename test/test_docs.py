@@ -133,6 +133,6 @@ def test_links_lead_somewhere():
 def test_the_settings_page_is_current_and_every_public_name_is_documented():
     writer = runpy.run_path(str(ROOT / "docs/write_settings.py"))
     assert writer["page"]() == (ROOT / "docs/settings.md").read_text(), "run `make docs`"
-    assert writer["keywords"]() == (ROOT / "tianshou_ext/keywords.py").read_text(), "run `make docs`"
+    assert writer["keywords"]() == (ROOT / "tianshou_ext/settings/keywords.py").read_text(), "run `make docs`"
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in tx.__all__ if f"`{name}" not in reference] == []

@@ -15,6 +15,7 @@ from tianshou.trainer import OffPolicyTrainerParams
 from toy_envs import Counter
 
 import tianshou_ext as tx
+from tianshou_ext.plan.table import entry_for
 from tianshou_ext.training.trainers import make_trainer
 
 
@@ -27,9 +28,9 @@ def test_a_runs_trainer_reports_each_collection_and_its_one_update_in_order(name
         if collector.collect_step == 16:
             raise StopIteration
         events.append("before")
-        trainer.params.collection_step_num_env_steps = 8
+        return 8
 
-    run = algorithm.Run.parse({"batch_size": 8} | ({"epochs": 2} if name == "ppo" else {}))
+    run = entry_for(name).run.parse({"batch_size": 8} | ({"epochs": 2} if name == "ppo" else {}))
     hooks = (lambda stats: events.append(stats.n_collected_steps), lambda stats: events.append(type(stats)))
     trainer = make_trainer(algorithm, collector, run, before, *hooks)
     with pytest.raises(StopIteration):

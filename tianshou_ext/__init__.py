@@ -7,7 +7,7 @@ import importlib
 import typing
 
 from tianshou_ext import envs  # noqa: F401  Registers our env ids.
-from tianshou_ext.version import __version__
+from tianshou_ext.store.version import __version__
 
 if typing.TYPE_CHECKING:
     from tianshou_ext.algorithms.dqn.algorithm import DQN
@@ -40,7 +40,7 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
     from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
     from tianshou_ext.store.folder import Run
-    from tianshou_ext.training.progress import Progress
+    from tianshou_ext.training.callbacks import Progress
     from tianshou_ext.training.train import resume, train
 
 _HOMES = {
@@ -74,7 +74,7 @@ _HOMES = {
     "replay.buffers": ("FastPrioritizedReplayBuffer", "FastReplayBuffer"),
     "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
     "store.folder": ("Run",),
-    "training.progress": ("Progress",),
+    "training.callbacks": ("Progress",),
     "training.train": ("resume", "train"),
 }
 __all__ = [

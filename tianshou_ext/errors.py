@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -34,6 +35,16 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(f"This needs {module} ({error}). {install_hint(extra)}") from error
+
+
+_warned: set[str] = set()
+
+
+def warn_once(what: str, details: str = "") -> None:
+    """Once in this process for each `what`."""
+    if what not in _warned:
+        _warned.add(what)
+        warnings.warn(what + details, stacklevel=3)
 
 
 def last_line(error: BaseException) -> str:

@@ -1,12 +1,26 @@
 """Trees: an array, or a dict of trees. Observations and training batches are trees."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
+from gymnasium import Space
 from tianshou.data import Batch
+from torch import Tensor
 
-Tree = Any
+
+class Tree(Protocol):
+    """An array or a tensor, which is indexed by row, or a dict of trees, which is indexed by name."""
+
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+
+SpaceTree = Space | dict[str, Any]
+"""The spaces of a tree's leaves, in the same shape."""
+Array = TypeVar("Array", Tensor, np.ndarray)
+Fields = dict[str, Any]
+"""Trees by name, where the name tells what each holds: a training batch, a row, a team's observation."""
 Raw = Any
 """An observation, action or reward in whatever form the user's env has it."""
 Info = dict[str, Raw]
@@ -14,8 +28,8 @@ State = dict[str, Any]
 """What is saved: plain data, arrays and tensors, by name."""
 
 
-def tree_map(fn: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
-    """Apply `fn` to the leaves of `tree`, and to the matching leaves of `others`."""
+def tree_map(fn: Callable[..., object], tree: Any, *others: Any) -> Any:
+    """Apply `fn` to the leaves of `tree`, and to the matching leaves of `others`. These may be of any type."""
     if not isinstance(tree, dict):
         return fn(tree, *others)
     if not others:
@@ -23,13 +37,13 @@ def tree_map(fn: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     return {key: tree_map(fn, value, *(other[key] for other in others)) for key, value in tree.items()}
 
 
-def leaves(tree: Tree) -> list[Tree]:
+def leaves(tree: Tree | SpaceTree) -> list[Any]:
     if not isinstance(tree, dict):
         return [tree]
     return [leaf for value in tree.values() for leaf in leaves(value)]
 
 
-def named_leaves(tree: Tree, name: str) -> Iterator[tuple[str, Tree]]:
+def named_leaves(tree: Tree, name: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path, which starts with `name`."""
     if isinstance(tree, dict):
         for key, value in tree.items():
@@ -38,26 +52,43 @@ def named_leaves(tree: Tree, name: str) -> Iterator[tuple[str, Tree]]:
         yield name, tree
 
 
-def rebuild(tree: Tree, values: Iterable[Tree]) -> Tree:
+def rebuild(tree: Tree | SpaceTree, values: Iterable[object]) -> Any:
     """A tree shaped like `tree` that holds `values`, in the order of `leaves`."""
     remaining = iter(values)
     return tree_map(lambda _: next(remaining), tree)
 
 
-def take(tree: Tree | Batch, index: object) -> Tree:
+def take(tree: Tree, index: Any) -> Any:
     """Index every leaf. Reads a `Batch` too, without building another."""
     if isinstance(tree, np.ndarray):
-        return tree[index]  # type: ignore[call-overload]
+        return tree[index]
     items = tree if isinstance(tree, dict) else vars(tree)
     return {key: take(value, index) for key, value in items.items()}
 
 
-def stack(trees: list[Tree]) -> Tree:
+def stack(trees: Sequence[Tree]) -> Any:
     return tree_map(lambda *arrays: np.array(arrays), *trees)
 
 
-def from_batch(value: object) -> Tree:
+def from_batch(value: object) -> Any:
     if isinstance(value, Batch | dict):
         items = value if isinstance(value, dict) else vars(value)
         return {key: from_batch(item) for key, item in items.items()}
     return np.asarray(value)
+
+
+def is_data(value: object, exact: bool = True) -> bool:
+    """Whether a file or another process can get it back. Unless `exact`, a subclass may come back as its base."""
+
+    def among(*kinds: type) -> bool:
+        return type(value) in kinds if exact else isinstance(value, kinds)
+
+    if among(dict, list, tuple, set):
+        with contextlib.suppress(RecursionError):
+            return all(
+                is_data(item, exact) for item in (value.items() if isinstance(value, dict) else cast(Iterable, value))
+            )
+        return False
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    return value is None or among(bool, int, float, str) or (not exact and isinstance(value, Tensor))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import OFF_POLICY, assert_identical, build, case, collect, update, weights
+from helpers import CASES, OFF_POLICY, assert_identical, build, case, collect, update, weights
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import Batch, VectorReplayBuffer
 from toy_envs import Constant, image
@@ -16,7 +16,7 @@ from tianshou_ext.losses.td import td_loss
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.normalizer import ObservationNormalizer
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.scaling import ReturnScale
+from tianshou_ext.rewards.scales import ReturnsSoFar
 
 
 def standardised(space, seen, shown):
@@ -70,12 +70,12 @@ def test_the_normaliser_learns_from_a_buffer_that_was_filled_beforehand(name):
 
 
 def scale_after(episodes, gamma=0.5, size=99):
-    buffer, scale = VectorReplayBuffer(size, 1), ReturnScale(gamma, None)
+    buffer, scale = VectorReplayBuffer(size, 1), ReturnsSoFar(gamma)
     for rewards in episodes:
         for t, reward in enumerate(rewards, 1):
             buffer.add(Batch(obs=[0], act=[0], rew=[reward], terminated=[t == len(rewards)], truncated=[False]))
-            scale.observe(Rows(buffer), buffer.rew)
-    return scale.scale
+            scale.catch_up(Rows(buffer), lambda rows, index: buffer.rew[index])
+    return scale.unit
 
 
 def test_the_return_scale_by_hand():
@@ -134,3 +134,20 @@ def test_normalised_layers_by_hand(size):
     assert (stored if size is None else stored[1].T).flatten().tolist() == pytest.approx([0.6, 0.8, 0, -1])
     # The units get 7 and -5, which LayerNorm makes 1 and -1.
     assert net(torch.full((1, 2), 5.0)).flatten()[:2].tolist() == pytest.approx([1, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_algorithm_learns_from_the_rewards_that_a_wrapper_gives(name):
+    (wrapped, make), (plain, _) = case(name), case(name)
+    buffer = collect(case(name)[0], make)
+    batch, index = buffer.sample(0)
+    for algorithm in (wrapped, plain):
+        if algorithm is wrapped:
+            batch.rew = batch.rew + 3 * batch.obs_next.status[:, 0] if algorithm.multi_agent else batch.rew + 3
+        else:
+            if algorithm.multi_agent:
+                buffer.info.agent_rewards[index] += (batch.rew - buffer.rew[index])[:, None]
+            buffer.rew[index] = batch.rew
+        algorithm._preprocess_batch(batch, buffer, index)
+        algorithm._update_with_batch(batch, *((16, 1) if "ppo" in name else ()))
+    torch.testing.assert_close(weights(wrapped), weights(plain))

@@ -11,11 +11,6 @@ import tianshou_ext as tx
 pytestmark = pytest.mark.cuda
 
 
-@pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_agrees_with_cpu_and_the_graph_with_eager(name):
     (cpu, make), (eager, _), (graph, _) = case(name), case(name, device="cuda"), case(name, device="cuda", compile=True)

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
 
 import tianshou_ext as tx
-from tianshou_ext.engine import device, steps
-from tianshou_ext.engine.optimizer import DECOMPOSITIONS
+from tianshou_ext.engine import device
+from tianshou_ext.engine.optimizer import decompositions
 from tianshou_ext.spaces.observations import stacker
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
@@ -31,7 +31,7 @@ class OneDevice(TorchDispatchMode):
         tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         assert all(x.is_meta for x in tensors), op
         # Fused Adam has no meta kernel.
-        return DECOMPOSITIONS.get(op, op)(*args, **kwargs or {})
+        return decompositions().get(op, op)(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -127,7 +127,7 @@ def test_a_step_on_channels_last_images_compiles():
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
     name, words = "dqn", "no C++ compiler"
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(steps, "_warned", set())
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         pairs = case(name), case(name, compile=True)
@@ -143,7 +143,7 @@ def test_a_compiled_step_is_kept_for_the_next_run_of_the_same_step(monkeypatch):
         return update(algorithm, collect(case("dqn-auto")[0], make)).loss
 
     loss(compile=True)
-    monkeypatch.setattr(steps, "_warned", set())
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
     monkeypatch.setattr("torch._inductor.aot_compile", lambda *args, **kwargs: 1 / 0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -33,7 +33,7 @@ from helpers import (
 from toy_envs import image
 
 import tianshou_ext as tx
-from tianshou_ext.literals import read_pairs
+from tianshou_ext.settings.literals import read_pairs
 from tianshou_ext.store.config_file import load_plan, read_config
 
 

@@ -16,9 +16,11 @@ from awkward_envs import (
 from gymnasium import spaces
 from helpers import (
     assert_same_run,
+    changed,
     mean_return,
     quick_train,
     solve,
+    weights,
 )
 
 import tianshou_ext as tx
@@ -83,7 +85,9 @@ def test_each_seat_sees_its_own_previous_action():
 @pytest.mark.parametrize("game", [name for name in pettingzoo.aec_registry if name.startswith("classic/")])
 def test_every_classic_game_trains_by_id(game):
     run = quick_train("ppo", game, steps=8, num_envs=1, eval_episodes=1, eval_max_steps=4)
-    assert run.metrics()["step"][-1] == 8
+    untrained = quick_train("ppo", game, steps=8, num_envs=1, eval_every=0, lr=1e-30)
+    assert changed(weights(tx.load(untrained).policy), tx.load(run).policy)
+    assert np.isfinite(run.metrics()["eval/score"][-1])
 
 
 def test_one_seat_of_a_parallel_env_learns_against_the_rest():
@@ -112,7 +116,9 @@ def test_a_trained_team_can_be_played_against_another():
     ("algorithm", "env"), [("mappo", "Foraging-8x8-2p-2f-v3"), ("maddpg", "rware:rware-tiny-2ag-v2")]
 )
 def test_gymnasium_teams_train_by_id(algorithm, env):
-    assert "eval/agent_1/return" in quick_train(algorithm, env, episode_length=50).metrics()
+    run, untrained = (quick_train(algorithm, env, episode_length=50, lr=lr) for lr in (0.01, 1e-30))
+    assert changed(weights(tx.load(untrained).policy), tx.load(run).policy)
+    assert np.isfinite([run.metrics()[f"eval/agent_{i}/return"][-1] for i in (0, 1)]).all()
 
 
 def test_each_agent_of_a_tuple_team_gets_its_own_action():

@@ -94,11 +94,12 @@ def test_an_old_checkpoint_learns_on_as_it_did(file):
         assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("algorithm", migrations.first_format_settings())
-def test_every_later_setting_says_what_old_files_meant(algorithm):
-    """If this fails, add the new setting to `ADDED_SETTINGS`, with the value that gives the old behaviour."""
-    old = dict.fromkeys([*migrations.first_format_settings()[algorithm], "out"])
-    assert migrations.upgraded_settings(algorithm, old, 1).keys() == ALGORITHMS[algorithm].hints().keys()
+@pytest.mark.parametrize("file", sorted(FORMATS.glob("*/surface.json")), ids=lambda file: file.parent.name)
+def test_every_later_setting_says_what_old_files_meant(file):
+    """If this fails, declare the new setting with `Added(format, the value that gives the old behaviour)`."""
+    for algorithm, released in json.loads(file.read_text())["algorithms"].items():
+        later = migrations.upgraded_settings(algorithm, {}, int(file.parent.name))
+        assert later.keys() == ALGORITHMS[algorithm].hints().keys() - released["defaults"].keys(), algorithm
 
 
 @pytest.mark.parametrize("factory", [AdamOptimizerFactory(lr=0.1), RMSpropOptimizerFactory()])

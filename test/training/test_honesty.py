@@ -44,7 +44,7 @@ from tianshou_ext.cli.__init__ import main
 from tianshou_ext.engine import machine
 from tianshou_ext.experiments import workers
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.references import reference_to
+from tianshou_ext.settings.references import reference_to
 from tianshou_ext.spaces.observations import raw_paths
 from tianshou_ext.store.archive import DamagedFile, read_archive, write_archive
 from tianshou_ext.store.config_file import read_config

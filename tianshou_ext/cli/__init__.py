@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tianshou_ext.cli.commands import COMMANDS
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError, unknown
-from tianshou_ext.version import __version__
+from tianshou_ext.store.version import __version__
 
 _PROG = "tianshou-ext"
 _PACKAGE = str(Path(__file__).parent.parent)

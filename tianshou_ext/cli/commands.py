@@ -16,9 +16,9 @@ from tyro.conf import Positional
 import tianshou_ext as tx
 from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings
 from tianshou_ext.errors import UsageError
-from tianshou_ext.keywords import SETTINGS
-from tianshou_ext.names import check_algorithm
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.keywords import SETTINGS
+from tianshou_ext.settings.names import check_algorithm
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
 
@@ -46,13 +46,13 @@ class SweepOptions:
     episodes: int = 100
     """Episodes that score each final policy."""
     workers: int | None = None
-    """Local processes. Default: one per core."""
+    """Local processes. Default: one per core, or per GPU."""
     ray: tuple[str, ...] | None = None
     """Run the trials on Ray: a local one, or the cluster at the address given."""
     cpus_per_trial: float = 1
     """CPUs for each trial."""
     gpus_per_trial: float = 0
-    """Share of a GPU that Ray reserves for each trial."""
+    """Share of a GPU for each trial. Default: a whole one locally, and none on Ray."""
 
 
 def _training_arguments(

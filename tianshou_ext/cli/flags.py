@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.names import check_setting_name
-from tianshou_ext.settings import Hint, Schedule, Values, as_text, options
+from tianshou_ext.settings.declared import Hint, Schedule, Values, as_text, options
+from tianshou_ext.settings.names import check_setting_name
 
 Parsed = TypeVar("Parsed")
 _METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
@@ -69,7 +69,7 @@ def parse_settings(
     entry, own_names = entry_for(algorithm), list(typing.get_type_hints(own))
     hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
     args, given = list(args), flag_names(algorithm, own, args)
-    forms = {name: entry.fields()[name].metadata.get("form") or _metavar(hint) for name, hint in hints.items()}
+    forms = {name: entry.declarations()[name].form or _metavar(hint) for name, hint in hints.items()}
     for i, word in enumerate(args):
         if word.startswith("--") and word != "--help":
             flag, equals, value = word[2:].partition("=")
@@ -82,7 +82,7 @@ def parse_settings(
                 raise UsageError(f"--{flag} needs a value: {forms[name]}.")
     fields = []
     for name, hint in hints.items():
-        described = tyro.conf.arg(help=entry.fields()[name].metadata["help"])
+        described = tyro.conf.arg(help=entry.declarations()[name].help)
         if hint is bool:
             fields.append((name, Annotated[bool, described], defaults[name]))
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tianshou.algorithm.algorithm_base import Policy
 
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
 @dataclass(slots=True)
@@ -15,12 +15,12 @@ class Decision:
 
     act: np.ndarray
     """In the policy's scale, before exploration."""
-    inputs: dict[str, Tree]
+    inputs: Fields
     """What the networks were given."""
-    outputs: dict[str, Tree]
-    state: dict[str, Tree]
+    outputs: Fields
+    state: Fields
     """For the next step. An env's rows are zeroed when its episode ends."""
-    record: dict[str, Tree]
+    record: Fields
     """For the buffer's `policy` column."""
 
 
@@ -37,7 +37,7 @@ class ArrayPolicy(Policy, ABC):
         self,
         obs: Tree,
         mask: np.ndarray | None,
-        state: dict[str, Tree] | None,
+        state: Fields | None,
         rival: np.random.Generator | None = None,
     ) -> Decision:
         """`mask` is the one from `info`. A mask inside `obs` is found there.

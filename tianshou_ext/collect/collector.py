@@ -5,7 +5,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -19,13 +19,12 @@ from tianshou_ext.collect.acting import ArrayPolicy
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
 from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.portable import is_plain
 from tianshou_ext.envs.vector import RunEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.tree import Info, Raw, State, Tree, leaves, take, tree_map
+from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
 
 _MAX_JOURNAL = 100_000
 """Actions kept per episode for replay. A longer episode is cut on restore."""
@@ -80,20 +79,22 @@ class FastCollector(Collector):
         self.on_end: Callable[[Info], None] | None = None
         """Gets the last `info` of each episode."""
         self._seeded: set[int] = set()
-        if isinstance(env, RunEnvs):
+        self.env_changes: dict[tuple[int, str], Raw] = {}
+        """By env and attribute, the latest value that `set_env_attr` gave it, which a resumed run sets again."""
+        if isinstance(env, RunEnvs | NativeEnvs):
             env.on_change = self._note_change
         self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
         self._episodes = [_Episode() for _ in range(self.env_num)]
-        self._obs: Tree = None
+        self._obs: Any = None
         self._infos: list[Info] = []
-        self._state: dict[str, Tree] | None = None
+        self._state: Fields | None = None
 
     def set_on_step_hook(self, hook: object) -> None:
         raise UsageError("FastCollector runs no hooks. Use Tianshou's Collector for them.")
 
     set_on_episode_done_hook = set_on_step_hook
 
-    def reset_env(self, gym_reset_kwargs: Values | None = None) -> tuple[Tree, np.ndarray]:
+    def reset_env(self, gym_reset_kwargs: Values | None = None) -> tuple[Any, np.ndarray]:
         self._obs, self._infos = self._start_episodes(range(self.env_num), gym_reset_kwargs or {})
         self._state = None
         return self._obs, np.array(self._infos)
@@ -208,7 +209,7 @@ class FastCollector(Collector):
             self.on_end(infos[row])  # type: ignore[misc]
         return ended
 
-    def _record(self, rows: dict[str, Tree], ids: list[int]) -> None:
+    def _record(self, rows: Fields, ids: list[int]) -> None:
         if self._stores and ids:
             if isinstance(self.buffer, RowWriter):
                 self.buffer.write(rows, ids)
@@ -236,7 +237,8 @@ class FastCollector(Collector):
         restart_rows(self._obs, self._infos, self._state, rows, starts)
 
     def _note_change(self, env: int, key: str, old: Raw, new: Raw) -> None:
-        if is_plain(old) and is_plain(new):
+        self.env_changes[env, key] = new
+        if is_data(old) and is_data(new) and not self.stepper.lockstep:
             self._episodes[env].changes.append((self._episodes[env].length, key, *copy.deepcopy((old, new))))
 
     def state_dict(self) -> State:

@@ -13,9 +13,9 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.results import Steps
 from tianshou_ext.envs.several.seats import RIVAL, SEAT
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.tree import Info, State, Tree, stack, take, tree_map
+from tianshou_ext.tree import Fields, Info, State, Tree, stack, take, tree_map
 
 _CURRENT = -1
 _CURRENT_SHARE = 0.5
@@ -34,7 +34,7 @@ class SelfPlay(Stepper):
         self._rivals = [_CURRENT] * self.count
         self._moves: list[list[np.ndarray]] = [[] for _ in range(self.count)]
         """The rivals' moves in each episode so far, which a replay repeats."""
-        self._memories: list[dict[str, Tree]] = [{} for _ in range(self.count)]
+        self._memories: list[Fields] = [{} for _ in range(self.count)]
         self._script: list[np.ndarray] = []
         self._replaying = False
 

@@ -13,13 +13,13 @@ from tianshou.env.worker import DummyEnvWorker
 
 from tianshou_ext.envs.generators import Generators, States
 from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.results import Steps, checked_reset, scalars, unpack_steps
+from tianshou_ext.envs.results import Steps, boxed, checked_reset, scalars, unpack_steps
 from tianshou_ext.envs.workers import RemoteWorker
 from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.tree import Info, Raw, State, Tree, leaves, tree_map
+from tianshou_ext.tree import Fields, Info, Raw, State, Tree, leaves, tree_map
 
 Starts = tuple[Tree, list[Info]]
 
@@ -120,6 +120,20 @@ class WorkerStepper(Stepper):
             worker.set_env_attr("np_random", rng)
 
 
+class PlainStepper(Stepper):
+    """Observations and actions stay as the env has them, for players that are no policy of this run."""
+
+    def __init__(self, envs: Sequence[gym.Env]) -> None:
+        self.envs, self.count = envs, len(envs)
+
+    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
+        results = [checked_reset(self.envs[i].reset(**given)) for i, given in zip(ids, kwargs, strict=True)]
+        return boxed([obs for obs, _ in results]), [info for _, info in results]
+
+    def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
+        return unpack_steps(boxed, [self.envs[i].step(action) for i, action in zip(ids, actions, strict=True)])
+
+
 class NativeStepper(Stepper):
     lockstep = True
 
@@ -146,7 +160,7 @@ def stepper_for(envs: BaseVectorEnv | NativeEnvs) -> Stepper:
     return NativeStepper(envs) if isinstance(envs, NativeEnvs) else WorkerStepper(envs)
 
 
-def restart_rows(obs: Tree, infos: list[Info], state: Tree, rows: list[int], starts: Starts) -> None:
+def restart_rows(obs: Tree, infos: list[Info], state: Fields | None, rows: list[int], starts: Starts) -> None:
     """Put new episodes' first observations in these rows, and clear their memories."""
     tree_map(lambda current, new: current.__setitem__(rows, new), obs, starts[0])
     for row, info in zip(rows, starts[1], strict=True):
@@ -154,6 +168,6 @@ def restart_rows(obs: Tree, infos: list[Info], state: Tree, rows: list[int], sta
     forget(state, rows)
 
 
-def forget(state: Tree, rows: list[int] | np.ndarray) -> None:
+def forget(state: Fields | None, rows: list[int] | np.ndarray) -> None:
     for array in leaves(state or {}):
         array[rows] = 0

@@ -11,7 +11,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -19,8 +18,8 @@ import torch
 from torch import Tensor
 
 from tianshou_ext.engine.global_rng import LOCK
-from tianshou_ext.engine.optimizer import DECOMPOSITIONS
-from tianshou_ext.settings import Values
+from tianshou_ext.engine.optimizer import decompositions
+from tianshou_ext.settings.declared import Values
 
 FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
 Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
@@ -40,13 +39,6 @@ def _thin_product(a: Tensor, b: Tensor) -> Tensor:
 def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
     product = NotImplemented if factors else _thin_product(a, b)
     return product if product is NotImplemented else product + bias
-
-
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **DECOMPOSITIONS,
-    torch.ops.aten.mm.default: _thin_product,
-    torch.ops.aten.addmm.default: _thin_affine,
-}
 
 
 @contextlib.contextmanager
@@ -95,8 +87,12 @@ def _trace(
         names[:] = outputs
         return list(outputs.values())
 
+    table: dict = decompositions() | {
+        torch.ops.aten.mm.default: _thin_product,
+        torch.ops.aten.addmm.default: _thin_affine,
+    }
     with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
-        graph = make_fx(flat, decomposition_table=_DECOMPOSITIONS)(*state, *inputs)
+        graph = make_fx(flat, decomposition_table=table)(*state, *inputs)
     graph.graph.eliminate_dead_code()
     _keep_contiguous(graph.graph)
     used = []

@@ -21,13 +21,15 @@ _in_place: "OwnGenerators | None" = None
 
 
 def global_rng_state() -> State:
+    """With every GPU's, since runs in other threads may use other GPUs. Reading one opens no context there."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    return state | ({"cuda": torch.cuda.get_rng_state_all()} if torch.cuda.is_initialized() else {})
 
 
 def seeded_state(seed: int) -> State:
-    cuda = {"cuda": torch.Generator("cuda").manual_seed(seed).get_state()} if torch.cuda.is_initialized() else {}
-    return cuda | {
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    cuda = [torch.Generator(f"cuda:{gpu}").manual_seed(seed).get_state() for gpu in gpus]
+    return ({"cuda": cuda} if cuda else {}) | {
         "python": random.Random(seed).getstate(),
         "numpy": np.random.RandomState(seed).get_state(),
         "torch": torch.Generator().manual_seed(seed).get_state(),
@@ -39,7 +41,7 @@ def restore_global_rng(state: State) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
 
 
 def _put_in_place(owner: "OwnGenerators | None") -> None:

@@ -8,6 +8,7 @@ import torch
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import State
 
 
@@ -82,7 +83,7 @@ class Optimizer(nn.Module):
             self.inner.step()
             return
         group, moments = self.inner.param_groups[0], list(self._buffers.values())[2:]
-        kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel = _kernel("_fused_adamw_" if group["decoupled_weight_decay"] else "_fused_adam_")
         kernel(
             self.params,
             [_laid_out_like(grad, parameter) for grad, parameter in zip(grads, self.params, strict=True)],
@@ -104,11 +105,11 @@ class Optimizer(nn.Module):
         if self.per_member:
             norm = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
         else:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(grads))))
+            norm = torch.linalg.vector_norm(torch.stack(_kernel("_foreach_norm")(list(grads))))
         scale = (limit / (norm + 1e-6)).clamp(max=1.0)
         if self.per_member:
             return [grad * scale.view(-1, *[1] * (grad.ndim - 1)) for grad in grads]
-        return torch._foreach_mul(list(grads), scale)
+        return _kernel("_foreach_mul")(list(grads), scale)
 
     def get_extra_state(self) -> State:
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()
@@ -155,13 +156,35 @@ def _adam_formula(decoupled: bool) -> Callable[..., None]:
     return formula
 
 
-DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {
-    torch.ops.aten._foreach_norm.Scalar: lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
-    torch.ops.aten._foreach_mul.Tensor: lambda tensors, factor: [x * factor for x in tensors],
-    torch.ops.aten._fused_adam_.tensor_lr: _adam_formula(decoupled=False),
-    torch.ops.aten._fused_adamw_.tensor_lr: _adam_formula(decoupled=True),
+_SPELT_OUT: dict[str, Callable[..., Any]] = {
+    "_foreach_norm": lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
+    "_foreach_mul": lambda tensors, factor: [x * factor for x in tensors],
+    "_foreach_lerp_": lambda tensors, ends, share: [x.lerp_(end, share) for x, end in zip(tensors, ends, strict=True)],
+    "_fused_adam_": _adam_formula(decoupled=False),
+    "_fused_adamw_": _adam_formula(decoupled=True),
 }
-"""What the compiler is given in place of the multi-tensor kernels, which it cannot fuse on CPU."""
+"""Torch's private multi-tensor kernels, in public operations."""
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    if (kernel := getattr(torch, name, None)) is None:
+        warn_once(f"torch {torch.__version__} lacks a kernel that speeds up the optimizers", f" ({name}).")
+    return kernel or _SPELT_OUT[name]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """What the compiler is given in place of the multi-tensor kernels, which it cannot fuse on CPU."""
+    forms = {
+        "_foreach_norm": "Scalar",
+        "_foreach_mul": "Tensor",
+        "_fused_adam_": "tensor_lr",
+        "_fused_adamw_": "tensor_lr",
+    }
+    return {
+        getattr(getattr(torch.ops.aten, name), form): _SPELT_OUT[name]
+        for name, form in forms.items()
+        if hasattr(torch, name)
+    }
 
 
 class Target(nn.Module):
@@ -187,8 +210,7 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, tau: float = 1.0) -> None:
         """Move a share `tau` of the way to the source."""
-        own: Any = self._pairs[0]
-        torch._foreach_lerp_(own, self._pairs[1], tau)  # type: ignore[arg-type]
+        _kernel("_foreach_lerp_")(*self._pairs, tau)
         for copied, original in self._stateful:
             for buffer, value in zip(copied.buffers(False), original.buffers(False), strict=True):
                 buffer.copy_(value)

@@ -4,8 +4,9 @@ A step is a method that takes a tree of fixed-shape tensors and returns a dict o
 All that it changes must be a parameter or a buffer of the module that owns it.
 """
 
-import warnings
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,20 +16,20 @@ from tianshou_ext.engine.compiler import Prepared, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.optimizer import Optimizer
-from tianshou_ext.precision import Precision, products_in
-from tianshou_ext.tree import Tree, leaves, rebuild, tree_map
+from tianshou_ext.engine.precision import Precision, products_in
+from tianshou_ext.errors import warn_once
+from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
-StepFn = Callable[[Tree], dict[str, Tensor]]
+StepFn = Callable[[Fields], dict[str, Tensor]]
 _LONGEST_UNROLLING = 24
-_warned: set[str] = set()
 
 
 class StepRunner:
     """Runs the steps of one module, and keeps one compiled form per step and input shape."""
 
-    def __init__(self, owner: nn.Module, compile: bool = False, wide_obs: bool = False) -> None:
-        """With `wide_obs`, float64 arrays under a key that has "obs" in it keep their precision."""
-        self.owner, self.compile, self.wide_obs = owner, compile, wide_obs
+    def __init__(self, owner: nn.Module, compile: bool = False, float64: tuple[str, ...] = ()) -> None:
+        """The fields of a batch that `float64` names keep that precision. Other floats become float32."""
+        self.owner, self.compile, self.float64 = owner, compile, float64
         self.unrolls = 0
         """The steps of memory in a training sequence."""
         self.precision: Precision = "float32"
@@ -38,7 +39,7 @@ class StepRunner:
     def __reduce__(self) -> tuple[object, ...]:
         return (
             StepRunner,
-            (None, self.compile, self.wide_obs),
+            (None, self.compile, self.float64),
             {name: vars(self)[name] for name in ("owner", "unrolls", "precision")},
         )
 
@@ -53,22 +54,26 @@ class StepRunner:
             self._device = next((p.device for p in self.owner.parameters()), torch.device("cpu"))
         return self._device
 
-    def _converted(self, batch: dict[str, Tree], convert: Callable[[np.ndarray, bool], Tree]) -> dict[str, Tree]:
+    def _converted(self, batch: Fields, convert: Callable[[np.ndarray, bool], Tree]) -> Fields:
         def tree(part: Tree, wide: bool) -> Tree:
-            return {k: tree(v, wide) for k, v in part.items()} if isinstance(part, dict) else convert(part, wide)
+            return (
+                {k: tree(v, wide) for k, v in part.items()}
+                if isinstance(part, dict)
+                else convert(cast(np.ndarray, part), wide)
+            )
 
-        return {name: tree(part, self.wide_obs and "obs" in name) for name, part in batch.items()}
+        return {name: tree(part, name in self.float64) for name, part in batch.items()}
 
-    def tensors(self, batch: dict[str, Tree]) -> dict[str, Tree]:
+    def tensors(self, batch: Fields) -> Fields:
         if self.device.type == "cpu":
             return self._converted(batch, lambda array, wide: torch.from_numpy(prepare(array, wide)))
         arrays = self._converted(batch, prepare)
         return rebuild(arrays, send(leaves(arrays), self.device))
 
-    def __call__(self, step: StepFn, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def __call__(self, step: StepFn, batch: Fields) -> dict[str, Tensor]:
         if self.compile and (result := self._ready(step, batch)) is not None:
             return result
-        with products_in(self.precision):
+        with products_in(self.precision, self.device.type == "cuda"):
             if self.compile and (run := self._prepare(step, batch)) is not None:
                 key, arrays = _flattened(step, batch)
                 self.prepared[key] = run
@@ -76,20 +81,24 @@ class StepRunner:
             self.compile = False
             return step(self.tensors(batch))
 
-    def _ready(self, step: StepFn, batch: dict[str, Tree]) -> dict[str, Tensor] | None:
+    def _ready(self, step: StepFn, batch: Fields) -> dict[str, Tensor] | None:
         """The step's outputs, if it has been compiled for such a batch."""
         key, arrays = _flattened(step, batch)
         return None if (run := self.prepared.get(key)) is None else run(arrays)
 
-    def infer(self, step: StepFn, batch: dict[str, Tree], eager: bool = False) -> dict[str, np.ndarray]:
+    def predicting(self) -> contextlib.AbstractContextManager[object]:
+        """For running the networks outside a step: no gradient, and plain float32."""
+        return _predicting_on_cuda() if self.device.type == "cuda" else torch.no_grad()
+
+    def infer(self, step: StepFn, batch: Fields, eager: bool = False) -> dict[str, np.ndarray]:
         """Run a step that needs no gradient, and bring its outputs to the host."""
         result = None if eager or not self.compile else self._ready(step, batch)
         if result is None:
-            with torch.no_grad():
+            with self.predicting():
                 result = step(self.tensors(batch)) if eager else self(step, batch)
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
-    def _prepare(self, step: StepFn, batch: dict[str, Tree]) -> Prepared | None:
+    def _prepare(self, step: StepFn, batch: Fields) -> Prepared | None:
         modules, cuda = list(self.owner.modules()), self.device.type == "cuda"
         if any(isinstance(module, Optimizer) and not module.fused for module in modules):
             return _stay_eager("only Adam and AdamW can be compiled")
@@ -107,14 +116,20 @@ class StepRunner:
             return _stay_eager(f"{kind} failed", f" ({type(error).__name__}: {str(error).strip()[:300]})")
 
 
-def _flattened(step: StepFn, batch: dict[str, Tree]) -> tuple[Hashable, list[np.ndarray]]:
+@contextlib.contextmanager
+def _predicting_on_cuda() -> Iterator[None]:
+    with torch.no_grad(), products_in("float32", cuda=True):
+        yield
+
+
+def _flattened(step: StepFn, batch: Fields) -> tuple[Hashable, list[np.ndarray]]:
     key: list[Hashable] = [step.__name__]
     arrays: list[np.ndarray] = []
     _flatten(batch, key, arrays)
     return tuple(key), arrays
 
 
-def _flatten(tree: dict[str, Tree], key: list[Hashable], arrays: list[np.ndarray]) -> None:
+def _flatten(tree: Fields, key: list[Hashable], arrays: list[np.ndarray]) -> None:
     for name, part in tree.items():
         if isinstance(part, dict):
             key.append(name)
@@ -125,7 +140,5 @@ def _flatten(tree: dict[str, Tree], key: list[Hashable], arrays: list[np.ndarray
 
 
 def _stay_eager(reason: str, details: str = "") -> Prepared | None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"compile is on, but {reason}{details}. Running eagerly.", stacklevel=2)
+    warn_once(f"compile is on, but {reason}", f"{details}. Running eagerly.")
     return None

@@ -13,8 +13,8 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
-from tianshou_ext.references import call_problem, import_name, import_user_module
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.references import call_problem, import_name, import_user_module
 
 EnvSource = str | Callable[..., object]
 AnyEnv: typing.TypeAlias = gym.Env | VectorEnv | ParallelEnv | AECEnv

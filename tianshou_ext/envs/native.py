@@ -2,19 +2,20 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.envs.wrappers import PreviousFormat
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.masks import INFO_KEYS
+from tianshou_ext.spaces.observations import unbatched, unbatched_infos
 from tianshou_ext.spaces.structured import ActionFormat
-from tianshou_ext.tree import Info, Raw, take
+from tianshou_ext.tree import Info, Raw
 
 
 class NativeEnvs:
@@ -30,12 +31,11 @@ class NativeEnvs:
         self._pool = getattr(envs.unwrapped, "config", None) if hasattr(envs.unwrapped, "async_reset") else None
         if self._pool and (self._pool["batch_size"] != self.count or self._pool["max_num_players"] > 1):
             raise UsageError("An EnvPool must step all its envs together, with one player each. Leave out batch_size.")
-        self._batched = batch_space(self.observation_space, self.count)
         self._call = getattr(envs.unwrapped, "call", None)
         self._asks_masks = self._call is not None and all(self._call("has_wrapper_attr", "action_masks"))
         self.actions: ActionFormat | None = None
         self.previous: PreviousFormat | None = None
-        self.changes: dict[tuple[int, str], Raw] = {}
+        self.on_change: Callable[[int, str, Raw, Raw], None] = lambda env, key, old, new: None
 
     def __len__(self) -> int:
         return self.count
@@ -51,13 +51,10 @@ class NativeEnvs:
         return limit if isinstance(limit, int) and limit < 2**31 - 1 else None
 
     def _rows(self, obs: Raw) -> Raw:
-        return obs if isinstance(obs, np.ndarray) else list(iterate(self._batched, obs))
+        return obs if isinstance(obs, np.ndarray) else unbatched(obs, self.own_spaces[0], "obs")
 
     def _infos(self, info: Info, ask: bool = True) -> list[Info]:
-        infos: list[Info] = [{} for _ in range(self.count)]
-        for key in info.keys() & self._info_keys:
-            for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.count))):
-                infos[env][key] = take(info[key], env)
+        infos = unbatched_infos(info, self._info_keys, self.count)
         if ask and self.masks_from_method:
             masks = self._call("action_masks") if self._call and self._asks_masks else self.envs.action_masks()  # type: ignore[attr-defined]
             infos = [own | {"action_mask": copy.deepcopy(mask)} for own, mask in zip(infos, masks, strict=True)]
@@ -108,9 +105,8 @@ class NativeEnvs:
     def set_env_attr(self, key: str, value: Raw, id: Raw = None) -> None:
         """For all the envs."""
         envs: Any = self.envs.unwrapped
-        self.get_env_attr(key)
+        self.on_change(0, key, self.get_env_attr(key)[0], value)
         envs.set_attr(key, [value] * self.count) if self._call else setattr(envs, key, value)
-        self.changes[0, key] = value
 
     def render(self) -> list[Raw]:
         frames = self.envs.render()

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 
 import cloudpickle
 import gymnasium as gym
-import numpy as np
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.literals import plain
-from tianshou_ext.references import is_users_module
-from tianshou_ext.tree import Raw
+from tianshou_ext.settings.references import is_users_module
+from tianshou_ext.tree import Raw, is_data
 
 
 def portable(value: object) -> bytes:
@@ -41,14 +39,6 @@ class _Registered:
         return _load, (self.specs, self.modules, self.value)
 
 
-def is_plain(value: object) -> bool:
-    changed: list[str] = []
-    with contextlib.suppress(TypeError, RecursionError):
-        plain(value, changed)
-        return not changed
-    return isinstance(value, np.ndarray) and not value.dtype.hasobject
-
-
 def _module_values() -> dict[str, list[tuple[str, str, Raw]]]:
     """By module: (its class or nothing, the name, the value)."""
     modules = {}
@@ -60,7 +50,7 @@ def _module_values() -> dict[str, list[tuple[str, str, Raw]]]:
                 (owner, key, value)
                 for owner, values in (owners | {"": members}).items()
                 for key, value in values.items()
-                if not key.startswith("__") and is_plain(value)
+                if not key.startswith("__") and is_data(value)
             ]
     return modules
 

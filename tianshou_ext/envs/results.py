@@ -41,6 +41,11 @@ def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
     return result
 
 
+def boxed(values: Sequence[Raw]) -> np.ndarray:
+    """The values just as they are, in an array of objects."""
+    return np.fromiter(values, object, len(values))
+
+
 def unpack_steps(stack: Stacker, results: Sequence[object]) -> Steps:
     """Arrays from several envs' `step` results."""
     obs, rewards, terminated, truncated, infos = zip(*map(checked_step, results), strict=True)

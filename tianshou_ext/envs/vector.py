@@ -21,19 +21,17 @@ VectorKind = Literal["inline", "subprocess", "ray"]
 
 
 class RunEnvs(BaseVectorEnv):
-    """Remembers what `set_env_attr` has set, so that a resumed run can set it again."""
+    """Tells `on_change` what `set_env_attr` sets, so that a resumed run can set it again."""
 
     def __init__(self, workers: list[EnvWorker]) -> None:
         ready = iter(workers)
         super().__init__([worker._env_fn for worker in workers], lambda _: next(ready))
-        self.changes: dict[tuple[int, str], Raw] = {}
         self.on_change: Callable[[int, str, Raw, Raw], None] = lambda env, key, old, new: None
 
     def set_env_attr(self, key: str, value: Raw, id: int | list[int] | np.ndarray | None = None) -> None:
         for env in map(int, self._wrap_id(id)):
             self.on_change(env, key, self.workers[env].get_env_attr(key), value)
             self.workers[env].set_env_attr(key, value)
-            self.changes[env, key] = value
 
 
 def make_vector_env(make: Make, count: int, kind: VectorKind, info_keys: Sequence[str], least: int) -> RunEnvs:

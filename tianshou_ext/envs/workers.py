@@ -22,7 +22,7 @@ from tianshou_ext.envs.generators import Generators, States
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.tree import Raw
 
 Make = Callable[[], gym.Env]

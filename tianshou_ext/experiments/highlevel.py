@@ -10,9 +10,9 @@ from tianshou.highlevel.env import EnvFactory, Environments
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.keywords import AlgorithmKeywords
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.keywords import AlgorithmKeywords
 
 
 class _FromSpaces:

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.settings import Values, keyword_arguments
+from tianshou_ext.plan.table import entry_for
+from tianshou_ext.settings.declared import Shapes, Values, keyword_arguments
 from tianshou_ext.store.archive import check_writable
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run
@@ -18,19 +19,6 @@ if typing.TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_NOT_A_DIFFERENCE = {
-    "format",
-    "seed",
-    "progress",
-    "threads",
-    "device",
-    "compile",
-    "vector_env",
-    "checkpoint_every",
-    "log_every",
-    "logger",
-    "log_info",
-}
 _MAX_POINTS, _MAX_PANELS_ACROSS, _MAX_LABEL_SETTINGS = 300, 3, 4
 
 
@@ -62,7 +50,9 @@ def plot(
 
     panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]] = defaultdict(list)
     for run, table in zip(runs, tables, strict=True):
-        config = {k: v for k, v in read_config(run.path / CONFIG).items() if k not in _NOT_A_DIFFERENCE}
+        config = read_config(run.path / CONFIG)
+        alike = {"format", "seed", *entry_for(config["algorithm"]).shaping(Shapes.NOTHING)}
+        config = {name: value for name, value in config.items() if name not in alike}
         if metric in table and (logged := ~np.isnan(table[metric])).any():
             env, kwargs = config.pop("env") or _unnamed(run), keyword_arguments(config.pop("env_kwargs"))
             title = " ".join([env, *(f"{name}={value}" for name, value in kwargs.items())])

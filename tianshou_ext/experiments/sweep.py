@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 from tianshou.utils import BaseLogger
 
-from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.plot import plot
-from tianshou_ext.experiments.workers import Trial, run_locally, run_on_ray
-from tianshou_ext.literals import plain
+from tianshou_ext.experiments.workers import Trial, default_workers, run_locally, run_on_ray
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.references import is_unnamed
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.literals import plain
+from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.config_file import load_plan, read_config
 from tianshou_ext.store.folder import (
     CONFIG,
@@ -119,8 +119,10 @@ def sweep(
     everything = [trial for _, trials in rows.values() for trial in trials]
     for trial in everything:
         _check_same_run(trial)
+    for trial in [] if ray else everything:
+        resolve_device(trial.plan.run.device)
     if missing := [trial for trial in everything if trial.score() is None]:
-        check_plan(missing[0].plan.with_run(device="cpu" if ray else None))
+        check_plan(missing[0].plan)
 
     root.mkdir(parents=True, exist_ok=True)
     with locked(root):
@@ -130,8 +132,7 @@ def sweep(
         if ray and missing:
             ended = run_on_ray(missing, None if ray is True else ray, cpus_per_trial, gpus_per_trial)
         else:
-            threads = max(trial.plan.run.threads or 1 for trial in everything)
-            ended = run_locally(missing, workers or max(1, usable_cores() // threads))
+            ended = run_locally(missing, workers or default_workers(everything, gpus_per_trial))
         for count, trial in enumerate(ended, start=len(everything) - len(missing) + 1):
             if progress:
                 outcome = "failed" if trial.score() is None else f"scored {trial.score():.4g}"

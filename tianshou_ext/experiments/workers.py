@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.envs.portable import portable
@@ -78,6 +80,15 @@ class Trial:
             self.error_file.write_text(reason, "utf-8")
 
 
+def default_workers(trials: Sequence[Trial], gpus_per_trial: float) -> int:
+    """One per core. On GPUs, where each process takes memory for its own context, one per GPU or per share of it."""
+    most = usable_cores() // max(trial.plan.run.threads or 1 for trial in trials)
+    if named := {trial.plan.run.device for trial in trials if resolve_device(trial.plan.run.device).type == "cuda"}:
+        gpus = torch.cuda.device_count() if named & {"auto", "cuda"} else len(named)
+        most = min(most, int(gpus / (gpus_per_trial or 1)))
+    return max(1, most)
+
+
 def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
     """Yields each trial as it ends. A signal is passed on, and every worker saves before this returns."""
     waiting, running = list(trials), dict[subprocess.Popen, Trial]()
@@ -114,11 +125,14 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
         raise interruption(signals[0])
 
 
-def _least_busy_gpu(trial: Trial, busy: list[str]) -> str:
-    """Nothing if there is none, or if the trial names its own device."""
+def _usable_gpus(trial: Trial) -> list[str]:
+    """None if the trial names its own device."""
     count = torch.cuda.device_count() if trial.plan.run.device in ("auto", "cuda") else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
-    return min(visible, key=busy.count, default="")
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def _least_busy_gpu(trial: Trial, busy: list[str]) -> str:
+    return min(_usable_gpus(trial), key=busy.count, default="")
 
 
 def _work() -> None:
@@ -135,10 +149,21 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _ray_task(trial: bytes, directory: str) -> None:
+def _ray_task(payload: bytes, directory: str, number: int, has_gpu: bool) -> None:
     if directory not in sys.path:
         sys.path.append(directory)  # Where the user's env module is, if it is not installed.
-    pickle.loads(trial).run()
+    trial = pickle.loads(payload)
+    if not has_gpu:
+        _choose_gpu(trial, number)
+    trial.run()
+
+
+def _choose_gpu(trial: Trial, number: int) -> None:
+    """Newer Rays show every GPU to a task that reserved none. It takes one only if asked to, each in turn."""
+    if trial.plan.run.device == "auto":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif gpus := _usable_gpus(trial):
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]
 
 
 def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: float) -> Iterator[Trial]:
@@ -154,7 +179,7 @@ def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: 
                 f"{have.get('CPU', 0)} and {have.get('GPU', 0)}."
             )
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_RAY_RETRIES, max_calls=1)(_ray_task)
-        running = {task.remote(portable(trial), os.getcwd()): trial for trial in trials}
+        running = {task.remote(portable(trial), os.getcwd(), i, gpus > 0): trial for i, trial in enumerate(trials)}
         while running:
             (done,), _ = ray.wait(list(running))
             try:

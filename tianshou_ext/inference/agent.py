@@ -8,15 +8,15 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.collect.stepping import forget
 from tianshou_ext.engine import seeding
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.settings.own import Code
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
-from tianshou_ext.spaces.observations import stacker, unbatched
+from tianshou_ext.spaces.observations import stacker, unbatched, unbatched_infos
 from tianshou_ext.store.policy_file import SavedPolicy
-from tianshou_ext.tree import Info, Raw, Tree, named_leaves, take
+from tianshou_ext.tree import Fields, Info, Raw, named_leaves
 
 
 class Agent:
@@ -36,7 +36,7 @@ class Agent:
         `rows`, as indices or as flags, forgets only those episodes of a batch.
         """
         if rows is None:
-            self._state: dict[str, Tree] | None = None
+            self._state: Fields | None = None
             self._actions: Raw = None
         elif np.size(rows):
             if (rows := np.asarray(rows)).dtype.kind not in "biu":
@@ -73,9 +73,7 @@ class Agent:
         """
         rows = list(obs) if self._joint else unbatched(obs, self._interface.observation_space, "obs")
         if isinstance(info, Mapping):
-            masks = {key: info[key] for key in INFO_KEYS if key in info}
-            given = {key: info.get(f"_{key}", np.ones(len(rows), bool)) for key in masks}
-            info = [{key: take(masks[key], row) for key in masks if given[key][row]} for row in range(len(rows))]
+            info = unbatched_infos(info, INFO_KEYS, len(rows))
         if not rows or any(part is not None and np.shape(part)[:1] != (len(rows),) for part in (reward, info)):
             raise UsageError("act_batch needs at least one observation, and a reward and an info for each or for none.")
         return self._act(rows, reward, info, deterministic)

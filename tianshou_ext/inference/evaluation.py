@@ -9,17 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
 
-from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.collect.stepping import Stepper, forget, restart_rows, stepper_for
+from tianshou_ext.collect.episodes import Episode, PolicyLineup, play_episodes
+from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import EnvSource, takes_keywords
 from tianshou_ext.envs.results import SUCCESS, last_values
-from tianshou_ext.envs.several.players import plays
+from tianshou_ext.envs.several.opponents import plays
 from tianshou_ext.envs.several.seats import OUTCOME, SEAT
 from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.envs.wrappers import layers
@@ -28,14 +27,12 @@ from tianshou_ext.inference.agent import load
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
-from tianshou_ext.references import find
-from tianshou_ext.replay.buffers import check_finite
-from tianshou_ext.settings import Values
-from tianshou_ext.spaces.masks import info_masks
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.own import Code
+from tianshou_ext.settings.references import find
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run, saved_plan
 from tianshou_ext.store.policy_file import SavedPolicy
-from tianshou_ext.tree import Info, take
 
 _MAX_EPISODES = 10**7
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
@@ -101,58 +98,34 @@ class Match:
     seeds_envs: bool = True
 
     def play(self, episodes: int) -> Evaluation:
-        self._returns, self._lengths = np.zeros(episodes), np.zeros(episodes, int)
-        self._last_infos: list[Info] = [{}] * episodes
-        seeds = (np.random.SeedSequence(self.seed).generate_state(episodes + self.envs.count) >> 1).tolist()
+        run, drawn = self.plan.run, (np.random.SeedSequence(self.seed).generate_state(episodes) >> 1).tolist()
+        seeded = episodes if run.seed_episodes else self.envs.count * self.seeds_envs
         self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
-        with policy_within_training_step(self.policy, False), torch_train_mode(self.policy, False):
-            for first in range(0, episodes, self.envs.count):
-                ids = np.arange(self.envs.count if self.envs.lockstep else min(self.envs.count, episodes - first))
-                seeded = (first == 0 and self.seeds_envs) or self.plan.run.seed_episodes
-                self._round(ids, first, [{"seed": seeds[first + i]} if seeded else {} for i in ids])
-        per_agent = np.array([info["agent_returns"] for info in self._last_infos]).T if self.agents else ()
-        wanted = self.plan.run.info_keys
-        logged = [
-            dict.fromkeys(set(wanted) - {SUCCESS}, np.nan)
-            | last_values(info, [key for key in wanted if key in info or key == SUCCESS or not cut])
-            for info, cut in zip(self._last_infos, self._lengths >= self.plan.run.eval_max_steps, strict=True)
-        ]
-        keys = dict.fromkeys(key for values in logged for key in values)
-        info = {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys}
-        return Evaluation(
-            self._returns, self._lengths, dict(zip(self.agents, per_agent, strict=True)), info, self._outcomes()
+        seeds = [seed if i < seeded else None for i, seed in enumerate(drawn)]
+        lineup = PolicyLineup(self.policy, self.explores)
+        return evaluation_of(
+            play_episodes(lineup, self.envs, seeds, run.eval_max_steps, self.on_step), self.agents, run.info_keys
         )
 
-    def _outcomes(self) -> dict[str, dict[str, int]]:
-        ends = Counter((info[SEAT], info[OUTCOME]) for info in self._last_infos if OUTCOME in info)
-        return {seat: {name: ends[seat, sign] for name, sign in OUTCOMES.items()} for seat, _ in sorted(ends)}
 
-    def _round(self, ids: np.ndarray, first: int, kwargs: list[Values]) -> None:
-        """One episode in each env. Those in lockstep play on, uncounted, until the last one ends."""
-        policy, envs, state, steps = self.policy, self.envs, None, 0
-        (obs, infos), live = envs.reset(ids.tolist(), kwargs), first + ids < len(self._returns)
-        while live.any():
-            self.on_step()
-            check_finite(obs, "In evaluation, the observation obs", ids, steps)
-            decision = policy.decide(obs, info_masks(infos, policy.mask_size), state)
-            with policy_within_training_step(policy) if self.explores else contextlib.nullcontext():
-                act = policy.explore(decision) if self.explores else decision.act
-            obs, reward, terminated, truncated, infos = envs.step(ids.tolist(), policy.map_action(act))
-            state, steps, counted = decision.state, steps + 1, live if envs.idle is None else live & ~envs.idle
-            check_finite(reward, "In evaluation, the reward", ids, steps)
-            self._returns[first + ids[counted]] += reward[counted]
-            self._lengths[first + ids[counted]] += 1
-            done = terminated | truncated
-            for row in np.flatnonzero(live & (done | (steps >= self.plan.run.eval_max_steps))):
-                self._last_infos[first + ids[row]], live[row] = dict(infos[row]), False
-            if not envs.lockstep:
-                rows = np.flatnonzero(live)
-                ids, live, obs, state = ids[rows], live[rows], take(obs, rows), take(state, rows)
-                infos = [infos[row] for row in rows]
-            elif envs.idle is not None:
-                forget(state, envs.idle)
-            if envs.lockstep and live.any() and (ended := np.flatnonzero(done).tolist()):
-                restart_rows(obs, infos, state, ended, envs.reset(ended, [{}] * len(ended)))
+def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], info_keys: Sequence[str]) -> Evaluation:
+    per_agent = np.array([episode.info["agent_returns"] for episode in episodes]).T if agents else ()
+    logged = [
+        dict.fromkeys(set(info_keys) - {SUCCESS}, np.nan)
+        | last_values(
+            episode.info, [key for key in info_keys if key in episode.info or key == SUCCESS or not episode.cut]
+        )
+        for episode in episodes
+    ]
+    keys = dict.fromkeys(key for values in logged for key in values)
+    ends = Counter((episode.info[SEAT], episode.info[OUTCOME]) for episode in episodes if OUTCOME in episode.info)
+    return Evaluation(
+        np.array([episode.total for episode in episodes]),
+        np.array([episode.length for episode in episodes]),
+        dict(zip(agents, per_agent, strict=True)),
+        {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys},
+        {seat: {name: ends[seat, sign] for name, sign in OUTCOMES.items()} for seat, _ in sorted(ends)},
+    )
 
 
 def replay_run(

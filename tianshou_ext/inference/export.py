@@ -8,26 +8,26 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.algorithms.base.policy import TeamPolicy
 from tianshou_ext.errors import require
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.own import Code
 from tianshou_ext.spaces.actions import torch_dtype
 from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
 from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.store.archive import atomic_write, check_writable
 from tianshou_ext.store.policy_file import SavedPolicy
-from tianshou_ext.tree import Tree, leaves, rebuild
+from tianshou_ext.tree import Fields, Tree, leaves, rebuild
 
 _EXAMPLE_ROWS = 3
 _NOT_IN_A_NAME = re.compile(r"[^\w-]+")
@@ -90,9 +90,9 @@ class _SingleAgent(_Graph):
         if self.state_sizes:
             inputs["actor"], prev_action, begun = named["state"].split(self.state_sizes, 1)
         if previous is not None:
-            obs = {"obs": obs} if previous.nests else obs
-            obs |= {"prev_action": prev_action} if previous.action else {}
-            obs |= {"prev_reward": named["reward"].unsqueeze(1) * begun} if previous.reward else {}
+            parts = {"obs": obs} if previous.nests else cast(Fields, obs)
+            parts |= {"prev_action": prev_action} if previous.action else {}
+            obs = parts | ({"prev_reward": named["reward"].unsqueeze(1) * begun} if previous.reward else {})
         inputs["obs"], mask = self.split(obs, named)
         outputs = self.policy.compute(inputs | ({} if mask is None else {"mask": mask}))
         action = actions.tensor_to_env(outputs["act"])

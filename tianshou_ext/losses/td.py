@@ -1,13 +1,11 @@
 """Temporal-difference targets and errors, plain and with an entropy bonus."""
 
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Array = TypeVar("Array", Tensor, np.ndarray)
+from tianshou_ext.tree import Array
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Encoders that turn a tree of observation tensors into one feature vector per row."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tianshou_ext.nets.layers import select, uniform_parameter
-from tianshou_ext.tree import Tree, leaves, tree_map
+from tianshou_ext.tree import SpaceTree, Tree, leaves, tree_map
 
 LARGE_IMAGE = 36
 """The shortest side that the convolutions made for Atari can take."""
@@ -125,7 +125,7 @@ class Encoder(nn.Module):
     and the first axis of an input is the member, or has length 1 for an input that all share.
     """
 
-    def __init__(self, space_tree: Tree, ensemble_size: int | None = None) -> None:
+    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         parts: list[_Image | _Vector] = []
@@ -141,7 +141,7 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
         if self._passes_through:
-            return obs.float()
+            return cast(Tensor, obs).float()
         inputs = leaves(tree_map(lambda _, x: x, self.structure, obs))
         features = [part.forward(x, members) for part, x in zip(self.parts, inputs, strict=True)]
         return join(features)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tianshou_ext.engine.precision import PRECISION, Precision, TF32Product
 from tianshou_ext.nets.own_encoder import own_modules
-from tianshou_ext.precision import HALVED
 
 Activation = Literal["relu", "tanh"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu_, "tanh": torch.tanh_}
@@ -39,10 +39,12 @@ class EnsembleLinear(nn.Module):
         self.weight = uniform_parameter(in_size, size, in_size, out_size)
         self.bias = uniform_parameter(in_size, size, 1, out_size)
 
-    def forward(self, x: Tensor, members: Tensor | None = None, halved: bool = False) -> Tensor:
+    def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
         weight, bias = select(self.weight, members), select(self.bias, members)
         x = x.expand(weight.shape[0], -1, -1)
-        if halved:
+        if precision == "tf32":
+            return TF32Product.apply(x, weight) + bias
+        if precision == "bfloat16":
             return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
         if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
             return torch.baddbmm(bias, weight.mT, x.mT).mT
@@ -71,8 +73,10 @@ class Style(TypedDict, total=False):
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor, members: Tensor | None = None, halved: bool = False) -> Tensor:
-        if halved:
+    def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
+        if precision == "tf32":
+            return TF32Product.apply(x.flatten(0, -2), self.weight.T).unflatten(0, x.shape[:-1]) + self.bias
+        if precision == "bfloat16":
             return F.linear(x.bfloat16(), self.weight.bfloat16()) + self.bias
         return F.linear(x, self.weight, self.bias)
 
@@ -139,7 +143,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None) -> Tensor:
         for i, layer in enumerate(self.layers):
             # For small layers, calling the module costs as much as the product.
-            x = layer.forward(x, members, 0 < i < len(self.hidden) and HALVED.get())
+            x = layer.forward(x, members, PRECISION.get() if 0 < i < len(self.hidden) else "float32")
             if i < len(self.hidden):
                 if keep:
                     mask = keep[str(i)] if keep[str(i)].ndim else self._mask_from(keep[str(i)], x.shape)

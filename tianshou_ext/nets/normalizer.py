@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes
-from tianshou_ext.tree import State, Tree, leaves, rebuild, tree_map
+from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 
 ObsScaling = bool | Literal["unit-free", "unit-free floats"]
 _CLIP = 10.0
@@ -140,7 +140,7 @@ def _scaler(space: Space, scaling: ObsScaling) -> nn.Module:
 class ObservationNormalizer(nn.Module):
     """Standardises the Box parts of an observation. Categories, flags and large byte images pass unchanged."""
 
-    def __init__(self, space_tree: Tree, scaling: ObsScaling = True) -> None:
+    def __init__(self, space_tree: SpaceTree, scaling: ObsScaling = True) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         self.parts = nn.ModuleList(_scaler(space, scaling) for space in leaves(space_tree))
@@ -150,7 +150,7 @@ class ObservationNormalizer(nn.Module):
         """The rows seen so far. Infinite if there is nothing to learn from them."""
         return max((part.count for part in self.parts if isinstance(part, _Standardize)), default=math.inf)
 
-    def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Tree]]":
+    def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Any]]":
         parts = self._modules["parts"]._modules.values()  # type: ignore[union-attr]
         return zip(parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)  # type: ignore[arg-type]
 

@@ -1,7 +1,7 @@
 """The user's own module in place of the built-in encoder."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.references import call_problem
+from tianshou_ext.settings.references import call_problem
 from tianshou_ext.spaces.masks import MASK_KEYS
 from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, zeros
-from tianshou_ext.tree import Raw, Tree, leaves, tree_map
+from tianshou_ext.tree import Fields, Raw, SpaceTree, Tree, leaves, tree_map
 
 
 class OwnEncoder(nn.Module):
@@ -22,20 +22,22 @@ class OwnEncoder(nn.Module):
     running statistics and no dropout. The previous action and reward go round it.
     """
 
-    def __init__(self, make: Callable[[Space], nn.Module], observation_space: Space, tree: Tree) -> None:
+    def __init__(self, make: Callable[[Space], nn.Module], observation_space: Space, tree: SpaceTree) -> None:
         """`tree` holds the spaces that the networks get."""
         super().__init__()
         whole = space_tree(observation_space)
         kept = [part for part in whole.values() if part is tree or part == tree] if isinstance(whole, dict) else []
         self._bare = None
         if kept:  # With its mask taken out, a single entry comes without its dict.
-            self._bare = next(key for key, part in whole.items() if part is kept[0] and key not in MASK_KEYS)
+            self._bare = next(
+                key for key, part in cast(Fields, whole).items() if part is kept[0] and key not in MASK_KEYS
+            )
             tree = {self._bare: tree}
         own = observation_space.own if isinstance(observation_space, ExtendedSpace) else observation_space
         self._nested = own is not observation_space and not isinstance(own, spaces.Dict)
-        names = {"obs"} if self._nested else set(space_tree(own) if isinstance(tree, dict) else ())
+        names = {"obs"} if self._nested else set(cast(Fields, space_tree(own)) if isinstance(tree, dict) else ())
         self._around = [key for key in tree if key not in names] if isinstance(tree, dict) else []
-        self.space, inner = own, tree["obs"] if self._nested else tree
+        self.space, inner = own, cast(Fields, tree)["obs"] if self._nested else tree
         self._ranks = tree_map(lambda part: len(part.shape), inner)
         if problem := call_problem(make, own):
             raise UsageError(f"encoder is called with the observation space alone: {problem}.")
@@ -45,7 +47,7 @@ class OwnEncoder(nn.Module):
         self.out_size = self._width(inner) + sum(tree[key].shape[0] for key in self._around)
 
     @torch.no_grad()
-    def _width(self, tree: Tree) -> int:
+    def _width(self, tree: SpaceTree) -> int:
         rows = tree_map(lambda x: torch.from_numpy(np.stack([x] * 2)), zeros(tree))
         try:
             features = self._features(rows)
@@ -75,7 +77,7 @@ def _computable(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x.long() if wide_unsigned else x
 
 
-def _values_like(space: Space, tree: Tree) -> Raw:
+def _values_like(space: Space, tree: Any) -> Raw:
     """`tree` under the space's own keys, with tuples as tuples."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return tree
@@ -83,7 +85,7 @@ def _values_like(space: Space, tree: Tree) -> Raw:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def _space_like(space: Space, tree: Tree) -> Space:
+def _space_like(space: Space, tree: Any) -> Space:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return tree
     parts: list[Any] = [(key, _space_like(part, tree[name])) for name, key, part in children(space) if name in tree]

@@ -28,8 +28,8 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import longest_random_episode, warn_if_unrepeatable
 from tianshou_ext.plan.problems import space_problem, wrapper_problem
 from tianshou_ext.plan.seating import Seating
-from tianshou_ext.references import call_problem, find, reference_to
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.references import call_problem, find, reference_to
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size
 from tianshou_ext.spaces.structured import ActionFormat, is_structured

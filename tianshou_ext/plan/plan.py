@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import cast
 
 from tianshou_ext.algorithms.base.recipe import Task
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name
-from tianshou_ext.literals import plain
-from tianshou_ext.names import check_setting_name
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
-from tianshou_ext.references import reference_to
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.literals import plain
+from tianshou_ext.settings.names import check_setting_name
+from tianshou_ext.settings.references import reference_to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Plan:
             given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
         plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task())
-        own = {key: value for key, value in plan.stored().items() if "store" in entry.fields()[key].metadata}
+        own = {key: value for key, value in plan.stored().items() if entry.declarations()[key].store}
         return dataclasses.replace(plan, layers=layers, references=own | {"env": reference_to(env)})
 
     @classmethod

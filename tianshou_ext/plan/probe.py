@@ -6,29 +6,25 @@ import warnings
 import gymnasium as gym
 import numpy as np
 
+from tianshou_ext.collect.episodes import Players, play_episodes
+from tianshou_ext.collect.stepping import PlainStepper
 from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.envs.generators import Generators
-from tianshou_ext.envs.results import checked_reset, unpack_steps
-from tianshou_ext.spaces.joint import random_action
-from tianshou_ext.spaces.observations import stacker
+from tianshou_ext.envs.players import RandomPlayer
 
 _EPISODES, _LEAST_STEPS, _MOST_STEPS = 5, 100, 2000
 
 
 def longest_random_episode(env: gym.Env, seed: int) -> int | None:
     """None if that says little: random play often fails early, so unequal lengths are no limit."""
-    rng, stack, lengths, cuts = np.random.default_rng(seed), stacker(env.observation_space), list[int](), list[int]()
+    lineup = Players([RandomPlayer(env.observation_space, env.action_space)], np.random.default_rng(seed))
+    envs, lengths, cuts = PlainStepper([env]), list[int](), list[int]()
     while (len(lengths) < _EPISODES or sum(lengths) < _LEAST_STEPS) and sum(lengths) < _MOST_STEPS:
-        (obs, info), steps, ended = checked_reset(env.reset(seed=None if lengths else seed)), 0, False
-        while not ended and sum(lengths) + steps < _MOST_STEPS:
-            result = env.step(random_action(env.action_space, stack([obs]), info, rng))
-            _, _, terminated, truncated, (info,) = unpack_steps(stack, [result])
-            obs, steps, ended = result[0], steps + 1, terminated[0] or truncated[0]
-            cuts += [steps] if truncated[0] else []
-        if ended or not lengths:
-            lengths.append(steps)
-        if not ended:
+        (episode,) = play_episodes(lineup, envs, [None if lengths else seed], _MOST_STEPS - sum(lengths))
+        if episode.cut and lengths:
             break
+        lengths.append(episode.length)
+        cuts += [episode.length] if episode.truncated else []
     return max(lengths) if len(set(lengths)) == 1 or (len(cuts) > 1 and set(cuts) == {max(lengths)}) else None
 
 

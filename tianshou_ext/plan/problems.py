@@ -2,13 +2,14 @@
 
 import math
 import warnings
+from typing import cast
 
 import gymnasium as gym
 
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_problem
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import Info, leaves
+from tianshou_ext.tree import Fields, Info, leaves
 
 
 def space_problem(interface: Interface, info: Info) -> str:
@@ -22,7 +23,7 @@ def space_problem(interface: Interface, info: Info) -> str:
     if format and isinstance(tree, dict) and (masks := [tree[key] for key in INFO_KEYS if key in tree]):
         if format.merged and len(format.counts) > 1:
             return "dqn cannot honour a mask on an action of several parts. Use ppo."
-        parts = list(space_tree(format.structured))
+        parts = list(cast(Fields, space_tree(format.structured)))
         if (
             isinstance(masks[0], dict)
             and set(masks[0]) <= set(parts)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec
 
+from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import as_parallel
-from tianshou_ext.envs.several.players import RANDOM, SELF, by_seat
 from tianshou_ext.envs.several.seats import SeatEnv
 from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.errors import UsageError
-from tianshou_ext.references import find, reference_to
+from tianshou_ext.settings.own import RANDOM, SELF
+from tianshou_ext.settings.references import find, reference_to
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import tomllib
 from importlib import resources
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.dqn.algorithm import DQN
 from tianshou_ext.algorithms.maddpg.algorithm import MADDPG
 from tianshou_ext.algorithms.mappo.algorithm import MAPPO
@@ -15,22 +14,24 @@ from tianshou_ext.algorithms.recurrent_ppo.algorithm import RecurrentPPO
 from tianshou_ext.algorithms.redq.algorithm import REDQ
 from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
 from tianshou_ext.errors import unknown
-from tianshou_ext.settings import Hint, Values
+from tianshou_ext.plan import runs
+from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.settings.declared import Declaration, Hint, Shapes, Values
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     algorithm: type[Learner]
-
-    @property
-    def run(self) -> type[RunSettings]:
-        return self.algorithm.Run
+    run: type[RunSettings]
 
     def hints(self) -> dict[str, Hint]:
         return self.run.hints() | self.algorithm.Config.hints()
 
-    def fields(self) -> dict[str, dataclasses.Field]:
-        return {field.name: field for part in (self.run, self.algorithm.Config) for field in dataclasses.fields(part)}
+    def declarations(self) -> dict[str, Declaration]:
+        return self.run.declarations() | self.algorithm.Config.declarations()
+
+    def shaping(self, *kinds: Shapes) -> set[str]:
+        return {name for name, about in self.declarations().items() if about.shapes in kinds}
 
     def presets(self) -> dict[str, dict[str, Values]]:
         """The tables of presets.toml in the algorithm's package, by recipe. A table's name is patterns joined by |."""
@@ -47,13 +48,13 @@ class Entry:
 
 
 ALGORITHMS = {
-    "dqn": Entry(DQN),
-    "ppo": Entry(PPO),
-    "redq": Entry(REDQ),
-    "rnn-sac": Entry(RNNSAC),
-    "recurrent-ppo": Entry(RecurrentPPO),
-    "maddpg": Entry(MADDPG),
-    "mappo": Entry(MAPPO),
+    "dqn": Entry(DQN, runs.DQNRun),
+    "ppo": Entry(PPO, runs.PPORun),
+    "redq": Entry(REDQ, runs.REDQRun),
+    "rnn-sac": Entry(RNNSAC, runs.RNNSACRun),
+    "recurrent-ppo": Entry(RecurrentPPO, runs.RecurrentPPORun),
+    "maddpg": Entry(MADDPG, runs.MADDPGRun),
+    "mappo": Entry(MAPPO, runs.MAPPORun),
 }
 
 

@@ -8,7 +8,7 @@ from tianshou.data import Batch, PrioritizedVectorReplayBuffer, ReplayBufferMana
 from tianshou.data.types import RolloutBatchProtocol
 
 from tianshou_ext.errors import TrainingError
-from tianshou_ext.tree import Tree, from_batch, named_leaves
+from tianshou_ext.tree import Fields, Tree, from_batch, named_leaves
 
 
 def _total(array: np.ndarray) -> float:
@@ -47,7 +47,7 @@ class RowWriter(ReplayBufferManager):
                 check_finite(from_batch(batch[key]), key, env_ids)
         return super().add(batch, buffer_ids)
 
-    def write(self, rows: dict[str, Tree], env_ids: Sequence[int]) -> np.ndarray:
+    def write(self, rows: Fields, env_ids: Sequence[int]) -> np.ndarray:
         """Store one checked row per env, as `add` would, and return their indices."""
         if not self._save_obs_next:
             rows = {key: value for key, value in rows.items() if key != "obs_next"}
@@ -71,9 +71,9 @@ class RowWriter(ReplayBufferManager):
         return index
 
 
-def _store(columns: Tree, rows: dict[str, Tree], index: np.ndarray | slice, size: int) -> bool:
+def _store(columns: Tree, rows: Fields, index: np.ndarray | slice, size: int) -> bool:
     """Write `rows`, and zeros in the columns that they lack. Says whether a column was added."""
-    existing: dict[str, Tree] = columns.__dict__
+    existing: Fields = columns.__dict__
     added = False
     for key, value in rows.items():
         nested = isinstance(value, dict)
@@ -97,7 +97,7 @@ class FastReplayBuffer(RowWriter, VectorReplayBuffer):
 class FastPrioritizedReplayBuffer(RowWriter, PrioritizedVectorReplayBuffer):
     """A `PrioritizedVectorReplayBuffer` whose cost per step grows only with the log of its size."""
 
-    def write(self, rows: dict[str, Tree], env_ids: Sequence[int]) -> np.ndarray:
+    def write(self, rows: Fields, env_ids: Sequence[int]) -> np.ndarray:
         index = super().write(rows, env_ids)
         self.init_weight(index)
         return index

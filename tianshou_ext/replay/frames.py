@@ -9,7 +9,7 @@ from tianshou.data.types import RolloutBatchProtocol
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 _FRAMES_PER_BLOCK = 512
 
@@ -69,7 +69,7 @@ class FrameStackBuffer(RowWriter):
     def add(self, batch: RolloutBatchProtocol, buffer_ids: np.ndarray | list[int] | None = None) -> typing.NoReturn:
         raise UsageError("A frame-stack buffer is filled by FastCollector only.")
 
-    def write(self, rows: dict[str, Tree], env_ids: Sequence[int]) -> np.ndarray:
+    def write(self, rows: Fields, env_ids: Sequence[int]) -> np.ndarray:
         obs, obs_next = rows["obs"], rows["obs_next"]
         self.frame_shape, self.frame_dtype = obs.shape[2:], obs.dtype.name
         numbers = np.empty((2, *obs.shape[:2]), np.int64)

@@ -38,7 +38,3 @@ def gae(
     for i in reversed(range(len(advantages))):
         advantages[i] = running = advantages[i] + decays[i] * running
     return np.array(advantages)
-
-
-def clipped(rewards: np.ndarray, limit: float | None) -> np.ndarray:
-    return rewards if limit is None else rewards.clip(-limit, limit)

@@ -1,5 +1,8 @@
 """Reading any Tianshou buffer, at a cost that does not depend on its size."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 from tianshou.data import (
     HERReplayBuffer,
@@ -12,7 +15,7 @@ from tianshou.data import (
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.frames import FrameStackBuffer
 from tianshou_ext.spaces.masks import flat_mask, split_mask
-from tianshou_ext.tree import Tree, from_batch, leaves, take
+from tianshou_ext.tree import Fields, Tree, from_batch, leaves, take
 
 STARTS, CONTINUES = 1, -1
 """Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
@@ -23,7 +26,7 @@ class Rows:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
-        self.columns: dict[str, Tree] = vars(buffer._meta)
+        self.columns: Fields = vars(buffer._meta)
         if isinstance(buffer, ReplayBufferManager):
             self.offsets, self.lengths = buffer._offset, buffer._lengths
         else:
@@ -34,7 +37,7 @@ class Rows:
         self.newest = buffer.last_index
         self.has_obs_next = "obs_next" in self.columns
 
-    def optional(self, group: str, key: str) -> Tree:
+    def optional(self, group: str, key: str) -> Any:
         """The column `key` under `info` or `policy`, or None."""
         return vars(self.columns[group]).get(key) if group in self.columns else None
 
@@ -90,6 +93,15 @@ class Rows:
         index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in rings if n])
         return index, self.linked(index, np.roll(index, -1))
 
+    def written_since(self, newest: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each ring that has new rows, and those in order. `newest` is what it was then, or empty for all rows."""
+        fresh = (
+            (self.newest - newest) % np.maximum(self.lengths, 1) if len(newest) == len(self.newest) else self.lengths
+        )
+        for ring in fresh.nonzero()[0].tolist():
+            offset = self.offsets[ring]
+            yield ring, offset + (self.newest[ring] - offset + np.arange(1 - fresh[ring], 1)) % self.lengths[ring]
+
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""
         buffer = self.buffer
@@ -113,6 +125,10 @@ class Rows:
     def require_obs_next(self, name: str) -> None:
         if not self.has_obs_next:
             raise UsageError(f"{name} needs each episode's last observation. Build the buffer without ignore_obs_next.")
+
+
+Read = Callable[[Rows, np.ndarray], np.ndarray]
+"""Gives the rewards to learn from, of the rows at an index."""
 
 
 def leading_true(flags: np.ndarray) -> np.ndarray:

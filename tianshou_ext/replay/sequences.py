@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tianshou_ext.replay.returns import clipped, n_step_return, passed_discounts
-from tianshou_ext.replay.rows import Rows, leading_true
+from tianshou_ext.replay.returns import n_step_return, passed_discounts
+from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.tree import Tree, tree_map
 
 
@@ -47,12 +47,12 @@ class Replay:
     burns: np.ndarray
     """Whether a sequence has those rows. Otherwise it starts with its episode."""
 
-    def returns(self, rows: Rows, gamma: float, reward_clip: float | None) -> dict[str, np.ndarray]:
+    def returns(self, rows: Rows, gamma: float, read: Read) -> dict[str, np.ndarray]:
         """Each training step's n-step `reward`, `discount` and `discount_passed`, and where it bootstraps."""
         index, time = self.sequences.index, np.arange(self.valid.shape[1])
         n_step = index.shape[1] - len(time) + 1
         steps = np.clip(self.sequences.lengths[:, None] - time, 1, n_step)
-        rewards = clipped(rows.columns["rew"][index], reward_clip)[:, time[:, None] + np.arange(n_step)]
+        rewards = read(rows, index)[:, time[:, None] + np.arange(n_step)]
         terminated = rows.columns["terminated"][np.take_along_axis(index, time + steps - 1, 1)]
         reward, discount = n_step_return(rewards, steps, terminated, gamma)
         passed = {"discount_passed": passed_discounts(steps, n_step, gamma)} if n_step > 1 else {}

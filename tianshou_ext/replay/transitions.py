@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tianshou_ext.errors import UsageError
-from tianshou_ext.replay.returns import clipped, n_step_return, passed_discounts
-from tianshou_ext.replay.rows import Rows, leading_true
+from tianshou_ext.replay.returns import n_step_return, passed_discounts
+from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 _RECENT_ROWS = 512
 
@@ -33,17 +32,17 @@ def transitions(
     *,
     n_step: int,
     gamma: float,
-    reward_clip: float | None,
+    read: Read,
     mask_size: int,
     soft: bool = False,
-) -> dict[str, Tree]:
+) -> Fields:
     """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
 
     With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way.
     """
     window, steps, last = windows(rows, index, n_step)
     terminated = rows.columns["terminated"][last]
-    reward, discount = n_step_return(clipped(rows.columns["rew"][window], reward_clip), steps, terminated, gamma)
+    reward, discount = n_step_return(read(rows, window), steps, terminated, gamma)
     valid = np.ones(len(index), bool)
     if not rows.has_obs_next:  # At a time limit or the write position the next observation is lost.
         valid = terminated | rows.linked(last, rows.walk(last, np.array([1]))[:, 0])
@@ -64,19 +63,9 @@ def transitions(
     return batch
 
 
-def agent_rewards(rows: Rows) -> np.ndarray:
-    rewards = rows.optional("info", "agent_rewards")
-    if rewards is None:
-        raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
-    return rewards
-
-
-def joint_transitions(
-    rows: Rows, index: np.ndarray, n_step: int, gamma: float, reward_clip: float | None
-) -> dict[str, Tree]:
+def joint_transitions(rows: Rows, index: np.ndarray, n_step: int, gamma: float, read: Read) -> Fields:
     """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
     rows.require_obs_next("MADDPG")
-    rewards = agent_rewards(rows)
     before, after = rows.columns["obs"]["status"], rows.columns["obs_next"]["status"]
 
     def someone_left(step: np.ndarray) -> np.ndarray:
@@ -84,7 +73,7 @@ def joint_transitions(
 
     # Stopping everyone's window where one agent leaves gives all of them one observation to bootstrap from.
     window, steps, last = windows(rows, index, n_step, someone_left)
-    per_agent = clipped(rewards[window], reward_clip).transpose(2, 0, 1)
+    per_agent = read(rows, window).transpose(2, 0, 1)
     reward, discount = n_step_return(per_agent, steps, after[last].T == ABSENT, gamma)
     return {
         "obs": rows.observations("obs", index),

@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.structured import MixedSpace, option_counts
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Array
 
 BoundMethod = Literal["clip", "tanh"] | None
 ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -69,7 +69,7 @@ class ActionMap:
         """`to_env` for a graph that is exported."""
         return self._to_env(act, torch, torch.tensor).to(torch_dtype(self.space.dtype))
 
-    def _to_env(self, act: Tree, xp: ModuleType, constant: Callable[[np.ndarray], Tree]) -> Tree:
+    def _to_env(self, act: Array, xp: ModuleType, constant: Callable[[np.ndarray], Array]) -> Array:
         if not self.is_box:
             return act.reshape(-1, *self.space.shape) + constant(self.start)
         act = act.reshape(-1, self.size)
@@ -90,7 +90,7 @@ class ActionMap:
             act = np.where(self.bounded, np.arctanh(np.clip(act, -1 + 1e-6, 1 - 1e-6)), act)
         return act.astype(np.float32)
 
-    def unscaled(self, act: Tree, constant: Callable[[np.ndarray], Tree]) -> Tree:
+    def unscaled(self, act: Array, constant: Callable[[np.ndarray], Array]) -> Array:
         """An env's Box action, as an array or a tensor, with the scaling undone."""
         return (act.reshape(-1, self.size) - constant(self.centre)) / constant(self.divisor)
 

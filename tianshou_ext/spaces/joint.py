@@ -11,7 +11,7 @@ from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap, random_actions
 from tianshou_ext.spaces.masks import flat_mask, info_mask, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, tree_space, zeros
 from tianshou_ext.spaces.structured import ActionFormat, is_structured, option_counts
-from tianshou_ext.tree import Info, Raw, Tree, take, tree_map
+from tianshou_ext.tree import Fields, Info, Raw, Tree, take, tree_map
 
 ABSENT, ACTING, TRUNCATED = range(3)
 """An agent's `status`. A truncated agent acts no more, but its last observation bootstraps."""
@@ -88,7 +88,7 @@ class JointFormat:
             f"agent_{i}": split_mask(space_tree(observation_spaces[agent.name]), size, batch_dims=0)[0]
             for i, (agent, size) in enumerate(zip(agents, self._mask_sizes, strict=True))
         }
-        tree = {"agents": trees, "status": spaces.Box(0, 2, (len(agents),), np.int8)}
+        tree: Fields = {"agents": trees, "status": spaces.Box(0, 2, (len(agents),), np.int8)}
         if any(agent.counts for agent in agents):
             tree["legal"] = spaces.MultiBinary(self.action_space.shape[0])
         if state_space is not None:
@@ -99,11 +99,11 @@ class JointFormat:
 
     def observe(
         self, obs: Mapping[int, Raw], infos: Mapping[int, Raw], status: np.ndarray, state: Raw = None
-    ) -> dict[str, Tree]:
+    ) -> Fields:
         """`obs` and `infos` are keyed by the agent's position. Agents left out read as zeros."""
         blanks = enumerate(self._blank["agents"].items())
         agents = {key: None if i in obs else tree_map(np.copy, blank) for i, (key, blank) in blanks}
-        joint: dict[str, Tree] = {"agents": agents, "status": status}
+        joint: Fields = {"agents": agents, "status": status}
         legal = np.ones(self.action_space.shape, np.int8)
         for i, raw in obs.items():
             seen, mask = split_mask(self._stackers[i]([raw]), self._mask_sizes[i])
@@ -126,7 +126,9 @@ class JointFormat:
 def random_action(space: Space, obs: Tree, info: Info, rng: np.random.Generator) -> Raw:
     """A legal one in the env's form, for `obs`, which is a batch of one."""
     if isinstance(space, JointActionSpace):  # An illegal option's score is below all others.
-        return rng.uniform(-1, 1, space.shape) + (3 * obs["legal"][0] - 3 if "legal" in obs else 0)
+        return rng.uniform(-1, 1, space.shape) + (
+            3 * obs["legal"][0] - 3 if isinstance(obs, dict) and "legal" in obs else 0
+        )
     agent = AgentActions("", space, 0)
     legal = legal_options(agent, obs, info)
     action = agent.map.to_env(random_actions(rng, agent.map, 1, None if legal is None else legal[None]))[0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -9,7 +10,7 @@ from gymnasium import Space, spaces
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.spaces.structured import option_counts
-from tianshou_ext.tree import Info, Tree, leaves, tree_map
+from tianshou_ext.tree import Info, SpaceTree, Tree, leaves, tree_map
 
 INFO_KEYS = ("action_mask", "action_masks")
 MASK_KEYS = ("action_mask", "mask")
@@ -25,7 +26,7 @@ def mask_size(action_space: Space) -> int:
     return _Switches(size) if isinstance(action_space, spaces.MultiBinary) else size
 
 
-def split_mask(obs: Tree, size: int, batch_dims: int = 1) -> tuple[Tree, Tree | None]:
+def split_mask(obs: Tree | SpaceTree, size: int, batch_dims: int = 1) -> tuple[Any, Any]:
     """Separate what the networks see from the action mask, in a tree of arrays or of spaces.
 
     An entry counts as the mask only if it has one element per action. A flat one at the top is taken out,
@@ -52,7 +53,7 @@ def _flattened(mask: Tree, batch_dims: int) -> Tree:
     return tree_map(lambda x: x if isinstance(x, Space) else x.reshape(*x.shape[:batch_dims], -1), mask)
 
 
-def _named_masks(obs: Tree, path: str) -> Iterator[tuple[str, Tree]]:
+def _named_masks(obs: Tree | SpaceTree, path: str) -> Iterator[tuple[str, Tree]]:
     for key, part in obs.items() if isinstance(obs, dict) else ():
         if key in INFO_KEYS:
             yield f"{path}[{key!r}]", part
@@ -71,7 +72,7 @@ def _misfit(name: str, count: int, size: int) -> str:
     return f"{name} has {count} elements, but there are {size} actions. It needs one for each, true where legal."
 
 
-def mask_problem(tree: Tree, action_space: Space, info: Info) -> str:
+def mask_problem(tree: SpaceTree, action_space: Space, info: Info) -> str:
     """Why a mask in these observation spaces or in this `info` could not be honoured, or nothing."""
     size = mask_size(action_space)
     for name, mask in _named_masks(tree, "obs"):
@@ -88,7 +89,7 @@ def flat_mask(mask: Tree) -> np.ndarray:
 
     A row that allows nothing, as at an episode's end or where no mask was stored, allows everything.
     """
-    legal = (np.concatenate(leaves(mask), axis=-1) if isinstance(mask, dict) else mask) != 0
+    legal = (np.concatenate(leaves(mask), axis=-1) if isinstance(mask, dict) else np.asarray(mask)) != 0
     return legal | ~legal.any(-1, keepdims=True)
 
 
@@ -118,6 +119,6 @@ def info_masks(infos: Sequence[Info], size: int) -> np.ndarray | None:
     return np.array([np.ones(size, bool) if mask is None else mask for mask in masks])
 
 
-def network_space(observation_space: Space, action_space: Space) -> Tree:
+def network_space(observation_space: Space, action_space: Space) -> SpaceTree:
     """The tree of spaces that the networks see: the observation without its action mask."""
     return split_mask(space_tree(observation_space), mask_size(action_space), batch_dims=0)[0]

@@ -9,7 +9,7 @@ from tianshou.data import Batch
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.text import BAG_SPACE, bag, is_text
-from tianshou_ext.tree import Raw, Tree, tree_map
+from tianshou_ext.tree import Info, Raw, SpaceTree, Tree, take, tree_map
 
 Stacker = Callable[[Sequence[Raw]], Tree]
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -39,7 +39,7 @@ def children(space: spaces.Dict | spaces.Tuple) -> Iterator[tuple[str, str | int
         yield name, key, child
 
 
-def space_tree(space: Space) -> Tree:
+def space_tree(space: Space) -> SpaceTree:
     """The tree of leaf spaces that observations of `space` are stored as."""
     if isinstance(space, spaces.Dict | spaces.Tuple) and space.spaces:
         return {name: space_tree(child) for name, _, child in children(space)}
@@ -68,7 +68,7 @@ def raw_paths(space: Space, name: str) -> list[str]:
     ]
 
 
-def tree_space(tree: Tree) -> Space:
+def tree_space(tree: SpaceTree) -> Space:
     if isinstance(tree, dict):
         return spaces.Dict([(key, tree_space(value)) for key, value in tree.items()])
     return tree
@@ -142,6 +142,15 @@ def unbatched(batch: Raw, space: Space, name: str) -> list[Raw]:
         raise UsageError(f"{name} is not a batch of {space}: {error!r}.") from error
 
 
+def unbatched_infos(info: Mapping[str, Raw], keys: Sequence[str], count: int) -> list[Info]:
+    """These keys of a Gymnasium vector env's `info`, for each env that gave them."""
+    infos: list[Info] = [{} for _ in range(count)]
+    for key in info.keys() & keys:
+        for env in np.flatnonzero(info.get(f"_{key}", np.ones(count))):
+            infos[env][key] = take(info[key], env)
+    return infos
+
+
 def _cast_exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
@@ -150,7 +159,7 @@ def _cast_exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def zeros(tree: Tree) -> Tree:
+def zeros(tree: SpaceTree) -> Any:
     """The observation nearest to zero, for a tree of spaces."""
 
     def nearest(space: Any) -> np.ndarray:

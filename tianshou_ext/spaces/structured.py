@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.tree import Info, Raw, Tree
+from tianshou_ext.tree import Array, Info, Raw
 
 MAX_COMBINATIONS = 4096
 
@@ -46,13 +46,13 @@ def combinations(counts: list[int]) -> int:
     return total
 
 
-def _parts(space: Space) -> dict[Raw, Space]:
+def parts_of(space: Space) -> dict[Raw, Space]:
     return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(cast(spaces.Tuple, space)))
 
 
 def _leaves(space: Any, path: str) -> list[tuple[str, Any]]:
     if is_structured(space):
-        return [leaf for key, part in _parts(space).items() for leaf in _leaves(part, f"{path}.{key}")]
+        return [leaf for key, part in parts_of(space).items() for leaf in _leaves(part, f"{path}.{key}")]
     if not (isinstance(space, spaces.Box) or option_counts(space)):
         raise UsageError(f"{path} is {space}, not Box, Discrete, MultiDiscrete or MultiBinary. Wrap the env.")
     return [(path, space)]
@@ -77,7 +77,7 @@ class ActionFormat:
         else:
             self.space = spaces.Discrete(combinations(counts)) if one_choice else spaces.MultiDiscrete(counts)
 
-    def split(self, flat: Tree, constant: Callable[[np.ndarray], Tree]) -> list[Tree]:
+    def split(self, flat: Array, constant: Callable[[np.ndarray], Array]) -> list[Array]:
         """Each part of a batch of flat actions, which is an array or a tensor. They are yet to be cast."""
         if self.merged:
             strides = math.prod(self.counts) // np.cumprod(self.counts)
@@ -99,7 +99,7 @@ class ActionFormat:
             if not is_structured(space):
                 value = next(values)[0]
                 return int(value) if isinstance(space, spaces.Discrete) else np.asarray(value, space.dtype)
-            parts = {key: build(part) for key, part in _parts(space).items()}
+            parts = {key: build(part) for key, part in parts_of(space).items()}
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
         return build(self.structured)
@@ -115,7 +115,7 @@ class ActionFormat:
     def _gather(self, space: Space, value: Raw) -> list[Raw]:
         if not is_structured(space):
             return [value]
-        return [leaf for key, part in _parts(space).items() for leaf in self._gather(part, value[key])]
+        return [leaf for key, part in parts_of(space).items() for leaf in self._gather(part, value[key])]
 
     def flat_info(self, info: Info) -> Info:
         """`info`, with a mask that has the action's structure laid out flat. A part's mask may be None."""
@@ -126,7 +126,7 @@ class ActionFormat:
             raise UsageError("dqn cannot honour a mask on an action of several parts. Use ppo.")
         structure = isinstance(info[key], Mapping) or (
             isinstance(info[key], tuple | list)
-            and len(info[key]) == len(_parts(self.structured))
+            and len(info[key]) == len(parts_of(self.structured))
             and not all(map(np.isscalar, info[key]))
         )
         if not structure:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from gymnasium import Space
@@ -11,7 +11,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
 from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import Tree, tree_map
+from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
 
 Value = TypeVar("Value")
 
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 class Group:
     """Agents with equal observation spaces and equally shaped actions."""
 
-    space: Tree
+    space: SpaceTree
     actions: AgentActions
     agents: list[int] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class Team:
             )
         self.agents, self.size = action_space.agents, action_space.shape[0]
         self.names = [agent.name for agent in self.agents]
-        self.tree = space_tree(observation_space)
+        self.tree = cast(Fields, space_tree(observation_space))
         self.groups: list[Group] = []
         self.group_of: list[int] = []
         for i, agent in enumerate(self.agents):
@@ -48,6 +48,11 @@ class Team:
             self.groups[self.group_of[-1]].agents.append(i)
         self.column_agent = np.repeat(np.arange(len(self.agents)), [agent.size for agent in self.agents])
         self.column_is_box = np.concatenate([np.arange(agent.size) < agent.box_size for agent in self.agents])
+        # Every discrete choice of every agent, padded to one width, so that one argmax or softmax serves all.
+        choices = [(choice.start, choice.stop) for agent in self.agents for choice in agent.choices]
+        starts, stops = np.array(choices, int).reshape(-1, 2).T[..., None]
+        columns = starts + np.arange((stops - starts).max(initial=1))
+        self.choice_exists, self.choice_columns = columns < stops, np.minimum(columns, stops - 1)
 
     def in_order(self, nets: Mapping[Hashable, Value], role: str) -> list[Value]:
         named = {repr(agent) if repr(agent) in self.names else str(agent): net for agent, net in nets.items()}
@@ -55,11 +60,13 @@ class Team:
             raise UsageError(f"Give one {role} per agent, keyed by {self.names}, not by {list(named)}.")
         return [named[name] for name in self.names]
 
-    def one_hot(self, scores: np.ndarray) -> np.ndarray:
-        """Joint actions, with the best score of each choice as 1 and its others as 0."""
-        act = np.where(self.column_is_box, scores, 0).astype(np.float32)
-        for choice in (choice for agent in self.agents for choice in agent.choices):
-            act[np.arange(len(act)), choice.start + scores[:, choice].argmax(1)] = 1
+    def one_hot(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+        """Joint actions: `box` in the Box columns, and in each choice 1 for the best legal score and else 0."""
+        act = np.where(self.column_is_box, box, 0).astype(np.float32)
+        if len(self.choice_columns):
+            scores = scores if legal is None else np.where(legal, scores, -np.inf)
+            best = scores[:, self.choice_columns].argmax(-1)  # Padding repeats the last option, and never wins.
+            np.put_along_axis(act, self.choice_columns[:, 0] + best, 1.0, axis=1)
         return act
 
     def check_state(self, needed: bool) -> None:
@@ -72,7 +79,7 @@ class Team:
         distinct = list(dict.fromkeys(roles))
         return [distinct.index(role) for role in roles]
 
-    def grouped(self, agents_obs: dict[str, Tree], stack: Callable[..., Tree]) -> list[Tree]:
+    def grouped(self, agents_obs: Fields, stack: Callable[..., Tree]) -> list[Tree]:
         """Each group's observations, stacked as [agent, batch, ...]."""
         return [
             tree_map(lambda *parts: stack(parts), *(agents_obs[f"agent_{i}"] for i in group.agents))

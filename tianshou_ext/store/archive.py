@@ -97,14 +97,6 @@ def read_archive(path: Path, kind: str) -> Iterator[State]:
         yield content | {"version": version}
 
 
-def is_storable(value: object) -> bool:
-    try:
-        _encode(value, lambda array: "")
-    except UsageError:
-        return False
-    return True
-
-
 def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:
     if isinstance(value, torch.Tensor):
         return {"$tensor": store(value.detach().cpu().numpy())}

@@ -10,10 +10,10 @@ import tomli_w
 
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
-from tianshou_ext.literals import stored_pairs
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.references import is_unnamed
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.literals import stored_pairs
+from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, is_whole_first_format, upgraded_settings
 
 

@@ -19,12 +19,12 @@ import numpy as np
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.references import is_unnamed
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import config_text, load_plan, read_config
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
-from tianshou_ext.version import __version__
+from tianshou_ext.store.version import __version__
 
 CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
 FINAL, BEST, STOPPED = "final.npz", "best.npz", "stopped.txt"

@@ -10,7 +10,7 @@ from pathlib import Path
 from tianshou.utils import BaseLogger, TensorboardLogger, WandbLogger
 from torch.utils.tensorboard import SummaryWriter
 
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.folder import METRICS, TENSORBOARD, read_metrics
 from tianshou_ext.tree import State

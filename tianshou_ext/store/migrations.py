@@ -1,43 +1,14 @@
 """All that keeps the files of earlier releases meaning what they meant."""
 
-import functools
-import json
-from importlib import resources
-
-from torch import nn
+from torch import Tensor, nn
 
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.tree import State
 
-FORMAT_VERSION = 2
-
-ADDED_SETTINGS: dict[int, Values] = {
-    2: {
-        "recipe": "classic",
-        "unit_free_obs": False,
-        "return_scaling": False,
-        "layer_norm": False,
-        "actor_layer_norm": False,
-        "unit_weights": False,
-        "seed_episodes": True,
-        "eval_envs": 5,
-        "opponents": None,
-        "opponent_pool": 10,
-        "episode_length": None,
-        "action_copies": 1,
-        **dict.fromkeys(
-            ("memory_norm", "skip_memory", "shared_critic_memory", "centered_entropy", "agent_index"), False
-        ),
-        "score": "mean",
-        "precision": "float32",
-        **dict.fromkeys(("wrappers", "log_info", "callbacks"), ()),
-        **dict.fromkeys(("stop_at", "patience", "max_seconds", "logger", "start_from", "demonstrations", "encoder")),
-    },
-}
-"""By the format that brought them: the values that give the behaviour from before. These never change."""
+FORMAT_VERSION = 3
 
 
 def check_version(version: object, path: object) -> int:
@@ -50,22 +21,16 @@ def check_version(version: object, path: object) -> int:
     return version
 
 
-@functools.cache
-def first_format_settings() -> dict[str, list[str]]:
-    """By algorithm, what a run of format 1 recorded."""
-    return json.loads((resources.files(__package__) / "first_format.json").read_text("utf-8"))
-
-
 def is_whole_first_format(algorithm: str, values: Values) -> bool:
-    """A run's config.toml of format 1 has no version, and is known by holding exactly these settings."""
-    return values.keys() - {"out"} == set(first_format_settings().get(algorithm, ["no such run"]))
+    """A run's config.toml of format 1 has no version, and is known by holding exactly the settings of that time."""
+    first = {name for name, about in entry_for(algorithm).declarations().items() if about.added is None}
+    return values.keys() | {"out"} == first
 
 
 def upgraded_settings(algorithm: str, values: Values, version: int) -> Values:
     """`values` with each setting that came after `version`, so that no default or preset of today decides it."""
-    known = entry_for(algorithm).hints().keys() - set(first_format_settings().get(algorithm, ()))
-    added = (table for since, table in ADDED_SETTINGS.items() if since > version)
-    return {name: value for table in added for name, value in table.items() if name in known} | values
+    added = {name: about.added for name, about in entry_for(algorithm).declarations().items() if about.added}
+    return {name: before for name, (since, before) in added.items() if since > version} | values
 
 
 def aligned_moments(saved: State, algorithm: nn.Module) -> State:
@@ -93,3 +58,8 @@ def aligned_moments(saved: State, algorithm: nn.Module) -> State:
             moved = {then.index(old): state for old, state in extra["inner"]["state"].items() if old < len(then)}
             aligned[f"{prefix}._extra_state"] = extra | {"inner": extra["inner"] | {"state": moved}}
     return aligned
+
+
+def upgraded_generators(state: State) -> State:
+    """Format 2 kept the generator of the first GPU alone."""
+    return state | {"cuda": [state["cuda"]]} if isinstance(state.get("cuda"), Tensor) else state

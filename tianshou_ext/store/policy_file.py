@@ -11,7 +11,7 @@ from tianshou_ext.engine.seeding import seeded_init
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.archive import read_archive, write_archive
 from tianshou_ext.store.checkpoint import check_weights
 from tianshou_ext.store.folder import BEST, FINAL, Run

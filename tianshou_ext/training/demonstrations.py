@@ -10,14 +10,14 @@ from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.errors import TrainingError, UsageError, require
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.interface import Interface
-from tianshou_ext.references import find, is_unnamed
 from tianshou_ext.replay.buffers import RowWriter, check_finite
 from tianshou_ext.replay.rows import CONTINUES, STARTS
+from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED
 from tianshou_ext.spaces.masks import info_mask, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, unbatched
 from tianshou_ext.spaces.structured import is_structured
-from tianshou_ext.tree import Raw, Tree, leaves, stack, take
+from tianshou_ext.tree import Fields, Raw, Tree, leaves, stack, take
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -66,7 +66,7 @@ def _field(episode: Raw, name: str) -> Raw:
     return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
 
 
-def _rows(episode: Raw, interface: Interface, policy: BasePolicy) -> dict[str, Tree]:
+def _rows(episode: Raw, interface: Interface, policy: BasePolicy) -> Fields:
     if missing := [name for name in _FIELDS if _field(episode, name) is None]:
         raise UsageError(f"{missing[0]} is missing. An episode has {', '.join(_FIELDS)}.")
     terminated, truncated = (_numbers(_field(episode, name), name) for name in _FIELDS[3:])
@@ -86,7 +86,7 @@ def _rows(episode: Raw, interface: Interface, policy: BasePolicy) -> dict[str, T
     return rows | {"obs": take(obs, slice(-1)), "obs_next": take(obs, slice(1, None))}
 
 
-def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, dict[str, Tree]]:
+def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, Fields]:
     """The observations, one more than the steps, and the other columns."""
     obs = _series(_field(episode, "observations"), interface.observation_space, count + 1, "observations")
     actions = _actions(_field(episode, "actions"), interface.action_space, count, "actions")
@@ -95,7 +95,7 @@ def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int)
         actions = list(map(format.flatten, actions))
     if previous := interface.previous():
         obs = list(map(previous.extend, obs, [None, *actions], [0.0, *rewards]))
-    rows: dict[str, Tree] = {
+    rows: Fields = {
         "act": policy.actions.from_env(np.array(actions)),
         "rew": rewards,
         "policy": {},
@@ -109,7 +109,7 @@ def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int)
     return stacker(interface.policy_spaces()[0], "observations")(obs), rows
 
 
-def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, dict[str, Tree]]:
+def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, Fields]:
     """Observations, actions and rewards are dicts by agent, and every agent is there throughout."""
     joint, names = interface.joint(), interface.agents
     if interface.state_space is not None:
@@ -159,4 +159,4 @@ def _actions(values: Raw, space: Space, count: int, name: str) -> list[Raw]:
     for part, column in zip(leaves(space_tree(space)), leaves(stacked), strict=True):
         if isinstance(part, spaces.Box) and not (inside := (part.low <= column) & (column <= part.high)).all():
             raise UsageError(f"{name} holds {column[~inside][0]}, which is outside its space {part}.")
-    return actions if is_structured(space) else list(stacked)
+    return actions if is_structured(space) else list(np.asarray(stacked))

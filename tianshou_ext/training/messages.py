@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.settings import as_text
+from tianshou_ext.settings.declared import as_text
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run
 

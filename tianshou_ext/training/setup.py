@@ -30,7 +30,7 @@ from tianshou_ext.plan.environment import (
 )
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.training.storage import check_sizes, make_buffer
 from tianshou_ext.training.warm_start import inherited_settings
 
@@ -56,8 +56,9 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks."""
     if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
-    if resolve_device(plan.run.device).type == "cuda":
+    if (device := resolve_device(plan.run.device)).type == "cuda":
         torch.cuda.init()  # So that its generator is seeded and restored with the others.
+        stack.enter_context(torch.cuda.device(device))  # Or pinned memory would open a context on GPU 0.
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
     env = describe(plan)
@@ -123,9 +124,9 @@ def _evaluation_envs(plan: Plan, training: Envs, stack: contextlib.ExitStack) ->
 
 
 def check_plan(plan: Plan) -> None:
-    """Raise whatever starting this run would raise."""
+    """Raise whatever starting this run would raise, apart from its device, where it would open a context."""
     with contextlib.ExitStack() as stack:
-        build(plan.with_run(vector_env="inline", eval_envs=0), stack)
+        build(plan.with_run(device="cpu", vector_env="inline", eval_envs=0), stack)
 
 
 def default_threads(algorithm: nn.Module, batch_size: int) -> int:

@@ -2,23 +2,24 @@
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import Tree, leaves
+from tianshou_ext.tree import leaves
 
 _ROW_OVERHEAD = 32
 _FRAME_OVERHEAD = 200
@@ -30,7 +31,7 @@ def _observation_bytes(env: Description) -> int:
     return sum(math.prod(part.shape) * part.dtype.itemsize for part in _parts(env))
 
 
-def _parts(env: Description) -> list[Tree]:
+def _parts(env: Description) -> list[Any]:
     return leaves(space_tree(env.interface.policy_spaces()[0]))
 
 

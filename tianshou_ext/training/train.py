@@ -11,16 +11,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from tianshou_ext.algorithms.base.extras import Code
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
-from tianshou_ext.keywords import TrainKeywords
-from tianshou_ext.literals import plain
-from tianshou_ext.plan.edits import check_edits
+from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.references import is_unnamed
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.keywords import TrainKeywords
+from tianshou_ext.settings.literals import plain
+from tianshou_ext.settings.own import Code
+from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import DamagedFile
 from tianshou_ext.store.config_file import load_plan
 from tianshou_ext.store.folder import (
@@ -36,8 +35,11 @@ from tianshou_ext.store.folder import (
     write_description,
 )
 from tianshou_ext.store.policy_file import read_policy
+from tianshou_ext.training.callbacks import Watchers, watchers
+from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
 from tianshou_ext.training.messages import closing, opening, say
+from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.setup import build
 from tianshou_ext.tree import State
 
@@ -71,18 +73,18 @@ def start(plan: Plan) -> Run:
         if plan.run.random_steps >= (steps := plan.run.steps):
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         _warn_of_lost_types(plan)
-        training = Training(setup)
+        training, watching = Training(setup), watchers(plan.run)
         prepared = training.prepare()
-        training.folder = folder = create_folder(plan)
+        saver = Saver(setup, folder := create_folder(plan))
         stack.enter_context(locked(folder))  # After the env workers start, so they do not inherit it.
         check_unused(folder)
         write_description(folder, plan)
         say(plan.run.progress, opening(plan))
         try:
-            return _train(training, save_first=prepared)
+            return _train(training, saver, watching, save_first=prepared)
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
-            if training.step <= plan.run.num_envs and not (training.marks["log"] or isinstance(error, TrainingError)):
+            if training.step <= plan.run.num_envs and not (saver.marks["log"] or isinstance(error, TrainingError)):
                 discard(folder)
                 vars(error).pop("__notes__", None)
             raise
@@ -138,39 +140,36 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
         stack.enter_context(locked(run.path))
         if before:
             before["interface"].check_same(setup.env.interface)
-        training = Training(setup, run.path)
-        training.restore()
+        training, saver, watching = Training(setup), Saver(setup, run.path), watchers(plan.run)
+        saver.restore()
         if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.env.native_count else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
         name = saved_env_name(run.path)
-        if _scores_differently(before.get("settings", {"env": name}), plan):
-            training.rescore_best()
+        if scores_differently(before.get("settings", {"env": name}), plan):
+            saver.rescore_best()
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
             plan = dataclasses.replace(plan, references=plan.references | {"env": name})
         write_description(run.path, plan)
-        return _train(training, save_first=not training.restored and training.prepare())
+        return _train(training, saver, watching, save_first=not saver.restored and training.prepare())
 
 
-def _scores_differently(before: Values, plan: Plan) -> bool:
-    now = plan.recorded()
-    names = ("env", "env_kwargs", "wrappers", "opponents", "score", "eval_episodes", "eval_envs", "eval_max_steps")
-    return any(name in before and before[name] != now[name] for name in names)
-
-
-def _train(training: Training, save_first: bool) -> Run:
-    command = f"tianshou-ext resume {shlex.quote(str(training.folder))}"
+def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool) -> Run:
+    command = f"tianshou-ext resume {shlex.quote(str(saver.folder))}"
     again = [name for name, value in training.setup.plan.stored().items() if name in _NEEDED and "'<" in repr(value)]
-    if again := again + ["env"] * (not saved_env_name(training.folder)):
-        command = f"tianshou_ext.resume({str(training.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
+    if again := again + ["env"] * (not saved_env_name(saver.folder)):
+        command = f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
     try:
-        with deferred_signals() as signals:
-            training.train(signals, save_first)
+        with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals)).tally):
+            if save_first:
+                jobs.save()
+            training.train(jobs)
+            jobs.save()
     except Exception as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise TrainingError(
-                f"There is no room left in {training.folder} ({cause}). "
+                f"There is no room left in {saver.folder} ({cause}). "
                 f"The last checkpoint is intact. Free some space, then run: {command}"
             ) from error
         where = (
@@ -184,4 +183,4 @@ def _train(training: Training, save_first: bool) -> Run:
     if signals:
         print(f"Saved at step {training.step}. Continue with: {command}", file=sys.stderr)
         raise interruption(signals[0])
-    return Run(training.folder)
+    return Run(saver.folder)

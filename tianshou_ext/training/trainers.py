@@ -1,57 +1,58 @@
 """Tianshou's trainers, set up to hand a run its statistics and to call it between collections."""
 
 from collections.abc import Callable
+from typing import Any
 
-from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, OnPolicyAlgorithm, TrainingStats
+from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, TrainingStats
 from tianshou.data import Collector, CollectStats
-from tianshou.trainer import (
-    OffPolicyTrainer,
-    OffPolicyTrainerParams,
-    OnlineTrainer,
-    OnPolicyTrainer,
-    OnPolicyTrainerParams,
-    Trainer,
-)
+from tianshou.trainer import OffPolicyTrainer, OffPolicyTrainerParams, OnPolicyTrainer, OnPolicyTrainerParams
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.run import RunSettings
-from tianshou_ext.settings import Values
+from tianshou_ext.errors import warn_once
+from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.settings.declared import Values
 
 _FOREVER = 2**62
+_SHORTCUTS = ("_update_moving_avg_stats_and_log_update_data", "_create_epoch_pbar_data_dict", "_training_step")
 
 
-class _Unlogged(OnlineTrainer._TrainingStepResult):
-    def get_collect_stats(self) -> None:  # type: ignore[override]
-        """The trainer would copy them for a logger that it does not have."""
+class _Reporting:
+    """An algorithm or a collector that hands on what one of its methods returns."""
+
+    def __init__(self, inner: object, method: str, report: Callable[[Any], None]) -> None:
+        def reported(*args: object, **kwargs: object) -> object:
+            report(stats := getattr(inner, method)(*args, **kwargs))
+            return stats
+
+        self._inner = inner
+        setattr(self, method, reported)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)
 
 
-class _Reporting(OnlineTrainer):
-    """Replaces the smoothing and formatting that a trainer does after every collection."""
+class _Quiet:
+    """Spares the smoothing and formatting that a trainer does after every collection. A run needs none of this."""
 
-    on_collected: Callable[[CollectStats], None]
-    on_updated: Callable[[TrainingStats], None]
+    def _update_moving_avg_stats_and_log_update_data(self, update_stat: object) -> None:
+        pass
 
-    def _update_moving_avg_stats_and_log_update_data(self, update_stat: TrainingStats) -> None:
-        self.on_updated(update_stat)
-
-    def _collect_training_data(self) -> CollectStats:
-        self.on_collected(stats := super()._collect_training_data())
-        return stats
-
-    def _training_step(self) -> OnlineTrainer._TrainingStepResult:
-        return _Unlogged(super()._training_step().get_collect_stats(), None, False)
-
-    def _create_epoch_pbar_data_dict(self, training_step_result: Trainer._TrainingStepResult) -> dict[str, str]:
+    def _create_epoch_pbar_data_dict(self, training_step_result: object) -> dict[str, str]:
         return {}
 
+    def _training_step(self) -> Any:
+        result = super()._training_step()  # type: ignore[misc]
+        result.get_collect_stats = lambda: None  # The trainer would copy them for a logger that it does not have.
+        return result
 
-class _OffPolicy(_Reporting, OffPolicyTrainer):
+
+class _OffPolicy(_Quiet, OffPolicyTrainer):
     def _update_step(self, collect_stats: object) -> TrainingStats:
-        """One call per collection, in which the algorithm makes all the gradient steps that are owed."""
-        return self._sample_and_update(self.params.training_collector.buffer)
+        """Without a progress bar around it."""
+        return self.algorithm.update(self.params.training_collector.buffer, self.params.batch_size)
 
 
-class _OnPolicy(_Reporting, OnPolicyTrainer):
+class _OnPolicy(_Quiet, OnPolicyTrainer):
     pass
 
 
@@ -59,25 +60,35 @@ def make_trainer(
     algorithm: Learner,
     collector: Collector,
     run: RunSettings,
-    before_collection: Callable[[], None],
+    before_collection: Callable[[], int],
     on_collected: Callable[[CollectStats], None],
     on_updated: Callable[[TrainingStats], None],
-) -> "_OffPolicy | _OnPolicy":
-    """A trainer that runs until `before_collection` raises."""
+) -> OffPolicyTrainer | OnPolicyTrainer:
+    """A trainer that runs until `before_collection` raises. That gives the number of steps to collect."""
+
+    def collected(stats: CollectStats) -> None:
+        if isinstance(trainer, OffPolicyTrainer):  # One update, which makes all the gradient steps that are owed.
+            trainer.params.update_step_num_gradient_steps_per_sample = 1 / max(1, stats.n_collected_steps)
+        on_collected(stats)
+
+    def before(epoch: int, step: int) -> None:
+        trainer.params.collection_step_num_env_steps = before_collection()
+
     shared: Values = {
-        "training_collector": collector,
-        "training_fn": lambda epoch, step: before_collection(),
+        "training_collector": _Reporting(collector, "collect", collected),
+        "training_fn": before,
         "batch_size": run.batch_size,
         "max_epochs": 1,
         "epoch_num_steps": _FOREVER,
         "show_progress": False,
         "verbose": False,
     }
-    trainer: _OffPolicy | _OnPolicy
+    if not all(hasattr(OffPolicyTrainer, name) for name in _SHORTCUTS):
+        warn_once("This Tianshou's trainer has other hooks than are known here, so runs are a little slower.")
+    reporting: Any = _Reporting(algorithm, "update", on_updated)
+    trainer: OffPolicyTrainer | OnPolicyTrainer
     if isinstance(algorithm, OffPolicyAlgorithm):
-        trainer = _OffPolicy(algorithm, OffPolicyTrainerParams(**shared))
+        trainer = _OffPolicy(reporting, OffPolicyTrainerParams(**shared))
     else:
-        assert isinstance(algorithm, OnPolicyAlgorithm)
-        trainer = _OnPolicy(algorithm, OnPolicyTrainerParams(**shared, update_step_num_repetitions=run.passes))
-    trainer.on_collected, trainer.on_updated = on_collected, on_updated
+        trainer = _OnPolicy(reporting, OnPolicyTrainerParams(**shared, update_step_num_repetitions=run.passes))
     return trainer

@@ -6,10 +6,9 @@ from pathlib import Path
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.edits import OF_THE_NETWORKS
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.settings import Values, as_text
+from tianshou_ext.settings.declared import Shapes, Values, as_text
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.folder import CHECKPOINT
 from tianshou_ext.store.policy_file import read_policy
@@ -31,7 +30,7 @@ def inherited_settings(plan: Plan, env: Description) -> Values:
         raise UsageError(f"start_from does not fit this env. {error}") from None
     if (source["config"]["encoder"] is None) != (plan.values()["encoder"] is None):
         raise UsageError(f"start_from has encoder={as_text(source['config']['encoder'])}. Give this run the same.")
-    shapes = {name: value for name, value in source["config"].items() if name in OF_THE_NETWORKS}
+    shapes = {name: value for name, value in source["config"].items() if name in plan.entry.shaping(Shapes.NETWORKS)}
     for name in shapes.keys() & plan.given.keys():
         if plan.given[name] != shapes[name] and any(name in layer for layer in plan.layers):
             raise UsageError(

@@ -4,27 +4,31 @@ import contextlib
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, Unpack
 
+import numpy as np
 import torch
 from gymnasium import Space
 from tianshou.algorithm.algorithm_base import Algorithm, TrainingStats
 from tianshou.data import ReplayBuffer
+from tianshou.data.types import RolloutBatchProtocol
 from tianshou.utils.torch_utils import torch_train_mode
 from torch import Tensor
 
 from tianshou_ext.algorithms.base import settings as base
-from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.base.recipe import Task
-from tianshou_ext.algorithms.base.run import RunSettings
+from tianshou_ext.algorithms.base.policy import BasePolicy, TeamPolicy
+from tianshou_ext.algorithms.base.recipe import Recipe, Task
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.device import resolve_device, reuse_large_blocks
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.keywords import AlgorithmKeywords
-from tianshou_ext.settings import Settings, Values
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.rewards.scales import Scale
+from tianshou_ext.rewards.way import RewardWay
+from tianshou_ext.settings.declared import Settings, Values
+from tianshou_ext.settings.keywords import AlgorithmKeywords
 from tianshou_ext.spaces.masks import mask_problem
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import State
@@ -35,14 +39,14 @@ class Learner(Algorithm, ABC):
     """The settings that the constructor takes."""
     Config: ClassVar[type[base.Learning]]
     """The settings that `from_spaces` takes."""
-    Run: ClassVar[type[RunSettings]]
-    """The settings that `train` takes as well."""
     Stats: ClassVar[type[TrainingStats]]
     multi_agent: ClassVar[bool] = False
     too_large: ClassVar[str] = ""
     """What else to try when a run cannot fit in memory."""
     one_choice: ClassVar[bool] = False
     """Whether the choices in a Tuple or Dict action must merge into one."""
+    observation_fields: ClassVar[tuple[str, ...]] = ("obs", "obs_next")
+    """The fields of its batches that hold observations. They stay in float64 where the policy's do."""
     policy: BasePolicy
 
     @staticmethod
@@ -54,7 +58,7 @@ class Learner(Algorithm, ABC):
     def _under_recipe(cls, part: type[Settings], settings: Values, *spaces: Space | None) -> Values:
         """`settings` over those of `part` that their `recipe` chooses. With no recipe they stay as they are."""
         settings = dict(settings)
-        if cls.Run.converted({"recipe": settings.pop("recipe", "classic")})["recipe"] == "classic":
+        if Recipe(recipe=settings.pop("recipe", "classic")).recipe == "classic":
             return settings
         return part.pick(cls.auto(Task(spaces[0], spaces[1], given=part.converted(settings)))) | settings
 
@@ -72,14 +76,21 @@ class Learner(Algorithm, ABC):
         policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
-        self.runner = StepRunner(self, compile, policy.runner.wide_obs)
+        self.runner = StepRunner(self, compile, self.observation_fields if policy.runner.float64 else ())
         self.runner.precision = self.settings.precision
         self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self.gradient_steps = 1
         """How many an off-policy `update` makes."""
         self._scheduled: list[Optimizer] | None = None
+        agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
+        self.way = RewardWay(self._make_scale(agents), self.settings.reward_clip)
+        for name, statistics in self.way.scale.saved.items():
+            self.add_module(name, statistics)
         reuse_large_blocks()
+
+    @abstractmethod
+    def _make_scale(self, agents: tuple[int, ...]) -> Scale: ...
 
     @classmethod
     def from_spaces(
@@ -130,6 +141,7 @@ class Learner(Algorithm, ABC):
 
     def forget_buffer(self) -> None:
         """Call when the next update will get another buffer than the last."""
+        self.way.scale.forget_buffer()
 
     def optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]
@@ -166,6 +178,21 @@ class Learner(Algorithm, ABC):
                     "Lower lr, set max_grad_norm, or scale the rewards and observations down."
                 )
         return fetched
+
+    # Tianshou's wrapper algorithms sample by themselves, call this, and then `_update_with_batch`.
+
+    def _preprocess_batch(
+        self, batch: RolloutBatchProtocol, buffer: ReplayBuffer, indices: np.ndarray
+    ) -> RolloutBatchProtocol:
+        self._sampled = (buffer, indices, np.array(batch.rew))
+        return batch
+
+    @contextlib.contextmanager
+    def _as_sampled(self) -> Iterator[tuple[Rows, np.ndarray]]:
+        """The buffer and the indices that a wrapper drew, with the rewards that it gave them."""
+        buffer, indices, rewards = vars(self).pop("_sampled")
+        with self.way.changed(indices, rewards):
+            yield Rows(buffer), indices
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.runner.forget()

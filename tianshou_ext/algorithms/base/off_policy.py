@@ -15,16 +15,16 @@ from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.policy import BasePolicy, TeamPolicy
+from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.settings import OffPolicyLearning
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.scaling import ReturnScale
 from tianshou_ext.replay.transitions import transitions
-from tianshou_ext.settings import Values
-from tianshou_ext.tree import State, Tree
+from tianshou_ext.rewards.scales import ReturnsSoFar, Scale
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.tree import Fields, State
 
 _IN_REWARD_UNITS = {"q_mean", "q_min", "q_max", "td_error", "alpha"}
 _CATCH_UP_ROWS = 1024
@@ -36,8 +36,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     A batch has `weight`, which averages statistics over its valid elements, and `loss_weight`,
     which also holds the importance weights. A step's `td` output is |TD error| per sample.
 
-    With `return_scaling` a step works in units of `scale`. Its batch's rewards are in them, and
-    `per_unit` converts a setting that is in the env's. What is reported is converted back.
+    A step works in the unit of the reward's way. What is reported is converted back to the env's.
     """
 
     settings: OffPolicyLearning
@@ -58,10 +57,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         # Statistics keep their last value through updates that skip a delayed step.
         self.progress["latest"] = {}
         self._last_td: list[Tensor] = []
-        agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
-        scaling = self.settings.return_scaling
-        self.returns = ReturnScale(self.settings.gamma, self.settings.reward_clip, agents) if scaling else None
-        self.scale = np.ones(agents)
+
+    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
+        return ReturnsSoFar(self.settings.gamma, agents) if self.settings.return_scaling else Scale(agents)
 
     @property
     def last_td_errors(self) -> np.ndarray:
@@ -71,11 +69,11 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def td_errors(self, buffer: ReplayBuffer, indices: ArrayLike) -> np.ndarray:
         """|TD error| of the rows at `indices`, in the env's units. Changes nothing."""
         batch = self._batch(Rows(buffer), np.asarray(indices), copy.deepcopy(self.rng))
-        with torch.no_grad():
+        with self.runner.predicting():
             return self._in_env_units(self._critic_loss(self.runner.tensors(batch))[1]["td"])
 
     def _in_env_units(self, td: Tensor) -> np.ndarray:
-        return td.cpu().numpy() * self.scale.mean().item()
+        return td.cpu().numpy() * self.way.scale.unit.mean().item()
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
@@ -98,7 +96,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         stats.train_time = time.monotonic() - started
         return stats
 
-    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, dict[str, Tree]]]:
+    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
         """Each is drawn after the step before it, which may have changed the priorities."""
         for _ in range(self.gradient_steps):
             index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
@@ -111,34 +109,31 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             index = rows.ordered()[0]
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
                 self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
-        if self.returns is not None:
-            self.returns.observe(rows, self._rewards(rows))
-            self._rescale(self.returns.scale)
+        before = self.way.scale.unit
+        self.way.scale.catch_up(rows, self.way.read)
+        self._unit_changed(before)
 
     def forget_buffer(self) -> None:
-        if self.returns is not None:
-            self.returns.newest = self.returns.newest[:0]
-            self.scale = self.returns.scale
-            self._rescale(self.scale)
+        super().forget_buffer()
+        self._unit_changed(self.way.scale.unit)
 
-    def _rewards(self, rows: Rows) -> np.ndarray:
-        return rows.columns["rew"]
-
-    def _rescale(self, scale: np.ndarray) -> None:
-        vars(self)["scale"] = scale
+    def _unit_changed(self, before: np.ndarray) -> None:
+        """Bring up to date what else is kept in the unit of the values."""
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self.scale = np.array(state.get("scale", self.scale))
+        self.way.scale.unit = np.array(state.get("scale", self.way.scale.unit))
 
     def get_extra_state(self) -> State:
-        return super().get_extra_state() | ({} if self.returns is None else {"scale": self.scale.tolist()})
+        return super().get_extra_state() | (
+            {"scale": self.way.scale.unit.tolist()} if self.settings.return_scaling else {}
+        )
 
-    def _td_loss(self, q: Tensor, target: Tensor, batch: dict[str, Tree]) -> Tensor:
+    def _td_loss(self, q: Tensor, target: Tensor, batch: Fields) -> Tensor:
         delta = self.settings.huber_loss_delta
         return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
 
-    def _gradient_step(self, batch: dict[str, Tree], collected: dict[str, list[Tensor]]) -> Tensor:
+    def _gradient_step(self, batch: Fields, collected: dict[str, list[Tensor]]) -> Tensor:
         self.progress["updates"] += 1
         outputs = self._learn(batch)
         self._last_td[:] = [outputs.pop("td")]
@@ -148,8 +143,8 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
         means = self._fetch_means(collected)
-        if self.returns is not None:
-            means |= {name: (self.scale * means[name]).tolist() for name in means.keys() & _IN_REWARD_UNITS}
+        if self.settings.return_scaling:
+            means |= {name: (self.way.scale.unit * means[name]).tolist() for name in means.keys() & _IN_REWARD_UNITS}
         self.progress["latest"] = self.progress["latest"] | means
         return self._stats(rows, self.progress["latest"])
 
@@ -159,58 +154,49 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def _draws(self, sample_size: int) -> int:
         return sample_size
 
-    def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
+        if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
+            self.way.scale.drawn(rows, self.way.read, index, rng)
         return self._weighted(self._gather(rows, index, rng), rows.importance(index))
 
-    def _weighted(self, batch: dict[str, Tree], importance: np.ndarray | None) -> dict[str, Tree]:
+    def _weighted(self, batch: Fields, importance: np.ndarray | None) -> Fields:
         batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), importance)
-        if self.returns is not None:
-            batch["per_unit"] = per_unit = 1 / (self.scale[:, None] if self.scale.ndim else self.scale[None])
-            batch["reward"] = batch["reward"] * per_unit
+        self.way.scale.into_unit(batch)
         return batch
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         weight = mean_weights(valid)
         return weight, weight if importance is None else (weight.T * importance).T
 
-    def _transitions(self, rows: Rows, index: np.ndarray, soft: bool = False) -> dict[str, Tree]:
+    def _transitions(self, rows: Rows, index: np.ndarray, soft: bool = False) -> Fields:
         settings = self.settings
         return transitions(
             rows,
             index,
             n_step=settings.n_step,
             gamma=settings.gamma,
-            reward_clip=settings.reward_clip,
+            read=self.way.read,
             mask_size=self.policy.mask_size,
             soft=soft,
         )
 
     @abstractmethod
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         """The arrays and the noise for one step, and `valid`."""
 
     @abstractmethod
-    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and its detached statistics with `td`."""
 
     @abstractmethod
-    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _learn(self, batch: Fields) -> dict[str, Tensor]:
         """Run the steps that are due on this batch."""
 
-    # Tianshou's wrapper algorithms sample by themselves, and call these two instead of `update`.
-
-    def _preprocess_batch(
-        self, batch: RolloutBatchProtocol, buffer: ReplayBuffer, indices: np.ndarray
-    ) -> RolloutBatchProtocol:
-        self._sampled = (buffer, indices)
-        return batch
-
     def _update_with_batch(self, batch: RolloutBatchProtocol) -> TrainingStats:
-        buffer, indices = vars(self).pop("_sampled")
-        rows = Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
-        self._catch_up(rows)
-        batch.weight = self._gradient_step(self._batch(rows, indices, self.rng), collected)
+        with self._as_sampled() as (rows, indices):
+            self._catch_up(rows)
+            batch.weight = self._gradient_step(self._batch(rows, indices, self.rng), collected)
         return self._report(rows, collected)
 
 

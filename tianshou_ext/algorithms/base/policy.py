@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -20,7 +20,7 @@ from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Info, Raw, State, Tree, from_batch, leaves, stack, take
+from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
 
 _START_MARKS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
@@ -53,7 +53,7 @@ class BasePolicy(ArrayPolicy, ABC):
             self.normalizer = ObservationNormalizer(
                 network_space(observation_space, action_space), normalize_obs if unit_free else True
             )
-        self.runner = StepRunner(self, wide_obs=unit_free)
+        self.runner = StepRunner(self, float64=("obs",) if unit_free else ())
         self.seed(0)
         # A list, since setting a module's attribute is slow.
         self._last_decision: list[Decision] = []
@@ -91,7 +91,7 @@ class BasePolicy(ArrayPolicy, ABC):
         return obs if self.normalizer is None else self.normalizer.forward(obs)
 
     @abstractmethod
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         """`act` and other outputs, from `obs` and perhaps `mask`, `noise` and memories."""
 
     def _observe(self, obs: Tree) -> None:
@@ -114,7 +114,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self,
         obs: Tree,
         mask: np.ndarray | None,
-        state: dict[str, Tree] | None,
+        state: Fields | None,
         rival: np.random.Generator | None = None,
     ) -> Decision:
         obs, own_mask = split_mask(obs, self.mask_size)
@@ -145,7 +145,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self._finish(decision, state)
         return decision
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         """Add what a subclass keeps in the state or stores in the buffer."""
 
     def explore(self, decision: Decision) -> np.ndarray:
@@ -166,7 +166,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self._last_decision[:] = [decision]
         return Batch(act=decision.act, state=decision.state, policy=decision.record, **decision.outputs)
 
-    def add_exploration_noise(self, act: Tree, batch: Tree) -> Tree:
+    def add_exploration_noise(self, act: Any, batch: Any) -> Any:
         """Explores around the actions that `forward` just gave, within a training step only."""
         if not self._last_decision:
             self.forward(batch)
@@ -209,14 +209,16 @@ class TeamPolicy(BasePolicy, ABC):
     team: Team
     info_keys = AGENT_INFO_KEYS
 
-    def normalized(self, obs: Tree) -> Tree:
-        return obs if self.normalizer is None else self.normalizer.forward(obs) | {"status": obs["status"]}
+    def normalized(self, obs: Any) -> Fields:
+        return (
+            obs if self.normalizer is None else cast(Fields, self.normalizer.forward(obs)) | {"status": obs["status"]}
+        )
 
     def update_normalizer(self, obs: Tree) -> None:
         if self.normalizer is not None:  # An absent agent's placeholder is no observation.
             acting = obs["status"] == ACTING
             seen = {f"agent_{i}": take(obs["agents"][f"agent_{i}"], acting[:, i]) for i in range(acting.shape[1])}
-            self.normalizer.update(obs | {"agents": seen})
+            self.normalizer.update(cast(Fields, obs) | {"agents": seen})
 
     def map_action(self, act: Tree) -> np.ndarray:
         """The adapter takes joint actions in the policy's scale."""

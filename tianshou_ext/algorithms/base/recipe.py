@@ -1,17 +1,27 @@
 """What a recipe may know, and the choices that all recipes share. A recipe never sees the env's name."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from gymnasium import Space
 
 from tianshou_ext.nets.encoders import image_axes
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import Tree, leaves
+from tianshou_ext.tree import leaves
 
 RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Settings):
+    recipe: RecipeName = setting(
+        "auto",
+        "auto chooses settings from the env and the budget. classic follows the papers.",
+        Shapes.START,
+        Added(2, "classic"),
+    )
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Task:
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
     @property
-    def observed(self) -> list[Tree]:
+    def observed(self) -> list[Any]:
         """The space of each array in an observation."""
         return [] if self.observation_space is None else leaves(space_tree(self.observation_space))
 

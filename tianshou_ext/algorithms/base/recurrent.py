@@ -10,7 +10,7 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.recurrent import RecurrentNet
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.tree import Tree, tree_map
+from tianshou_ext.tree import Fields, tree_map
 
 
 class RecurrentPolicy(BasePolicy, ABC):
@@ -32,14 +32,14 @@ class RecurrentPolicy(BasePolicy, ABC):
     def recorded_floats(self) -> int:
         return 0 if self._recorded is None else sum(self.memory_sizes().values())
 
-    def advance(self, inputs: dict[str, Tree]) -> tuple[Output, dict[str, Tensor]]:
+    def advance(self, inputs: Fields) -> tuple[Output, dict[str, Tensor]]:
         """The actor's output for one step, and every memory after it."""
         obs = self.normalized(inputs["obs"])
         features, state = self.actor.step(obs, inputs["actor"])
         memories = {name: net.step(obs, inputs[name])[1] for name, net in (self._recorded or {}).items()}
         return self.actor.head(features), {"actor": state, **memories}
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         if self._recorded is not None:
             decision.record["memory"] = {name: decision.inputs[name] for name in self.memory_sizes()}
 

@@ -10,14 +10,14 @@ from typing import Literal
 from gymnasium import Space
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
-from tianshou_ext.algorithms.base.extras import Code, code_setting
+from tianshou_ext.engine.precision import Precision
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.nets.recurrent import RNNKind
-from tianshou_ext.precision import Precision
-from tianshou_ext.references import find
-from tianshou_ext.settings import Settings, setting
+from tianshou_ext.settings.declared import Added, Settings, Shapes, setting
+from tianshou_ext.settings.own import Code, code_setting
+from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.masks import network_space
 
 
@@ -28,9 +28,13 @@ class Learning(Settings):
     reward_clip: float | None = setting(
         None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
     )
-    return_scaling: bool = setting(False, "Values are learnt in units of the discounted return's running spread.")
+    return_scaling: bool = setting(
+        False, "Values are learnt in units of the discounted return's running spread.", Shapes.NETWORKS, Added(2, False)
+    )
     precision: Precision = setting(
-        "float32", "Of an update's products between hidden layers. tf32 needs CUDA, and bfloat16 hardware that has it."
+        "float32",
+        "Of an update's products between hidden layers. tf32 needs CUDA, and bfloat16 hardware that has it.",
+        added=Added(2, "float32"),
     )
 
     @property
@@ -53,13 +57,20 @@ class OffPolicyLearning(Learning):
 
 @dataclass(frozen=True, kw_only=True)
 class Networks(Settings):
-    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", ge=1)
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", Shapes.NETWORKS, ge=1)
     lr: float = setting(3e-4, "Adam's learning rate.", gt=0)
-    normalize_obs: bool = setting(False, "Standardise Box observations by their running mean and spread.")
-    unit_free_obs: bool = setting(
-        False, "normalize_obs works in float64 and adds no epsilon, so that it is right in any units."
+    normalize_obs: bool = setting(
+        False, "Standardise Box observations by their running mean and spread.", Shapes.NETWORKS
     )
-    encoder: Code | None = code_setting("A function from the observation space to your own first layers.")
+    unit_free_obs: bool = setting(
+        False,
+        "normalize_obs works in float64 and adds no epsilon, so that it is right in any units.",
+        Shapes.NETWORKS,
+        Added(2, False),
+    )
+    encoder: Code | None = code_setting(
+        "A function from the observation space to your own first layers.", Shapes.LEARNING, Added(2, None)
+    )
 
     @property
     def obs_scaling(self) -> ObsScaling:
@@ -86,43 +97,63 @@ class Shared(Settings):
         "auto", "Temperature: a fixed value, or auto to tune it to the target entropy.", ge=0
     )
     initial_alpha: float | None = setting(
-        1.0, "Where a tuned temperature starts. none: at 0.01 of the unit of values.", gt=0
+        1.0, "Where a tuned temperature starts. none: at 0.01 of the unit of values.", Shapes.START, gt=0
     )
     alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
     target_entropy: float | None = setting(
         None, "Entropy that the temperature aims for. none: chosen from the action space."
     )
     centered_entropy: bool = setting(
-        False, "Values count only the entropy above its target, so that it is no reward or cost for staying alive."
+        False,
+        "Values count only the entropy above its target, so that it is no reward or cost for staying alive.",
+        added=Added(2, False),
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of the critics' hidden layers. none: hidden_sizes.", ge=1
+        None, "Widths of the critics' hidden layers. none: hidden_sizes.", Shapes.NETWORKS, ge=1
     )
     actor_lr: float | None = setting(None, "The actor's learning rate. none: lr.", gt=0)
     critic_lr: float | None = setting(None, "The critics' learning rate. none: lr.", gt=0)
     deterministic_eval: bool = setting(True, "Outside training, take the likeliest action, not a sample.")
-    action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.")
-    layer_norm: bool = setting(False, "LayerNorm in the hidden layers of the networks that give Q-values.")
-    unit_weights: bool = setting(False, "Keep the weights into each unit before a LayerNorm at length 1.")
+    action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.", Shapes.NETWORKS)
+    layer_norm: bool = setting(
+        False, "LayerNorm in the hidden layers of the networks that give Q-values.", Shapes.NETWORKS, Added(2, False)
+    )
+    unit_weights: bool = setting(
+        False, "Keep the weights into each unit before a LayerNorm at length 1.", Shapes.NETWORKS, Added(2, False)
+    )
     action_copies: int = setting(
-        1, "How often a critic gets a Box action, to weigh against its other inputs.", ge=1, le=1000
+        1,
+        "How often a critic gets a Box action, to weigh against its other inputs.",
+        Shapes.NETWORKS,
+        Added(2, 1),
+        ge=1,
+        le=1000,
     )
     sequence_length: int = setting(16, "Steps in a training sequence: how far back gradients reach.", ge=1, le=100_000)
-    encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", ge=1)
-    rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.")
-    rnn_size: int = setting(64, "Width of the memory.", ge=1)
-    rnn_layers: int = setting(1, "Depth of the memory.", ge=1, le=1000)
-    memory_norm: bool = setting(False, "LayerNorm on the memory's output.")
-    skip_memory: bool = setting(False, "The heads also see the observation itself, round the encoder and the memory.")
+    encoder_sizes: tuple[int, ...] = setting((64,), "Widths of the layers before the memory.", Shapes.NETWORKS, ge=1)
+    rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.", Shapes.NETWORKS)
+    rnn_size: int = setting(64, "Width of the memory.", Shapes.NETWORKS, ge=1)
+    rnn_layers: int = setting(1, "Depth of the memory.", Shapes.NETWORKS, ge=1, le=1000)
+    memory_norm: bool = setting(False, "LayerNorm on the memory's output.", Shapes.NETWORKS, Added(2, False))
+    skip_memory: bool = setting(
+        False,
+        "The heads also see the observation itself, round the encoder and the memory.",
+        Shapes.NETWORKS,
+        Added(2, False),
+    )
     episode_length: int | None = setting(
-        None, "The longest episode that the recipe plans for. none: the time limit, or else measured.", ge=1
+        None,
+        "The longest episode that the recipe plans for. none: the time limit, or else measured.",
+        Shapes.START,
+        Added(2, None),
+        ge=1,
     )
     share_parameters: bool = setting(
-        False, "Agents with equal spaces whose names differ only in a final number share networks."
+        False, "Agents with equal spaces whose names differ only in a final number share networks.", Shapes.NETWORKS
     )
-    use_state: bool = setting(False, "The critics see the env's state() in place of all observations.")
-    prev_action: bool = setting(True, "Show the networks the previous action.")
-    prev_reward: bool = setting(True, "Show the networks the previous reward. act() then needs it.")
+    use_state: bool = setting(False, "The critics see the env's state() in place of all observations.", Shapes.NETWORKS)
+    prev_action: bool = setting(True, "Show the networks the previous action.", Shapes.NETWORKS)
+    prev_reward: bool = setting(True, "Show the networks the previous reward. act() then needs it.", Shapes.NETWORKS)
 
 
 def own_or(own: tuple[int, ...] | None, otherwise: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,18 +1,21 @@
 """The entropy temperature of the soft actor-critic algorithms."""
 
 import math
+from abc import ABC
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import temperature_loss
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 _RELATIVE_START = 0.01
 
@@ -56,7 +59,7 @@ class Temperature(nn.Module):
     def alpha(self) -> Tensor:
         return self.log_alpha.detach().exp().squeeze(0)
 
-    def for_step(self, batch: dict[str, Tree]) -> Tensor:
+    def for_step(self, batch: Fields) -> Tensor:
         return self.alpha * batch["per_unit"][0] if self.optim is None and "per_unit" in batch else self.alpha
 
     def start(self, scale: float) -> None:
@@ -72,3 +75,11 @@ class Temperature(nn.Module):
             minimize(loss, self.optim)
             stats["alpha_loss"] = loss.detach()
         return stats
+
+
+class SoftLearner(OffPolicyLearner, ABC):
+    temperature: Temperature
+
+    def _unit_changed(self, before: np.ndarray) -> None:
+        if not self.progress["updates"]:
+            self.temperature.start((self.way.scale.unit / before).item())

@@ -12,17 +12,17 @@ from torch import Tensor
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.dqn import recipe
 from tianshou_ext.algorithms.dqn.policy import DQNPolicy
-from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning, DQNRun
+from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import greedy_value, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
 from tianshou_ext.nets.layers import MLP, Style
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.masks import mask_size
-from tianshou_ext.tree import Tree, take
+from tianshou_ext.tree import Fields, take
 
 _NOISE_ADAPTATION_INTERVAL = 10
 _ROWS_AT_ONCE = 1024
@@ -39,7 +39,7 @@ class DQNStats(TrainingStats):
 class DQN(OffPolicyLearner):
     """Deep Q-learning, with double Q, a dueling head and n-step returns as options."""
 
-    Learning, Config, Run, Stats = DQNLearning, DQNConfig, DQNRun, DQNStats
+    Learning, Config, Stats = DQNLearning, DQNConfig, DQNStats
     auto = staticmethod(recipe.auto)
     one_choice = True
     policy: DQNPolicy
@@ -83,11 +83,10 @@ class DQN(OffPolicyLearner):
         """Copy the learning network to the target network now."""
         self.target.follow()
 
-    def _rescale(self, scale: np.ndarray) -> None:
-        super()._rescale(scale)
-        vars(self.policy)["value_scale"] = scale.item()
+    def _unit_changed(self, before: np.ndarray) -> None:
+        vars(self.policy)["value_scale"] = self.way.scale.unit.item()
 
-    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, dict[str, Tree]]]:
+    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
         """Where no step affects the next one's draw, several batches cost about as much to gather as one."""
         if not sample_size or self.policy.param_noise is not None or isinstance(rows.buffer, PrioritizedReplayBuffer):
             yield from super()._batches(rows, sample_size)
@@ -100,10 +99,10 @@ class DQN(OffPolicyLearner):
                 part = slice(start, start + sample_size)
                 yield index[part], self._weighted(take(gathered, part), None)
 
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         return self._transitions(rows, index)
 
-    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         policy, settings = self.policy, self.settings
         with torch.no_grad():
             obs_next = policy.normalized(batch["obs_next"])
@@ -124,12 +123,12 @@ class DQN(OffPolicyLearner):
             "td": td,
         }
 
-    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, self.optim)
         return stats
 
-    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _learn(self, batch: Fields) -> dict[str, Tensor]:
         stats, updates = self.runner(self._step, batch), self.progress["updates"]
         if updates % self.settings.target_update_freq == 0:
             self.update_target()

@@ -17,7 +17,7 @@ from tianshou_ext.nets.heads import output_of
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
-from tianshou_ext.tree import State, Tree, leaves, take
+from tianshou_ext.tree import Fields, State, Tree, leaves, take
 
 
 class DQNPolicy(BasePolicy):
@@ -63,7 +63,7 @@ class DQNPolicy(BasePolicy):
             raise UsageError(f"eps must be at least 0 and at most 1, not {eps}.")
         self._epsilon["fixed"] = None if eps is None else float(eps)
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         q = output_of(self.model, self.normalized(inputs["obs"]))
         return {"act": _greedy(q, inputs.get("mask")), "logits": q}
 
@@ -78,7 +78,7 @@ class DQNPolicy(BasePolicy):
         super()._observe(obs)
         self._epsilon["steps"] += len(leaves(obs)[0])
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         if self.param_noise is not None:
             seeds = np.zeros(len(decision.act), np.int64)
             if previous_state is not None:

@@ -2,7 +2,7 @@
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 
-from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
 from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
-from tianshou_ext.settings import Settings, like, setting
+from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +16,8 @@ class DQNExploration(Settings):
     eps_start: float = setting(1.0, "Chance of a random action at the first step.", ge=0, le=1)
     eps_end: float = setting(0.05, "Chance of a random action once the decay is over.", ge=0, le=1)
     eps_steps: int = setting(10_000, "Env steps over which that chance falls linearly.", ge=0)
-    param_noise: bool = setting(False, "Explore with perturbed weights instead of random actions.")
-    param_noise_scale: float = setting(0.01, "Initial standard deviation of that perturbation.", gt=0)
+    param_noise: bool = setting(False, "Explore with perturbed weights instead of random actions.", Shapes.START)
+    param_noise_scale: float = setting(0.01, "Initial standard deviation of that perturbation.", Shapes.START, gt=0)
     param_noise_divergence: float | None = setting(
         None, "KL that the perturbation aims for. none: that of epsilon-greedy at the current epsilon.", gt=0
     )
@@ -27,15 +26,7 @@ class DQNExploration(Settings):
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(DQNExploration, DQNLearning, Networks):
     lr: float = like(Networks, "lr", 1e-3)
-    head_sizes: tuple[int, ...] = setting((), "Widths of the Q head's own hidden layers.", ge=1)
+    head_sizes: tuple[int, ...] = setting((), "Widths of the Q head's own hidden layers.", Shapes.NETWORKS, ge=1)
     layer_norm: bool = like(Shared, "layer_norm")
     unit_weights: bool = like(Shared, "unit_weights")
-    dueling: bool = setting(False, "Split the head into a value and advantages.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DQNRun(OffPolicyRun):
-    collect_steps: int = like(RunSettings, "collect_steps", 4)
-    batch_size: int = like(RunSettings, "batch_size", 64)
-    buffer_size: int = like(OffPolicyRun, "buffer_size", 100_000)
-    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
+    dueling: bool = setting(False, "Split the head into a value and advantages.", Shapes.NETWORKS)

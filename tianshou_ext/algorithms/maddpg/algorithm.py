@@ -20,17 +20,17 @@ from tianshou_ext.algorithms.maddpg.networks import (
     TeamNetwork,
 )
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
-from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning, MADDPGRun
+from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_target
-from tianshou_ext.references import find
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import agent_rewards, joint_transitions, latest_agent_returns
-from tianshou_ext.settings import Values
+from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import ABSENT
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 _METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
 Critics = Mapping[Hashable, nn.Module] | TeamNetwork
@@ -51,7 +51,7 @@ class MADDPG(OffPolicyLearner):
     observations, flat and side by side (or the state), and `act` is the joint action.
     """
 
-    Learning, Config, Run, Stats = MADDPGLearning, MADDPGConfig, MADDPGRun, MADDPGStats
+    Learning, Config, Stats = MADDPGLearning, MADDPGConfig, MADDPGStats
     auto = staticmethod(recipe.auto)
     multi_agent = True
     too_large = "Or use mappo, which keeps no replay buffer and shares one critic between the agents."
@@ -123,9 +123,9 @@ class MADDPG(OffPolicyLearner):
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, policy = self.settings, self.policy
-        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, settings.reward_clip)
+        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, self.way.read)
         shape = batch["act"].shape
         if policy.has_choices:
             batch["gumbel_next"] = _gumbel(rng, shape)
@@ -134,19 +134,16 @@ class MADDPG(OffPolicyLearner):
             batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
         return batch
 
-    def _rewards(self, rows: Rows) -> np.ndarray:
-        return agent_rewards(rows)
-
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         weight = mean_weights(valid, axis=1)
         return weight, weight if importance is None else weight * importance
 
-    def _view(self, obs: Tree) -> tuple[Tree, Tensor, Tensor]:
+    def _view(self, obs: Tree) -> tuple[Fields, Tensor, Tensor]:
         """Normalised observations, who is present as [agent, batch], and the same per action column."""
         present = (obs["status"] != ABSENT).float()
         return self.policy.normalized(obs), present.T, present @ self.own_columns
 
-    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         settings, weight = self.settings, batch["weight"]
         with torch.no_grad():
             obs, present, columns = self._view(batch["obs_next"])
@@ -172,7 +169,7 @@ class MADDPG(OffPolicyLearner):
             "td": td.sum(0) / valid.sum(0).clamp(min=1),
         }
 
-    def _actor_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _actor_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         settings, policy, weight, own = self.settings, self.policy, batch["weight"], self.own_columns
         obs, present, columns = self._view(batch["obs"])
         raw = policy.actors(obs["agents"])
@@ -188,19 +185,19 @@ class MADDPG(OffPolicyLearner):
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}
 
-    def _critic_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _critic_step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, *self.critic_optims)
         return stats
 
-    def _actor_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _actor_step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._actor_loss(batch)
         minimize(loss, *self.policy_optims)
         self.target_actors.follow(self.settings.tau)
         self.target_critics.follow(self.settings.tau)
         return stats
 
-    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _learn(self, batch: Fields) -> dict[str, Tensor]:
         stats = self.runner(self._critic_step, batch)
         if self.progress["updates"] % self.settings.actor_delay == 0:
             actor_batch = {key: batch[key] for key in ("obs", "act", "weight")}

@@ -19,7 +19,7 @@ from tianshou_ext.nets.layers import MLP, EnsembleLinear, select, uniform_parame
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.spaces.observations import tree_space
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree, tree_map
+from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
 
 
 class Part(nn.Module):
@@ -76,7 +76,7 @@ class OwnActors(TeamNetwork):
         super().__init__()
         self.parts = _own_parts(team, nets, "actor")
 
-    def forward(self, agents_obs: dict[str, Tree]) -> Tensor:
+    def forward(self, agents_obs: Fields) -> Tensor:
         return torch.cat([output_of(part.net, agents_obs[f"agent_{i}"]) for i, part in enumerate(self.parts)], -1)
 
 
@@ -89,7 +89,7 @@ class OwnCritics(TeamNetwork):
         if any(True for _ in self.encoders.parameters()):
             raise UsageError("Your own critics get flat observations. For images, use MADDPG.from_spaces.")
 
-    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+    def forward(self, obs: Fields, present: Tensor, act: Tensor) -> Tensor:
         if self.use_state:
             seen = self.encoders[0](obs["state"])
         else:
@@ -111,7 +111,7 @@ class GroupEncoders(Part):
         self.nets: Any = nn.ModuleList(nets)
         self.spaces = [spaces.Box(-np.inf, np.inf, (net.out_size,)) for net in nets]
 
-    def forward(self, agents_obs: dict[str, Tree]) -> list[Tensor]:
+    def forward(self, agents_obs: Fields) -> list[Tensor]:
         return [net(obs) for net, obs in zip(self.nets, self.team.grouped(agents_obs, torch.stack), strict=True)]
 
 
@@ -119,7 +119,7 @@ class GroupActor(Part):
     identity: Tensor
 
     def __init__(
-        self, space: Tree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int, indexed: bool
+        self, space: SpaceTree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int, indexed: bool
     ) -> None:
         super().__init__(agents, owners)
         self.encoder, width = Encoder(space, self.size), len(agents) * (indexed and self.members is not None)
@@ -149,7 +149,7 @@ class BatchedActors(TeamNetwork):
         columns = np.concatenate([np.flatnonzero(team.column_agent == i) for g in team.groups for i in g.agents])
         self.register_buffer("order", torch.as_tensor(columns.argsort()), persistent=False)
 
-    def forward(self, agents_obs: dict[str, Tree]) -> Tensor:
+    def forward(self, agents_obs: Fields) -> Tensor:
         seen = self._own[0](agents_obs) if self._own else self.team.grouped(agents_obs, torch.stack)
         groups = zip(self.parts, seen, strict=False)
         outputs = [part.forward(obs, part.members).transpose(0, 1).flatten(1) for part, obs in groups]
@@ -173,7 +173,7 @@ class _CriticEnsemble(Part):
         hidden: Sequence[int],
         encoder_sizes: Sequence[int],
         share: bool,
-        sources: list[tuple[Tree, int]],
+        sources: list[tuple[SpaceTree, int]],
         use_state: bool,
     ) -> None:
         """`sources` are the spaces that it sees, each with the number of agents who have it."""
@@ -227,7 +227,7 @@ class BatchedCritics(TeamNetwork):
             [_CriticEnsemble(team, hidden, encoder_sizes, share, sources, use_state), *self._own]
         )
 
-    def forward(self, obs: dict[str, Tree], present: Tensor, act: Tensor) -> Tensor:
+    def forward(self, obs: Fields, present: Tensor, act: Tensor) -> Tensor:
         if self.use_state:
             sources = [tree_map(lambda x: x.unsqueeze(0), obs["state"])]
         else:

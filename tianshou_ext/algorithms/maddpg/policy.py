@@ -13,7 +13,7 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
 class MADDPGPolicy(TeamPolicy):
@@ -42,20 +42,13 @@ class MADDPGPolicy(TeamPolicy):
         super().__init__(action_space, observation_space, normalize_obs, action_scaling=False)
         self.actors: Any = actors if isinstance(actors, TeamNetwork) else OwnActors(team, actors)
         self.exploration = MADDPGExploration.parse(exploration)
-        # Every discrete choice of every agent, padded to one width, so that one softmax serves all.
-        choices = [choice for agent in team.agents for choice in agent.choices]
-        self.has_box, self.has_choices = bool(team.column_is_box.any()), bool(choices)
-        starts, stops = (
-            np.array([[getattr(c, end)] for c in choices], int).reshape(-1, 1) for end in ("start", "stop")
-        )
-        columns = starts + np.arange((stops - starts).max(initial=1))
-        self._exists, self._columns = columns < stops, np.minimum(columns, stops - 1)
+        self.has_box, self.has_choices = bool(team.column_is_box.any()), bool(len(team.choice_columns))
         slots = np.zeros(team.size, int)
-        slots[columns[self._exists]] = np.flatnonzero(self._exists)
+        slots[team.choice_columns[team.choice_exists]] = np.flatnonzero(team.choice_exists)
         tables = {
             "is_box": team.column_is_box,
-            "choice_columns": self._columns,
-            "choice_exists": self._exists,
+            "choice_columns": team.choice_columns,
+            "choice_exists": team.choice_exists,
         }
         for name, table in (tables | {"column_slot": slots}).items():
             self.register_buffer(name, torch.as_tensor(table, device=self.runner.device), persistent=False)
@@ -80,7 +73,7 @@ class MADDPGPolicy(TeamPolicy):
         one_hot = one_hot.flatten(-2).index_select(-1, self.column_slot)
         return raw.tanh().where(self.is_box, one_hot) if self.has_box else one_hot
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         obs = self.normalized(inputs["obs"])
         raw = self.actors.forward(obs["agents"])
         return {"act": self.squash(raw, obs.get("legal"), None), "logits": raw}
@@ -90,7 +83,7 @@ class MADDPGPolicy(TeamPolicy):
             obs = self.normalizer.subtree(obs, "agents", f"agent_{agent}")
         return self.actors.alone(agent, obs)
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         settings = self.exploration
         if settings.exploration == "ou":
             noise = np.zeros_like(decision.act) if previous_state is None else previous_state["ou_noise"]
@@ -101,15 +94,6 @@ class MADDPGPolicy(TeamPolicy):
     def _gaussian(self, shape: tuple[int, ...]) -> np.ndarray:
         return self.exploration.exploration_noise * self.rng.standard_normal(shape, dtype=np.float32)
 
-    def _executed(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
-        """`box` within its bounds in the Box columns, and the best legal score as one-hot in the others."""
-        act = np.where(self.team.column_is_box, box.clip(-1, 1), 0).astype(np.float32)
-        if self.has_choices:
-            scores = scores if legal is None else np.where(legal, scores, -np.inf)
-            best = scores[:, self._columns].argmax(-1)  # Padding repeats the last option, and never wins.
-            np.put_along_axis(act, self._columns[:, 0] + best, 1.0, axis=1)
-        return act
-
     def explore(self, decision: Decision) -> np.ndarray:
         if not self.is_within_training_step:
             return decision.act
@@ -118,11 +102,11 @@ class MADDPGPolicy(TeamPolicy):
             box = box + (decision.state["ou_noise"] if "ou_noise" in decision.state else self._gaussian(box.shape))
         if self.has_choices:
             scores = scores + self.rng.gumbel(size=scores.shape)
-        return self._executed(box, scores, decision.inputs["obs"].get("legal"))
+        return self.team.one_hot(box.clip(-1, 1), scores, decision.inputs["obs"].get("legal"))
 
     def random_actions(self, decision: Decision) -> np.ndarray:
         draws = self.rng.uniform(-1, 1, decision.act.shape)
-        return self._executed(draws, draws, decision.inputs["obs"].get("legal"))
+        return self.team.one_hot(draws, draws, decision.inputs["obs"].get("legal"))
 
-    def map_action_inverse(self, act: Tree) -> np.ndarray:
-        return self._executed(act, act)
+    def map_action_inverse(self, act: Any) -> np.ndarray:
+        return self.team.one_hot(act.clip(-1, 1), act)

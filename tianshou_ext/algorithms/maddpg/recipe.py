@@ -1,7 +1,7 @@
 """What `recipe="auto"` chooses for MADDPG. docs/recipes.md gives the reasons."""
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:

@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
 from tianshou_ext.algorithms.base.settings import Learning, Networks, OffPolicyLearning, Shared
-from tianshou_ext.settings import Settings, like, setting
+from tianshou_ext.settings.declared import Added, Settings, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,9 @@ class MADDPGLearning(OffPolicyLearning):
 @dataclass(frozen=True, kw_only=True)
 class MADDPGExploration(Settings):
     exploration: Literal["gaussian", "ou"] = setting(
-        "gaussian", "Noise on Box actions: independent, or Ornstein-Uhlenbeck. Discrete actions are sampled."
+        "gaussian",
+        "Noise on Box actions: independent, or Ornstein-Uhlenbeck. Discrete actions are sampled.",
+        Shapes.START,
     )
     exploration_noise: float = setting(0.1, "Standard deviation of that noise, per step.", ge=0)
     ou_theta: float = setting(0.15, "How fast Ornstein-Uhlenbeck noise returns to zero.", gt=0, le=1)
@@ -40,17 +41,14 @@ class MADDPGConfig(MADDPGExploration, MADDPGLearning, Networks):
     critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
     actor_lr: float | None = like(Shared, "actor_lr")
     critic_lr: float | None = like(Shared, "critic_lr")
-    twin_critics: bool = setting(False, "Two critics per agent. Targets use the lower.")
+    twin_critics: bool = setting(False, "Two critics per agent. Targets use the lower.", Shapes.NETWORKS)
     encoder_sizes: tuple[int, ...] = setting(
-        (), "Widths of the layers in which each critic encodes each observation before joining them.", ge=1
+        (),
+        "Widths of the layers in which each critic encodes each observation before joining them.",
+        Shapes.NETWORKS,
+        ge=1,
     )
     share_parameters: bool = like(Shared, "share_parameters")
-    agent_index: bool = setting(False, "A shared actor is told which agent it acts for.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MADDPGRun(OffPolicyRun):
-    collect_steps: int = like(RunSettings, "collect_steps", 20)
-    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.05)
-    buffer_size: int = like(OffPolicyRun, "buffer_size", 200_000)
-    episode_length: int | None = like(Shared, "episode_length")
+    agent_index: bool = setting(
+        False, "A shared actor is told which agent it acts for.", Shapes.NETWORKS, Added(2, False)
+    )

@@ -4,20 +4,17 @@ from typing import Any, cast
 import numpy as np
 from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
-from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.mappo import recipe
 from tianshou_ext.algorithms.mappo.networks import RoleActor, Roles, TeamActors, TeamCritic
 from tianshou_ext.algorithms.mappo.policy import MAPPOPolicy
-from tianshou_ext.algorithms.mappo.settings import MAPPOConfig, MAPPOLearning, MAPPORun
-from tianshou_ext.algorithms.ppo.algorithm import PPO, PPOStats, Scale
+from tianshou_ext.algorithms.mappo.settings import MAPPOConfig, MAPPOLearning
+from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.ppo.rollout import Rollout
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.nets.normalizer import RunningMoments
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import agent_rewards
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Tree
@@ -27,7 +24,7 @@ from tianshou_ext.tree import Tree
 class TeamRollout(Rollout):
     """A unit is a joint step, with an element per agent. In time order, each agent's own steps follow another's."""
 
-    agent: np.ndarray
+    owners: np.ndarray
     joint: Rollout
 
     @classmethod
@@ -41,8 +38,8 @@ class TeamRollout(Rollout):
         return cls(joint.rows, joint.index[row], linked, position, valid, joint.units, agent, joint)
 
     @property
-    def rewards(self) -> np.ndarray:
-        return agent_rewards(self.rows)[self.index, self.agent]
+    def agent(self) -> np.ndarray:
+        return self.owners
 
     @property
     def terminated(self) -> np.ndarray:
@@ -62,7 +59,7 @@ class MAPPO(PPO):
     `critic(obs)` takes the joint observation of a `ParallelEnvAdapter`, and gives [batch, agents].
     """
 
-    Learning, Config, Run = MAPPOLearning, MAPPOConfig, MAPPORun
+    Learning, Config = MAPPOLearning, MAPPOConfig
     auto = staticmethod(recipe.auto)
     multi_agent = True
     policy: MAPPOPolicy
@@ -73,7 +70,6 @@ class MAPPO(PPO):
         if not isinstance(policy, MAPPOPolicy):
             raise UsageError(f"{type(policy).__name__} acts for one agent. Use MAPPOPolicy, or PPO.")
         super().__init__(policy=policy, critic=critic, optim=optim, **options)
-        self.agent_returns: Any = nn.ModuleList(RunningMoments() for _ in policy.team.agents)
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> MAPPOPolicy:
@@ -111,20 +107,3 @@ class MAPPO(PPO):
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         values, next_values = super()._values(cast(TeamRollout, rollout).joint)
         return rollout.in_time_order(values), rollout.in_time_order(next_values)
-
-    def _spread(self, returns: np.ndarray, rollout: Rollout) -> Scale:
-        agent = cast(TeamRollout, rollout).agent
-        for i, moments in enumerate(self.agent_returns):
-            moments.update(returns[agent == i])
-        return np.array([moments.spread for moments in self.agent_returns])[agent]
-
-    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
-        """Advantages go into one common unit, or the agent with the largest rewards would drown the others."""
-        result = super()._estimate(rollout, rewards, scale)
-        if isinstance(scale, np.ndarray):
-            rollout.units["advantage"] *= (scale.min() / scale)[rollout.position]
-        return result
-
-    def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:
-        """A wrapper's changes to the mean reward cannot be shared out, so each agent keeps its own."""
-        return self._learn(Rows(vars(self).pop("_sampled")[0]), batch_size, repeat)

@@ -14,11 +14,11 @@ from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.heads import GaussianHead, Trunk, logits_of, output_of
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.own_encoder import OwnEncoder
-from tianshou_ext.references import find
+from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import ABSENT, AgentActions
 from tianshou_ext.spaces.observations import tree_space
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree, tree_map
+from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
 
 _SUMMARY = 64
 """Wider encodings are narrowed to this before a critic joins those of all the agents."""
@@ -41,7 +41,7 @@ class Roles(nn.Module):
         for name, table in (("agent_order", order), ("column_order", columns)):
             self.register_buffer(name, torch.as_tensor(table.argsort()), persistent=False)
 
-    def observations(self, agents_obs: dict[str, Tree]) -> list[Tree]:
+    def observations(self, agents_obs: Fields) -> list[Tree]:
         """Each role's, as [batch, agent, ...]."""
         parts = ([agents_obs[f"agent_{agent}"] for agent in agents] for agents in self.members)
         return [tree_map(lambda *own: torch.stack(own, 1), *trees) for trees in parts]
@@ -70,7 +70,7 @@ class TeamDistribution(Distribution):
         self.roles, self.size = roles, roles.team.size
         self.parts = {str(role): _own_distribution(actions) for role, actions in enumerate(roles.actions)}
 
-    def params(self, output: Output, mask: Tensor | None = None) -> Tree:
+    def params(self, output: Output, mask: Tensor | None = None) -> Fields:
         masks = [None] * len(output) if mask is None else self.roles.columns(mask)
         return {
             role: part.params(own, None if legal is None else legal[..., actions.box_size :])
@@ -83,7 +83,7 @@ class TeamDistribution(Distribution):
         shape, is_box = (*lead, self.size), self.roles.team.column_is_box
         return np.where(is_box, rng.standard_normal(shape), rng.gumbel(size=shape)).astype(np.float32)
 
-    def sample(self, params: Tree, noise: Tensor | None) -> Tensor:
+    def sample(self, params: Fields, noise: Tensor | None) -> Tensor:
         noises, columns = [None] * len(params) if noise is None else self.roles.columns(noise), []
         for (role, part), own, actions in zip(self.parts.items(), noises, self.roles.actions, strict=True):
             flat, split = part.sample(params[role], own), actions.box_size
@@ -94,7 +94,7 @@ class TeamDistribution(Distribution):
             columns.append(torch.cat([value.float() for value in (flat[..., :split], *hot)], -1))
         return self.roles.joined_columns(columns)
 
-    def log_prob(self, params: Tree, act: Tensor) -> Tensor:
+    def log_prob(self, params: Fields, act: Tensor) -> Tensor:
         values = []
         for (role, part), own, actions in zip(
             self.parts.items(), self.roles.columns(act), self.roles.actions, strict=True
@@ -105,14 +105,14 @@ class TeamDistribution(Distribution):
             values.append(part.log_prob(params[role], flat))
         return self.roles.per_agent(values)
 
-    def entropy(self, params: Tree) -> Tensor:
+    def entropy(self, params: Fields) -> Tensor:
         return self.roles.per_agent([part.entropy(params[role]) for role, part in self.parts.items()])
 
-    def kl(self, old: Tree, new: Tree) -> Tensor:
+    def kl(self, old: Fields, new: Fields) -> Tensor:
         return self.roles.per_agent([part.kl(old[role], new[role]) for role, part in self.parts.items()])
 
 
-def _encoder(space: Tree, config: MAPPOConfig) -> Encoder | OwnEncoder:
+def _encoder(space: SpaceTree, config: MAPPOConfig) -> Encoder | OwnEncoder:
     return (
         Encoder(space)
         if config.encoder is None
@@ -135,7 +135,7 @@ class _Indexed(nn.Module):
 
 
 class RoleActor(nn.Module):
-    def __init__(self, space: Tree, actions: AgentActions, agents: int, config: MAPPOConfig) -> None:
+    def __init__(self, space: SpaceTree, actions: AgentActions, agents: int, config: MAPPOConfig) -> None:
         super().__init__()
         self.encoder = initialized(_encoder(space, config), config)
         self.body = initialized(_Indexed(self.encoder.out_size, agents, config), config)
@@ -169,7 +169,7 @@ class TeamActors(nn.Module):
         self.roles = roles
         self.nets: Any = nn.ModuleList(nets)
 
-    def forward(self, obs: dict[str, Tree]) -> list[Output]:
+    def forward(self, obs: Fields) -> list[Output]:
         return [net.forward(own) for net, own in zip(self.nets, self.roles.observations(obs["agents"]), strict=True)]
 
 
@@ -192,7 +192,7 @@ class TeamCritic(nn.Module):
         self.encoders, self.bodies = nn.ModuleList(encoders), nn.ModuleList(bodies)
         self.heads = nn.ModuleList(value_head(body.mlp.out_size, (), config) for body in bodies)
 
-    def forward(self, obs: dict[str, Tree]) -> Tensor:
+    def forward(self, obs: Fields) -> Tensor:
         own = [net(seen) for net, seen in zip(self.encoders, self.roles.observations(obs["agents"]), strict=True)]
         context = [] if self.state is None else [self.state(obs["state"])]
         if self.joins:

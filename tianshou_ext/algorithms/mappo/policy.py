@@ -12,7 +12,7 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree, tree_map
+from tianshou_ext.tree import Fields, Tree, tree_map
 
 
 class MAPPOPolicy(TeamPolicy, PPOPolicy):
@@ -48,7 +48,7 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
     def actor_output(self, normalized_obs: Tree) -> Output:
         return self.actor.forward(normalized_obs)
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         legal = inputs["obs"].get("legal")
         return super().compute(inputs | ({} if legal is None else {"mask": legal != 0}))
 
@@ -68,4 +68,4 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
         return self.map_action_inverse(self.rng.uniform(-1, 1, decision.act.shape) + 3 * (legal - 1))
 
     def map_action_inverse(self, act: Tree) -> np.ndarray:
-        return self.team.one_hot(np.asarray(act))
+        return self.team.one_hot(np.asarray(act), np.asarray(act))

@@ -4,7 +4,7 @@ import math
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 _COLLECTION_BYTES, _BATCH_BYTES = 2e8, 2e7
 

@@ -1,11 +1,10 @@
 from dataclasses import dataclass
 
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.base.settings import Networks, Shared
-from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning, PPORun
+from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.layers import Activation
-from tianshou_ext.settings import like, setting
+from tianshou_ext.settings.declared import Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +20,9 @@ class MAPPOConfig(MAPPOLearning, Networks):
     orthogonal_init: bool = like(PPOConfig, "orthogonal_init")
     log_std_init: float = like(PPOConfig, "log_std_init")
     share_parameters: bool = like(Shared, "share_parameters", True)
-    centralized_critic: bool = setting(True, "An agent's critic also sees the others. Without that it is IPPO.")
+    centralized_critic: bool = setting(
+        True, "An agent's critic also sees the others. Without that it is IPPO.", Shapes.NETWORKS
+    )
     use_state: bool = like(Shared, "use_state")
 
     @property
@@ -31,10 +32,3 @@ class MAPPOConfig(MAPPOLearning, Networks):
     def check(self) -> None:
         if self.use_state and not self.centralized_critic:
             raise UsageError("use_state is for a centralised critic, but centralized_critic is off.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MAPPORun(PPORun):
-    collect_steps: int = like(RunSettings, "collect_steps", 3200)
-    batch_size: int = like(RunSettings, "batch_size", 1600)
-    episode_length: int | None = like(Shared, "episode_length")

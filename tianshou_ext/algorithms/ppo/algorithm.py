@@ -18,23 +18,21 @@ from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
-from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning, PPORun
+from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.surrogate import adapt_kl_coef, probability_ratio, surrogate_loss, value_loss
 from tianshou_ext.nets.distributions import Output, Params
 from tianshou_ext.nets.heads import Network, Trunk, output_of
-from tianshou_ext.nets.normalizer import RunningMoments
-from tianshou_ext.replay.returns import clipped, gae
+from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.settings import Values, value_at
-from tianshou_ext.tree import Tree, leaves, take, tree_map
+from tianshou_ext.rewards.scales import ReturnsToCome, Scale
+from tianshou_ext.settings.declared import Values, value_at
+from tianshou_ext.tree import Fields, Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
 """Observation elements per forward pass over a whole collection, which bounds memory for images."""
-Scale = float | np.ndarray
-"""The unit of the values: one, or one for each row in time order."""
 
 
 @dataclass(kw_only=True)
@@ -56,7 +54,6 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     Learning: ClassVar[type[PPOLearning]] = PPOLearning
     Config: ClassVar[type[PPOLearning]] = PPOConfig
-    Run: ClassVar[type[PPORun]] = PPORun
     Stats = PPOStats
     auto = staticmethod(recipe.auto)
     policy: PPOPolicy
@@ -78,8 +75,10 @@ class PPO(Learner, OnPolicyAlgorithm):
         self.critic: Any = critic
         networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
         self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
-        self.returns = RunningMoments()
         self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
+
+    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
+        return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
@@ -114,7 +113,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     def _units_per_batch(self, batch_size: int) -> int:
         return batch_size
 
-    def _networks(self, batch: dict[str, Tree]) -> tuple[Output, Tensor | None]:
+    def _networks(self, batch: Fields) -> tuple[Output, Tensor | None]:
         """The actor's output and the critic's values."""
         actor, critic, obs = self.policy.actor, self.critic, self.policy.normalized(batch["obs"])
         if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
@@ -128,7 +127,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """The critic's values of `obs` and `obs_next`, in time order."""
 
-        def value(batch: dict[str, Tree]) -> Tensor:
+        def value(batch: Fields) -> Tensor:
             return self._critic_values(self.policy.normalized(batch["obs"]))
 
         values = self._predict(value, {"obs": rollout.units["obs"]})
@@ -139,11 +138,11 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     # The step.
 
-    def _forward(self, batch: dict[str, Tree]) -> tuple[Params, Tensor | None]:
+    def _forward(self, batch: Fields) -> tuple[Params, Tensor | None]:
         output, value = self._networks(batch)
         return self.policy.distribution.params(output, batch.get("mask")), value
 
-    def _loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         settings, distribution, weight = self.settings, self.policy.distribution, batch["weight"]
         params, value = self._forward(batch)
         ratio = probability_ratio(distribution.log_prob(params, batch["act"]), batch["log_prob"])
@@ -158,26 +157,26 @@ class PPO(Learner, OnPolicyAlgorithm):
             loss = loss + batch["kl_coef"] * weighted_mean(distribution.kl(batch["params"], params), weight)
         return loss, stats | {"loss": loss.detach()}
 
-    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._loss(batch)
         minimize(loss, self.optim)
         return stats
 
     # The host.
 
-    @torch.no_grad()
-    def _predict(self, fn: Callable[[Tree], Tree], units: Tree) -> Tree:
+    def _predict(self, fn: Callable[[Fields], Tree], units: Fields) -> Any:
         """`fn` over all units, in as few pieces as memory allows."""
         count = len(leaves(units)[0])
         size = max(1, _PREDICTION_ELEMENTS * count // sum(leaf.size for leaf in leaves(units)))
-        pieces = [fn(self.runner.tensors(take(units, slice(i, i + size)))) for i in range(0, count, size)]
+        with self.runner.predicting():
+            pieces = [fn(self.runner.tensors(take(units, slice(i, i + size)))) for i in range(0, count, size)]
         return tree_map(lambda *parts: torch.cat(parts).cpu().numpy(), *pieces)
 
-    def _old_policy(self, batch: dict[str, Tree]) -> dict[str, Tree]:
+    def _old_policy(self, batch: Fields) -> Fields:
         params = self._forward(batch)[0]
         return {"params": params, "log_prob": self.policy.distribution.log_prob(params, batch["act"])}
 
-    def _policy_change(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _policy_change(self, batch: Fields) -> dict[str, Tensor]:
         new, distribution = self._old_policy(batch), self.policy.distribution
         ratio = probability_ratio(new["log_prob"], batch["log_prob"])
         return {
@@ -186,9 +185,9 @@ class PPO(Learner, OnPolicyAlgorithm):
             "clip_fraction": ((ratio - 1).abs() > self.settings.eps_clip).float(),
         }
 
-    def _estimate(self, rollout: Rollout, rewards: np.ndarray, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, rollout: Rollout, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Put advantages and value targets in the rollout. Returns values and returns, unscaled."""
-        settings = self.settings
+        settings, scale = self.settings, self.way.scale.unit.reshape(-1)[rollout.agent]
         values = next_values = np.zeros(len(rewards))
         if self.critic is not None:
             values, next_values = (scale * part.astype(np.float64) for part in self._values(rollout))
@@ -196,24 +195,11 @@ class PPO(Learner, OnPolicyAlgorithm):
         gae_lambda = settings.gae_lambda if settings.use_gae else 1.0
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage
-        rollout.units["advantage"] = advantage[rollout.position]
+        # In one common unit, or the agent with the largest rewards would drown the others.
+        rollout.units["advantage"] = (advantage * (scale.min() / scale))[rollout.position]
         rollout.units["return"] = (returns / scale).astype(np.float32)[rollout.position]
         rollout.units.setdefault("value", (values / scale).astype(np.float32)[rollout.position])
         return values, returns
-
-    def _return_scale(self, rewards: np.ndarray, rollout: Rollout) -> Scale:
-        """The running spread of discounted rewards.
-
-        Bootstrapped returns would feed back: a larger scale inflates the values, and they the scale.
-        """
-        if not self.settings.return_scaling:
-            return 1.0
-        nothing = np.zeros(len(rewards))
-        return self._spread(gae(rewards, nothing, nothing, rollout.linked, self.settings.gamma, 1.0), rollout)
-
-    def _spread(self, returns: np.ndarray, rollout: Rollout) -> Scale:
-        self.returns.update(returns)
-        return self.returns.spread
 
     def _apply_schedules(self) -> dict[str, float]:
         """Set the learning rate, and give the weights of the loss terms that are in use."""
@@ -237,22 +223,23 @@ class PPO(Learner, OnPolicyAlgorithm):
         stats.train_time = time.monotonic() - started
         return stats
 
-    def _learn(self, rows: Rows, batch_size: int | None, repeat: int, rewards: np.ndarray | None = None) -> PPOStats:
+    def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
         settings, coefficients = self.settings, self._apply_schedules()
         rows.require_obs_next("PPO")
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
-        rewards = clipped(rollout.rewards if rewards is None else rewards, settings.reward_clip)
-        scale = self._return_scale(rewards, rollout)
-        values, returns = self._estimate(rollout, rewards, scale)
+        rewards = rollout.rewards(self.way.read)
+        self.way.scale.collected(rewards, rollout.linked, rollout.agent)
+        values, returns = self._estimate(rollout, rewards)
+        unit = min(self.way.scale.unit.reshape(-1)[rollout.agent].min(), 1.0)
 
         size = self._units_per_batch(batch_size) if batch_size else len(rollout.valid)
         scalars = {name: np.array(value, np.float32) for name, value in coefficients.items()}
         collected: dict[str, list[Tensor]] = defaultdict(list)
         for epoch in range(repeat):
             if epoch and settings.recompute_advantage:
-                self._estimate(rollout, rewards, scale)
-            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, min(np.min(scale), 1.0)):
+                self._estimate(rollout, rewards)
+            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, unit):
                 self.progress["updates"] += 1
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)
@@ -268,14 +255,6 @@ class PPO(Learner, OnPolicyAlgorithm):
             self.policy.update_normalizer(rollout.observations)
         return PPOStats(**stats, lr=self.optim.get_lr())
 
-    # Tianshou's wrapper algorithms call these two instead of `update`, and may change the rewards.
-
-    def _preprocess_batch(
-        self, batch: RolloutBatchProtocol, buffer: ReplayBuffer, indices: np.ndarray
-    ) -> RolloutBatchProtocol:
-        self._sampled = (buffer, np.array(batch.rew))
-        return batch
-
     def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:
-        buffer, rewards = vars(self).pop("_sampled")
-        return self._learn(Rows(buffer), batch_size, repeat, rewards)
+        with self._as_sampled() as (rows, _):
+            return self._learn(rows, batch_size, repeat)

@@ -9,7 +9,7 @@ from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, Mixed, distribution_for
 from tianshou_ext.nets.heads import GaussianHead
 from tianshou_ext.nets.layers import MLP, Activation, orthogonal_init
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
 
 Module = TypeVar("Module", bound=nn.Module)

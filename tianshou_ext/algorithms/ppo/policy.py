@@ -9,7 +9,7 @@ from tianshou_ext.nets.distributions import Gaussian, Output, distribution_for
 from tianshou_ext.nets.heads import Network, logits_of, output_of
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import ACTION_SPACES, BoundMethod, check_action_space
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
 class PPOPolicy(BasePolicy):
@@ -36,10 +36,10 @@ class PPOPolicy(BasePolicy):
             return output_of(self.actor, normalized_obs)
         return logits_of(self.actor, normalized_obs)
 
-    def _act(self, output: Output, inputs: dict[str, Tree]) -> Tensor:
+    def _act(self, output: Output, inputs: Fields) -> Tensor:
         return self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         return {"act": self._act(self.actor_output(self.normalized(inputs["obs"])), inputs)}
 
     def _observe(self, obs: Tree) -> None:

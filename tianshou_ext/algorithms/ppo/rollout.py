@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tianshou_ext.losses.reduce import mean_weights
-from tianshou_ext.replay.rows import Rows
-from tianshou_ext.tree import Tree, leaves, take, tree_map
+from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.tree import Fields, Tree, leaves, take, tree_map
 
 _BYTES_AT_ONCE = 2**20
 
@@ -22,11 +22,15 @@ class Rollout:
     position: np.ndarray
     """Where each element of each unit stands in time order."""
     valid: np.ndarray
-    units: dict[str, Tree]
+    units: Fields
 
     @property
-    def rewards(self) -> np.ndarray:
-        return self.rows.columns["rew"][self.index]
+    def agent(self) -> np.ndarray:
+        """Whose each row is."""
+        return np.zeros(len(self.index), int)
+
+    def rewards(self, read: Read) -> np.ndarray:
+        return read(self.rows, self.index).reshape(len(self.index), -1)[np.arange(len(self.index)), self.agent]
 
     @property
     def terminated(self) -> np.ndarray:
@@ -39,9 +43,7 @@ class Rollout:
     def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
         return per_unit[self.valid]
 
-    def minibatches(
-        self, rng: np.random.Generator, size: int, normalize: bool, unit: float = 1.0
-    ) -> Iterator[dict[str, Tree]]:
+    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool, unit: float = 1.0) -> Iterator[Fields]:
         """One shuffled pass in parts of near-equal size, all padded to one shape. `unit` is the returns' size."""
         count = len(self.valid)
         size = min(size, count)

@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.algorithms.base.settings import Learning, Networks, Shared
 from tianshou_ext.nets.layers import Activation
-from tianshou_ext.settings import Schedule, like, setting
+from tianshou_ext.settings.declared import Schedule, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +13,13 @@ class PPOLearning(Learning):
     vf_coef: float = setting(0.5, "Weight of the value loss.", ge=0)
     vf_clip: float | None = setting(None, "How far a value may move from its old prediction.", gt=0)
     ent_coef: float = setting(0.0, "Weight of the entropy bonus.", ge=0)
-    kl_coef: float = setting(0.0, "Initial weight of the adaptive KL penalty. 0: no penalty.", ge=0)
+    kl_coef: float = setting(0.0, "Initial weight of the adaptive KL penalty. 0: no penalty.", Shapes.START, ge=0)
     kl_target: float = setting(0.01, "KL per collection that the penalty aims for.", gt=0)
-    use_gae: bool = setting(True, "Learn a critic. Without it, advantages are discounted returns.")
+    use_gae: bool = setting(True, "Learn a critic. Without it, advantages are discounted returns.", Shapes.NETWORKS)
     gae_lambda: float = setting(0.95, "GAE's lambda: 0 trusts the critic, 1 the rewards.", ge=0, le=1)
     advantage_normalization: bool = setting(True, "Standardise advantages in each minibatch.")
     recompute_advantage: bool = setting(False, "Estimate advantages again before each epoch.")
-    return_scaling: bool = like(Learning, "return_scaling", True)
+    return_scaling: bool = like(Learning, "return_scaling", True, added=None)
     lr_schedule: Schedule | None = setting(None, "Learning rate over env steps. Overrides lr.", ge=0)
     ent_coef_schedule: Schedule | None = setting(None, "Entropy weight over env steps. Overrides ent_coef.", ge=0)
 
@@ -29,22 +28,10 @@ class PPOLearning(Learning):
 class PPOConfig(PPOLearning, Networks):
     deterministic_eval: bool = like(Shared, "deterministic_eval")
     action_scaling: bool = like(Shared, "action_scaling")
-    activation: Activation = setting("tanh", "Activation of the hidden layers.")
-    share_layers: bool = setting(False, "The actor and the critic share all but their heads.")
-    orthogonal_init: bool = setting(True, "Start from orthogonal weights and a near-uniform policy.")
-    log_std_init: float = setting(0.0, "Initial log standard deviation of Box actions.")
+    activation: Activation = setting("tanh", "Activation of the hidden layers.", Shapes.NETWORKS)
+    share_layers: bool = setting(False, "The actor and the critic share all but their heads.", Shapes.NETWORKS)
+    orthogonal_init: bool = setting(True, "Start from orthogonal weights and a near-uniform policy.", Shapes.START)
+    log_std_init: float = setting(0.0, "Initial log standard deviation of Box actions.", Shapes.START)
     action_bound_method: Literal["clip", "tanh"] | None = setting(
-        "clip", "How a sampled Box action is brought into [-1, 1]."
+        "clip", "How a sampled Box action is brought into [-1, 1].", Shapes.NETWORKS
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PPORun(RunSettings):
-    num_envs: int = like(RunSettings, "num_envs", 8)
-    collect_steps: int = like(RunSettings, "collect_steps", 1024)
-    batch_size: int = like(RunSettings, "batch_size", 64)
-    epochs: int = setting(10, "Passes over each collection.", ge=1)
-
-    @property
-    def passes(self) -> int:
-        return self.epochs

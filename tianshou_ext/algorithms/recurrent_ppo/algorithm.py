@@ -11,14 +11,14 @@ from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
 from tianshou_ext.algorithms.recurrent_ppo import recipe
 from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
-from tianshou_ext.algorithms.recurrent_ppo.settings import RecurrentPPOConfig, RecurrentPPOLearning, RecurrentPPORun
+from tianshou_ext.algorithms.recurrent_ppo.settings import RecurrentPPOConfig, RecurrentPPOLearning
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import Trunk
 from tianshou_ext.nets.recurrent import Memory, check_recurrent
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import Sequences, split_into_sequences
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 
 class RecurrentPPO(PPO):
@@ -27,7 +27,7 @@ class RecurrentPPO(PPO):
     The actor and the critic are `RecurrentNet`s. Given the same encoder and rnn, they share one memory.
     """
 
-    Learning, Config, Run = RecurrentPPOLearning, RecurrentPPOConfig, RecurrentPPORun
+    Learning, Config = RecurrentPPOLearning, RecurrentPPOConfig
     auto = staticmethod(recipe.auto)
     policy: RecurrentPPOPolicy
     settings: RecurrentPPOLearning
@@ -81,7 +81,7 @@ class RecurrentPPO(PPO):
     def _units_per_batch(self, batch_size: int) -> int:
         return max(1, batch_size // self.settings.sequence_length)
 
-    def _networks(self, batch: dict[str, Tree]) -> tuple[Output, Tensor | None]:
+    def _networks(self, batch: Fields) -> tuple[Output, Tensor | None]:
         actor, obs = self.policy.actor, self.policy.normalized(batch["obs"])
         features = critic_features = actor.unroll(obs, batch["memory"]["actor"])[0]
         if not self._shared:
@@ -91,7 +91,7 @@ class RecurrentPPO(PPO):
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """One unroll over an extra step, shifted, so that each `obs_next` meets the right memory."""
 
-        def value(batch: dict[str, Tree]) -> Tensor:
+        def value(batch: Fields) -> Tensor:
             return self.critic(self.policy.normalized(batch["obs"]), batch["state"])[0].squeeze(-1)
 
         sequences = Sequences(rollout.index[rollout.position], rollout.valid.sum(1))

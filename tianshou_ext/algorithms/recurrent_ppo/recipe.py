@@ -3,7 +3,7 @@
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.nets.encoders import LARGE_IMAGE
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:

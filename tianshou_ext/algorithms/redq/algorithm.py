@@ -4,37 +4,35 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from tianshou.algorithm.optim import OptimizerFactory
-from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
-from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.base.temperature import SoftLearner, SoftStats, Temperature
 from tianshou_ext.algorithms.redq import recipe
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
-from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning, REDQRun
+from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import entropy_bonus, soft_value, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
-from tianshou_ext.nets.normalizer import RunningMoments
-from tianshou_ext.replay.returns import clipped
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.settings import Values
+from tianshou_ext.rewards.scales import DrawnRewards, Scale
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ActionMap, check_action_space
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
-class REDQ(OffPolicyLearner):
+class REDQ(SoftLearner):
     """Soft actor-critic with an ensemble of critics, made for many updates per env step.
 
     `critic(obs, act)` must give every member's value, as [ensemble_size, batch] or [.., 1].
     Layers that the actor and the critic share are trained by the critic's loss alone.
     """
 
-    Learning, Config, Run, Stats = REDQLearning, REDQConfig, REDQRun, SoftStats
+    Learning, Config, Stats = REDQLearning, REDQConfig, SoftStats
     auto = staticmethod(recipe.auto)
+    observation_fields = ("obs", "obs_next", "obs_passed")
     policy: REDQPolicy
     settings: REDQLearning
 
@@ -57,7 +55,12 @@ class REDQ(OffPolicyLearner):
         self.temperature = Temperature(
             self.settings.alpha, self.settings.initial_alpha, self.settings.alpha_lr, self.policy_optim
         )
-        self.rewards = RunningMoments()
+
+    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
+        drawn = DrawnRewards()
+        scale = drawn if self.settings.reward_scaling else super()._make_scale(agents)
+        scale.saved["rewards"] = drawn.moments  # A checkpoint has them, in use or not.
+        return scale
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
@@ -94,21 +97,9 @@ class REDQ(OffPolicyLearner):
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
-    def _rescale(self, scale: np.ndarray) -> None:
-        if not self.progress["updates"]:
-            self.temperature.start((scale / self.scale).item())
-        super()._rescale(scale)
-
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, count = self.settings, len(index)
         batch = self._transitions(rows, index, soft=True)
-        if settings.reward_scaling:
-            if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
-                seen = index
-                if isinstance(rows.buffer, PrioritizedReplayBuffer):  # Its draws favour surprising rewards.
-                    seen = rows.walk(index, rng.integers(2**31, size=(count, 1)))[:, 0]
-                self.rewards.update(clipped(rows.columns["rew"][seen], settings.reward_clip))
-            batch["reward"] = batch["reward"] / self.rewards.spread
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
         if "obs_passed" in batch:
@@ -120,7 +111,7 @@ class REDQ(OffPolicyLearner):
     def _dropout(self, rng: np.random.Generator, members: int, count: int) -> dict[str, np.ndarray]:
         return self.critic.mlp.dropout_masks(rng, members, count) if isinstance(self.critic, CriticEnsemble) else {}
 
-    def _q(self, critic: nn.Module, obs: Tree, act: Tensor, keep: Tree, members: Tensor | None = None) -> Tensor:
+    def _q(self, critic: nn.Module, obs: Tree, act: Tensor, keep: Fields, members: Tensor | None = None) -> Tensor:
         """[member, batch] values, of the given members or of all."""
         if isinstance(critic, CriticEnsemble):
             return critic.forward(obs, act, members, keep).squeeze(-1)
@@ -134,7 +125,7 @@ class REDQ(OffPolicyLearner):
     def _target_entropy(self) -> float:
         return -self.policy.actions.size if self.settings.target_entropy is None else self.settings.target_entropy
 
-    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         policy, settings, alpha = self.policy, self.settings, self.temperature.for_step(batch)
         with torch.no_grad():
             obs_next = policy.normalized(batch["obs_next"])
@@ -159,13 +150,13 @@ class REDQ(OffPolicyLearner):
             "td": td,
         }
 
-    def _critic_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _critic_step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, self.critic_optim)
         self.target.follow(self.settings.tau)
         return stats
 
-    def _actor_step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _actor_step(self, batch: Fields) -> dict[str, Tensor]:
         policy = self.policy
         obs = policy.normalized(batch["obs"])
         act, log_prob = policy.distribution.squashed(policy.params(obs), batch["noise"])
@@ -177,12 +168,12 @@ class REDQ(OffPolicyLearner):
             **self.temperature.tune(-log_prob, self._target_entropy, batch["weight"]),
         }
 
-    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _learn(self, batch: Fields) -> dict[str, Tensor]:
         stats, count = self.runner(self._critic_step, batch), len(batch["weight"])
         if self.progress["updates"] % self.settings.actor_delay == 0:
             noise = self.policy.distribution.noise(self.rng, count)
             keep = self._dropout(self.rng, self.settings.ensemble_size, count)
-            actor_batch: dict[str, Tree] = {key: batch[key] for key in ("obs", "weight", "per_unit") if key in batch}
+            actor_batch: Fields = {key: batch[key] for key in ("obs", "weight", "per_unit") if key in batch}
             actor_batch |= {"noise": noise, "keep": keep}
             stats |= self.runner(self._actor_step, actor_batch)
         return stats

@@ -13,7 +13,7 @@ from tianshou_ext.nets.distributions import Gaussian, Params
 from tianshou_ext.nets.heads import output_of
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import check_action_space
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
 class REDQPolicy(BasePolicy):
@@ -45,11 +45,11 @@ class REDQPolicy(BasePolicy):
     def params(self, normalized_obs: Tree) -> Params:
         return self.distribution.params(output_of(self.actor, normalized_obs))
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         params = self.params(self.normalized(inputs["obs"]))
         return {"act": self.distribution.sample(params, inputs.get("noise")).tanh()}
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         decision.act = self.actions.executed(decision.act)
 
     def explore(self, decision: Decision) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 _FEW_FIELDS = 8
 """Among so few, a critic does not lose sight of the action, and copies of it only add noise."""

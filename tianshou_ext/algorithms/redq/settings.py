@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
 from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings import like, setting
+from tianshou_ext.settings.declared import Added, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +14,7 @@ class REDQLearning(OffPolicyLearning):
     alpha_lr: float | None = like(Shared, "alpha_lr")
     target_entropy: float | None = like(Shared, "target_entropy")
     centered_entropy: bool = like(Shared, "centered_entropy")
-    ensemble_size: int = setting(10, "Number of critics.", ge=1)
+    ensemble_size: int = setting(10, "Number of critics.", Shapes.NETWORKS, ge=1)
     subset_size: int = setting(2, "Critics drawn for each target.", ge=1)
     target_mode: Literal["min", "mean"] = setting("min", "How the drawn critics are combined.")
     actor_delay: int = setting(20, "Critic steps per step of the actor and the temperature.", ge=1)
@@ -36,17 +35,9 @@ class REDQConfig(REDQLearning, Networks):
     critic_lr: float | None = like(Shared, "critic_lr")
     deterministic_eval: bool = like(Shared, "deterministic_eval")
     action_scaling: bool = like(Shared, "action_scaling")
-    layer_norm: bool = like(Shared, "layer_norm")
-    actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.")
+    layer_norm: bool = like(Shared, "layer_norm", added=None)
+    actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.", Shapes.NETWORKS, Added(2, False))
     unit_weights: bool = like(Shared, "unit_weights")
     action_copies: int = like(Shared, "action_copies")
     dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)
     exploration_noise: float = setting(0.0, "Standard deviation of extra noise on training actions.", ge=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class REDQRun(OffPolicyRun):
-    eval_every: int = like(RunSettings, "eval_every", 1000)
-    checkpoint_every: int = like(RunSettings, "checkpoint_every", 2000)
-    warmup_steps: int = like(OffPolicyRun, "warmup_steps", 5000)
-    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 20.0)

@@ -9,13 +9,12 @@ from tianshou.algorithm.optim import OptimizerFactory
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
-from tianshou_ext.algorithms.base.temperature import SoftStats, Temperature
+from tianshou_ext.algorithms.base.temperature import SoftLearner, SoftStats, Temperature
 from tianshou_ext.algorithms.rnn_sac import recipe
 from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
-from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning, RNNSACRun
+from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
@@ -26,12 +25,12 @@ from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.recurrent import Memory, RecurrentNet, check_recurrent
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequences_around
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.structured import option_counts
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 
-class RNNSAC(OffPolicyLearner):
+class RNNSAC(SoftLearner):
     """Soft actor-critic on sequences, for Box, Discrete and MultiDiscrete actions.
 
     Each critic is a `RecurrentNet`. Its head is called as `head(features, act)` and gives one value
@@ -39,8 +38,9 @@ class RNNSAC(OffPolicyLearner):
     For MultiDiscrete that is one per combination, the last part varying fastest.
     """
 
-    Learning, Config, Run, Stats = RNNSACLearning, RNNSACConfig, RNNSACRun, SoftStats
+    Learning, Config, Stats = RNNSACLearning, RNNSACConfig, SoftStats
     auto = staticmethod(recipe.auto)
+    observation_fields = ("obs", "burn_obs")
     policy: RNNSACPolicy
     settings: RNNSACLearning
 
@@ -134,12 +134,7 @@ class RNNSAC(OffPolicyLearner):
     def _draws(self, sample_size: int) -> int:
         return max(1, sample_size // self.settings.sequence_length)
 
-    def _rescale(self, scale: np.ndarray) -> None:
-        if not self.progress["updates"]:
-            self.temperature.start((scale / self.scale).item())
-        super()._rescale(scale)
-
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> dict[str, Tree]:
+    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, policy = self.settings, self.policy
         rows.require_obs_next("Recurrent SAC")
         replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
@@ -151,7 +146,7 @@ class RNNSAC(OffPolicyLearner):
         }
         if self._counts and not policy.actions.is_index:
             batch["act"] = np.ravel_multi_index(tuple(np.moveaxis(batch["act"], -1, 0)), self._counts)
-        batch |= replay.returns(rows, settings.gamma, settings.reward_clip)
+        batch |= replay.returns(rows, settings.gamma, self.way.read)
         if mask is not None:
             batch["mask"] = mask
         if settings.burn_in:
@@ -166,7 +161,7 @@ class RNNSAC(OffPolicyLearner):
             batch["noise"] = policy.distribution.noise(rng, len(index), members.shape[1] + 1)
         return batch
 
-    def _unroll(self, net: RecurrentNet, name: str, batch: dict[str, Tree]) -> Tensor:
+    def _unroll(self, net: RecurrentNet, name: str, batch: Fields) -> Tensor:
         """Features for every step, the steps that only bootstrap included."""
         state = batch["memory"][name]
         if "burn_obs" in batch:
@@ -174,7 +169,7 @@ class RNNSAC(OffPolicyLearner):
                 state = net.unroll(batch["burn_obs"], state)[1].where(batch["burns"], state)
         return net.unroll(batch["obs"], state)[0]
 
-    def _critic_features(self, critics: Any, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _critic_features(self, critics: Any, batch: Fields) -> dict[str, Tensor]:
         own = {name: self._unroll(net, name, batch) for name, net in critics.items() if name in self._memory_sizes}
         return {name: own.get(name, own["critic"]) for name in critics}
 
@@ -194,7 +189,7 @@ class RNNSAC(OffPolicyLearner):
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
-    def _losses(self, batch: dict[str, Tree]) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+    def _losses(self, batch: Fields) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """The critics' loss, the actor's loss, the entropy per step, and statistics."""
         policy, settings, distribution = self.policy, self.settings, self.policy.distribution
         batch = batch | {key: policy.normalized(batch[key]) for key in ("obs", "burn_obs") if key in batch}
@@ -241,11 +236,11 @@ class RNNSAC(OffPolicyLearner):
         }
         return critic_loss, actor_loss, entropy[:, :steps], stats
 
-    def _critic_loss(self, batch: dict[str, Tree]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         loss, _, _, stats = self._losses(batch)
         return loss, stats
 
-    def _target_entropy(self, batch: dict[str, Tree]) -> Tensor | float:
+    def _target_entropy(self, batch: Fields) -> Tensor | float:
         settings, size = self.settings, self.policy.distribution.size
         if settings.target_entropy is not None:
             return settings.target_entropy
@@ -257,7 +252,7 @@ class RNNSAC(OffPolicyLearner):
         legal = torch.stack([part.sum(-1) for part in parts])
         return settings.target_entropy_share * legal.clamp(min=1).log().sum(0)
 
-    def _step(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _step(self, batch: Fields) -> dict[str, Tensor]:
         critic_loss, actor_loss, entropy, stats = self._losses(batch)
         # The actor goes first: its backward pass reads the critics' heads, but theirs never reads it.
         minimize(actor_loss, self.policy_optim)
@@ -267,5 +262,5 @@ class RNNSAC(OffPolicyLearner):
         aim = aim[:, : entropy.shape[1]] if isinstance(aim, Tensor) else aim
         return stats | self.temperature.tune(entropy, aim, batch["weight"])
 
-    def _learn(self, batch: dict[str, Tree]) -> dict[str, Tensor]:
+    def _learn(self, batch: Fields) -> dict[str, Tensor]:
         return self.runner(self._step, batch)

@@ -9,7 +9,7 @@ from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.structured import combinations, option_counts
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields
 
 
 def check_actions(action_space: Space) -> None:
@@ -39,12 +39,12 @@ class RNNSACPolicy(RecurrentPolicy):
         self.actor, self.distribution = actor, distribution_for(action_space)
         self.deterministic_eval = deterministic_eval
 
-    def compute(self, inputs: dict[str, Tree]) -> dict[str, Tensor]:
+    def compute(self, inputs: Fields) -> dict[str, Tensor]:
         output, memories = self.advance(inputs)
         act = self.distribution.sample(self.distribution.params(output, inputs.get("mask")), inputs.get("noise"))
         return {"act": act.tanh() if self.actions.is_box else act, **memories}
 
-    def _finish(self, decision: Decision, previous_state: dict[str, Tree] | None) -> None:
+    def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         super()._finish(decision, previous_state)
         if self.actions.is_box:
             decision.act = self.actions.executed(decision.act)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
 from tianshou_ext.algorithms.base.settings import Shared
-from tianshou_ext.settings import Values
+from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:

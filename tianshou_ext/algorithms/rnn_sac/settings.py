@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.run import OffPolicyRun, RunSettings
 from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
 from tianshou_ext.nets.recurrent import RNNKind
-from tianshou_ext.settings import like, setting
+from tianshou_ext.settings.declared import Added, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +15,7 @@ class RNNSACLearning(OffPolicyLearning):
     target_entropy: float | None = like(Shared, "target_entropy")
     sequence_length: int = like(Shared, "sequence_length")
     burn_in: int = setting(8, "Steps before a sequence that warm the memory, with no loss or gradient.", ge=0)
-    stored_state: bool = setting(False, "Start from the memories stored when acting, not from zeros.")
+    stored_state: bool = setting(False, "Start from the memories stored when acting, not from zeros.", Shapes.START)
     target_entropy_share: float = setting(
         0.5, "For Discrete actions, the target entropy as a share of log(legal actions).", ge=0, lt=1
     )
@@ -34,7 +33,7 @@ class RNNSACLearning(OffPolicyLearning):
 
 @dataclass(frozen=True, kw_only=True)
 class RNNSACConfig(RNNSACLearning, Networks):
-    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the layers after the memory.", ge=1)
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the layers after the memory.", Shapes.NETWORKS, ge=1)
     lr: float = like(Networks, "lr", 1e-3)
     critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
     actor_lr: float | None = like(Shared, "actor_lr")
@@ -47,25 +46,15 @@ class RNNSACConfig(RNNSACLearning, Networks):
     rnn_layers: int = like(Shared, "rnn_layers")
     memory_norm: bool = like(Shared, "memory_norm")
     skip_memory: bool = like(Shared, "skip_memory")
-    twin_critics: bool = setting(True, "Learn two critics and use the lower.")
-    shared_critic_memory: bool = setting(False, "The two critics are two heads on one encoder and memory.")
+    twin_critics: bool = setting(True, "Learn two critics and use the lower.", Shapes.NETWORKS)
+    shared_critic_memory: bool = setting(
+        False, "The two critics are two heads on one encoder and memory.", Shapes.NETWORKS, Added(2, False)
+    )
     layer_norm: bool = like(Shared, "layer_norm")
     action_copies: int = like(Shared, "action_copies")
-    critic_encoder_sizes: tuple[int, ...] | None = setting(None, "The critics' own encoder_sizes.", ge=1)
-    critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.")
-    critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", ge=1)
-    critic_rnn_layers: int | None = setting(None, "The critics' own rnn_layers.", ge=1, le=1000)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RNNSACRun(OffPolicyRun):
-    collect_steps: int = like(RunSettings, "collect_steps", 4)
-    checkpoint_every: int = like(RunSettings, "checkpoint_every", 20_000)
-    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
-    episode_length: int | None = like(Shared, "episode_length")
-    prev_action: bool = like(Shared, "prev_action")
-    prev_reward: bool = like(Shared, "prev_reward")
-
-    @property
-    def previous(self) -> tuple[bool, bool]:
-        return self.prev_action, self.prev_reward
+    critic_encoder_sizes: tuple[int, ...] | None = setting(
+        None, "The critics' own encoder_sizes.", Shapes.NETWORKS, ge=1
+    )
+    critic_rnn: RNNKind | None = setting(None, "The critics' own rnn.", Shapes.NETWORKS)
+    critic_rnn_size: int | None = setting(None, "The critics' own rnn_size.", Shapes.NETWORKS, ge=1)
+    critic_rnn_layers: int | None = setting(None, "The critics' own rnn_layers.", Shapes.NETWORKS, ge=1, le=1000)

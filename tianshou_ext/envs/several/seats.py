@@ -8,10 +8,11 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import AECEnv
 
+from tianshou_ext.envs.players import opponent_for
 from tianshou_ext.envs.results import scalars
-from tianshou_ext.envs.several.players import SELF, Player
 from tianshou_ext.envs.wrappers import PreviousActionReward, Step
 from tianshou_ext.errors import UsageError
+from tianshou_ext.settings.own import SELF
 from tianshou_ext.tree import Info, Raw
 
 SEAT = "tianshou_ext/seat"
@@ -33,7 +34,7 @@ class SeatEnv(gym.Env):
 
     def __init__(self, env: AECEnv, seats: Sequence[Hashable], opponents: Mapping[Hashable, object]) -> None:
         self.env, self.seats = env, list(seats)
-        self.players = {agent: Player(env, agent, who) for agent, who in opponents.items() if who != SELF}
+        self.players = {agent: opponent_for(who, env, agent) for agent, who in opponents.items() if who != SELF}
         self.observation_space, self.action_space = env.observation_space(seats[0]), env.action_space(seats[0])
         ours = [agent for agent in env.possible_agents if agent in seats or agent not in self.players]
         for agent in ours:
@@ -54,7 +55,7 @@ class SeatEnv(gym.Env):
         self._returns: dict[Hashable, float] = dict.fromkeys(self.env.possible_agents, 0.0)
         self._owed, self._ending = 0.0, cast(Step | None, None)
         for player in self.players.values():
-            player.reset()
+            player.reset(self.np_random)
         self._has_moved = False
         obs, _, _, _, info = self._shown(self._advance())
         return obs, info
@@ -94,7 +95,7 @@ class SeatEnv(gym.Env):
             if terminated or truncated:
                 env.step(None)
             elif agent in self.players:
-                env.step(self.players[agent].act(obs, reward, info, self.np_random))
+                env.step(self.players[agent].act(obs, reward, info))
             else:
                 return obs, 0.0, False, False, info | {RIVAL: True}
         raise UsageError(f"The game ended without a last turn for {self.seat}, in which it would learn of the end.")

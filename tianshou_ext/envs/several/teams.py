@@ -9,8 +9,8 @@ from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
+from tianshou_ext.envs.players import opponent_for
 from tianshou_ext.envs.results import checked_reset, checked_step
-from tianshou_ext.envs.several.players import Player
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw
 
@@ -79,7 +79,7 @@ class WithOpponents(BaseParallelWrapper):
 
     def __init__(self, env: ParallelEnv, opponents: Mapping[Hashable, object], shown: Sequence[str] = ()) -> None:
         super().__init__(env)
-        self.players = {agent: Player(env, agent, who) for agent, who in opponents.items()}
+        self.players = {agent: opponent_for(who, env, agent) for agent, who in opponents.items()}
         self.possible_agents = [a for a in env.possible_agents if a not in self.players or str(a) in shown]
         self.rng = np.random.default_rng()
 
@@ -96,7 +96,7 @@ class WithOpponents(BaseParallelWrapper):
     def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
         self.rng = self.rng if seed is None else np.random.default_rng([seed, 1])
         for player in self.players.values():
-            player.reset()
+            player.reset(self.rng)
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
         self._seen: tuple[Mapping, Mapping, Mapping] = obs, {}, infos
         return self._own(obs, infos)
@@ -104,7 +104,7 @@ class WithOpponents(BaseParallelWrapper):
     def step(self, actions: dict[Hashable, Raw]) -> Raw:
         obs, rewards, infos = self._seen
         theirs = {
-            agent: player.act(obs[agent], rewards.get(agent, 0.0), infos.get(agent) or {}, self.rng)
+            agent: player.act(obs[agent], rewards.get(agent, 0.0), infos.get(agent) or {})
             for agent, player in self.players.items()
             if agent in self.env.agents
         }

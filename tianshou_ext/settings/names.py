@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.keywords import SETTINGS
+from tianshou_ext.settings.keywords import SETTINGS
 
 _OTHER_NAMES = {
     "learning_rate": "lr",

@@ -4,7 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tianshou_ext.algorithms.base.extras import (
+from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
+from tianshou_ext.envs.vector import VectorKind
+from tianshou_ext.errors import UsageError
+from tianshou_ext.settings.declared import Added, Settings, Shapes, like, setting
+from tianshou_ext.settings.own import (
     Code,
     Wrapper,
     functions_setting,
@@ -13,10 +17,6 @@ from tianshou_ext.algorithms.base.extras import (
     opponents_setting,
     wrappers_setting,
 )
-from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, RecipeName
-from tianshou_ext.envs.vector import VectorKind
-from tianshou_ext.errors import UsageError
-from tianshou_ext.settings import Settings, setting
 
 
 def whole_rounds(steps: int, num_envs: int) -> int:
@@ -28,42 +28,69 @@ def whole_rounds(steps: int, num_envs: int) -> int:
 class RunSettings(Settings):
     """Its methods are those of an on-policy run."""
 
-    recipe: RecipeName = setting(
-        "auto", "auto chooses settings from the env and the budget. classic follows the papers."
-    )
+    recipe: RecipeName = like(Recipe, "recipe")
     steps: int = setting(USUAL_STEPS, "Env steps in all, summed over envs, warm-up included.", ge=1)
-    seed: int = setting(0, "Decides the weights, the exploration, the batches and the envs.", ge=0, lt=2**32)
-    out: str | None = setting(None, "The run folder, new or empty. none: a new one under runs/.")
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
-    compile: bool = setting(False, "Compile the update and acting. Costs time at the start.")
-    threads: int | None = setting(None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", ge=1)
-    progress: bool = setting(True, "Show a progress bar.")
-    env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.")
-    wrappers: tuple[Wrapper, ...] = wrappers_setting("Put around every env, in order. Each may come with keywords.")
-    opponents: object = opponents_setting("Who plays the other agents: self, random, a run folder or a function.")
-    opponent_pool: int = setting(10, "Earlier policies that self-play keeps as opponents.", ge=0, le=1000)
-    seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.")
-    num_envs: int = setting(1, "Envs that collect side by side.", ge=1)
-    vector_env: VectorKind = setting("inline", "Where the envs step: this process, subprocesses or Ray.")
+    seed: int = setting(
+        0, "Decides the weights, the exploration, the batches and the envs.", Shapes.START, ge=0, lt=2**32
+    )
+    out: str | None = setting(None, "The run folder, new or empty. none: a new one under runs/.", Shapes.NOTHING)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.", Shapes.NOTHING)
+    compile: bool = setting(False, "Compile the update and acting. Costs time at the start.", Shapes.NOTHING)
+    threads: int | None = setting(
+        None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", Shapes.NOTHING, ge=1
+    )
+    progress: bool = setting(True, "Show a progress bar.", Shapes.NOTHING)
+    env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.", Shapes.SCORES)
+    wrappers: tuple[Wrapper, ...] = wrappers_setting(
+        "Put around every env, in order. Each may come with keywords.", Shapes.SCORES, Added(2, ())
+    )
+    opponents: object = opponents_setting(
+        "Who plays the other agents: self, random, a run folder or a function.", Shapes.SCORES, Added(2, None)
+    )
+    opponent_pool: int = setting(
+        10, "Earlier policies that self-play keeps as opponents.", added=Added(2, 10), ge=0, le=1000
+    )
+    seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.", added=Added(2, True))
+    num_envs: int = setting(1, "Envs that collect side by side.", Shapes.START, ge=1)
+    vector_env: VectorKind = setting(
+        "inline", "Where the envs step: this process, subprocesses or Ray.", Shapes.NOTHING
+    )
     collect_steps: int = setting(1, "Env steps between updates, rounded up to a multiple of num_envs.", ge=1)
     batch_size: int = setting(256, "Transitions per gradient step.", ge=1)
     anneal_lr: bool = setting(False, "Let every learning rate fall linearly to 0 at the last step.")
     eval_every: int = setting(10_000, "Env steps between evaluations. 0: never.", ge=0)
-    eval_episodes: int = setting(10, "Episodes per evaluation.", ge=1, le=10**7)
-    eval_envs: int = setting(5, "Envs that evaluate side by side. 0: borrow the training envs.", ge=0, le=1000)
-    eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", ge=1)
-    checkpoint_every: int = setting(50_000, "Env steps between checkpoints. 0: only when the run stops.", ge=0)
-    log_every: int = setting(1000, "Env steps between rows of metrics.csv.", ge=1)
-    log_info: tuple[str, ...] = names_setting("Keys of info whose value at each episode's last step is logged.")
-    score: str = setting(
-        "mean", "What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix."
+    eval_episodes: int = setting(10, "Episodes per evaluation.", Shapes.SCORES, ge=1, le=10**7)
+    eval_envs: int = setting(
+        5, "Envs that evaluate side by side. 0: borrow the training envs.", Shapes.SCORES, Added(2, 5), ge=0, le=1000
     )
-    stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.")
-    patience: int | None = setting(None, "Stop after this many evaluations without a new best score.", ge=1)
-    max_seconds: float | None = setting(None, "Stop after training for this long.", gt=0)
-    callbacks: tuple[Code, ...] = functions_setting("Functions of a Progress, called after each row of metrics.csv.")
-    logger: object = object_setting("A Tianshou logger, or a function that makes one. It gets every row.")
-    start_from: str | None = setting(None, "A run folder whose networks and normalisers this run starts with.")
+    eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", Shapes.SCORES, ge=1)
+    checkpoint_every: int = setting(
+        50_000, "Env steps between checkpoints. 0: only when the run stops.", Shapes.NOTHING, ge=0
+    )
+    log_every: int = setting(1000, "Env steps between rows of metrics.csv.", Shapes.NOTHING, ge=1)
+    log_info: tuple[str, ...] = names_setting(
+        "Keys of info whose value at each episode's last step is logged.", Shapes.NOTHING, Added(2, ())
+    )
+    score: str = setting(
+        "mean",
+        "What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix.",
+        Shapes.SCORES,
+        Added(2, "mean"),
+    )
+    stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.", added=Added(2, None))
+    patience: int | None = setting(
+        None, "Stop after this many evaluations without a new best score.", added=Added(2, None), ge=1
+    )
+    max_seconds: float | None = setting(None, "Stop after training for this long.", added=Added(2, None), gt=0)
+    callbacks: tuple[Code, ...] = functions_setting(
+        "Functions of a Progress, called after each row of metrics.csv.", Shapes.LEARNING, Added(2, ())
+    )
+    logger: object = object_setting(
+        "A Tianshou logger, or a function that makes one. It gets every row.", Shapes.NOTHING, Added(2, None)
+    )
+    start_from: str | None = setting(
+        None, "A run folder whose networks and normalisers this run starts with.", Shapes.START, Added(2, None)
+    )
 
     sized_by: ClassVar[str] = "collect_steps"
     """The setting that decides `buffer_rows`."""
@@ -122,14 +149,16 @@ class RunSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyRun(RunSettings):
-    buffer_size: int = setting(1_000_000, "Transitions that the replay buffer holds.", ge=1)
-    warmup_steps: int = setting(1000, "Steps with random actions before learning starts.", ge=0)
+    buffer_size: int = setting(1_000_000, "Transitions that the replay buffer holds.", Shapes.START, ge=1)
+    warmup_steps: int = setting(1000, "Steps with random actions before learning starts.", Shapes.START, ge=0)
     updates_per_step: float = setting(1.0, "Gradient steps per env step.", gt=0)
-    prioritized: bool = setting(False, "Sample in proportion to TD error.")
-    priority_alpha: float = setting(0.6, "Exponent on the priorities.", gt=0)
+    prioritized: bool = setting(False, "Sample in proportion to TD error.", Shapes.START)
+    priority_alpha: float = setting(0.6, "Exponent on the priorities.", Shapes.START, gt=0)
     priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
     demonstrations: object = object_setting(
         "Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays.",
+        Shapes.START,
+        Added(2, None),
         "ID|MODULE:NAME",
         by_content=True,
     )

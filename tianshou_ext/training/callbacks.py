@@ -1,4 +1,4 @@
-"""What a run shows its callbacks, and the rules that end it early."""
+"""The user's callbacks and logger, and what a run shows them."""
 
 import warnings
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from typing import Any
 from tianshou.utils import BaseLogger
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.run import RunSettings
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Envs
-from tianshou_ext.references import find, is_unnamed
+from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.settings.references import find, is_unnamed
 
 
 @dataclass
@@ -31,16 +31,10 @@ class Progress:
         self.stopping = True
 
 
-def reason_to_stop(run: RunSettings, score: float | None, stale: int, seconds: float) -> str:
-    """`score` is None between evaluations, and `stale` counts those since the best."""
-    if score is not None and run.stop_at is not None and score >= run.stop_at:
-        return f"the score {score:.6g} reached stop_at={run.stop_at:g}"
-    if score is not None and run.patience and stale >= run.patience:
-        return f"patience={run.patience} evaluations brought no new best score"
-    return f"max_seconds={run.max_seconds:g} had passed" if run.max_seconds and seconds >= run.max_seconds else ""
+Watchers = tuple[list[Callable[[Progress], object]], BaseLogger | None]
 
 
-def watchers(run: RunSettings) -> tuple[list[Callable[[Progress], object]], BaseLogger | None]:
+def watchers(run: RunSettings) -> Watchers:
     """The run's callbacks and its logger. It goes on without those that could not be kept."""
 
     def found(reference: object, setting: str) -> Any:

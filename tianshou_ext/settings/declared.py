@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -13,12 +14,12 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.literals import plain, read_pairs
+from tianshou_ext.settings.literals import plain, read_pairs
 
 Schedule = tuple[tuple[int, float], ...]
 """(env step, value) points: linear between them, constant outside them."""
@@ -37,25 +38,59 @@ _BOUNDS = {
 }
 
 
-def setting(default: object, help: str, **bounds: float) -> Any:
-    """A dataclass field with its help text and range (`ge`, `gt`, `le`, `lt`)."""
-    metadata = {"help": help, "bounds": bounds}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+class Shapes(enum.Enum):
+    """What a setting decides, and so when it may change."""
+
+    NETWORKS = enum.auto()
+    """Fixed once a run has begun. A run that starts from another takes it over."""
+    START = enum.auto()
+    """Fixed once a run has begun."""
+    LEARNING = enum.auto()
+    """An edit takes effect when the run resumes."""
+    SCORES = enum.auto()
+    """The same, and scores from before an edit cannot be compared with those after it."""
+    NOTHING = enum.auto()
+    """Runs that differ only in this learn the same, up to rounding."""
 
 
-def own(default: object, help: str, form: str, read: Callable[[Any], object], store: Callable[[Any], object]) -> Any:
-    """A setting that is more than plain data. `read` takes it in the `form` shown, and `store` gives it for a file."""
-    metadata = {"help": help, "bounds": {}, "form": form, "read": read, "store": store}
-    return dataclasses.field(default=default, metadata=metadata)
+class Added(NamedTuple):
+    format: int
+    """The first file format that has the setting."""
+    before: object
+    """The value that gives the behaviour of earlier releases. It never changes."""
 
 
-def like(owner: "type[Settings]", name: str, default: object = dataclasses.MISSING) -> Any:
-    """The setting of that name in `owner`, perhaps with another default."""
-    field = owner.__dataclass_fields__[name]
-    default = field.default if default is dataclasses.MISSING else default
-    return setting(default, field.metadata["help"], **field.metadata["bounds"])
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """All that is known of a setting besides its name, type and default."""
+
+    help: str
+    shapes: Shapes = Shapes.LEARNING
+    added: Added | None = None
+    """None for a setting of the first release."""
+    bounds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    form: str = ""
+    """How it is typed, if it is more than plain data. Then `read` converts that, and `store` gives it for a file."""
+    read: Callable[[Any], object] | None = None
+    store: Callable[[Any], object] | None = None
+
+    def field(self, default: object) -> Any:
+        if isinstance(default, dict):
+            return dataclasses.field(default_factory=default.copy, metadata={Declaration: self})
+        return dataclasses.field(default=default, metadata={Declaration: self})
+
+
+def setting(
+    default: object, help: str, shapes: Shapes = Shapes.LEARNING, added: Added | None = None, **bounds: float
+) -> Any:
+    """A dataclass field. Its range is given as `ge`, `gt`, `le` and `lt`."""
+    return Declaration(help, shapes, added, bounds).field(default)
+
+
+def like(owner: "type[Settings]", name: str, default: object = dataclasses.MISSING, **changes: Any) -> Any:
+    """The setting of that name in `owner`, perhaps with another default, or `added` in another release."""
+    default = owner.__dataclass_fields__[name].default if default is dataclasses.MISSING else default
+    return dataclasses.replace(owner.declarations()[name], **changes).field(default)
 
 
 def value_at(schedule: Schedule, step: int) -> float:
@@ -76,18 +111,18 @@ class Settings:
         """The entries that are settings of this class, each in its declared type and within its range."""
         hints, result = cls.hints(), {}
         for name, given in cls.pick(values).items():
-            about = cls.__dataclass_fields__[name].metadata
+            about = cls.declarations()[name]
             try:
-                result[name] = about["read"](given) if "read" in about else _convert(given, hints[name])
+                result[name] = about.read(given) if about.read else _convert(given, hints[name])
             except UsageError:
                 raise
             except (TypeError, ValueError, OverflowError):
-                form = about.get("form") or describe(hints[name])
+                form = about.form or describe(hints[name])
                 raise UsageError(
-                    f"{name} must be {form}, not {reprlib.repr(given) if 'read' in about else repr(given)}."
+                    f"{name} must be {form}, not {reprlib.repr(given) if about.read else repr(given)}."
                 ) from None
-            if about["bounds"]:
-                _check_range(name, result[name], about["bounds"])
+            if about.bounds:
+                _check_range(name, result[name], about.bounds)
         return result
 
     def check(self) -> None:
@@ -96,6 +131,10 @@ class Settings:
     @classmethod
     def hints(cls) -> dict[str, Hint]:
         return _hints(cast(type, cls))
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        return _declarations(cast(type, cls))
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
@@ -116,7 +155,7 @@ class Settings:
         """As plain data, with the user's own code by reference. Those that are `known` are not worked out again."""
         values = self.to_dict()
         for name, value in values.items():
-            if value is not None and (store := self.__dataclass_fields__[name].metadata.get("store")):
+            if value is not None and (store := self.declarations()[name].store):
                 values[name] = known[name] if known and name in known else store(value)
         return values
 
@@ -125,6 +164,11 @@ class Settings:
 def _hints(owner: type) -> dict[str, Hint]:
     hints = typing.get_type_hints(owner)
     return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
+
+
+@functools.cache
+def _declarations(owner: type) -> dict[str, Declaration]:
+    return {field.name: field.metadata[Declaration] for field in dataclasses.fields(owner)}
 
 
 def options(hint: Hint) -> tuple[Hint, ...]:

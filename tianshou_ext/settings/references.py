@@ -131,7 +131,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def is_users_module(module: object) -> bool:
     """One that is neither installed nor this package's."""
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    installed = (sysconfig.get_path("stdlib"), os.path.dirname(__file__) + os.sep)
+    installed = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
     return isinstance(file, str) and not file.startswith(installed) and "-packages" not in file
 
 

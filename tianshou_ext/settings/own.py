@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from tianshou_ext.envs.several.players import RANDOM, SELF
 from tianshou_ext.errors import UsageError
-from tianshou_ext.literals import plain, read_pairs
-from tianshou_ext.references import find, is_unnamed, reference_to
-from tianshou_ext.settings import Values, own
+from tianshou_ext.settings.declared import Added, Declaration, Shapes, Values
+from tianshou_ext.settings.literals import plain, read_pairs
+from tianshou_ext.settings.references import find, is_unnamed, reference_to
 from tianshou_ext.tree import tree_map
 
 Code = str | Callable[..., object]
 """A function or a class, or `module:name`."""
 Wrapper = tuple[Code, Values]
+SELF, RANDOM = "self", "random"
 
 
 def _words(value: Any) -> list[Any]:
@@ -68,29 +68,41 @@ def _label(value: object) -> str:
     return reference_to(value, data=False)
 
 
-def code_setting(help: str) -> Any:
-    return own(None, help, "MODULE:NAME", lambda value: None if _is_none(value) else _code(value), reference_to)
+def code_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    def read(value: object) -> Code | None:
+        return None if _is_none(value) else _code(value)
+
+    return Declaration(help, shapes, added, form="MODULE:NAME", read=read, store=reference_to).field(None)
 
 
-def wrappers_setting(help: str) -> Any:
+def wrappers_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    def store(wrappers: tuple[Wrapper, ...]) -> list[object]:
+        return list(map(_stored_wrapper, wrappers))
+
     form = "MODULE:NAME [NAME=VALUE ...] ..."
-    return own((), help, form, _wrappers, lambda wrappers: list(map(_stored_wrapper, wrappers)))
+    return Declaration(help, shapes, added, form=form, read=_wrappers, store=store).field(())
 
 
-def functions_setting(help: str) -> Any:
-    return own((), help, "MODULE:NAME ...", lambda v: tuple(map(_code, _words(v))), lambda v: list(map(_label, v)))
+def functions_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    read, store = lambda value: tuple(map(_code, _words(value))), lambda value: list(map(_label, value))
+    return Declaration(help, shapes, added, form="MODULE:NAME ...", read=read, store=store).field(())
 
 
-def names_setting(help: str) -> Any:
-    return own((), help, "NAME ...", lambda value: tuple(map(os.fspath, _words(value))), list)
+def names_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    def read(value: object) -> tuple[str, ...]:
+        return tuple(map(os.fspath, _words(value)))
+
+    return Declaration(help, shapes, added, form="NAME ...", read=read, store=list).field(())
 
 
-def object_setting(help: str, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
+def object_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
     def read(value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         return None if _is_none(value) else list(value) if isinstance(value, Iterator) else value
 
-    return own(None, help, form, read, reference_to if by_content else _label)
+    return Declaration(help, shapes, added, form=form, read=read, store=reference_to if by_content else _label).field(
+        None
+    )
 
 
 def _opponent(value: object) -> object:
@@ -111,5 +123,6 @@ def _opponents(value: Any) -> object:
     return None if _is_none(value) else _opponent(value)
 
 
-def opponents_setting(help: str) -> Any:
-    return own(None, help, "WHO|AGENT=WHO ...", _opponents, lambda value: tree_map(reference_to, value))
+def opponents_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    store = functools.partial(tree_map, reference_to)
+    return Declaration(help, shapes, added, form="WHO|AGENT=WHO ...", read=_opponents, store=store).field(None)

@@ -1,0 +1,167 @@
+"""What the CUDA path must get right, tried with stand-ins for the driver."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import case, collect, quick_train, update, weights
+from torch import nn
+
+import tianshou_ext as tx
+from tianshou_ext.engine import device, global_rng, graphs, precision
+from tianshou_ext.experiments import workers
+from tianshou_ext.nets.layers import MLP
+from tianshou_ext.plan.plan import Plan
+
+BACKENDS = torch.backends
+
+
+def switches():
+    return [part.fp32_precision for part in (BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn)]
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    now = SimpleNamespace(stream="default", captures=0, most=0, fails=False, collected=[])
+
+    @contextlib.contextmanager
+    def graph(*_, **__):
+        now.stream, now.captures = "side", now.captures + 1
+        now.collected.append(gc.isenabled())
+        time.sleep(0.02)
+        yield
+        now.most, now.captures = max(now.most, now.captures), now.captures - 1
+        if now.fails:  # As in torch, before the stream is put back.
+            raise RuntimeError("the capture failed")
+        now.stream = "default"
+
+    def stream():
+        return SimpleNamespace(name=now.stream, wait_stream=lambda other: None)
+
+    stand_ins = {"graph": graph, "CUDAGraph": object, "Stream": stream, "current_stream": stream}
+    stand_ins |= dict.fromkeys(("device", "stream"), lambda _: contextlib.nullcontext())
+    for name, value in (stand_ins | {"set_stream": lambda to: setattr(now, "stream", to.name)}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(graphs, "Staging", lambda like: device.Staging(like, pin=False))
+    return now
+
+
+def capture():
+    graphs.captured(lambda inputs: {"x": inputs[0] + 1}, [torch.zeros(1)], [np.zeros(1, np.float32)])
+
+
+def test_captures_take_turns_and_no_garbage_is_collected_in_them(driver):
+    threads = [threading.Thread(target=capture) for _ in range(2)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert (driver.most, driver.collected, gc.isenabled()) == (1, [False, False], True)
+
+
+def test_a_failed_capture_puts_the_stream_back(driver):
+    driver.fails = True
+    with pytest.raises(RuntimeError):
+        capture()
+    assert (driver.stream, gc.isenabled()) == ("default", True)
+
+
+def test_an_update_turns_tf32_off_and_overlapping_ones_put_it_back():
+    before, seen = switches(), []
+
+    class Spy(nn.Linear):
+        def forward(self, x):
+            seen.extend(switches() if torch.is_grad_enabled() else [])
+            return super().forward(x)
+
+    quick_train("ppo", "CartPole-v1", steps=32, encoder=lambda space: Spy(4, 3))
+    assert set(seen) == {"ieee"}
+    first, second = precision.products_in("bfloat16"), precision.products_in("float32")
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert switches() == ["ieee"] * 3
+    second.__exit__(None, None, None)
+    precision.PRECISION.set("float32")
+    assert switches() == before
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_tf32_is_on_only_for_the_products_between_hidden_layers(size):
+    class Products(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "mm" in op.__name__:
+                seen.append(switches()[0])
+            return op(*args, **kwargs or {})
+
+    net, x, seen = MLP(3, [4, 5], 2, ensemble_size=size), torch.randn(6, 3), []
+    expected = torch.autograd.grad(net(x).square().sum(), [*net.parameters()])
+    with precision.products_in("tf32", cuda=True), Products():
+        torch.testing.assert_close(torch.autograd.grad(net(x).square().sum(), [*net.parameters()]), expected)
+    assert seen == ["ieee", "tf32", "ieee", "ieee", "ieee", "tf32", "tf32", "ieee"]
+
+
+def test_every_gpus_generator_is_saved_and_restored(monkeypatch):
+    gpus = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: [gpu.get_state() for gpu in gpus])
+    monkeypatch.setattr(
+        torch.cuda, "set_rng_state_all", lambda states: list(map(torch.Generator.set_state, gpus, states))
+    )
+    state, drawn = global_rng.global_rng_state(), torch.rand(3, generator=gpus[1])
+    global_rng.restore_global_rng(state)
+    assert torch.equal(torch.rand(3, generator=gpus[1]), drawn)
+
+
+def test_a_sweep_opens_one_context_per_gpu_and_spreads_over_them_on_ray(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 16)
+    trials = {
+        name: workers.Trial(Plan.resolve("ppo", "CartPole-v1", {"device": name}), 1)
+        for name in ("auto", "cuda", "cuda:1", "cpu")
+    }
+    assert [workers.default_workers([trial], 0) for trial in trials.values()] == [2, 2, 1, 16]
+    assert workers.default_workers([trials["auto"]], 0.25) == 8
+    for name, number, visible in [("auto", 1, ""), ("cuda", 0, "4"), ("cuda", 1, "7"), ("cuda:1", 0, "4,7")]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+        workers._choose_gpu(trials[name], number)
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+def test_the_cuda_tests_need_none_of_the_extras():
+    hide = "import sys; sys.modules.update(dict.fromkeys('onnxruntime imageio ray popgym minari optuna'.split()))"
+    file = str(Path(__file__).with_name("test_cuda.py"))
+    collect = f"import pytest; sys.exit(pytest.main(['-q', '--collect-only', {file!r}]))"
+    assert subprocess.run([sys.executable, "-c", f"{hide}; {collect}"], capture_output=True).returncode == 0
+
+
+def test_missing_private_kernels_cost_one_warning_and_give_the_same_weights(monkeypatch):
+    (fast, make), (slow, _) = (case("maddpg") for _ in range(2))
+    update(fast, buffer := collect(case("maddpg")[0], make))
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
+    for name in ("_fused_adam_", "_fused_adamw_", "_foreach_norm", "_foreach_mul", "_foreach_lerp_"):
+        monkeypatch.delattr(torch, name)
+    with pytest.warns(UserWarning, match="lacks a kernel") as caught:
+        update(slow, buffer)
+    assert len(caught) == 1
+    torch.testing.assert_close(weights(slow), weights(fast), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_trainer_with_other_private_hooks_gives_the_same_run(name, monkeypatch):
+    from tianshou_ext.training import trainers
+
+    usual = weights(tx.load(quick_train(name, "CartPole-v1")).policy)
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
+    for hook in trainers._SHORTCUTS:
+        monkeypatch.delattr(trainers._Quiet, hook)
+    monkeypatch.delattr(trainers._OffPolicy, "_update_step")
+    monkeypatch.setattr(trainers, "_SHORTCUTS", ("_renamed",))
+    with pytest.warns(UserWarning, match="other hooks"):
+        torch.testing.assert_close(weights(tx.load(quick_train(name, "CartPole-v1")).policy), usual, atol=0, rtol=0)

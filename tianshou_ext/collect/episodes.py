@@ -1,0 +1,138 @@
+"""The one loop that plays whole episodes, for evaluations, comparisons and probes."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
+
+from tianshou_ext.collect.acting import ArrayPolicy
+from tianshou_ext.collect.stepping import Stepper, forget, restart_rows
+from tianshou_ext.envs.players import Player
+from tianshou_ext.envs.results import boxed
+from tianshou_ext.replay.buffers import check_finite
+from tianshou_ext.spaces.masks import info_masks
+from tianshou_ext.tree import Fields, Info, take
+
+
+@dataclass
+class Episode:
+    seed: int | None
+    """None if the env went on from the episode before."""
+    total: float = 0.0
+    length: int = 0
+    info: Info = field(default_factory=dict)
+    """Of its last step."""
+    terminated: bool = False
+    truncated: bool = False
+
+    @property
+    def cut(self) -> bool:
+        """Whether it was stopped before the env ended it."""
+        return not (self.terminated or self.truncated)
+
+
+class Lineup(Protocol):
+    """A player for each of several envs, which are known by their ids."""
+
+    def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None: ...
+
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray: ...
+
+
+class Players:
+    """A lineup for a `PlainStepper`. Their chance follows from an episode's seed, but is not the env's."""
+
+    def __init__(self, players: Sequence[Player], rng: np.random.Generator | None = None) -> None:
+        """With `rng`, they all draw from that instead."""
+        self.players, self._shared = players, rng
+        self._rngs = [rng or np.random.default_rng([i, 2]) for i in range(len(players))]
+
+    def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
+        for env, seed in zip(ids, seeds, strict=True):
+            if seed is not None and self._shared is None:
+                self._rngs[env] = np.random.default_rng([seed, 2])
+            self.players[env].reset(self._rngs[env])
+
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+        return boxed([self.players[env].act(*seen) for env, *seen in zip(ids, obs, rewards, infos, strict=True)])
+
+
+class PolicyLineup:
+    """One policy acts for all the envs at once, in the form that it is trained in. It learns nothing from them."""
+
+    def __init__(self, policy: ArrayPolicy, explores: bool = False) -> None:
+        self.policy, self.explores = policy, explores
+        self._ids = np.zeros(0, int)
+        self._state: Fields | None = None
+
+    def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
+        if len(ids) >= len(self._ids) or not np.isin(ids, self._ids).all():
+            self._ids, self._state = np.array(ids), None
+        forget(self._state, self._ids.searchsorted(ids))
+
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+        policy = self.policy
+        if self._state is not None and len(ids) < len(self._ids):
+            self._state = take(self._state, self._ids.searchsorted(ids))
+        with (
+            policy_within_training_step(policy, False),
+            torch_train_mode(policy, False) if policy.mode_matters else contextlib.nullcontext(),
+        ):
+            decision = policy.decide(obs, info_masks(infos, policy.mask_size), self._state)
+            self._ids, self._state = ids, decision.state
+            with policy_within_training_step(policy, self.explores):
+                return policy.map_action(policy.explore(decision) if self.explores else decision.act)
+
+
+def play_episodes(
+    lineup: Lineup,
+    envs: Stepper,
+    seeds: Sequence[int | None],
+    max_steps: int,
+    on_step: Callable[[], None] = lambda: None,
+) -> list[Episode]:
+    """An episode for each seed, side by side in as many envs as there are."""
+    episodes = [Episode(seed) for seed in seeds]
+    for first in range(0, len(episodes), envs.count):
+        _play_round(lineup, envs, episodes[first : first + envs.count], max_steps, on_step)
+    return episodes
+
+
+def _play_round(
+    lineup: Lineup, envs: Stepper, episodes: list[Episode], max_steps: int, on_step: Callable[[], None]
+) -> None:
+    """Envs in lockstep play on, uncounted, until the last episode ends."""
+    ids, steps = np.arange(envs.count if envs.lockstep else len(episodes)), 0
+    seeds = [episodes[env].seed if env < len(episodes) else None for env in ids]
+    obs, infos = envs.reset(ids.tolist(), [{} if seed is None else {"seed": seed} for seed in seeds])
+    lineup.reset(ids.tolist(), seeds)
+    live, rewards = ids < len(episodes), np.zeros(len(ids))
+    while live.any():
+        on_step()
+        check_finite(obs, "In evaluation, the observation obs", ids, steps)
+        obs, rewards, terminated, truncated, infos = envs.step(ids.tolist(), lineup.act(ids, obs, rewards, infos))
+        check_finite(rewards, "In evaluation, the reward", ids, steps := steps + 1)
+        for row in np.flatnonzero(live if envs.idle is None else live & ~envs.idle):
+            episodes[ids[row]].total += rewards[row]
+            episodes[ids[row]].length += 1
+        done = terminated | truncated
+        for row in np.flatnonzero(live & (done | (steps >= max_steps))):
+            episode, live[row] = episodes[ids[row]], False
+            episode.info, episode.terminated, episode.truncated = dict(infos[row]), terminated[row], truncated[row]
+        if not envs.lockstep and not live.all():
+            rows = np.flatnonzero(live)
+            ids, live, obs, rewards, infos = (
+                ids[rows],
+                live[rows],
+                take(obs, rows),
+                rewards[rows],
+                [infos[r] for r in rows],
+            )
+        elif envs.lockstep and live.any():
+            if ended := np.flatnonzero(done).tolist():
+                restart_rows(obs, infos, None, ended, envs.reset(ended, [{}] * len(ended)))
+            if fresh := np.flatnonzero(done if envs.idle is None else done | envs.idle).tolist():
+                lineup.reset(fresh, [None] * len(fresh))

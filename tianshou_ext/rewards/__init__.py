@@ -1,0 +1,1 @@
+"""The reward that is learnt from: the stages that it passes on its way from the buffer, then its scale."""

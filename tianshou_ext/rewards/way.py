@@ -1,0 +1,44 @@
+"""The one place where a buffer's rows become the rewards that are learnt from."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.rewards.scales import Scale
+
+
+class RewardWay:
+    """The buffer keeps what the env gave. A team's rewards have the agent on a last axis."""
+
+    def __init__(self, scale: Scale, clip: float | None) -> None:
+        self.scale, self.clip, self.team = scale, clip, bool(scale.unit.ndim)
+        self._changed: tuple[np.ndarray, np.ndarray] | None = None
+
+    def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """Of the rows at `index`, in the env's units."""
+        rewards = self._given(rows, index)
+        return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
+
+    def _given(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        column = rows.optional("info", "agent_rewards") if self.team else rows.columns["rew"]
+        if column is None:
+            raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
+        if self._changed is None:
+            return column[index]
+        (changed, values), stored = self._changed, rows.columns["rew"][index]
+        place = changed.searchsorted(index).clip(max=len(changed) - 1)
+        rewards = np.where(changed[place] == index, values[place], stored)
+        return column[index] + (rewards - stored)[..., None] if self.team else rewards
+
+    @contextlib.contextmanager
+    def changed(self, index: np.ndarray, rewards: np.ndarray) -> Iterator[None]:
+        """With the rewards that a Tianshou wrapper gave these rows. In a team, every agent gets the difference."""
+        order = np.argsort(index)
+        self._changed = index[order], rewards[order]
+        try:
+            yield
+        finally:
+            self._changed = None

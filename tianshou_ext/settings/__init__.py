@@ -1,0 +1,1 @@
+"""Declaring, parsing and writing the values of settings, and references to the user's code."""

@@ -1,0 +1,97 @@
+"""A run's whole state on disk: its checkpoints, and its best and final policies."""
+
+import contextlib
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import cast
+
+from tianshou.data import PrioritizedReplayBuffer
+
+from tianshou_ext.engine.global_rng import restore_global_rng
+from tianshou_ext.errors import UsageError
+from tianshou_ext.inference.evaluation import score_of
+from tianshou_ext.store.archive import DamagedFile, write_archive
+from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
+from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED
+from tianshou_ext.store.migrations import upgraded_generators
+from tianshou_ext.store.policy_file import SavedPolicy, read_policy
+from tianshou_ext.training.scoring import play, saved_policy
+from tianshou_ext.training.setup import Setup
+from tianshou_ext.tree import State, is_data
+
+
+class Saver:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.setup, self.folder, self.run = setup, folder, setup.plan.run
+        self.marks: State = {"log": 0, "eval": 0, "checkpoint": 0, "best": None, "seconds": 0.0}
+        """The steps at which each periodic job last ran, the best score, and the time spent before."""
+        self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
+        """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
+        self.restored = False
+        self.log_state: State | None = None
+
+    def restore(self) -> None:
+        """Load the newest checkpoint that is whole. A run that has none yet starts over."""
+        damaged: dict[Path, DamagedFile] = {}
+        for path in (self.folder / CHECKPOINT, self.folder / PREVIOUS_CHECKPOINT):
+            if not path.exists():
+                continue
+            try:
+                extra = restore_checkpoint(path, self.setup.algorithm, self.setup.collector, self._prepare_envs)
+            except DamagedFile as error:
+                damaged[path] = error
+                continue
+            self.marks.update(extra["marks"])
+            self.log_state, self.restored = extra["log"], True
+            restore_global_rng(upgraded_generators(extra["rng"]))
+            break
+        else:
+            if damaged:
+                raise UsageError(" ".join([*map(str, damaged.values()), "There is no other checkpoint."]))
+            if (self.folder / FINAL).exists():
+                raise UsageError(f"The checkpoint of {self.folder} is missing, so it cannot be resumed.")
+        for path, problem in damaged.items():
+            path.replace(path.with_suffix(".damaged"))
+            warnings.warn(
+                f"{problem} Resuming from the checkpoint before it, at step {self.setup.collector.collect_step}.",
+                stacklevel=2,
+            )
+        if (self.folder / BEST).exists():  # It may be newer than the checkpoint.
+            with contextlib.suppress(DamagedFile):
+                self.marks["best"] = read_policy(self.folder / BEST)["score"]
+        if self.run.priorities:
+            cast(PrioritizedReplayBuffer, self.setup.collector.buffer).set_beta(self.run.priorities["beta"])
+        if self.marks["stopped"]:  # Whoever resumes such a run wants more of it.
+            self.marks |= {"stale": 0, "allowance_from": self.marks["seconds"], "stopped": ""}
+
+    def _prepare_envs(self, extra: State) -> None:
+        for (env, key), value in extra.get("env_changes", {}).items():
+            self.setup.envs.set_env_attr(key, value, env)
+
+    def rescore_best(self) -> None:
+        """The best policy's score must come from the env and the settings that its rivals will meet."""
+        had_best, self.marks["best"] = self.marks["best"] is not None, None
+        if self.run.eval_every and had_best and (self.folder / BEST).exists():
+            try:
+                best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
+            except DamagedFile as error:
+                warnings.warn(f"{error} The next evaluation replaces it.", stacklevel=2)
+                return
+            self.marks["best"] = score_of(play(self.setup, best.policy, self.marks), self.setup.plan)
+            dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
+
+    def save_best(self, score: float) -> None:
+        saved_policy(self.setup, score).write(self.folder / BEST)
+
+    def save(self, log_state: State, seconds: float) -> None:
+        setup, collector = self.setup, self.setup.collector
+        self.marks.update(checkpoint=collector.collect_step, seconds=seconds)
+        extra: State = {"marks": self.marks, "log": log_state, "rng": setup.generators.state()}
+        extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
+        content = checkpoint_content(setup.algorithm, collector, extra)
+        write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
+        saved_policy(setup, None).write(self.folder / FINAL)
+        (self.folder / STOPPED).unlink(missing_ok=True)
+        if self.marks["stopped"]:
+            (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")

@@ -1,0 +1,72 @@
+"""The statistics of a run's episodes and updates, for metrics.csv and the progress bar."""
+
+from pathlib import Path
+
+from tianshou.algorithm.algorithm_base import TrainingStats
+from tianshou.data import CollectStats
+from tianshou.utils import BaseLogger
+from tqdm import tqdm
+
+from tianshou_ext.envs.results import SUCCESS, last_values
+from tianshou_ext.inference.evaluation import OUTCOMES, Evaluation
+from tianshou_ext.store.metrics import MetricsLog
+from tianshou_ext.training.scoring import summary
+from tianshou_ext.training.setup import Setup
+from tianshou_ext.tree import Info, State
+
+
+class Tally:
+    def __init__(
+        self, setup: Setup, folder: Path, marks: State, saved: State | None, logger: BaseLogger | None
+    ) -> None:
+        self.run, self.algorithm, self.marks = setup.plan.run, setup.algorithm, marks
+        columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
+        columns += [f"eval/{agent}/return" for agent in setup.env.interface.agents]
+        columns += [f"train/{name}" for name in self.algorithm.stat_names()]
+        columns += [f"eval/{seat}/{name}" for seat in setup.env.seats for name in OUTCOMES]
+        columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
+        self.log = MetricsLog(folder, columns, marks["log"], saved, logger)
+        step, self._postfix = setup.collector.collect_step, dict[str, str]()
+        self._bar = tqdm(total=self.run.steps, initial=step, unit="step", disable=not self.run.progress)
+
+    def collected(self, stats: CollectStats) -> None:
+        if stats.n_collected_episodes:
+            self.log.add("train/return", float(stats.returns.sum()), len(stats.returns))
+            self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))
+            self._show("return", stats.returns.mean())
+        self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
+
+    def episode_ended(self, info: Info) -> None:
+        values = last_values(info, self.run.info_keys)
+        if SUCCESS in values and "succeeds" not in self.marks:  # The row's earlier episodes were failures.
+            self.marks["succeeds"] = True
+            self.log.add(f"train/info/{SUCCESS}", 0.0, self.marks["episodes"])
+        self.marks["episodes"] += 1
+        for key, value in (self._no_success | values).items():
+            self.log.add(f"train/info/{key}", value)
+
+    @property
+    def _no_success(self) -> dict[str, float]:
+        return {SUCCESS: 0.0} if "succeeds" in self.marks else {}
+
+    def updated(self, stats: TrainingStats) -> None:
+        if self.algorithm.gradient_steps:
+            for name, value in stats.get_loss_stats_dict().items():
+                self.log.add(f"train/{name}", value)
+
+    def evaluated(self, result: Evaluation, score: float) -> dict[str, float]:
+        """Its cells of the next row."""
+        self._show("eval", score)
+        return {f"eval/{name}": value for name, value in (summary(result, self._no_success) | {"score": score}).items()}
+
+    def write_row(self, step: int, values: dict[str, float]) -> dict[str, float]:
+        self.marks.update(log=step, episodes=0)
+        return self.log.write_row(step, values)
+
+    def _show(self, name: str, value: float) -> None:
+        self._postfix[name] = f"{name} {value:.4g}"
+        self._bar.set_postfix_str(", ".join(self._postfix.values()), refresh=False)
+
+    def close(self) -> None:
+        self._bar.close()
+        self.log.close()
