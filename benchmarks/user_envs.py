@@ -4,7 +4,9 @@ Each takes `box=True` for a continuous action in place of a choice. `python benc
 scores the rules over a grid of their parameters: the defaults are the best points of those grids.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -48,15 +50,6 @@ class _Business(gym.Env):
         reward = self.advance(float(action[0] if self.box else self.levels[action]))
         self.t += 1
         return np.array(self.observe(), np.float64), reward, False, self.t == self.length, {}
-
-    def scripted_return(self, episodes: int = 100, **parameters: float) -> float:
-        total = 0.0
-        for seed in range(episodes):
-            self.reset(seed=seed)
-            for _ in range(self.length):
-                amount = np.clip(self.rule(**parameters), self.low, self.high)
-                total += self.step([amount] if self.box else np.abs(self.levels - amount).argmin())[1]
-        return total / episodes
 
 
 class Stock(_Business):
@@ -140,9 +133,206 @@ class Queue(_Business):
         return (spare * self.arrived + haste * self.waiting) / self.JOBS_PER_SERVER
 
 
+class Reservoir(_Business):
+    """Release water through a turbine, in cubic metres a day. It cannot release more than it holds. Income in euros."""
+
+    low, high, choices, length = 0, 9e5, 3, 96
+    grid: ClassVar = {"dear": range(50, 101, 5), "full": (0.6, 0.7, 0.8, 0.9)}
+    CAPACITY = 2e6
+
+    def start(self) -> None:
+        self.water, self.swing = self.np_random.uniform(0, 5e5), 0.0
+
+    def price(self) -> float:
+        return 60 + 30 * np.sin(2 * np.pi * self.t / 12) + self.swing
+
+    def observe(self) -> list[float]:
+        return [self.water, self.price(), self.t % 12]
+
+    def advance(self, amount: float) -> float:
+        released, price = min(amount, self.water), self.price()
+        self.water = min(self.water - released + self.np_random.gamma(4, 1.2e5 / 4), self.CAPACITY)
+        self.swing = 0.7 * self.swing + 4 * self.np_random.standard_normal()
+        return 1e-3 * price * released
+
+    def rule(self, dear: float = 80, full: float = 0.9) -> float:
+        """Release when the price is high, or before the water spills."""
+        return self.high if self.price() > dear else self.high / 2 if self.water > full * self.CAPACITY else 0.0
+
+
+class Heating(_Business):
+    """Heat an office, in watts, every half hour for two days. It pays for power, and for cold in working hours."""
+
+    low, high, choices, length = 0, 4e4, 5, 96
+    grid: ClassVar = {"early": range(0, 13, 2), "gain": (5e3, 1e4, 2e4, 4e4), "target": (20.0, 20.5, 21.0, 21.5, 22.0)}
+
+    def start(self) -> None:
+        self.kelvin, self.weather = 273.15 + self.np_random.uniform(14, 19), self.np_random.uniform(-4, 8)
+
+    def outside(self) -> float:
+        return 273.15 + self.weather - 4 * np.cos(2 * np.pi * (self.t - 6) / 48)
+
+    def observe(self) -> list[float]:
+        return [self.kelvin, self.outside(), 1800 * (self.t % 48)]
+
+    def advance(self, amount: float) -> float:
+        self.kelvin += (amount - 1000 * (self.kelvin - self.outside())) / 2e4
+        self.weather += 0.2 * self.np_random.standard_normal()
+        working = 16 <= self.t % 48 < 36
+        return -amount / 2000 * (0.35 if working else 0.2) - 3 * working * max(0.0, 293.15 - self.kelvin)
+
+    def rule(self, early: int = 10, gain: float = 2e4, target: float = 21.0) -> float:
+        """A proportional thermostat with a timer."""
+        return gain * (273.15 + target - self.kelvin) if 16 - early <= self.t % 48 < 36 else 0.0
+
+
+class Pricing(_Business):
+    """Set a hotel's daily price, in euros, for the 60 days before a night with 200 rooms. Late guests pay more."""
+
+    low, high, choices, length = 40, 280, 9, 60
+    grid: ClassVar = {"base": range(100, 221, 10), "rise": (0.0, 1.0, 1.5, 2.0, 3.0), "pace": (0.0, 1.0, 2.0, 4.0)}
+
+    def start(self) -> None:
+        self.rooms, self.interest, self.visitors = 200, self.np_random.uniform(0.7, 1.4), 12.0
+
+    def observe(self) -> list[float]:
+        return [self.rooms, self.length - self.t, self.visitors]
+
+    def advance(self, amount: float) -> float:
+        visitors = self.np_random.poisson(12 * self.interest)
+        budgets = self.np_random.exponential(70 + 1.5 * self.t, visitors)
+        sold = min(self.rooms, int((budgets > amount).sum()))
+        self.rooms, self.visitors = self.rooms - sold, 0.8 * self.visitors + 0.2 * visitors
+        return amount * sold
+
+    def rule(self, base: float = 170, rise: float = 1.5, pace: float = 2.0) -> float:
+        """A price that rises towards the night, and falls when sales are behind."""
+        return base + rise * (self.t - 30) - pace * (self.rooms - 200 * (1 - self.t / self.length))
+
+
+class Rule:
+    """An env's scripted rule, as a player of that very copy of the env."""
+
+    def __init__(self, env: gym.Env, **parameters: float) -> None:
+        self.env, self.parameters = env.unwrapped, parameters
+
+    def __call__(self, obs: np.ndarray) -> Any:
+        amount = np.clip(self.env.rule(**self.parameters), self.env.low, self.env.high)
+        return np.float32([amount]) if self.env.box else int(np.abs(self.env.levels - amount).argmin())
+
+
+def mean_return(env: gym.Env, act: Callable[[np.ndarray], Any], episodes: int = 100) -> float:
+    """On the same episodes for every player, and without what a wrapper adds that no player can change."""
+    total = 0.0
+    for seed in range(10**6, 10**6 + episodes):
+        (obs, _), over = env.reset(seed=seed), False
+        while not over:
+            obs, reward, _, over, info = env.step(act(obs))
+            total += reward - info.get("unearned", 0.0)
+    return total / episodes
+
+
+@functools.cache
+def yardsticks(kind: type[_Business], box: bool) -> tuple[float, float]:
+    """The returns of random play and of the rule."""
+    env = kind(box)
+    env.action_space.seed(0)
+    return mean_return(env, lambda obs: env.action_space.sample()), mean_return(env, Rule(env))
+
+
+@functools.cache
+def saving(kind: type[_Business]) -> float:
+    """What the rule gains per step over the best constant choice."""
+    best = max(mean_return(kind(), lambda obs, choice=choice: choice, 10) for choice in range(kind.choices))
+    return (mean_return(env := kind(), Rule(env), 10) - best) / kind.length
+
+
+class _Trouble(gym.Wrapper):
+    """Something that real envs have. Its chance is apart from the env's, so the episodes stay the same."""
+
+    def __init__(self, env: _Business) -> None:
+        super().__init__(env)
+        self.profit, self.rng = abs(yardsticks(type(env), env.box)[1]) / env.length, np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        self.rng, self.owed = self.rng if seed is None else np.random.default_rng([seed, 7]), 0.0
+        return self.env.reset(seed=seed, options=options)
+
+
+class Income(_Trouble):
+    """A fixed income of 100 times the rule's profit per step."""
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, *ends, _ = self.env.step(action)
+        return obs, reward + 100 * self.profit, *ends, {"unearned": 100 * self.profit}
+
+
+class Noise(_Trouble):
+    """A bill of 20 times the rule's saving, which no action changes. It follows a load that swings by half."""
+
+    def __init__(self, env: _Business) -> None:
+        super().__init__(env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (env.observation_space.shape[0] + 1,), np.float64)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        obs, info = super().reset(seed=seed, options=options)
+        self.load = 1 + 0.5 * self.rng.standard_normal()
+        return np.append(obs, self.load), info
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, *ends, _ = self.env.step(action)
+        bill = 20 * saving(type(self.env)) * self.load
+        self.load = 1 + 0.9 * (self.load - 1) + 0.5 * (1 - 0.9**2) ** 0.5 * self.rng.standard_normal()
+        return np.append(obs, self.load), reward - bill, *ends, {"unearned": -bill}
+
+
+class Fine(_Trouble):
+    """A fine of 1,000 steps' profit: for one more choice, or for the top tenth of one more action value."""
+
+    def __init__(self, env: _Business) -> None:
+        super().__init__(env)
+        wider = spaces.Box(np.float32([env.low, 0]), np.float32([env.high, 1]))
+        self.action_space = wider if env.box else spaces.Discrete(env.choices + 1)
+
+    def step(self, action: Any) -> tuple:
+        fined = action[1] > 0.9 if self.env.box else action == self.env.choices
+        obs, reward, *rest = self.env.step(action if self.env.box else action % self.env.choices)
+        return obs, reward - 1000 * self.profit * bool(fined), *rest
+
+
+class LatePay(_Trouble):
+    """The whole return is paid at the last step."""
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.owed += reward
+        return obs, self.owed * truncated, terminated, truncated, info
+
+
+class Clutter(_Trouble):
+    """60 more fields: 45 of noise, and 15 that are nearly always 0."""
+
+    def __init__(self, env: _Business) -> None:
+        super().__init__(env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (env.observation_space.shape[0] + 60,), np.float64)
+
+    def _cluttered(self, obs: np.ndarray, *rest: Any) -> tuple:
+        return np.concatenate([obs, self.rng.standard_normal(45), self.rng.random(15) < 0.01]), *rest
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        return self._cluttered(*super().reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> tuple:
+        return self._cluttered(*self.env.step(action))
+
+
+ENVS = (Stock, Battery, Queue, Reservoir, Heating, Pricing)
+TROUBLES = (Income, Noise, Fine, LatePay, Clutter)
+
 if __name__ == "__main__":
-    for kind, box in itertools.product((Stock, Battery, Queue), (False, True)):
+    for kind, box in itertools.product(ENVS, (False, True)):
         env = kind(box)
         points = [dict(zip(kind.grid, values, strict=True)) for values in itertools.product(*kind.grid.values())]
-        best = max(points, key=lambda point: env.scripted_return(20, **point))
-        print(f"{kind.__name__}(box={box}): {env.scripted_return():.6g}. Best on the grid: {best}")
+        best = max(points, key=lambda point: mean_return(env, Rule(env, **point), 20))
+        random, rule = yardsticks(kind, box)
+        print(f"{kind.__name__}(box={box}): random {random:.6g}, rule {rule:.6g}. Best on the grid: {best}")

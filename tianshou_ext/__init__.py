@@ -30,16 +30,20 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
     from tianshou_ext.errors import TrainingError, UsageError
     from tianshou_ext.experiments.builder import ExperimentBuilder
-    from tianshou_ext.experiments.plot import plot
     from tianshou_ext.experiments.sweep import sweep
     from tianshou_ext.inference.agent import Agent, load
     from tianshou_ext.inference.evaluation import Evaluation, evaluate
     from tianshou_ext.inference.export import export
     from tianshou_ext.inference.record import record
+    from tianshou_ext.judging.check import check
+    from tianshou_ext.judging.comparison import Comparison, compare
+    from tianshou_ext.judging.curves import plot
+    from tianshou_ext.judging.report import report
     from tianshou_ext.nets.recurrent import RecurrentNet
     from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
     from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
     from tianshou_ext.store.folder import Run
+    from tianshou_ext.store.verdict_file import Finding, Verdict
     from tianshou_ext.training.callbacks import Progress
     from tianshou_ext.training.train import resume, train
 
@@ -64,12 +68,16 @@ _HOMES = {
     "envs.wrappers": ("CollectableEnv", "PreviousActionReward"),
     "errors": ("TrainingError", "UsageError"),
     "experiments.builder": ("ExperimentBuilder",),
-    "experiments.plot": ("plot",),
+    "judging.curves": ("plot",),
     "experiments.sweep": ("sweep",),
     "inference.agent": ("Agent", "load"),
     "inference.evaluation": ("evaluate", "Evaluation"),
     "inference.export": ("export",),
     "inference.record": ("record",),
+    "judging.check": ("check",),
+    "judging.comparison": ("compare", "Comparison"),
+    "judging.report": ("report",),
+    "store.verdict_file": ("Finding", "Verdict"),
     "nets.recurrent": ("RecurrentNet",),
     "replay.buffers": ("FastPrioritizedReplayBuffer", "FastReplayBuffer"),
     "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
@@ -86,12 +94,14 @@ __all__ = [
     "RNNSAC",
     "Agent",
     "CollectableEnv",
+    "Comparison",
     "DQNPolicy",
     "Evaluation",
     "ExperimentBuilder",
     "FastCollector",
     "FastPrioritizedReplayBuffer",
     "FastReplayBuffer",
+    "Finding",
     "MADDPGPolicy",
     "MAPPOPolicy",
     "PPOPolicy",
@@ -106,7 +116,10 @@ __all__ = [
     "Run",
     "TrainingError",
     "UsageError",
+    "Verdict",
     "__version__",
+    "check",
+    "compare",
     "evaluate",
     "export",
     "load",
@@ -114,6 +127,7 @@ __all__ = [
     "make_env",
     "plot",
     "record",
+    "report",
     "resume",
     "save_checkpoint",
     "sweep",

@@ -43,7 +43,7 @@ def leaves(tree: Tree | SpaceTree) -> list[Any]:
     return [leaf for value in tree.values() for leaf in leaves(value)]
 
 
-def named_leaves(tree: Tree, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(tree: Tree | SpaceTree, name: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path, which starts with `name`."""
     if isinstance(tree, dict):
         for key, value in tree.items():

@@ -64,9 +64,9 @@ def test_help_explains_every_setting(algorithm, capsys):
         main(["train", algorithm, "--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     assert stop.value.code == 0
-    for name, field in ALGORITHMS[algorithm].fields().items():
+    for name, about in ALGORITHMS[algorithm].declarations().items():
         assert f"--{name.replace('_', '-')}" in text
-        assert field.metadata["help"][:12] in text
+        assert about.help[:12] in text
 
 
 def test_flags_reach_the_run_and_eval_reports_each_agent(capsys):

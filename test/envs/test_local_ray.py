@@ -33,7 +33,7 @@ def exit_code(script, process_type):
 
 
 def test_the_api_server_makes_no_request(monkeypatch):
-    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     assert exit_code(WHAT_THE_API_SERVER_DOES, "dashboard") == 0
 
 

@@ -15,7 +15,6 @@ from helpers import assert_same_run, quick_train
 import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.envs.local_ray import start_ray
-from tianshou_ext.experiments.statistics import bootstrap_interval, interquartile_mean
 
 SMALL = {
     "steps": 128,
@@ -27,12 +26,6 @@ SMALL = {
     "checkpoint_every": 32,
     "device": "cpu",
 }
-
-
-def test_interquartile_mean_and_its_interval():
-    assert interquartile_mean(np.array([-100, 1, 2, 3, 4, 5, 6, 100])) == 3.5
-    low, high = bootstrap_interval(np.random.default_rng(0).normal(size=400), np.mean)
-    assert high - low == pytest.approx(2 * 1.96 / 20, rel=0.15)
 
 
 def test_a_failed_trial_stops_no_other_and_a_rerun_does_only_what_is_missing(capsys):

@@ -14,7 +14,6 @@ from toy_envs import UNIT, Aim, Counter, image
 
 import tianshou_ext as tx
 from tianshou_ext.algorithms.base.recipe import Task
-from tianshou_ext.cli import main
 from tianshou_ext.plan.environment import describe
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
@@ -125,16 +124,6 @@ def test_a_run_says_what_was_chosen_and_its_config_outlives_the_recipe(monkeypat
     assert re.search(r"auto recipe chose: .*gamma=0.975", capsys.readouterr().err)
     monkeypatch.setattr(tx.REDQ, "auto", lambda task: {"gamma": 0.5, "dropout": 0.5})
     assert_same_run(first, tx.train(config=first.path / "config.toml"))
-
-
-def test_a_run_that_has_not_learnt_says_so(capsys):
-    flags = ["train", "ppo", "toy_envs:Aim", "--steps", "3072", "--eval-every", "1536", "--log-every", "512"]
-    assert main([*flags, "--lr", "1e-12"]) == 0
-    assert "has not learnt" in capsys.readouterr().out
-    assert main([*flags, "--eval-episodes", "1"]) == 0  # Perfect at its first evaluation already.
-    out = capsys.readouterr().out
-    assert "Last evaluation: 4, best: 4" in out
-    assert "has not learnt" not in out
 
 
 def endless(length):

@@ -15,7 +15,7 @@ _PACKAGE = str(Path(__file__).parent.parent)
 
 
 def _overview() -> str:
-    lines = [f"  {name:8}{(doc or '').split('.')[0]}." for name, (_, doc) in COMMANDS.items()]
+    lines = [f"  {name:9}{(doc or '').split('.')[0]}." for name, (_, doc) in COMMANDS.items()]
     return "\n".join([f"usage: {_PROG} COMMAND ...", "", *lines, "", f"`{_PROG} COMMAND --help` says more."])
 
 

@@ -18,6 +18,7 @@ from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
+from tianshou_ext.settings.literals import read_pairs
 from tianshou_ext.settings.names import check_algorithm
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
@@ -132,7 +133,25 @@ def _resume(
         progress: Show a progress bar.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
-    _report(tx.resume(run, total, env, device=device, progress=progress))
+    from tianshou_ext.store.folder import saved_plan
+    from tianshou_ext.training.train import continue_run
+
+    _report(continue_run(tx.Run(run), saved_plan(tx.Run(run), env).with_run(steps=total), device, progress))
+
+
+def _pairs(words: Sequence[str]) -> Values:
+    try:
+        return read_pairs(" ".join(words))
+    except UsageError:
+        raise
+    except ValueError:
+        raise UsageError(f"--env-kwargs takes NAME=VALUE pairs, not {' '.join(words)!r}.") from None
+
+
+def _print_json(content: Values) -> None:
+    from tianshou_ext.store.verdict_file import without_nan
+
+    print(json.dumps(without_nan(content)))
 
 
 def _eval(
@@ -144,6 +163,8 @@ def _eval(
     as_json: Annotated[bool, tyro.conf.arg(name="json")] = False,
     sample: bool = False,
     opponents: tuple[str, ...] = (),
+    env_kwargs: tuple[str, ...] = (),
+    log_info: tuple[str, ...] = (),
 ) -> None:
     """Score a run's policy on fresh episodes.
 
@@ -156,6 +177,8 @@ def _eval(
         as_json: Print one JSON object.
         sample: Act as in training, not by the likeliest action.
         opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
+        env_kwargs: NAME=VALUE arguments for the env, over the run's own.
+        log_info: More keys of info to report, such as cost:sum.
     """
     result = tx.evaluate(
         run,
@@ -165,12 +188,15 @@ def _eval(
         env=env,
         deterministic=False if sample else None,
         opponents=" ".join(opponents) or None,
+        env_kwargs=_pairs(env_kwargs),
+        log_info=log_info,
     )
 
     def summary(returns: np.ndarray) -> dict[str, float]:
         return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
 
     overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
+    overall |= {"low": result.low, "high": result.high}
     info = {key: summary(values) for key, values in result.info.items()}
     if as_json:
         details = {"info": info, "outcomes": result.outcomes} | {
@@ -178,7 +204,7 @@ def _eval(
             "mean_length": float(result.lengths.mean()),
             "agents": agents,
         }
-        print(json.dumps(overall | details | {"returns": result.returns.tolist()}))
+        _print_json(overall | details | {"returns": result.returns.tolist(), "seeds": result.seeds})
         return
     for name, values in {
         f"Return over {episodes} episodes": overall,
@@ -191,6 +217,87 @@ def _eval(
         )
     for seat, counts in result.outcomes.items():
         print(f"As {seat!r}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
+
+
+def _compare(
+    players: Positional[list[str]],
+    env: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+    episodes: int = 100,
+    seed: int = 0,
+    best: bool = False,
+    log_info: tuple[str, ...] = (),
+    opponents: tuple[str, ...] = (),
+    as_json: Annotated[bool, tyro.conf.arg(name="json")] = False,
+) -> None:
+    """Play runs, rules and random play on the same episodes.
+
+    Args:
+        players: Run folders, MODULE:NAME rules, or random. NAME=WHO gives one a name.
+        env: Where they play. Default: the runs' own env.
+        env_kwargs: NAME=VALUE arguments for the env.
+        episodes: How many episodes each plays.
+        seed: Decides the episodes.
+        best: Use each run's best evaluated policy, not the final one.
+        log_info: Keys of info to report, such as cost:sum.
+        opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
+        as_json: Print one JSON object.
+    """
+    pairs = [(word, word) if Path(word).exists() or "=" not in word else word.split("=", 1) for word in players]
+    if len(named := dict(pairs)) < len(pairs):  # type: ignore[arg-type]
+        raise UsageError("Two players have the same name. Name them apart, as NAME=WHO.")
+    options: Values = {"episodes": episodes, "seed": seed, "best": best, "log_info": log_info}
+    result = tx.compare(
+        named, env=env, env_kwargs=_pairs(env_kwargs) or None, opponents=" ".join(opponents) or None, **options
+    )
+    if not as_json:
+        print(result)
+        return
+    each = {
+        name: {"mean": own.mean, "low": own.low, "high": own.high, "returns": own.returns.tolist(), "seeds": own.seeds}
+        | {"info": {key: values.tolist() for key, values in own.info.items()}, "outcomes": own.outcomes}
+        for name, own in result.items()
+    }
+    differences = {a: {b: result.difference(a, b)._asdict() for b in result if b != a} for a in result}
+    _print_json({"players": each, "differences": differences, "score": result.score, "notes": result.notes})
+
+
+def _check(
+    env: Positional[str], env_kwargs: tuple[str, ...] = (), seed: int = 0, opponents: tuple[str, ...] = ()
+) -> None:
+    """Find what is wrong with an env, before any training.
+
+    Args:
+        env: A Gymnasium id, a PettingZoo id, or my_module:make_env.
+        env_kwargs: NAME=VALUE arguments for the env.
+        seed: Decides the episodes.
+        opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
+    """
+    tx.check(env, env_kwargs=_pairs(env_kwargs), seed=seed, opponents=" ".join(opponents) or None)
+
+
+def _write_report(
+    run: Positional[Path],
+    out: Path | None = None,
+    env: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+    baseline: tuple[str, ...] = (),
+    episodes: int = 50,
+    log_info: tuple[str, ...] = (),
+) -> None:
+    """Write one web page that shows whether the agent is any good.
+
+    Args:
+        run: The run folder.
+        out: The page's file. Default: report.html in the run folder.
+        env: Another env with the same spaces.
+        env_kwargs: NAME=VALUE arguments for the env, over the run's own.
+        baseline: A MODULE:NAME rule or a run folder, or AGENT=WHO pairs. Default: the run's own.
+        episodes: How many episodes each player plays.
+        log_info: More keys of info to report, such as cost:sum.
+    """
+    options: Values = {"env": env, "env_kwargs": _pairs(env_kwargs), "episodes": episodes, "log_info": log_info}
+    print(f"Wrote {tx.report(run, out, baseline=' '.join(baseline) or None, **options)}")
 
 
 def _record(
@@ -252,9 +359,12 @@ def _plain(function: Callable[..., None]) -> Callable[[Sequence[str], str], None
 
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str], str], None], str | None]] = {
+    "check": (_plain(_check), _check.__doc__),
     "train": (train_command, TrainOptions.__doc__),
     "resume": (_plain(_resume), _resume.__doc__),
     "eval": (_plain(_eval), _eval.__doc__),
+    "compare": (_plain(_compare), _compare.__doc__),
+    "report": (_plain(_write_report), _write_report.__doc__),
     "record": (_plain(_record), _record.__doc__),
     "export": (_plain(_export), _export.__doc__),
     "plot": (_plain(_plot), _plot.__doc__),

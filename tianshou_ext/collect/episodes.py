@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
@@ -14,10 +14,10 @@ from tianshou_ext.envs.players import Player
 from tianshou_ext.envs.results import boxed
 from tianshou_ext.replay.buffers import check_finite
 from tianshou_ext.spaces.masks import info_masks
-from tianshou_ext.tree import Fields, Info, take
+from tianshou_ext.tree import Fields, Info, Raw, take
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
     seed: int | None
     """None if the env went on from the episode before."""
@@ -27,11 +27,16 @@ class Episode:
     """Of its last step."""
     terminated: bool = False
     truncated: bool = False
+    rewards: list[float] = field(default_factory=list)
 
     @property
     def cut(self) -> bool:
         """Whether it was stopped before the env ended it."""
         return not (self.terminated or self.truncated)
+
+
+Watch = Callable[[Episode, Raw, Raw, Info], object]
+"""Gets the observation, the action and the info that came with the observation, before each step of an episode."""
 
 
 class Lineup(Protocol):
@@ -93,31 +98,43 @@ def play_episodes(
     seeds: Sequence[int | None],
     max_steps: int,
     on_step: Callable[[], None] = lambda: None,
+    watch: Watch | None = None,
 ) -> list[Episode]:
     """An episode for each seed, side by side in as many envs as there are."""
     episodes = [Episode(seed) for seed in seeds]
     for first in range(0, len(episodes), envs.count):
-        _play_round(lineup, envs, episodes[first : first + envs.count], max_steps, on_step)
+        _play_round(lineup, envs, episodes[first : first + envs.count], max_steps, on_step, watch)
     return episodes
 
 
 def _play_round(
-    lineup: Lineup, envs: Stepper, episodes: list[Episode], max_steps: int, on_step: Callable[[], None]
+    lineup: Lineup,
+    envs: Stepper,
+    episodes: list[Episode],
+    max_steps: int,
+    on_step: Callable[[], None],
+    watch: Watch | None,
 ) -> None:
     """Envs in lockstep play on, uncounted, until the last episode ends."""
     ids, steps = np.arange(envs.count if envs.lockstep else len(episodes)), 0
     seeds = [episodes[env].seed if env < len(episodes) else None for env in ids]
     obs, infos = envs.reset(ids.tolist(), [{} if seed is None else {"seed": seed} for seed in seeds])
     lineup.reset(ids.tolist(), seeds)
+    for env, episode in enumerate(episodes if envs.lockstep and seeds[0] is not None else ()):
+        episode.seed = cast(int, seeds[0]) + env  # As Gymnasium seeds the envs of a vector.
     live, rewards = ids < len(episodes), np.zeros(len(ids))
     while live.any():
         on_step()
         check_finite(obs, "In evaluation, the observation obs", ids, steps)
-        obs, rewards, terminated, truncated, infos = envs.step(ids.tolist(), lineup.act(ids, obs, rewards, infos))
+        actions = lineup.act(ids, obs, rewards, infos)
+        for row in np.flatnonzero(live) if watch else ():
+            watch(episodes[ids[row]], take(obs, row), actions[row], infos[row])  # type: ignore[misc]
+        obs, rewards, terminated, truncated, infos = envs.step(ids.tolist(), actions)
         check_finite(rewards, "In evaluation, the reward", ids, steps := steps + 1)
         for row in np.flatnonzero(live if envs.idle is None else live & ~envs.idle):
             episodes[ids[row]].total += rewards[row]
             episodes[ids[row]].length += 1
+            episodes[ids[row]].rewards.append(rewards[row])
         done = terminated | truncated
         for row in np.flatnonzero(live & (done | (steps >= max_steps))):
             episode, live[row] = episodes[ids[row]], False

@@ -137,8 +137,9 @@ class PlainStepper(Stepper):
 class NativeStepper(Stepper):
     lockstep = True
 
-    def __init__(self, envs: NativeEnvs) -> None:
-        self.envs, self.count, self.stack = envs, len(envs), stacker(envs.observation_space)
+    def __init__(self, envs: NativeEnvs, plain: bool = False) -> None:
+        """With `plain`, observations stay as the env has them."""
+        self.envs, self.count, self.stack = envs, len(envs), boxed if plain else stacker(envs.observation_space)
         self._ended = self._nobody = np.zeros(self.count, bool)
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:

@@ -40,6 +40,14 @@ class Optimizer(nn.Module):
         self.params = [self.held[i] for i in self._stepped]
         self._constrained = [part for part in module.modules() if getattr(part, "unit_weights", None) is True]
         self.max_grad_norm, self.per_member = max_grad_norm, per_member
+        self.clipped_apart: int | None = None
+        """If set, the parameters before this one and the rest are clipped apart."""
+        self.field_decay = 0.0
+        self.first_layers: list[Any] = [
+            part
+            for part in module.modules()
+            if type(part).__module__.startswith("tianshou_ext.") and getattr(part, "fields", 0)
+        ]
         self.inner, self.scheduler = factory.create_instances(module)
         group = self.inner.param_groups[0]
         self.fused = (
@@ -71,10 +79,22 @@ class Optimizer(nn.Module):
 
     def apply_gradients(self, grads: Sequence[Tensor]) -> None:
         if self.max_grad_norm is not None:
-            grads = self._clipped(grads, self.max_grad_norm)
+            split = self.clipped_apart or len(grads)
+            grads = [
+                g for part in (grads[:split], grads[split:]) if part for g in self._clipped(part, self.max_grad_norm)
+            ]
         self._step(grads)
+        for layer in self.first_layers if self.field_decay else ():
+            self._shrink_fields(layer)
         for part in self._constrained:
             part.after_step()  # type: ignore[operator]
+
+    def _shrink_fields(self, layer: Any) -> None:
+        """A group lasso. Adam moves a weight by up to `lr` a step, so only a steady gradient keeps a field in use."""
+        axis = layer.output_axis
+        weights = layer.weight.narrow(-3 - axis, 0, layer.fields)
+        size = weights.square().mean(axis, keepdim=True).sqrt()
+        weights.mul_((1 - self.field_decay * self.lr / (size + 1e-12)).clamp(min=0))
 
     def _step(self, grads: Sequence[Tensor]) -> None:
         if not self.fused:

@@ -1,5 +1,7 @@
 """From an id or a factory to an env."""
 
+import functools
+import inspect
 import sys
 import typing
 import warnings
@@ -63,6 +65,24 @@ def takes_keywords(env: EnvSource, env_kwargs: Values) -> bool:
     """Whether `make_env` could pass these on. Any registered env is taken to accept them."""
     source = _resolve(env) if isinstance(env, str) else env
     return not (callable(source) and call_problem(source, **env_kwargs))
+
+
+def still_open(env: EnvSource, env_kwargs: Values) -> Values:
+    """Those of a run's `env_kwargs` that another env takes, and has not been given a value for already."""
+    source = _resolve(env) if isinstance(env, str) else env
+    if not callable(source):
+        bound = gym.registry[source].kwargs if source in gym.registry else {}
+        return {name: value for name, value in env_kwargs.items() if name not in bound}
+    bound = source.keywords if isinstance(source, functools.partial) else {}
+
+    def takes(name: str) -> bool:
+        try:
+            inspect.signature(source).bind_partial(**{name: None})
+        except TypeError:
+            return False
+        return True
+
+    return {name: value for name, value in env_kwargs.items() if name not in bound and takes(name)}
 
 
 def source_name(env: EnvSource) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from tianshou_ext.envs.logged import Totals
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.envs.wrappers import PreviousFormat
 from tianshou_ext.errors import UsageError
@@ -22,7 +23,8 @@ class NativeEnvs:
     """Gives each autoreset mode one form: `step` returns an episode's true last observation, and `starts` the next."""
 
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
-        self.envs, self.count, self._info_keys = envs, envs.num_envs, (*INFO_KEYS, *info_keys)
+        self.envs, self.count, self._totals = envs, envs.num_envs, [Totals(info_keys) for _ in range(envs.num_envs)]
+        self._info_keys = (*INFO_KEYS, *info_keys, *self._totals[0].names)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
             self.own_spaces = envs.single_observation_space, envs.single_action_space
@@ -66,15 +68,16 @@ class NativeEnvs:
     def reset(self, seed: int | None) -> tuple[Sequence[Raw], list[Info]]:
         """An EnvPool is seeded when it is made."""
         obs, info = checked_reset(self.envs.reset() if self._pool else self.envs.reset(seed=seed))
+        for totals in self._totals:
+            totals.reset()
         return self._extended(self._rows(obs)), self._infos(info)
 
     def step(self, actions: np.ndarray, idle: np.ndarray) -> tuple[Sequence[Raw], Raw, Raw, Raw, list[Info]]:
         """`idle` marks the envs that spend this step on starting an episode."""
         sent: Raw = actions.copy()
-        if self.actions is not None:
-            space = self.actions.structured
-            sent = create_empty_array(space, self.count)
-            sent = concatenate(space, list(map(self.actions.restore, actions)), sent)
+        if self.actions is not None or actions.dtype == object:
+            each = list(actions if self.actions is None else map(self.actions.restore, actions))
+            sent = concatenate(self.own_spaces[1], each, create_empty_array(self.own_spaces[1], self.count))
         obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
         rows, infos, done = self._rows(obs), self._infos(info), np.logical_or(terminated, truncated)
         self._next = rows, infos
@@ -88,6 +91,12 @@ class NativeEnvs:
             rows = copy.deepcopy(rows)
             obs, info = self.envs.reset(options={"reset_mask": done})
             self._next = self._rows(obs), self._infos(info)
+        if self._totals[0].names:
+            infos = [
+                totals.added_to(own, not starts) for totals, own, starts in zip(self._totals, infos, idle, strict=True)
+            ]
+            for env in done.nonzero()[0]:
+                self._totals[env].reset()
         if self.previous is not None:
             taken = [None if starts else action for starts, action in zip(idle, actions, strict=True)]
             rows = self._extended(rows, taken, np.where(idle, 0.0, reward).tolist())

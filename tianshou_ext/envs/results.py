@@ -1,6 +1,5 @@
 """Checks on the form of what an env's `reset` and `step` return."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,16 +12,23 @@ Steps = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, list[Info]]
 """Observations, rewards, terminated, truncated and infos of several envs."""
 
 
+_OLD_API = "An env for the old Gym needs porting, or Shimmy's GymV21CompatibilityV0 around it."
+
+
 def checked_reset(result: object) -> tuple[Raw, Info]:
-    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise UsageError("The env's reset() must return (observation, info), where info is a dict.")
-    return result[0], dict(result[1])
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+        raise UsageError(f"The env's reset() must return (observation, info), where info is a dict. {_OLD_API}")
+    return result[0], dict(result[1] or {})
 
 
 def checked_step(result: object) -> Sequence[Raw]:
     if not isinstance(result, tuple | list) or len(result) != 5:
-        raise UsageError("The env's step() must return (observation, reward, terminated, truncated, info).")
-    return result
+        raise UsageError(f"The env's step() must return (observation, reward, terminated, truncated, info). {_OLD_API}")
+    if isinstance(result[4], Mapping):
+        return result
+    if result[4] is not None:
+        raise UsageError(f"The info that the env's step() returns must be a dict, not {type(result[4]).__name__}.")
+    return *result[:4], {}
 
 
 def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
@@ -51,22 +57,3 @@ def unpack_steps(stack: Stacker, results: Sequence[object]) -> Steps:
     obs, rewards, terminated, truncated, infos = zip(*map(checked_step, results), strict=True)
     flags = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
     return stack(obs), scalars(rewards, np.float64, "reward"), *flags, list(infos)
-
-
-SUCCESS = "is_success"
-"""Logged unasked."""
-
-
-def last_values(info: Info, keys: Sequence[str]) -> dict[str, float]:
-    """What is logged of an episode's last `info`. All of `keys` must be there."""
-    values = {}
-    for key in (
-        *keys,
-        *[SUCCESS] * (SUCCESS in info and isinstance(info[SUCCESS], int | float | np.bool_ | np.number)),
-    ):
-        if key not in info and key != SUCCESS:
-            raise UsageError(f"info[{key!r}] is to be logged, but an episode's last step did not give it.")
-        values[key] = scalars([info.get(key, 0.0)], np.float64, f"info[{key!r}]").item()
-        if not math.isfinite(values[key]) and key in keys:
-            raise UsageError(f"info[{key!r}] is to be logged, but at an episode's last step it is {info[key]}.")
-    return values

@@ -18,8 +18,11 @@ from tianshou.utils import BaseLogger
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
-from tianshou_ext.experiments.plot import plot
 from tianshou_ext.experiments.workers import Trial, default_workers, run_locally, run_on_ray
+from tianshou_ext.inference.intervals import interquartile_interval, interquartile_mean, mean_band
+from tianshou_ext.judging.curves import plot
+from tianshou_ext.judging.verdict import try_baseline
+from tianshou_ext.judging.words import table, with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
@@ -35,6 +38,7 @@ from tianshou_ext.store.folder import (
     saved_version,
 )
 from tianshou_ext.store.migrations import FORMAT_VERSION, upgraded_settings
+from tianshou_ext.store.verdict_file import Difference
 from tianshou_ext.training.setup import check_plan
 
 _MAY_CHANGE = ("steps", "out", "device", "threads", "logger")
@@ -49,6 +53,8 @@ class SweepRow:
     iqm: float
     low: float
     high: float
+    difference: Difference | None = None
+    """From the baseline, if there is one. Its interval holds the luck of the seeds and of the episodes."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +64,14 @@ class Sweep:
     failures: dict[Path, str]
 
     def __str__(self) -> str:
-        lines = [("settings", "seeds", "IQM", "95% interval")]
+        lines = [
+            ["settings", "seeds", "IQM", "95% interval", *["less baseline"] * any(row.difference for row in self.rows)]
+        ]
         for row in self.rows:
             interval = "-" if np.isnan(row.low) else f"{row.low:.4g} to {row.high:.4g}"
-            lines.append(
-                (
-                    _describe(row.settings),
-                    str(len(row.scores)),
-                    f"{row.iqm:.4g}" if row.scores else "-",
-                    interval,
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+            cells = [_describe(row.settings), str(len(row.scores)), f"{row.iqm:.4g}" if row.scores else "-", interval]
+            lines.append([*cells, with_interval(*row.difference) if row.difference else "-"][: len(lines[0])])
+        text = [table(lines)]
         text += [f"Failed: {path}: {reason.strip().splitlines()[-1]}" for path, reason in self.failures.items()]
         return "\n".join(text)
 
@@ -123,6 +124,7 @@ def sweep(
         resolve_device(trial.plan.run.device)
     if missing := [trial for trial in everything if trial.score() is None]:
         check_plan(missing[0].plan)
+        try_baseline(missing[0].plan)
 
     root.mkdir(parents=True, exist_ok=True)
     with locked(root):
@@ -191,9 +193,15 @@ def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
-    from tianshou_ext.experiments.statistics import bootstrap_interval, interquartile_mean
+def _difference(gaps: list[list[float]]) -> Difference:
+    """From [seed, episode]. All seeds meet the same episodes, so their luck does not show among the seeds."""
+    by_seed, by_episode = np.mean(gaps, 1), np.mean(gaps, 0)
+    middle, among_seeds = interquartile_mean(by_seed), interquartile_interval(by_seed)
+    below, above = np.hypot(np.subtract(among_seeds, middle), np.subtract(mean_band(by_episode), by_episode.mean()))
+    return Difference(middle, float(middle - below), float(middle + above))
 
+
+def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
     rows, failures, finished = [], {}, []
     for point, trials in points:
         scores = {}
@@ -205,13 +213,15 @@ def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
                 scores[trial.plan.run.seed] = score
                 finished.append(trial.folder)
         values = np.array(list(scores.values()))
-        low, high = bootstrap_interval(values, interquartile_mean)
+        gaps = [gaps for trial in trials if trial.score() is not None and (gaps := trial.gaps())]
         iqm = interquartile_mean(values) if scores else np.nan
-        rows.append(SweepRow(point, scores, float(iqm), float(low), float(high)))
+        rows.append(SweepRow(point, scores, iqm, *interquartile_interval(values), _difference(gaps) if gaps else None))
     with open(root / "results.csv", "w", newline="", encoding="utf-8") as file:
         header = [*points[0][0], "seeds", "iqm", "low", "high"]
-        table = [[*map(_as_text, row.settings.values()), len(row.scores), row.iqm, row.low, row.high] for row in rows]
-        csv.writer(file).writerows([header, *table])
+        header += ["less_baseline", "less_baseline_low", "less_baseline_high"] * any(row.difference for row in rows)
+        for_each = [[len(row.scores), row.iqm, row.low, row.high, *(row.difference or ())] for row in rows]
+        lines = [[*map(_as_text, row.settings.values()), *cells] for row, cells in zip(rows, for_each, strict=True)]
+        csv.writer(file).writerows([header, *lines])
     with contextlib.suppress(UsageError):  # No trial finished, or none logged a return.
         plot(finished, root / "curves.png")
     return Sweep(root, rows, failures)

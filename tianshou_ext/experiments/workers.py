@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tianshou_ext.engine.device import resolve_device
@@ -23,7 +24,9 @@ from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.envs.portable import portable
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.inference.evaluation import replay_run, score_of
+from tianshou_ext.inference.evaluation import AFTER_TRAINING, replay_run, scores_of
+from tianshou_ext.judging.arena import open_arena
+from tianshou_ext.judging.verdict import NAMES
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.folder import CONFIG, Run, saved_plan
@@ -57,21 +60,41 @@ class Trial:
                 return saved["score"]
         return None
 
+    def gaps(self) -> list[float]:
+        """Its score less the baseline's in each episode, once it has a score. Empty without a baseline."""
+        return json.loads((self.folder / _SCORE).read_text("utf-8")).get("less_baseline", [])
+
+    def _baseline_scores(self) -> np.ndarray:
+        plan, stream = self.plan, (0, AFTER_TRAINING)
+        with open_arena(plan, min(self.episodes, plan.run.eval_envs), stream) as arena:
+            player = arena.player(plan.run.baseline, NAMES["baseline"], plan.values()["encoder"])
+            return scores_of(
+                arena.evaluation(arena.play(player, NAMES["baseline"], arena.seeds(stream, self.episodes))), plan
+            )
+
     def run(self) -> None:
         """Do what is missing. A failure is written down, not raised."""
         plan = self.plan
         try:
             values = plan.values()
-            again = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {"env": plan.env}
+            again = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {
+                "env": plan.env,
+                "env_kwargs": plan.run.env_kwargs,
+            }
             if not (self.folder / CONFIG).exists():
                 start(plan)
             elif not (run := Run(self.folder)).stop_reason:
-                saved = saved_plan(run, **again, callbacks=plan.run.callbacks, logger=plan.run.logger)
+                saved = saved_plan(
+                    run, **again, callbacks=plan.run.callbacks, logger=plan.run.logger, baseline=plan.run.baseline
+                )
                 saved = dataclasses.replace(saved, references=plan.references)
                 continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False)
-            score = score_of(replay_run(self.folder, self.episodes, 0, False, again), plan)
+            scores = scores_of(replay_run(self.folder, self.episodes, 0, False, again), plan)
+            result: dict[str, object] = {"score": scores.mean(), "steps": plan.run.steps, "episodes": self.episodes}
+            if plan.run.baseline is not None:
+                result["less_baseline"] = (scores - self._baseline_scores()).tolist()
             with atomic_write(self.folder / _SCORE) as file:
-                file.write(json.dumps({"score": score, "steps": plan.run.steps, "episodes": self.episodes}).encode())
+                file.write(json.dumps(result).encode())
         except Exception as error:
             self.fail(str(error) if isinstance(error, UsageError | TrainingError) else traceback.format_exc())
 

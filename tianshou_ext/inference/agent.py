@@ -1,6 +1,7 @@
 """A trained policy that takes raw observations and gives env actions."""
 
 import os
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from tianshou_ext.collect.stepping import forget
 from tianshou_ext.engine import seeding
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.inference.ranges import far_outside
 from tianshou_ext.settings.own import Code
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
@@ -23,8 +25,8 @@ class Agent:
     """Plays one episode at a time, or a batch of them side by side. Made by `load`."""
 
     def __init__(self, saved: SavedPolicy) -> None:
-        self.policy = saved.policy
-        self._interface, self._needs_info, self._needs_mask = saved.interface, saved.needs_info, saved.needs_mask
+        self.policy, self.ranges = saved.policy, saved.ranges
+        self.interface, self._needs_info, self._needs_mask = saved.interface, saved.needs_info, saved.needs_mask
         self._previous, self._format = saved.interface.previous(), saved.interface.action_format()
         self._joint = saved.interface.joint() if saved.interface.agents else None
         self._stack = stacker(saved.interface.policy_spaces()[0])
@@ -57,10 +59,10 @@ class Agent:
 
         For several agents, `obs`, `info` and the result are dicts keyed by any subset of them.
         """
-        actions = self._act(
+        actions = self.act_rows(
             [obs], None if reward is None else [reward], None if info is None else [info], deterministic
         )
-        return int(actions[0]) if isinstance(self._interface.action_space, spaces.Discrete) else actions[0]
+        return int(actions[0]) if isinstance(self.interface.action_space, spaces.Discrete) else actions[0]
 
     def act_for(self, agent: Hashable, obs: Raw, reward: Raw, info: Info) -> Raw:
         """As the opponent in this agent's seat."""
@@ -70,15 +72,18 @@ class Agent:
         """An action per row, as an array, or as a list where an action is a tuple or a dict.
 
         `obs` and `info` are lists, or batched as a Gymnasium vector env gives them. Each row has its own memory.
+        Under Gymnasium's default autoreset mode, next-step, an ended row gets its new episode a step later. Call
+        `reset(rows=...)` only then.
         """
-        rows = list(obs) if self._joint else unbatched(obs, self._interface.observation_space, "obs")
+        rows = list(obs) if self._joint else unbatched(obs, self.interface.observation_space, "obs")
         if isinstance(info, Mapping):
             info = unbatched_infos(info, INFO_KEYS, len(rows))
         if not rows or any(part is not None and np.shape(part)[:1] != (len(rows),) for part in (reward, info)):
             raise UsageError("act_batch needs at least one observation, and a reward and an info for each or for none.")
-        return self._act(rows, reward, info, deterministic)
+        return self.act_rows(rows, reward, info, deterministic)
 
-    def _act(self, rows: Sequence[Raw], rewards: Raw, infos: Raw, deterministic: bool) -> Raw:
+    def act_rows(self, rows: Sequence[Raw], rewards: Raw, infos: Raw, deterministic: bool) -> Raw:
+        """`act_batch` for a list of each, with no checks of their form."""
         if self._state is not None and len(self._state["started"]) != len(rows):
             if self.policy.memory_sizes():
                 raise UsageError(
@@ -117,6 +122,9 @@ class Agent:
         for name, array in named_leaves(batch, "obs"):
             if not np.isfinite(array).all():
                 raise UsageError(f"{name} is not finite: {array[np.argwhere(~np.isfinite(array))[0, 0]]}.")
+        if self.ranges and (strange := far_outside(batch, self.ranges, self.interface)):
+            self.ranges = {}
+            warnings.warn(strange, stacklevel=5)
         self.policy.deterministic_eval = deterministic
         decision = self.policy.decide(batch, mask, self._state)
         self._state = decision.state
@@ -128,7 +136,7 @@ class Agent:
     def _act_jointly(self, joint: JointFormat, rows: Sequence[Raw], infos: Sequence[Raw], deterministic: bool) -> Raw:
         positions, seen = [self._positions(obs, info) for obs, info in zip(rows, infos, strict=True)], []
         for obs, info, position in zip(rows, infos, positions, strict=True):
-            status = np.zeros(len(self._interface.agents), np.int8)
+            status = np.zeros(len(self.interface.agents), np.int8)
             status[list(position.values())] = ACTING
             own = ({i: part.get(agent) for agent, i in position.items()} for part in (obs, info))
             seen.append(joint.observe(next(own), next(own), status))
@@ -139,7 +147,7 @@ class Agent:
         ]
 
     def _positions(self, obs: Raw, infos: Mapping[Raw, Raw]) -> dict[Hashable, int]:
-        names, position = self._interface.agents, {}
+        names, position = self.interface.agents, {}
         if not isinstance(obs, Mapping):
             raise UsageError(f"act() takes a dict of observations keyed by agent: {', '.join(names)}.")
         for agent in obs:

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,16 +17,19 @@ from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
+from tianshou_ext.envs.logged import last_values, summed_up
 from tianshou_ext.envs.make import EnvSource, takes_keywords
-from tianshou_ext.envs.results import SUCCESS, last_values
+from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.opponents import plays
 from tianshou_ext.envs.several.seats import OUTCOME, SEAT
 from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import load
+from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.probe import rewinds_when_seeded
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.own import Code
@@ -36,7 +40,7 @@ from tianshou_ext.store.policy_file import SavedPolicy
 
 _MAX_EPISODES = 10**7
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
-DURING_TRAINING, AFTER_TRAINING = 2**31, 2**31 + 1
+DURING_TRAINING, AFTER_TRAINING, VERDICT, CHOOSING = range(2**31, 2**31 + 4)
 """Streams of episode seeds. The training envs use the streams from 0 up."""
 
 
@@ -48,12 +52,14 @@ class Evaluation:
     lengths: np.ndarray
     agent_returns: dict[str, np.ndarray]
     info: dict[str, np.ndarray] = field(default_factory=dict)
-    """The values at each episode's last step of the run's `log_info` keys, and of `is_success`.
+    """Each episode's value of the `log_info` keys, and of `is_success` and `success`.
 
     NaN where `eval_max_steps` cut an episode before it gave one.
     """
     outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
     """For one policy in a game of several: its `wins`, `draws` and `losses` in each seat."""
+    seeds: list[int | None] = field(default_factory=list)
+    """What each episode was reset with. None where the env went on from the episode before."""
 
     @property
     def mean(self) -> float:
@@ -62,6 +68,15 @@ class Evaluation:
     @property
     def std(self) -> float:
         return float(self.returns.std())
+
+    @property
+    def low(self) -> float:
+        """With `high`, the 95% interval of the mean. NaN for a single episode."""
+        return mean_interval(self.returns)[0]
+
+    @property
+    def high(self) -> float:
+        return mean_interval(self.returns)[1]
 
 
 def scored_agents(plan: Plan, agents: list[str]) -> list[str]:
@@ -75,13 +90,42 @@ def scored_agents(plan: Plan, agents: list[str]) -> list[str]:
     raise unknown("score", choice, ["mean", *agents], hint)
 
 
-def score_of(result: Evaluation, plan: Plan) -> float:
+def scores_of(result: Evaluation, plan: Plan) -> np.ndarray:
+    """Each episode's, by the run's `score`."""
     if plan.run.score.startswith("info/"):
-        if np.isnan(score := result.info[plan.run.score.removeprefix("info/")].mean()):
-            raise UsageError(f"An episode was cut at eval_max_steps before it gave {plan.run.score}. Raise that limit.")
-        return float(score)
+        if np.isnan(scores := result.info[plan.run.score.removeprefix("info/")]).any():
+            raise UsageError(
+                f"An episode did not give {plan.run.score}. If it was cut at eval_max_steps, raise that limit."
+            )
+        return scores
     agents = scored_agents(plan, list(result.agent_returns))
-    return float(np.mean([result.agent_returns[agent] for agent in agents])) if agents else result.mean
+    return np.mean([result.agent_returns[agent] for agent in agents], 0) if agents else result.returns
+
+
+def score_of(result: Evaluation, plan: Plan) -> float:
+    return float(scores_of(result, plan).mean())
+
+
+def episode_seeds(stream: tuple[int, int], episodes: int, seeded: int | None = None) -> list[int | None]:
+    """Those after the first `seeded` are None."""
+    drawn = (np.random.SeedSequence(stream).generate_state(episodes) >> 1).tolist()
+    return [seed if seeded is None or i < seeded else None for i, seed in enumerate(drawn)]
+
+
+def check_episodes(episodes: int, seed: int) -> None:
+    if (
+        not all(isinstance(x, int | np.integer) for x in (episodes, seed))
+        or not 1 <= episodes <= _MAX_EPISODES
+        or seed < 0
+    ):
+        raise UsageError(
+            f"episodes must be from 1 to {_MAX_EPISODES:,} and seed at least 0, not {episodes!r} and {seed!r}."
+        )
+
+
+def walks_through_data(plan: Plan, envs: Envs) -> bool:
+    """Then only each copy's first episode is seeded, or all would play the same records."""
+    return not (plan.run.seed_episodes or isinstance(envs, NativeEnvs)) and rewinds_when_seeded(envs.workers[0].env)  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -95,28 +139,23 @@ class Match:
     seed: tuple[int, int]
     on_step: Callable[[], None] = lambda: None
     explores: bool = False
-    seeds_envs: bool = True
 
-    def play(self, episodes: int) -> Evaluation:
-        run, drawn = self.plan.run, (np.random.SeedSequence(self.seed).generate_state(episodes) >> 1).tolist()
-        seeded = episodes if run.seed_episodes else self.envs.count * self.seeds_envs
+    def play(self, episodes: int, seeded: int | None) -> Evaluation:
+        """Only the first `seeded` episodes are reset with a seed, or with None all."""
+        run, lineup = self.plan.run, PolicyLineup(self.policy, self.explores)
         self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
-        seeds = [seed if i < seeded else None for i, seed in enumerate(drawn)]
-        lineup = PolicyLineup(self.policy, self.explores)
-        return evaluation_of(
-            play_episodes(lineup, self.envs, seeds, run.eval_max_steps, self.on_step), self.agents, run.info_keys
+        played = play_episodes(
+            lineup, self.envs, episode_seeds(self.seed, episodes, seeded), run.eval_max_steps, self.on_step
         )
+        return evaluation_of(played, self.agents, run.info_keys)
 
 
 def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], info_keys: Sequence[str]) -> Evaluation:
     per_agent = np.array([episode.info["agent_returns"] for episode in episodes]).T if agents else ()
-    logged = [
-        dict.fromkeys(set(info_keys) - {SUCCESS}, np.nan)
-        | last_values(
-            episode.info, [key for key in info_keys if key in episode.info or key == SUCCESS or not episode.cut]
-        )
-        for episode in episodes
-    ]
+    logged = [last_values(episode.info, info_keys, episode.cut) for episode in episodes]
+    for key, (name, _) in summed_up(info_keys).items():
+        if not any(key in episode.info for episode in episodes):
+            warnings.warn(f"{key} is to be logged, but no step of these episodes gave info[{name!r}].", stacklevel=2)
     keys = dict.fromkeys(key for values in logged for key in values)
     ends = Counter((episode.info[SEAT], episode.info[OUTCOME]) for episode in episodes if OUTCOME in episode.info)
     return Evaluation(
@@ -125,7 +164,24 @@ def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], info_keys:
         dict(zip(agents, per_agent, strict=True)),
         {key: np.array([values.get(key, 0.0) for values in logged]) for key in keys},
         {seat: {name: ends[seat, sign] for name, sign in OUTCOMES.items()} for seat, _ in sorted(ends)},
+        [episode.seed for episode in episodes],
     )
+
+
+def evaluation_plan(path: str | os.PathLike, again: Values) -> Plan:
+    """The run's, with what the caller gives in its place. `log_info` adds to the run's."""
+    plan = saved_plan(Run(path), **again | {"log_info": None})
+    more = plan.run.converted({"log_info": again.get("log_info") or ()})["log_info"]
+    plan = plan.with_run(log_info=tuple(dict.fromkeys([*plan.run.log_info, *more])))
+    trained, given = read_config(Path(path, CONFIG)).get("opponents"), plan.run.opponents
+    if isinstance(trained, dict) and again.get("opponents") is not None:
+        # Seats that the run never played keep their opponent, or get the one given.
+        return (
+            dataclasses.replace(plan, kept_opponents=trained)
+            if isinstance(given, dict)
+            else plan.with_run(opponents=dict.fromkeys(trained, given))
+        )
+    return plan
 
 
 def replay_run(
@@ -138,18 +194,8 @@ def replay_run(
     watch: Callable[[Envs], None] | None = None,
 ) -> Evaluation:
     """Play a saved policy. With `watch`, one rendering env plays, and is shown to it before each step."""
-    if not 1 <= episodes <= _MAX_EPISODES or seed < 0:
-        raise UsageError(
-            f"episodes must be from 1 to {_MAX_EPISODES:,} and seed at least 0, not {episodes} and {seed}."
-        )
-    plan, stream = saved_plan(Run(path), **again), (seed, AFTER_TRAINING)
-    trained = read_config(Path(path, CONFIG)).get("opponents")
-    if isinstance(trained, dict):  # Seats that the run never played keep their opponent, or get the one given.
-        given = (
-            plan.run.opponents if isinstance(plan.run.opponents, dict) else dict.fromkeys(trained, plan.run.opponents)
-        )
-        kept = {key: who for key, who in trained.items() if not key.startswith(tuple(given))}
-        plan = plan.with_run(opponents=kept | given)
+    check_episodes(episodes, seed)
+    plan, stream = evaluation_plan(path, again), (seed, AFTER_TRAINING)
     saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
     if deterministic is not None:
         saved.policy.deterministic_eval = deterministic
@@ -168,7 +214,8 @@ def replay_run(
         saved.interface.check_same(interface_of(plan, local_envs(envs)[0]))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
         match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
-        result, inner = match.play(episodes), layers(local_envs(envs)[0])
+        goes_on = (plan.run.eval_envs == 1 and not plan.run.seed_episodes) or walks_through_data(plan, envs)
+        result, inner = match.play(episodes, len(envs) if goes_on else None), layers(local_envs(envs)[0])
         replaced = {str(agent) for layer in inner if isinstance(layer, WithOpponents) for agent in layer.players}
     own = [returns for agent, returns in result.agent_returns.items() if agent not in replaced]
     if result.agent_returns and not own:
@@ -187,16 +234,26 @@ def evaluate(
     encoder: Code | None = None,
     wrappers: Sequence[object] | None = None,
     opponents: object = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    log_info: Sequence[str] = (),
 ) -> Evaluation:
     """Score a run's final or best policy on episodes that neither trained nor selected it.
 
     With `deterministic=False` it acts as in training. None follows the run's `deterministic_eval`.
+    `env_kwargs` go over the run's own, and `log_info` adds to the run's keys.
     """
     return replay_run(
         path,
         episodes,
         seed,
         best,
-        {"env": env, "encoder": encoder, "wrappers": wrappers, "opponents": opponents},
+        {
+            "env": env,
+            "encoder": encoder,
+            "wrappers": wrappers,
+            "opponents": opponents,
+            "env_kwargs": env_kwargs,
+            "log_info": log_info,
+        },
         deterministic,
     )

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.policy import TeamPolicy
 from tianshou_ext.errors import require
+from tianshou_ext.inference.ranges import policy_paths
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.settings.declared import Values
@@ -148,8 +149,14 @@ def export(
         while f"{stem}.onnx".casefold() in {file.name.casefold() for file in graphs}:  # Some file systems ignore case.
             stem += f"-{position}"
         graphs[target.with_name(f"{stem}.onnx")] = _OneOfSeveral(saved, position)
-    for file, graph in graphs.items():
-        _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step})
+    paths = {key: saved.ranges[path] for key, path in policy_paths(saved.interface).items() if path in saved.ranges}
+    for (file, graph), agent in zip(graphs.items(), saved.interface.agents or [""], strict=True):
+        own = {
+            name: {"low": low.tolist(), "high": high.tolist()}
+            for (who, name), (low, high) in paths.items()
+            if who == agent
+        }
+        _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step, "training_range": own})
     return list(graphs)
 
 

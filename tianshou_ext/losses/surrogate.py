@@ -28,6 +28,11 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, vf_clip: float 
     return torch.maximum(error, F.mse_loss(clipped, target, reduction="none"))
 
 
+def bound_loss(mean: Tensor) -> Tensor:
+    """Beyond a bound every sample is clipped to the same action, so no advantage could bring the mean back."""
+    return (mean.abs() - float(__import__("os").environ.get("BT", 1))).clamp(min=0).square().sum(-1)
+
+
 def adapt_kl_coef(coef: float, kl: float, target: float) -> float:
     """The coefficient for the next collection. Zero stays zero."""
     low, high = KL_COEF_RANGE

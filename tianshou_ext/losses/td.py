@@ -56,3 +56,32 @@ def entropy_bonus(entropy: Tensor, discount: Tensor, alpha: Tensor) -> Tensor:
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
     """Its gradient lowers the temperature while the entropy is above its target."""
     return log_alpha * (entropy.detach() - target_entropy)
+
+
+UNLIKELY = 2.0
+"""An action is not the policy's own if its log-probability is this far below the likeliest, per action value."""
+
+
+def steps_followed(followed: Tensor) -> Tensor:
+    """How many of the actions on the last axis come before the first that the policy would not take (Watkins 1989)."""
+    return followed.long().cumprod(-1).sum(-1)
+
+
+def at_cut(values: Tensor, cut: Tensor) -> Tensor:
+    """Of [batch, steps, ...], each row's entry at its `cut`."""
+    return values.gather(1, cut.view(-1, *[1] * (values.ndim - 1)).expand(-1, 1, *values.shape[2:])).squeeze(1)
+
+
+def near_gaussian(mean: Tensor, std: Tensor, squashed: Tensor) -> Tensor:
+    """Whether a tanh-squashed Gaussian might have given this action. Near a bound, all raw values look alike."""
+    reach = (2 * UNLIKELY) ** 0.5 * std
+    usual = ((mean + reach).tanh() - (mean - reach).tanh()) / 2 + 1e-3
+    return ((squashed - mean.tanh()) / usual).square().mean(-1) <= 1
+
+
+NEAR_BEST = float(__import__("os").environ.get("NEAR", 0.02))
+
+
+def near_best(q: Tensor, act: Tensor, mask: Tensor | None) -> Tensor:
+    """Whether `act` is greedy, or as good as that for all that the network can tell."""
+    return q.gather(-1, act.unsqueeze(-1)).squeeze(-1) >= greedy_value(q, q, mask) - NEAR_BEST

@@ -27,7 +27,7 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.mlp = MLP(self.encoder.out_size, hidden, activation=activation, **style)
+        self.mlp = MLP(self.encoder.out_size, hidden, activation=activation, **style).reading(encoder.out_size)
         self.out_size = self.mlp.out_size
 
     def forward(self, obs: Tree) -> Tensor:
@@ -55,6 +55,10 @@ class DuelingHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         advantage = self.advantage.forward(x)
         return advantage + (self.value.forward(x) - advantage.mean(-1, keepdim=True))
+
+    def rescale(self, shift: float, factor: float) -> None:
+        self.value.rescale(shift, factor)
+        self.advantage.rescale(0.0, factor)
 
 
 class GaussianHead(nn.Module):
@@ -92,6 +96,9 @@ class ActionValueHead(nn.Module):
     def forward(self, features: Tensor, act: Tensor) -> Tensor:
         return self.mlp.forward(torch.cat([features, *[act] * self.copies], -1))
 
+    def rescale(self, shift: float, factor: float) -> None:
+        self.mlp.rescale(shift, factor)
+
 
 class CriticEnsemble(nn.Module):
     """Q(s, a) of every member, as [member, batch, 1]. The members share one image encoder."""
@@ -110,7 +117,7 @@ class CriticEnsemble(nn.Module):
         self.encoder, self.copies = encoder, copies
         self.mlp = MLP(
             self.encoder.out_size + copies * actions, hidden, 1, ensemble_size=size, dropout=dropout, **style
-        )
+        ).reading(encoder.out_size)
 
     def forward(
         self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None

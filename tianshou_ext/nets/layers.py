@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal, TypedDict, cast
+from typing import Literal, Self, TypedDict, cast
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class EnsembleLinear(nn.Module):
     In every ensemble layer the first axis of each parameter is the member, and `members` picks the
     ones to evaluate, in any order and with repeats.
     """
+
+    fields, output_axis = 0, -1
 
     def __init__(self, size: int, in_size: int, out_size: int) -> None:
         super().__init__()
@@ -73,6 +75,9 @@ class Style(TypedDict, total=False):
 
 
 class Linear(nn.Linear):
+    fields, output_axis = 0, -2
+    """How many of its first inputs are an observation's fields."""
+
     def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
         if precision == "tf32":
             return TF32Product.apply(x.flatten(0, -2), self.weight.T).unflatten(0, x.shape[:-1]) + self.bias
@@ -117,6 +122,19 @@ class MLP(nn.Module):
         for layer in itertools.islice(self.layers, len(self.hidden) * self.unit_weights):
             weight = cast(Tensor, layer.weight)
             weight.mul_(weight.square().sum(self._input_axis, keepdim=True).add_(1e-12).rsqrt_())
+
+    @torch.no_grad()
+    def rescale(self, shift: float, factor: float) -> None:
+        """From now on, give (output - shift) / factor."""
+        last = cast(Linear, self.layers[-1])
+        last.weight.div_(factor)
+        last.bias.sub_(shift).div_(factor)
+
+    def reading(self, fields: int) -> Self:
+        """Marks its first inputs as an observation's fields, for `field_decay`."""
+        if self.layers:
+            cast(Linear, self.layers[0]).fields = fields
+        return self
 
     def dropout_masks(self, rng: np.random.Generator, members: int, rows: int) -> dict[str, np.ndarray]:
         """Which units each hidden layer keeps in one forward pass. Empty without dropout.

@@ -16,6 +16,8 @@ from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 ObsScaling = bool | Literal["unit-free", "unit-free floats"]
 _CLIP = 10.0
 _EPS = 1e-8
+_OTHER_UNIT = 30.0
+"""Random play differs less than this from a trained policy, in a field's spread and in spreads of its mean."""
 _SETTLED, _WAITING_ROWS = 256, 16
 
 
@@ -91,9 +93,27 @@ class _UnitFree(_Standardize):
             if not self.count:
                 self.origin = np.array(rows[0], np.float64)
             RunningMoments.update(self, rows - self.origin)
-            shift, scale = cast(tuple[Tensor, Tensor], self._buffers.values())
-            shift.copy_(torch.from_numpy(np.asarray(self.origin + self.mean)))
-            scale.copy_(torch.from_numpy(np.asarray(np.where(self.var > 0, self.var, np.inf) ** -0.5)))
+            self._publish()
+
+    def _publish(self) -> None:
+        shift, scale = cast(tuple[Tensor, Tensor], self._buffers.values())
+        shift.copy_(torch.from_numpy(np.asarray(self.origin + self.mean)))
+        scale.copy_(torch.from_numpy(np.asarray(np.where(self.var > 0, self.var, np.inf) ** -0.5)))
+
+    def adapt(self, rows: np.ndarray) -> None:
+        """A field that is far from all that was seen has changed its unit, and starts again from these rows."""
+        mean, var = rows.mean(0, np.float64), rows.var(0, np.float64)
+        ratio = np.where((var > 0) & (self.var > 0), var / np.where(self.var > 0, self.var, 1), 1)
+        moved = (mean - self.origin - self.mean) ** 2 > _OTHER_UNIT**2 * np.maximum(var, self.var)
+        if (
+            self.count
+            and len(rows) >= _WAITING_ROWS
+            and (other := (moved | (np.maximum(ratio, 1 / ratio) > _OTHER_UNIT**2)) & (var > 0)).any()
+        ):
+            self.origin, self.mean = np.where(other, mean, self.origin), np.where(other, 0, self.mean)
+            self.var, self.count = np.where(other, var, self.var), len(rows)
+            self.waiting.clear()
+            self._publish()
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x.double() - self.shift) * self.scale).clamp(-_CLIP, _CLIP).float()
@@ -158,6 +178,11 @@ class ObservationNormalizer(nn.Module):
         for part, rows in self._paired(obs):
             if isinstance(part, _Standardize):
                 part.update(rows)
+
+    def adapt(self, obs: Tree) -> None:
+        for part, rows in self._paired(obs):
+            if type(part) is _UnitFree:
+                part.adapt(rows)
 
     def subtree(self, obs: Tree, *keys: str) -> Tree:
         """Normalise only the entry that `keys` lead to."""

@@ -44,7 +44,7 @@ class OwnEncoder(nn.Module):
         self.module = make(_space_like(own, inner))
         if not isinstance(self.module, nn.Module):
             raise UsageError(f"encoder must return a torch.nn.Module, not {type(self.module).__name__}.")
-        self.out_size = self._width(inner) + sum(tree[key].shape[0] for key in self._around)
+        self.out_size = self._width(inner) + sum(cast(Fields, tree)[key].shape[0] for key in self._around)
 
     @torch.no_grad()
     def _width(self, tree: SpaceTree) -> int:

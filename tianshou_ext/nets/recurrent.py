@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import Trunk
-from tianshou_ext.nets.layers import LayerNorm
+from tianshou_ext.nets.layers import MLP, LayerNorm
 from tianshou_ext.tree import Tree
 
 RNNKind = Literal["lstm", "gru"]
@@ -101,6 +101,9 @@ class Memory:
         self.out_size = self.skip * trunk.encoder.out_size + trunk.out_size + size
 
     def with_head(self, head: nn.Module) -> RecurrentNet:
+        for part in head.modules():
+            if self.skip and isinstance(part, MLP):
+                part.reading(self.trunk.encoder.out_size)
         return RecurrentNet(self.trunk, self.rnn, head, norm=self.norm, skip=self.skip)
 
 

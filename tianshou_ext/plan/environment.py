@@ -13,11 +13,13 @@ from gymnasium.wrappers import FrameStackObservation
 from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.results import SUCCESS, checked_reset
-from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
-from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
+from tianshou_ext.envs.results import checked_reset
+from tianshou_ext.envs.several.opponents import by_seat
+from tianshou_ext.envs.several.parallel import ParallelEnvAdapter, PlainTeam
+from tianshou_ext.envs.several.seats import RIVAL, SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
 from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
 from tianshou_ext.envs.workers import InlineWorker, Make
@@ -25,7 +27,7 @@ from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionRe
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import longest_random_episode, warn_if_unrepeatable
+from tianshou_ext.plan.probe import MOST_STEPS, longest_random_episode, random_observations, warn_if_unrepeatable
 from tianshou_ext.plan.problems import space_problem, wrapper_problem
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
@@ -33,6 +35,7 @@ from tianshou_ext.settings.references import call_problem, find, reference_to
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
+from tianshou_ext.tree import Tree
 
 Envs = RunEnvs | NativeEnvs
 
@@ -52,10 +55,14 @@ class Description:
     """How many envs it holds, if it is a vector itself."""
     problem: str
     """Why no new run should start on it, or nothing."""
+    seen: Tree | None
+    """Observations of random play, for a run that starts from another's normaliser."""
 
 
-def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -> gym.Env | NativeEnvs:
-    """The plan's env, wrapped as its policy expects."""
+def open_env(
+    plan: Plan, seating: Seating, extra_kwargs: Values | None = None, plain: bool = False
+) -> gym.Env | NativeEnvs:
+    """The plan's env, wrapped as its policy expects. With `plain`, observations and actions stay the env's own."""
     kwargs = plan.run.env_kwargs | (extra_kwargs or {})
     if _is_pool(plan):
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
@@ -68,7 +75,7 @@ def open_env(plan: Plan, seating: Seating, extra_kwargs: Values | None = None) -
             if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
                 raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
             env = wrapped
-        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env)
+        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain)
     except BaseException:
         env.close()
         raise
@@ -87,30 +94,44 @@ def _as_team(env: AnyEnv) -> AnyEnv:
     return TupleTeam(env) if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) and is_tuple_team(env) else env
 
 
-def _for_team(plan: Plan, seating: Seating, env: AnyEnv) -> gym.Env:
+def _opponents(plan: Plan, env: Any) -> object:
+    if not plan.kept_opponents:
+        return plan.run.opponents
+    chosen = by_seat(plan.kept_opponents, env.possible_agents) | by_seat(
+        cast(dict, plan.run.opponents), env.possible_agents
+    )
+    return {str(agent): who for agent, who in chosen.items()}
+
+
+def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
     if isinstance(env, gym.Env | VectorEnv):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
-    adapter = ParallelEnvAdapter(seating.team(env, plan.run.opponents), state=plan.config.reads_state)
-    adapter.logged_keys = (*plan.run.info_keys, SUCCESS)
-    return adapter
+    adapter = ParallelEnvAdapter(seating.team(env, _opponents(plan, env)), state=plan.config.reads_state)
+    adapter.log((*plan.run.info_keys, *UNASKED))
+    return PlainTeam(adapter) if plain else adapter
 
 
-def _for_one(plan: Plan, seating: Seating, env: AnyEnv) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):
-        env = seating.one_seat(env, plan.run.opponents, plan.algorithm)
+        env = seating.one_seat(env, _opponents(plan, env), plan.algorithm)
     elif plan.run.opponents is not None:
         raise UsageError("opponents needs an env with several agents, and this one has one.")
     if isinstance(env, VectorEnv):
-        native = NativeEnvs(env, (*plan.run.info_keys, SUCCESS))
+        native = NativeEnvs(env, (*plan.run.info_keys, *UNASKED))
+        if plain:
+            return native
         interface = interface_of(plan, native)
         native.actions, native.previous = interface.action_format(), interface.previous()
         native.observation_space, native.action_space = interface.policy_spaces()
         return native
     env = with_masks_in_info(env)
+    env = WithTotals(env, plan.run.info_keys, unless=RIVAL) if summed_up(plan.run.info_keys) else env
+    if plain:
+        return env
     if is_structured(env.action_space):
         env = FlatActions(env, ActionFormat(env.action_space, plan.entry.algorithm.one_choice))
     action, reward = plan.run.previous
@@ -127,22 +148,27 @@ def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
         return cast(NativeEnvs, open_env(plan, seating))
     make, keys = (
         cast(Make, functools.partial(open_env, plan.for_env_workers(), seating)),
-        (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, SUCCESS),
+        (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, *UNASKED),
     )
     return make_vector_env(make, run.num_envs, run.vector_env, keys, run.num_envs)
 
 
 def open_evaluation_envs(
-    plan: Plan, seating: Seating, most: int, seed: tuple[int, int], extra_kwargs: Values | None = None
+    plan: Plan,
+    seating: Seating,
+    most: int,
+    seed: tuple[int, int],
+    extra_kwargs: Values | None = None,
+    plain: bool = False,
 ) -> Envs:
     """As many as the env allows, up to `most`."""
     if _is_pool(plan):
         pool_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 2)
         extra_kwargs = {"num_envs": most, "seed": pool_seed} | (extra_kwargs or {})
-    ready = [open_env(plan, seating, extra_kwargs)]
+    ready = [open_env(plan, seating, extra_kwargs, plain)]
     if isinstance(ready[0], NativeEnvs):
         return ready[0]
-    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, seating, extra_kwargs))
+    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, seating, extra_kwargs, plain))
     return make_vector_env(make, most, "inline", (), 1)
 
 
@@ -170,6 +196,7 @@ def _made(env: gym.Env | NativeEnvs) -> object:
 
 def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
     """`env` comes from `open_env`."""
+    env = env.env if isinstance(env, PlainTeam) else env
     if isinstance(env, ParallelEnvAdapter):
         actions = {agent.name: agent.env_space for agent in env.format.action_space.agents}
         return Interface(env.format.observation_spaces, actions, env.format.state_space)
@@ -180,6 +207,12 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
         observations, action = raw.observation_space, (raw.env if isinstance(raw, FlatActions) else raw).action_space
     one_choice = plan.entry.algorithm.one_choice and is_structured(action)
     return Interface(observations, action, None, *plan.run.previous, one_choice)
+
+
+def probe_steps(plan: Plan) -> int:
+    """Steps may be costly. Only where sequences or teams depend on an episode's length is it worth a fixed price."""
+    needed = plan.entry.algorithm.multi_agent or "sequence_length" in plan.values()
+    return MOST_STEPS if needed else min(MOST_STEPS, plan.run.steps // 10)
 
 
 def describe(plan: Plan) -> Description:
@@ -203,10 +236,12 @@ def describe(plan: Plan) -> Description:
         limit = plan.values().get("episode_length") or min(filter(None, limits), default=None)
         measured = False
         if limit is None and "episode_length" in plan.chosen and not (game or isinstance(env, NativeEnvs)):
-            limit, measured = longest_random_episode(env, plan.run.seed), True
+            limit, measured = longest_random_episode(env, plan.run.seed, probe_steps(plan)), True
+        adapts = plan.run.start_from is not None and not isinstance(env, NativeEnvs)
+        seen = random_observations(env, plan.run.seed, probe_steps(plan)) if adapts else None
         task = Task(
             env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
         )
         seats = list(map(str, game.seats)) if game else []
         problem = space_problem(interface, info) or wrapper_problem(inner)
-        return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem)
+        return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen)

@@ -34,6 +34,8 @@ class Plan:
     """
     derived: tuple[str, ...] = ()
     """The settings that followed from the env, or from the run that this one starts from."""
+    kept_opponents: Values = dataclasses.field(default_factory=dict)
+    """Those that a run trained against, for the seats that `opponents` now leaves out."""
 
     @property
     def env_name(self) -> str:
@@ -80,7 +82,7 @@ class Plan:
 
     def for_env_workers(self) -> "Plan":
         """Without the user's objects that no env needs, which may be large or impossible to send."""
-        unused = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None}
+        unused = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None, "baseline": None}
         run, config = (dataclasses.replace(part, **part.pick(unused)) for part in (self.run, self.config))
         return Plan(self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {})
 

@@ -1,31 +1,70 @@
 """Finding out by trial what an env does not state."""
 
+import copy
 import random
 import warnings
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from tianshou_ext.collect.episodes import Players, play_episodes
 from tianshou_ext.collect.stepping import PlainStepper
 from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.envs.generators import Generators
 from tianshou_ext.envs.players import RandomPlayer
+from tianshou_ext.envs.results import checked_reset
+from tianshou_ext.envs.wrappers import layers
+from tianshou_ext.spaces.observations import stacker
+from tianshou_ext.tree import Raw, Tree
 
-_EPISODES, _LEAST_STEPS, _MOST_STEPS = 5, 100, 2000
+_EPISODES, _LEAST_STEPS, MOST_STEPS = 5, 100, 2000
+_RESETS = 4
 
 
-def longest_random_episode(env: gym.Env, seed: int) -> int | None:
+def _random_play(env: gym.Env, seed: int) -> tuple[Players, PlainStepper]:
+    player = RandomPlayer(env.observation_space, env.action_space)
+    return Players([player], np.random.default_rng(seed)), PlainStepper([env])
+
+
+def longest_random_episode(env: gym.Env, seed: int, most_steps: int) -> int | None:
     """None if that says little: random play often fails early, so unequal lengths are no limit."""
-    lineup = Players([RandomPlayer(env.observation_space, env.action_space)], np.random.default_rng(seed))
-    envs, lengths, cuts = PlainStepper([env]), list[int](), list[int]()
-    while (len(lengths) < _EPISODES or sum(lengths) < _LEAST_STEPS) and sum(lengths) < _MOST_STEPS:
-        (episode,) = play_episodes(lineup, envs, [None if lengths else seed], _MOST_STEPS - sum(lengths))
-        if episode.cut and lengths:
+    playing, lengths, cuts = _random_play(env, seed), list[int](), list[int]()
+    while (len(lengths) < _EPISODES or sum(lengths) < _LEAST_STEPS) and sum(lengths) < most_steps:
+        (episode,) = play_episodes(*playing, [None if lengths else seed], most_steps - sum(lengths))
+        if episode.cut and (lengths or most_steps < MOST_STEPS):
             break
         lengths.append(episode.length)
         cuts += [episode.length] if episode.truncated else []
-    return max(lengths) if len(set(lengths)) == 1 or (len(cuts) > 1 and set(cuts) == {max(lengths)}) else None
+    equal = len(set(lengths)) == 1 and (len(lengths) > 1 or cuts or most_steps == MOST_STEPS)
+    return max(lengths) if equal or (len(cuts) > 1 and set(cuts) == {max(lengths)}) else None
+
+
+def random_observations(env: gym.Env, seed: int, steps: int) -> Tree | None:
+    playing, seen = _random_play(env, seed), list[Raw]()
+    while len(seen) < steps:
+        seeds = [None if seen else seed]
+        play_episodes(*playing, seeds, steps - len(seen), watch=lambda _, obs, *__: seen.append(copy.deepcopy(obs)))
+    return stacker(env.observation_space)(seen) if seen else None
+
+
+def rewinds_when_seeded(env: gym.Env) -> bool:
+    """Whether it walks through data from one episode to the next, and goes back to the start at every seed."""
+
+    def after(seed: int | None) -> dict[object, object]:
+        obs = copy.deepcopy(checked_reset(env.reset(seed=seed))[0])
+        held = ((i, name, value) for i, layer in enumerate(layers(env)) for name, value in vars(layer).items())
+        return {(i, name): value for i, name, value in held if isinstance(value, int | np.integer)} | {"obs": obs}
+
+    seen = [after(0)]
+    places = set(seen[0])
+    for seed in [*range(1, _RESETS), *[None] * _RESETS]:  # Seeded, the place is always the same. Else it never is.
+        now = after(seed)
+        same = {key for key in places if any(data_equivalence(now.get(key), old.get(key)) for old in seen)}
+        places, seen = (places - same, [*seen, now]) if seed is None else (same, seen)
+        if not places:
+            return False
+    return True
 
 
 def warn_if_unrepeatable(env: gym.Env, seed: int) -> None:

@@ -15,6 +15,7 @@ from tianshou_ext.settings.own import (
     names_setting,
     object_setting,
     opponents_setting,
+    player_setting,
     wrappers_setting,
 )
 
@@ -69,13 +70,26 @@ class RunSettings(Settings):
     )
     log_every: int = setting(1000, "Env steps between rows of metrics.csv.", Shapes.NOTHING, ge=1)
     log_info: tuple[str, ...] = names_setting(
-        "Keys of info whose value at each episode's last step is logged.", Shapes.NOTHING, Added(2, ())
+        "Keys of info to log: KEY at each episode's last step, or KEY:sum, :mean, :min or :max over its steps.",
+        Shapes.NOTHING,
+        Added(2, ()),
     )
     score: str = setting(
         "mean",
         "What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix.",
         Shapes.SCORES,
         Added(2, "mean"),
+    )
+    baseline: object = player_setting(
+        "Your rule, or a run folder, which the verdict compares the agent with.", Shapes.NOTHING, Added(3, None)
+    )
+    verdict_episodes: int | None = setting(
+        None,
+        "The most episodes that each player plays for the verdict. 0: no verdict. none: 100, within a fifth of steps.",
+        Shapes.NOTHING,
+        Added(3, 0),
+        ge=0,
+        le=10**6,
     )
     stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.", added=Added(2, None))
     patience: int | None = setting(
@@ -128,6 +142,12 @@ class RunSettings(Settings):
         """The keys of `info` that must be there at an episode's end."""
         scored = [self.score.removeprefix("info/")] if self.score.startswith("info/") else []
         return tuple(dict.fromkeys([*self.log_info, *scored]))
+
+    @property
+    def gives_verdict(self) -> bool:
+        if self.verdict_episodes is not None:
+            return self.verdict_episodes > 0
+        return self.baseline is not None or (self.recipe == "auto" and self.eval_every > 0)
 
     @property
     def episodes_to_learn_from(self) -> object:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from tianshou_ext.algorithms.base.settings import Shared
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
-from tianshou_ext.settings.declared import like, setting
+from tianshou_ext.settings.declared import Added, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNRun(OffPolicyRun):
+    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     collect_steps: int = like(RunSettings, "collect_steps", 4)
     batch_size: int = like(RunSettings, "batch_size", 64)
     buffer_size: int = like(OffPolicyRun, "buffer_size", 100_000)
@@ -17,6 +18,7 @@ class DQNRun(OffPolicyRun):
 
 @dataclass(frozen=True, kw_only=True)
 class PPORun(RunSettings):
+    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     num_envs: int = like(RunSettings, "num_envs", 8)
     collect_steps: int = like(RunSettings, "collect_steps", 1024)
     batch_size: int = like(RunSettings, "batch_size", 64)
@@ -29,6 +31,7 @@ class PPORun(RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class REDQRun(OffPolicyRun):
+    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     eval_every: int = like(RunSettings, "eval_every", 1000)
     checkpoint_every: int = like(RunSettings, "checkpoint_every", 2000)
     warmup_steps: int = like(OffPolicyRun, "warmup_steps", 5000)

@@ -17,6 +17,12 @@ from tianshou_ext.settings.own import RANDOM, SELF
 from tianshou_ext.settings.references import find, reference_to
 
 
+def is_contest(env: ParallelEnv | AECEnv) -> bool:
+    """Where the agents could act at once, only PettingZoo's own classic games are known to be contests."""
+    in_turn = not (isinstance(env, ParallelEnv) or getattr(env, "metadata", {}).get("is_parallelizable"))
+    return in_turn or type(env.unwrapped).__module__.startswith("pettingzoo.classic")
+
+
 @dataclass(frozen=True)
 class Seating:
     load: Callable[[str], object] | None = None
@@ -44,9 +50,7 @@ class Seating:
 
     def one_seat(self, env: ParallelEnv | AECEnv, opponents: object, algorithm: str) -> SeatEnv:
         agents, together = env.possible_agents, isinstance(env, ParallelEnv)
-        # Where the agents could act at once, only PettingZoo's own classic games are known to be contests.
-        in_turn = not (together or getattr(env, "metadata", {}).get("is_parallelizable"))
-        contest = in_turn or type(env.unwrapped).__module__.startswith("pettingzoo.classic")
+        contest = is_contest(env)
         if opponents is None and not contest and len(agents) > 1:
             raise UsageError(
                 f"This is a multi-agent env, which {algorithm} cannot drive. Use mappo or maddpg, or set opponents "

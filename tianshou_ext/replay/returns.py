@@ -8,11 +8,20 @@ def n_step_return(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The discounted sum of the first `steps` rewards on the last axis, and the discount of what follows.
 
-    `terminated` says whether the last of those steps ended the episode for good.
+    `terminated` says whether the last of those steps ended the episode for good. Both results are float64, so
+    that a centre can be taken off without loss.
     """
     ahead = np.arange(rewards.shape[-1])
     total = (rewards * (ahead < steps[..., None])) @ gamma**ahead
-    return total.astype(np.float32), (gamma**steps * ~terminated).astype(np.float32)
+    return total, gamma**steps * ~terminated
+
+
+def returns_by_cut(
+    rewards: np.ndarray, steps: np.ndarray, terminated: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """`n_step_return`, on a last axis, for a sum that is cut after 1, 2, ... steps. It never passes `steps`."""
+    cuts = np.minimum(np.arange(1, rewards.shape[-1] + 1), steps[..., None])
+    return n_step_return(rewards[..., None, :], cuts, terminated[..., None] & (cuts == steps[..., None]), gamma)
 
 
 def passed_discounts(steps: np.ndarray, n_step: int, gamma: float) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tianshou_ext.replay.returns import n_step_return, passed_discounts
+from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.tree import Tree, tree_map
 
@@ -47,14 +47,17 @@ class Replay:
     burns: np.ndarray
     """Whether a sequence has those rows. Otherwise it starts with its episode."""
 
-    def returns(self, rows: Rows, gamma: float, read: Read) -> dict[str, np.ndarray]:
-        """Each training step's n-step `reward`, `discount` and `discount_passed`, and where it bootstraps."""
+    def returns(self, rows: Rows, gamma: float, read: Read, cuts: bool = False) -> dict[str, np.ndarray]:
+        """Each training step's n-step `reward`, `discount` and `discount_passed`, and where it bootstraps.
+
+        With `cuts`, `reward` and `discount` have a last axis for how many steps are taken.
+        """
         index, time = self.sequences.index, np.arange(self.valid.shape[1])
         n_step = index.shape[1] - len(time) + 1
         steps = np.clip(self.sequences.lengths[:, None] - time, 1, n_step)
         rewards = read(rows, index)[:, time[:, None] + np.arange(n_step)]
         terminated = rows.columns["terminated"][np.take_along_axis(index, time + steps - 1, 1)]
-        reward, discount = n_step_return(rewards, steps, terminated, gamma)
+        reward, discount = (returns_by_cut if cuts and n_step > 1 else n_step_return)(rewards, steps, terminated, gamma)
         passed = {"discount_passed": passed_discounts(steps, n_step, gamma)} if n_step > 1 else {}
         return {"reward": reward, "discount": discount, "bootstrap": time + steps} | passed
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tianshou_ext.replay.returns import n_step_return, passed_discounts
+from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.tree import Fields
@@ -35,18 +35,22 @@ def transitions(
     read: Read,
     mask_size: int,
     soft: bool = False,
+    cuts: bool = False,
 ) -> Fields:
     """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
 
-    With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way.
+    With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way. With `cuts`, the step may cut
+    each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an axis for how many steps are
+    taken, and `act_next` holds the actions that were taken in all those states but the last.
     """
     window, steps, last = windows(rows, index, n_step)
     terminated = rows.columns["terminated"][last]
-    reward, discount = n_step_return(read(rows, window), steps, terminated, gamma)
+    cuts = cuts and n_step > 1
+    reward, discount = (returns_by_cut if cuts else n_step_return)(read(rows, window), steps, terminated, gamma)
     valid = np.ones(len(index), bool)
     if not rows.has_obs_next:  # At a time limit or the write position the next observation is lost.
         valid = terminated | rows.linked(last, rows.walk(last, np.array([1]))[:, 0])
-    obs_next, mask_next = rows.inputs("obs_next", last, mask_size)
+    obs_next, mask_next = rows.inputs("obs_next", _up_to(window, steps, last) if cuts else last, mask_size)
     batch = {
         "obs": rows.inputs("obs", index, mask_size)[0],
         "act": rows.columns["act"][index],
@@ -57,13 +61,22 @@ def transitions(
     }
     if mask_next is not None:
         batch["mask_next"] = mask_next
+    if cuts:
+        batch["act_next"] = rows.columns["act"][window[:, 1:]]
     if soft and n_step > 1:
-        batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
         batch["discount_passed"] = passed_discounts(steps, n_step, gamma)
+        if not cuts:
+            batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
     return batch
 
 
-def joint_transitions(rows: Rows, index: np.ndarray, n_step: int, gamma: float, read: Read) -> Fields:
+def _up_to(window: np.ndarray, steps: np.ndarray, last: np.ndarray) -> np.ndarray:
+    return np.where(np.arange(window.shape[1]) < steps[:, None], window, last[:, None])
+
+
+def joint_transitions(
+    rows: Rows, index: np.ndarray, n_step: int, gamma: float, read: Read, cuts: bool = False
+) -> Fields:
     """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
     rows.require_obs_next("MADDPG")
     before, after = rows.columns["obs"]["status"], rows.columns["obs_next"]["status"]
@@ -74,13 +87,14 @@ def joint_transitions(rows: Rows, index: np.ndarray, n_step: int, gamma: float, 
     # Stopping everyone's window where one agent leaves gives all of them one observation to bootstrap from.
     window, steps, last = windows(rows, index, n_step, someone_left)
     per_agent = read(rows, window).transpose(2, 0, 1)
-    reward, discount = n_step_return(per_agent, steps, after[last].T == ABSENT, gamma)
-    return {
+    cuts = cuts and n_step > 1
+    reward, discount = (returns_by_cut if cuts else n_step_return)(per_agent, steps, after[last].T == ABSENT, gamma)
+    return ({"act_next": rows.columns["act"][window[:, 1:]]} if cuts else {}) | {
         "obs": rows.observations("obs", index),
         "act": rows.columns["act"][index],
         "reward": reward,
         "discount": discount,
-        "obs_next": rows.observations("obs_next", last),
+        "obs_next": rows.observations("obs_next", _up_to(window, steps, last) if cuts else last),
         "valid": before[index].T == ACTING,
     }
 

@@ -1,5 +1,7 @@
 """The unit in which values are learnt. A team has one for each agent."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from tianshou.data import PrioritizedReplayBuffer
@@ -14,6 +16,17 @@ RETURN_RANGE = 5.0
 """No discounted return seen so far is more units than this from 0."""
 
 
+_LARGEST_VALUE = 1e6
+"""Returns that are all equal have no spread, and must not overflow."""
+
+
+class Move(NamedTuple):
+    """A critic that gave x must now give (x - shift) / factor, to mean the same."""
+
+    shift: float
+    factor: float
+
+
 class Scale:
     """The env's own unit. A subclass measures another, through the hook that suits its kind of algorithm."""
 
@@ -23,8 +36,23 @@ class Scale:
         self.saved: dict[str, nn.Module] = {}
         """Its statistics, under the names that they have in a checkpoint."""
 
+    @property
+    def centre(self) -> np.ndarray:
+        """What a value of 0 is."""
+        return np.zeros_like(self.unit)
+
     def catch_up(self, rows: Rows, read: Read) -> None:
-        """Before an off-policy update."""
+        """Before an update."""
+
+    def follow(self, mean: float, square: float, share: float) -> Move | None:
+        """Takes the mean and the mean square of the critic's latest targets, which replace `share` of the past."""
+        return None
+
+    def forget_rows(self) -> None:
+        """The buffer was emptied, so all its rows are new."""
+
+    def start_again(self) -> None:
+        """The rewards have changed their meaning."""
 
     def drawn(self, rows: Rows, read: Read, index: np.ndarray, rng: np.random.Generator) -> None:
         """Before a step on the rows at `index`."""
@@ -94,7 +122,7 @@ class ReturnsSoFar(Scale):
 
     def into_unit(self, batch: Fields) -> None:
         batch["per_unit"] = per_unit = 1 / self.unit[..., None]
-        batch["reward"] = batch["reward"] * per_unit
+        batch["reward"] = (batch["reward"].astype(np.float32).T * per_unit.T).T
 
 
 class ReturnsToCome(Scale):
@@ -115,7 +143,7 @@ class ReturnsToCome(Scale):
             returns = gae(rewards, nothing, nothing, linked, self.gamma, 1.0)
             for i, moments in enumerate(self.moments):
                 moments.update(returns[agent == i])
-            self.unit = np.reshape([moments.spread for moments in self.moments], self.unit.shape)
+            self.unit = np.reshape([max(m.spread, abs(m.mean) / _LARGEST_VALUE) for m in self.moments], self.unit.shape)
 
 
 class DrawnRewards(Scale):
@@ -131,4 +159,4 @@ class DrawnRewards(Scale):
         self.moments.update(read(rows, index))
 
     def into_unit(self, batch: Fields) -> None:
-        batch["reward"] = batch["reward"] / self.moments.spread
+        batch["reward"] = batch["reward"].astype(np.float32) / self.moments.spread

@@ -7,18 +7,34 @@ import numpy as np
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.rewards.late_pay import LatePay
 from tianshou_ext.rewards.scales import Scale
 
 
 class RewardWay:
     """The buffer keeps what the env gave. A team's rewards have the agent on a last axis."""
 
-    def __init__(self, scale: Scale, clip: float | None) -> None:
-        self.scale, self.clip, self.team = scale, clip, bool(scale.unit.ndim)
+    def __init__(self, scale: Scale, clip: float | None, late_pay: LatePay | None = None) -> None:
+        self.scale, self.clip, self.late_pay, self.team = scale, clip, late_pay, bool(scale.unit.ndim)
+        self.saved = scale.saved | ({} if late_pay is None else {"late_pay": late_pay})
+        """All that it has learnt, under the names that these parts have in a checkpoint."""
         self._changed: tuple[np.ndarray, np.ndarray] | None = None
 
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """Of the rows at `index`, in the env's units."""
+        rewards = self._clipped(rows, index)
+        return rewards if self.late_pay is None else self.late_pay(rows, index, rewards)
+
+    def catch_up(self, rows: Rows, all_new: bool = False) -> None:
+        """Call before an update. With `all_new`, the buffer was emptied since the last."""
+        for part in (self.scale, self.late_pay) if all_new else ():
+            if part is not None:
+                part.forget_rows()
+        if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped):
+            self.scale.start_again()
+        self.scale.catch_up(rows, self.read)
+
+    def _clipped(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         rewards = self._given(rows, index)
         return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
 

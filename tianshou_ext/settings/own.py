@@ -105,24 +105,42 @@ def object_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:
     )
 
 
-def _opponent(value: object) -> object:
+def _player(value: object, setting: str) -> object:
     """A run folder is kept by its full path, so that it is found from anywhere."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, str) and value not in (SELF, RANDOM) and os.path.exists(value):
+    words = (SELF, RANDOM) if setting == "opponents" else (RANDOM,)
+    if isinstance(value, str) and value not in words and os.path.exists(value):
         return os.path.abspath(value)
-    if isinstance(value, str) and value not in (SELF, RANDOM) and ":" not in value and not is_unnamed(value):
-        raise UsageError(f"opponents takes self, random, a run folder or MODULE:NAME, but there is no {value!r}.")
-    return value if hasattr(value, "act_for") else _code(value)
+    if isinstance(value, str) and value not in words and ":" not in value and not is_unnamed(value):
+        if setting == "baseline" and os.path.isabs(value):  # It has moved since, which must not lock the run.
+            return value
+        raise UsageError(f"{setting} takes {', '.join(words)}, a run folder or MODULE:NAME, but there is no {value!r}.")
+    if hasattr(value, "act_for") or callable(value) or isinstance(value, str):
+        return value
+    raise UsageError(f"{setting} takes {', '.join(words)}, a run folder or a function, not {value!r}.")
 
 
-def _opponents(value: Any) -> object:
-    if isinstance(value, str) and "=" in value and not os.path.exists(value):
+def read_players(value: Any, setting: str) -> object:
+    """One player, or a dict of them by agent."""
+    if isinstance(value, str) and "=" in value and not os.path.exists(value) and not os.path.isabs(value):
         value = dict(pair.split("=", 1) for pair in re.split(r"\s+(?=[^\s/=]+=)", value.strip()))
     if isinstance(value, Mapping):
-        return {str(seat): _opponent(who) for seat, who in value.items()}
-    return None if _is_none(value) else _opponent(value)
+        return {str(seat): _player(who, setting) for seat, who in value.items()}
+    return None if _is_none(value) else _player(value, setting)
+
+
+def player_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    read, store = functools.partial(read_players, setting="baseline"), functools.partial(tree_map, _label)
+    return Declaration(help, shapes, added, form="WHO|AGENT=WHO ...", read=read, store=store).field(None)
 
 
 def opponents_setting(help: str, shapes: Shapes, added: Added) -> Any:
     store = functools.partial(tree_map, reference_to)
-    return Declaration(help, shapes, added, form="WHO|AGENT=WHO ...", read=_opponents, store=store).field(None)
+    return Declaration(
+        help,
+        shapes,
+        added,
+        form="WHO|AGENT=WHO ...",
+        read=functools.partial(read_players, setting="opponents"),
+        store=store,
+    ).field(None)

@@ -16,7 +16,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from tianshou_ext.envs.make import EnvSource, source_name
+from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
@@ -24,10 +24,11 @@ from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import config_text, load_plan, read_config
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
+from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.store.version import __version__
 
 CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
-FINAL, BEST, STOPPED = "final.npz", "best.npz", "stopped.txt"
+FINAL, BEST, STOPPED, VERDICT = "final.npz", "best.npz", "stopped.txt", "verdict.json"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
 _LOCK = ".lock"
 _BEFORE_CONFIG = {_LOCK, f"{CONFIG}.partial"}
@@ -57,6 +58,11 @@ class Run:
     def stop_reason(self) -> str | None:
         """Why the run stopped before its last step, if it chose to."""
         return (self.path / STOPPED).read_text("utf-8").strip() if (self.path / STOPPED).exists() else None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the final policy is any good. None if the run gave no verdict, or has not ended."""
+        return Verdict.read(self.path / VERDICT) if (self.path / VERDICT).exists() else None
 
 
 def read_metrics(path: Path) -> tuple[list[str], list[list[str]]]:
@@ -107,9 +113,15 @@ def saved_plan(run: Run, env: EnvSource | None = None, **again: object) -> Plan:
         raise UsageError(
             f"The env of {run.path} came from a function that cannot be imported. Give it again, as env= in Python."
         )
-    return load_plan(
-        None, env, {name: value for name, value in again.items() if value is not None}, run.path / CONFIG, of_a_run=True
+    env_kwargs, given = (
+        again.pop("env_kwargs", None),
+        {name: value for name, value in again.items() if value is not None},
     )
+    plan = load_plan(None, env, given, run.path / CONFIG, of_a_run=True)
+    kwargs = plan.run.env_kwargs
+    if env is not None and plan.env_name != read_config(run.path / CONFIG).get("env"):
+        kwargs = still_open(env, kwargs)  # What the caller has bound in their own env wins.
+    return plan.with_run(env_kwargs=kwargs | plan.run.converted({"env_kwargs": env_kwargs or {}})["env_kwargs"])
 
 
 def check_unused(path: Path) -> None:

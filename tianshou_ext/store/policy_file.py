@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.engine.device import resolve_device
@@ -33,6 +35,8 @@ class SavedPolicy:
     """Whether the env gave them through `action_masks()`, so that its own `info` has none."""
     settings: Values = field(default_factory=dict)
     """Those of the run at the time."""
+    ranges: dict[str, np.ndarray] = field(default_factory=dict)
+    """The least and the greatest value of each continuous observation field in training."""
 
     def write(self, path: Path) -> None:
         check_weights(self.policy)

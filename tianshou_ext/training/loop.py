@@ -31,7 +31,7 @@ class Training:
     def prepare(self) -> bool:
         """Take in what a new run starts from. Says whether there was anything."""
         if self.run.start_from is not None:
-            warm_start(self.algorithm, self.run.start_from)
+            warm_start(self.algorithm, self.run.start_from, self.setup.env.seen)
         if (episodes := self.run.episodes_to_learn_from) is not None:
             add_demonstrations(episodes, self.setup.env, self.algorithm.policy, cast(RowWriter, self.collector.buffer))
         return self.run.start_from is not None or episodes is not None
@@ -39,6 +39,7 @@ class Training:
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
         self._jobs, self.collector.on_end = jobs, jobs.tally.episode_ended
+        self._unnoted = 0
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         trainer = make_trainer(
@@ -70,6 +71,10 @@ class Training:
     def _collected(self, stats: CollectStats) -> None:
         self._share_generators(collecting=False)
         self._jobs.tally.collected(stats)
+        self._unnoted += stats.n_collected_steps
+        if (on_policy := self.run.updates_by(0) is None) or 2 * self._unnoted > self.run.buffer_rows:
+            self._jobs.saver.note_observations(all_new=on_policy or self._unnoted >= self.run.buffer_rows)
+            self._unnoted = 0
 
     def _run_jobs(self) -> None:
         self.setup.generators.end_turn()

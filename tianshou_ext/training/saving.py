@@ -6,14 +6,17 @@ import warnings
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 from tianshou.data import PrioritizedReplayBuffer
 
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import score_of
+from tianshou_ext.inference.ranges import Ranges, measured_paths, widen
+from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.archive import DamagedFile, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
-from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED
+from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
 from tianshou_ext.store.migrations import upgraded_generators
 from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.training.scoring import play, saved_policy
@@ -28,7 +31,8 @@ class Saver:
         """The steps at which each periodic job last ran, the best score, and the time spent before."""
         self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
         """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
-        self.restored = False
+        self.marks["ranges"] = {}
+        self.restored, self._paths, self._newest = False, measured_paths(setup.env.interface), np.zeros(0, int)
         self.log_state: State | None = None
 
     def restore(self) -> None:
@@ -42,7 +46,7 @@ class Saver:
             except DamagedFile as error:
                 damaged[path] = error
                 continue
-            self.marks.update(extra["marks"])
+            self.marks.update({"ranges": None} | extra["marks"])
             self.log_state, self.restored = extra["log"], True
             restore_global_rng(upgraded_generators(extra["rng"]))
             break
@@ -81,17 +85,29 @@ class Saver:
             self.marks["best"] = score_of(play(self.setup, best.policy, self.marks), self.setup.plan)
             dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
 
+    def note_observations(self, all_new: bool = False) -> Ranges:
+        """Take in the buffer's new rows. Call it before they are overwritten."""
+        buffer, ranges = self.setup.collector.buffer, self.marks.get("ranges")
+        if ranges is not None and len(buffer):  # A run of an earlier release has none.
+            rows = Rows(buffer)
+            fresh = [index for _, index in rows.written_since(self._newest[: 0 if all_new else None])]
+            self._newest = rows.newest.copy()
+            if fresh:
+                widen(ranges, rows, np.concatenate(fresh), self._paths, bool(self.setup.env.interface.agents))
+        return ranges or {}
+
     def save_best(self, score: float) -> None:
-        saved_policy(self.setup, score).write(self.folder / BEST)
+        saved_policy(self.setup, score, self.note_observations()).write(self.folder / BEST)
 
     def save(self, log_state: State, seconds: float) -> None:
-        setup, collector = self.setup, self.setup.collector
+        setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()
         self.marks.update(checkpoint=collector.collect_step, seconds=seconds)
         extra: State = {"marks": self.marks, "log": log_state, "rng": setup.generators.state()}
         extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
         content = checkpoint_content(setup.algorithm, collector, extra)
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
-        saved_policy(setup, None).write(self.folder / FINAL)
-        (self.folder / STOPPED).unlink(missing_ok=True)
+        saved_policy(setup, None, ranges).write(self.folder / FINAL)
+        for outdated in (STOPPED, VERDICT):
+            (self.folder / outdated).unlink(missing_ok=True)
         if self.marks["stopped"]:
             (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")

@@ -8,6 +8,7 @@ import numpy as np
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match
+from tianshou_ext.inference.ranges import Ranges
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import State
@@ -19,8 +20,8 @@ def play(setup: Setup, policy: BasePolicy, marks: State, on_step: Callable[[], N
     envs, stream = setup.eval_envs or collector.stepper, (run.seed, DURING_TRAINING)
     before, seeds = setup.generators.state(), "unreplayable" not in marks
     try:
-        match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, on_step, seeds_envs=seeds)
-        result = match.play(run.eval_episodes)
+        match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, on_step)
+        result = match.play(run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
     finally:
         restore_global_rng(before)
     if setup.eval_envs is None and not seeds:
@@ -46,8 +47,10 @@ def summary(result: Evaluation, info_defaults: dict[str, float]) -> dict[str, fl
     return values | {f"info/{key}": value for key, value in info.items()}
 
 
-def saved_policy(setup: Setup, score: float | None) -> SavedPolicy:
+def saved_policy(setup: Setup, score: float | None, ranges: Ranges) -> SavedPolicy:
     plan, env, collector = setup.plan, setup.env, setup.collector
     needs_info = env.masks_in_info or "mask" in getattr(collector.buffer, "policy", {})
     parts = (plan.algorithm, plan.config, env.interface, setup.algorithm.policy)
-    return SavedPolicy(*parts, needs_info, collector.collect_step, score, env.masks_from_method, plan.recorded())
+    return SavedPolicy(
+        *parts, needs_info, collector.collect_step, score, env.masks_from_method, plan.recorded(), ranges
+    )

@@ -1,5 +1,6 @@
 """The statistics of a run's episodes and updates, for metrics.csv and the progress bar."""
 
+import math
 from pathlib import Path
 
 from tianshou.algorithm.algorithm_base import TrainingStats
@@ -7,12 +8,15 @@ from tianshou.data import CollectStats
 from tianshou.utils import BaseLogger
 from tqdm import tqdm
 
-from tianshou_ext.envs.results import SUCCESS, last_values
+from tianshou_ext.envs.logged import UNASKED, last_values
 from tianshou_ext.inference.evaluation import OUTCOMES, Evaluation
 from tianshou_ext.store.metrics import MetricsLog
 from tianshou_ext.training.scoring import summary
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import Info, State
+
+_SUCCEEDS = dict(zip(UNASKED, ("succeeds", "succeeds too"), strict=True))
+"""The mark that says that the env gives each key."""
 
 
 class Tally:
@@ -38,16 +42,18 @@ class Tally:
 
     def episode_ended(self, info: Info) -> None:
         values = last_values(info, self.run.info_keys)
-        if SUCCESS in values and "succeeds" not in self.marks:  # The row's earlier episodes were failures.
-            self.marks["succeeds"] = True
-            self.log.add(f"train/info/{SUCCESS}", 0.0, self.marks["episodes"])
+        for key, mark in _SUCCEEDS.items():
+            if key in values and mark not in self.marks:  # The row's earlier episodes were failures.
+                self.marks[mark] = True
+                self.log.add(f"train/info/{key}", 0.0, self.marks["episodes"])
         self.marks["episodes"] += 1
         for key, value in (self._no_success | values).items():
-            self.log.add(f"train/info/{key}", value)
+            if not math.isnan(value):
+                self.log.add(f"train/info/{key}", value)
 
     @property
     def _no_success(self) -> dict[str, float]:
-        return {SUCCESS: 0.0} if "succeeds" in self.marks else {}
+        return {key: 0.0 for key, mark in _SUCCEEDS.items() if mark in self.marks}
 
     def updated(self, stats: TrainingStats) -> None:
         if self.algorithm.gradient_steps:

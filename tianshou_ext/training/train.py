@@ -14,6 +14,7 @@ from typing import Unpack
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
+from tianshou_ext.judging.verdict import judge, try_baseline
 from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.keywords import TrainKeywords
@@ -40,10 +41,11 @@ from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
 from tianshou_ext.training.messages import closing, opening, say
 from tianshou_ext.training.saving import Saver
-from tianshou_ext.training.setup import build
+from tianshou_ext.training.setup import Setup, build
 from tianshou_ext.tree import State
 
-_NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger")
+_MANY_ENVS, _FEWEST_ROUNDS = 32, 50
+_NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline")
 
 
 def train(
@@ -65,14 +67,28 @@ def train(
 
 
 def start(plan: Plan) -> Run:
+    return _judged(*_start(plan))
+
+
+def _judged(run: Run, plan: Plan) -> Run:
+    """Once the run's own envs are closed, since a simulator may allow only one copy."""
+    if plan.run.gives_verdict:
+        with locked(run.path):
+            judge(run, plan)
+    return run
+
+
+def _start(plan: Plan) -> tuple[Run, Plan]:
     if plan.run.out is not None:
         check_unused(Path(plan.run.out))
+    try_baseline(plan)
     with contextlib.ExitStack() as stack:
         setup = build(plan, stack)
         plan = setup.plan
         if plan.run.random_steps >= (steps := plan.run.steps):
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         _warn_of_lost_types(plan)
+        _warn_of_too_many_envs(setup)
         training, watching = Training(setup), watchers(plan.run)
         prepared = training.prepare()
         saver = Saver(setup, folder := create_folder(plan))
@@ -81,13 +97,25 @@ def start(plan: Plan) -> Run:
         write_description(folder, plan)
         say(plan.run.progress, opening(plan))
         try:
-            return _train(training, saver, watching, save_first=prepared)
+            return _train(training, saver, watching, save_first=prepared), plan
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
             if training.step <= plan.run.num_envs and not (saver.marks["log"] or isinstance(error, TrainingError)):
                 discard(folder)
                 vars(error).pop("__notes__", None)
             raise
+
+
+def _warn_of_too_many_envs(setup: Setup) -> None:
+    """Every env takes a step between two updates, and none gets far into its episode."""
+    run, length = setup.plan.run, setup.env.task.time_limit or 0
+    each, needed = run.steps // run.num_envs, min(max(length // 3, _FEWEST_ROUNDS), 5 * _FEWEST_ROUNDS)
+    if run.recipe == "auto" and run.num_envs >= _MANY_ENVS and each < needed:
+        warnings.warn(
+            f"{run.steps:,} steps on {run.num_envs:,} envs leave each only {each}, which allows too few updates "
+            f"to learn well. Raise steps to {needed * run.num_envs:,} or more, or use fewer envs.",
+            stacklevel=5,
+        )
 
 
 def _warn_of_lost_types(plan: Plan) -> None:
@@ -113,6 +141,7 @@ def resume(
     callbacks: Sequence[Code] | None = None,
     logger: object = None,
     opponents: object = None,
+    baseline: object = None,
 ) -> Run:
     """Continue a run from its checkpoint, to its planned end or to `steps` in all.
 
@@ -120,10 +149,17 @@ def resume(
     """
     run = Run(path)
     plan = saved_plan(
-        run, env, encoder=encoder, wrappers=wrappers, callbacks=callbacks, logger=logger, opponents=opponents
+        run,
+        env,
+        encoder=encoder,
+        wrappers=wrappers,
+        callbacks=callbacks,
+        logger=logger,
+        opponents=opponents,
+        baseline=baseline,
     )
     continue_run(run, plan.with_run(steps=steps), device, progress)
-    say(plan.run.progress if progress is None else progress, run.stop_reason or "")
+    say(plan.run.progress if progress is None else progress, closing(run))
     return run
 
 
@@ -151,7 +187,8 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
             plan = dataclasses.replace(plan, references=plan.references | {"env": name})
         write_description(run.path, plan)
-        return _train(training, saver, watching, save_first=not saver.restored and training.prepare())
+        _train(training, saver, watching, save_first=not saver.restored and training.prepare())
+    return _judged(run, setup.plan)
 
 
 def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool) -> Run:

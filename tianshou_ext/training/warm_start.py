@@ -9,9 +9,11 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Shapes, Values, as_text
+from tianshou_ext.spaces.masks import split_mask
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.folder import CHECKPOINT
 from tianshou_ext.store.policy_file import read_policy
+from tianshou_ext.tree import Tree
 
 _LEARNT_ELSEWHERE = ("_extra_state", "policy._extra_state", "policy.param_noise.scale")
 """Counters, generators and exploration start afresh."""
@@ -39,7 +41,7 @@ def inherited_settings(plan: Plan, env: Description) -> Values:
     return shapes
 
 
-def warm_start(algorithm: Learner, source: str) -> None:
+def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
     """Networks, targets, the temperature and all normalisers. A run with no checkpoint has only its policy's."""
     state, policy = algorithm.state_dict(), read_policy(source)["policy"]
     saved = {f"policy.{name}": value for name, value in policy.items()}
@@ -58,3 +60,6 @@ def warm_start(algorithm: Learner, source: str) -> None:
         state[name] = value
     algorithm.load_state_dict(state)
     algorithm.forget_buffer()
+    normalizer = algorithm.policy.normalizer
+    if algorithm.settings.centered_values and normalizer is not None and seen is not None:
+        normalizer.adapt(split_mask(seen, algorithm.policy.mask_size)[0])

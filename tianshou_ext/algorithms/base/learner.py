@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
@@ -25,13 +25,17 @@ from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.scales import Scale
+from tianshou_ext.rewards.centred import Centred
+from tianshou_ext.rewards.late_pay import LatePay
+from tianshou_ext.rewards.scales import Move, Scale
 from tianshou_ext.rewards.way import RewardWay
 from tianshou_ext.settings.declared import Settings, Values
 from tianshou_ext.settings.keywords import AlgorithmKeywords
 from tianshou_ext.spaces.masks import mask_problem
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import State
+
+_NEED_OUR_LAYERS: Values = {"centered_values": False, "field_decay": 0.0}
 
 
 class Learner(Algorithm, ABC):
@@ -64,6 +68,10 @@ class Learner(Algorithm, ABC):
 
     def __init__(self, policy: BasePolicy, settings: Values, seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
+        if not (own := getattr(policy, "built_from_spaces", False)):
+            for name in _NEED_OUR_LAYERS.keys() & {name for name, value in settings.items() if value}:
+                raise UsageError(f"{name} changes the built-in layers, so it needs {type(self).__name__}.from_spaces.")
+        settings = ({} if own else _NEED_OUR_LAYERS) | settings
         settings = self._under_recipe(self.Learning, settings, policy.observation_space, policy.action_space)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():
@@ -84,13 +92,28 @@ class Learner(Algorithm, ABC):
         """How many an off-policy `update` makes."""
         self._scheduled: list[Optimizer] | None = None
         agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
-        self.way = RewardWay(self._make_scale(agents), self.settings.reward_clip)
-        for name, statistics in self.way.scale.saved.items():
+        scale = Centred(self.settings.gamma, agents) if self.settings.centered_values else self._make_scale(agents)
+        if self.settings.share_late_pay and policy.observation_space is None:
+            raise UsageError("share_late_pay needs the policy's observation_space.")
+        late_pay = LatePay(policy.observation_space, policy.action_space) if self.settings.share_late_pay else None
+        self.way = RewardWay(scale, self.settings.reward_clip, late_pay)
+        for name, statistics in self.way.saved.items():
             self.add_module(name, statistics)
         reuse_large_blocks()
 
     @abstractmethod
     def _make_scale(self, agents: tuple[int, ...]) -> Scale: ...
+
+    @abstractmethod
+    def _value_heads(self) -> Sequence[Any]:
+        """The built-in layers that give values, the targets' too."""
+
+    def _follow_targets(self, mean: float, square: float, share: float) -> Move | None:
+        """Move the centre and the unit towards the latest targets. The critics go on meaning what they meant."""
+        if move := self.way.scale.follow(mean, square, share):
+            for head in self._value_heads():
+                head.rescale(*move)
+        return move
 
     @classmethod
     def from_spaces(
@@ -115,9 +138,14 @@ class Learner(Algorithm, ABC):
         for part in (policy, *parts.values()):
             if isinstance(part, torch.nn.Module):
                 part.to(device)
+        vars(policy)["built_from_spaces"] = True
         build: Callable[..., Self] = cls
         learning = cls.Learning.pick(config.to_dict())
-        return build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)
+        algorithm = build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)
+        del vars(policy)["built_from_spaces"]  # It may yet be given to a constructor, beside other networks.
+        for optimizer in algorithm.optimizers():
+            optimizer.field_decay = config.field_decay
+        return algorithm
 
     _constructor_options: ClassVar[tuple[str, ...]] = ()
 

@@ -18,7 +18,7 @@ from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.settings import OffPolicyLearning
 from tianshou_ext.errors import UsageError
-from tianshou_ext.losses.reduce import mean_weights
+from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.transitions import transitions
@@ -26,7 +26,10 @@ from tianshou_ext.rewards.scales import ReturnsSoFar, Scale
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.tree import Fields, State
 
-_IN_REWARD_UNITS = {"q_mean", "q_min", "q_max", "td_error", "alpha"}
+_VALUES = {"q_mean", "q_min", "q_max"}
+_IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
+_REMEMBERED_STEPS = 100
+"""The gradient steps whose targets the centre and the unit of the values follow."""
 _CATCH_UP_ROWS = 1024
 
 
@@ -110,7 +113,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
                 self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
         before = self.way.scale.unit
-        self.way.scale.catch_up(rows, self.way.read)
+        self.way.catch_up(rows)
         self._unit_changed(before)
 
     def forget_buffer(self) -> None:
@@ -133,6 +136,14 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         delta = self.settings.huber_loss_delta
         return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
 
+    def _target_moments(self, target: Tensor, weight: Tensor, dim: int | None = None) -> dict[str, Tensor]:
+        if not self.settings.centered_values:
+            return {}
+        return {
+            "target_mean": weighted_mean(target, weight, dim),
+            "target_square": weighted_mean(target.square(), weight, dim),
+        }
+
     def _gradient_step(self, batch: Fields, collected: dict[str, list[Tensor]]) -> Tensor:
         self.progress["updates"] += 1
         outputs = self._learn(batch)
@@ -143,8 +154,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
         means = self._fetch_means(collected)
-        if self.settings.return_scaling:
-            means |= {name: (self.way.scale.unit * means[name]).tolist() for name in means.keys() & _IN_REWARD_UNITS}
+        mean, square, scale = means.pop("target_mean", None), means.pop("target_square", None), self.way.scale
+        for name in means.keys() & _IN_REWARD_UNITS if self.settings.return_scaling else ():
+            means[name] = (scale.unit * means[name] + scale.centre * (name in _VALUES)).tolist()
+        if mean is not None:
+            share = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
+            self._follow_targets(float(np.mean(mean)), float(np.mean(square)), share)
         self.progress["latest"] = self.progress["latest"] | means
         return self._stats(rows, self.progress["latest"])
 
@@ -178,6 +193,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             read=self.way.read,
             mask_size=self.policy.mask_size,
             soft=soft,
+            cuts=settings.cut_n_step,
         )
 
     @abstractmethod

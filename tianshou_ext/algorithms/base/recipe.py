@@ -1,11 +1,13 @@
 """What a recipe may know, and the choices that all recipes share. A recipe never sees the env's name."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from tianshou_ext.nets.encoders import image_axes
+from tianshou_ext.rewards.late_pay import MOST_FIELDS
 from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import leaves
@@ -71,8 +73,22 @@ class Task:
         most = {"eval_every": self.steps if watched else 20, "checkpoint_every": 10}
         return {name: max(every, self.steps // most[name]) for name, every in usual.items()}
 
+    def for_any_units(self) -> Values:
+        """What every algorithm gets, so that the env's units, its fixed costs and its useless fields do not matter."""
+        sensors = sum(
+            math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box) and part.dtype.kind == "f"
+        )
+        scaled = self.given.get("return_scaling", not self.given.get("reward_scaling"))
+        small = self.observation_space is not None and sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS
+        return {
+            "normalize_obs": True,
+            "unit_free_obs": True,
+            "return_scaling": scaled,
+            "centered_values": scaled and self.given.get("use_gae", True),
+            "share_late_pay": small and not (self.image_side or self.self_play),
+            "field_decay": 0.0 if self.image_side or sensors <= 24 else 0.1,
+            "episode_length": self.time_limit,
+        }
+
     def warmup(self, most: int) -> int:
         return 0 if self.given.get("demonstrations") is not None else min(most, self.steps // 10)
-
-
-SCALE_FREE: Values = {"normalize_obs": True, "unit_free_obs": True, "return_scaling": True}

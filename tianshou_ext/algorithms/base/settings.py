@@ -11,6 +11,7 @@ from gymnasium import Space
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
 from tianshou_ext.engine.precision import Precision
+from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.own_encoder import OwnEncoder
@@ -31,11 +32,34 @@ class Learning(Settings):
     return_scaling: bool = setting(
         False, "Values are learnt in units of the discounted return's running spread.", Shapes.NETWORKS, Added(2, False)
     )
+    centered_values: bool = setting(
+        False,
+        "With return_scaling, values are also learnt around a running centre, so that a fixed income does not matter.",
+        Shapes.NETWORKS,
+        Added(3, False),
+    )
+    share_late_pay: bool = setting(
+        False,
+        "Where long episodes are paid only at their end, learn each step's share of that pay.",
+        Shapes.START,
+        Added(3, False),
+    )
+    field_decay: float = setting(
+        0.0,
+        "How fast the networks drop observation fields that do not help, relative to lr.",
+        added=Added(3, 0.0),
+        ge=0,
+        le=1,
+    )
     precision: Precision = setting(
         "float32",
         "Of an update's products between hidden layers. tf32 needs CUDA, and bfloat16 hardware that has it.",
         added=Added(2, "float32"),
     )
+
+    def check(self) -> None:
+        if self.centered_values and not self.return_scaling:
+            raise UsageError("centered_values adds a centre to the unit of return_scaling, so it needs that too.")
 
     @property
     def reads_state(self) -> bool:
@@ -50,6 +74,11 @@ class Learning(Settings):
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyLearning(Learning):
     n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1, le=100_000)
+    cut_n_step: bool = setting(
+        False,
+        "End a target's sum of rewards at the first action that today's policy would not take.",
+        added=Added(3, False),
+    )
     huber_loss_delta: float | None = setting(
         None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
     )

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,14 +16,15 @@ from tianshou_ext.algorithms.dqn.policy import DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import greedy_value, td_target
+from tianshou_ext.losses.td import at_cut, greedy_value, near_best, steps_followed, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
 from tianshou_ext.nets.layers import MLP, Style
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.rewards.scales import Move
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.masks import mask_size
-from tianshou_ext.tree import Fields, take
+from tianshou_ext.tree import Fields, take, tree_map
 
 _NOISE_ADAPTATION_INTERVAL = 10
 _ROWS_AT_ONCE = 1024
@@ -84,7 +86,15 @@ class DQN(OffPolicyLearner):
         self.target.follow()
 
     def _unit_changed(self, before: np.ndarray) -> None:
-        vars(self.policy)["value_scale"] = self.way.scale.unit.item()
+        vars(self.policy).update(value_scale=self.way.scale.unit.item(), value_centre=self.way.scale.centre.item())
+
+    def _value_heads(self) -> list[Any]:
+        return [cast(Network, net).head for net in (self.policy.model, self.target.net)]
+
+    def _follow_targets(self, mean: float, square: float, share: float) -> Move | None:
+        if move := super()._follow_targets(mean, square, share):
+            self._unit_changed(self.way.scale.unit)
+        return move
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
         """Where no step affects the next one's draw, several batches cost about as much to gather as one."""
@@ -102,14 +112,27 @@ class DQN(OffPolicyLearner):
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         return self._transitions(rows, index)
 
+    @torch.no_grad()
+    def _target(self, batch: Fields) -> Tensor:
+        policy, chooser = self.policy, None
+        obs_next, mask = policy.normalized(batch["obs_next"]), batch.get("mask_next")
+        reward, discount = batch["reward"], batch["discount"]
+        if "act_next" in batch:
+            flat = tree_map(lambda x: x.flatten(0, 1), obs_next)
+            chooser = output_of(policy.model, flat).unflatten(0, reward.shape)
+            passed = None if mask is None else mask[:, :-1]
+            cut = steps_followed(near_best(chooser[:, :-1], batch["act_next"], passed))
+            obs_next, mask = tree_map(lambda x: at_cut(x, cut), obs_next), None if mask is None else at_cut(mask, cut)
+            reward, discount, chooser = (at_cut(part, cut) for part in (reward, discount, chooser))
+        q_next = output_of(self.target.net, obs_next)
+        if not self.settings.is_double:
+            chooser = q_next
+        elif chooser is None:
+            chooser = output_of(policy.model, obs_next)
+        return td_target(reward, discount, greedy_value(q_next, chooser, mask))
+
     def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
-        policy, settings = self.policy, self.settings
-        with torch.no_grad():
-            obs_next = policy.normalized(batch["obs_next"])
-            q_next = output_of(self.target.net, obs_next)
-            chooser = output_of(policy.model, obs_next) if settings.is_double else q_next
-            next_value = greedy_value(q_next, chooser, batch.get("mask_next"))
-            target = td_target(batch["reward"], batch["discount"], next_value)
+        policy, target = self.policy, self._target(batch)
         q = output_of(policy.model, policy.normalized(batch["obs"])).gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
         q = q.where(q > torch.finfo(q.dtype).min, target)
@@ -121,6 +144,7 @@ class DQN(OffPolicyLearner):
             "q_mean": weighted_mean(q, batch["weight"]),
             "td_error": weighted_mean(td, batch["weight"]),
             "td": td,
+            **self._target_moments(target, batch["weight"]),
         }
 
     def _step(self, batch: Fields) -> dict[str, Tensor]:
@@ -134,7 +158,9 @@ class DQN(OffPolicyLearner):
             self.update_target()
         if self.policy.param_noise is not None and updates % _NOISE_ADAPTATION_INTERVAL == 0:
             tensors, seed = self.runner.tensors(batch), int(self.rng.integers(2**62, 2**63))
-            self.policy.adapt_param_noise(tensors["obs_next"], tensors.get("mask_next"), seed)
+            seen = {key: tensors[key] for key in ("obs_next", "mask_next") if key in tensors}
+            seen = tree_map(lambda x: x[:, -1], seen) if "act_next" in batch else seen
+            self.policy.adapt_param_noise(seen["obs_next"], seen.get("mask_next"), seed)
         return stats
 
     def _stats(self, rows: Rows, values: Values) -> DQNStats:

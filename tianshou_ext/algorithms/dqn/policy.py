@@ -42,8 +42,8 @@ class DQNPolicy(BasePolicy):
         self.exploration = settings = DQNExploration.parse(exploration)
         self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
         self._epsilon: State = {"steps": 0, "fixed": None}
-        self.value_scale = 1.0
-        """The unit of the model's outputs, which the algorithm keeps up to date."""
+        self.value_scale, self.value_centre = 1.0, 0.0
+        """The unit and the centre of the model's outputs, which the algorithm keeps up to date."""
 
     @property
     def eps(self) -> float:
@@ -69,9 +69,9 @@ class DQNPolicy(BasePolicy):
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         result = super().forward(batch, state, **kwargs)
-        if self.value_scale != 1:
-            q = result.logits
-            result.logits = np.multiply(q, self.value_scale, out=q.copy(), where=legal_actions(q, None))
+        if self.value_scale != 1 or self.value_centre:
+            legal = legal_actions(q := result.logits, None)
+            result.logits = np.where(legal, np.where(legal, q, 0) * self.value_scale + self.value_centre, q)
         return result
 
     def _observe(self, obs: Tree) -> None:
@@ -121,11 +121,13 @@ class DQNPolicy(BasePolicy):
 
     def get_extra_state(self) -> State:
         scale = {} if self.value_scale == 1 else {"value_scale": self.value_scale}
+        scale |= {"value_centre": self.value_centre} if self.value_centre else {}
         return super().get_extra_state() | {"epsilon": dict(self._epsilon)} | scale
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
         self._epsilon, self.value_scale = dict(state["epsilon"]), state.get("value_scale", 1.0)
+        self.value_centre = state.get("value_centre", 0.0)
 
 
 def _greedy(q: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,13 +1,13 @@
 """What `recipe="auto"` chooses for DQN. docs/recipes.md gives the reasons."""
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
     large_images = task.image_side >= LARGE_IMAGE
-    return SCALE_FREE | {
+    return task.for_any_units() | {
         "gamma": task.discount(0.995),
         "n_step": 3 if task.image_side else 5,
         "huber_loss_delta": None,
@@ -15,6 +15,7 @@ def auto(task: Task) -> Values:
         "dueling": True,
         "layer_norm": True,
         "lr": 2.5e-4 if large_images else 1e-3,
+        "cut_n_step": True,
         "anneal_lr": True,
         "batch_size": 64 if task.image_side else 128,
         "collect_steps": 16,

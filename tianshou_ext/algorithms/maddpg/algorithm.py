@@ -23,16 +23,17 @@ from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
-from tianshou_ext.losses.td import td_target
+from tianshou_ext.losses.td import UNLIKELY, at_cut, steps_followed, td_target
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import ABSENT
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Fields, Tree
+from tianshou_ext.tree import Fields, Tree, tree_map
 
 _METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
+_LEAST_NOISE = 0.1
 Critics = Mapping[Hashable, nn.Module] | TeamNetwork
 
 
@@ -58,6 +59,7 @@ class MADDPG(OffPolicyLearner):
     policy: MADDPGPolicy
     settings: MADDPGLearning
     own_columns: Tensor
+    action_values: Tensor
 
     def __init__(
         self,
@@ -92,6 +94,8 @@ class MADDPG(OffPolicyLearner):
         self._check_no_shared_weights("Give each agent its own, or use from_spaces with share_parameters.")
         own = torch.as_tensor(team.column_agent == np.arange(len(team.agents))[:, None])
         self.register_buffer("own_columns", own.to(self.runner.device, torch.float32), persistent=False)
+        sizes = torch.tensor([agent.map.size for agent in team.agents], device=self.runner.device)
+        self.register_buffer("action_values", sizes, persistent=False)
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
@@ -125,7 +129,7 @@ class MADDPG(OffPolicyLearner):
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, policy = self.settings, self.policy
-        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, self.way.read)
+        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, self.way.read, settings.cut_n_step)
         shape = batch["act"].shape
         if policy.has_choices:
             batch["gumbel_next"] = _gumbel(rng, shape)
@@ -143,9 +147,27 @@ class MADDPG(OffPolicyLearner):
         present = (obs["status"] != ABSENT).float()
         return self.policy.normalized(obs), present.T, present @ self.own_columns
 
+    def _cut(self, batch: Fields) -> Fields:
+        """The returns that end before the first joint action in which some agent's actor would not take part."""
+        policy, act = self.policy, batch["act_next"].flatten(0, 1)
+        obs, _, columns = self._view(tree_map(lambda x: x[:, :-1].flatten(0, 1), batch["obs_next"]))
+        raw = policy.actors(obs["agents"])
+        best = policy.squash(raw, obs.get("legal"), None)
+        # Per column, how far the action's log-probability is below the likeliest, under the actors' own noise.
+        noise = max(policy.exploration.exploration_noise, _LEAST_NOISE)
+        below = ((act - best).square() / (2 * noise**2)).where(policy.is_box, (best - act) * raw) * columns
+        followed = (below @ self.own_columns.T <= UNLIKELY * self.action_values).all(-1)
+        cut = steps_followed(followed.view(batch["act_next"].shape[:2]))
+        per_agent = {name: at_cut(batch[name].permute(1, 2, 0), cut).T for name in ("reward", "discount")}
+        return per_agent | {"obs_next": tree_map(lambda x: at_cut(x, cut), batch["obs_next"])}
+
+    def _value_heads(self) -> list[Any]:
+        return [critics.parts[0] for nets in (self.critics, self.target_critics.net) for critics in nets]
+
     def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         settings, weight = self.settings, batch["weight"]
         with torch.no_grad():
+            batch = batch | (self._cut(batch) if "act_next" in batch else {})
             obs, present, columns = self._view(batch["obs_next"])
             act = self.policy.squash(self.target_actors.net(obs["agents"]), obs.get("legal"), batch.get("gumbel_next"))
             if "target_noise" in batch:
@@ -167,6 +189,7 @@ class MADDPG(OffPolicyLearner):
             "q_max": q.where(valid, -torch.inf).amax(1).where(seen, 0.0),
             "td_error": weighted_mean(td, weight, dim=1),
             "td": td.sum(0) / valid.sum(0).clamp(min=1),
+            **self._target_moments(target, weight, dim=1),
         }
 
     def _actor_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:

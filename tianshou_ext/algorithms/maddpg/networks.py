@@ -124,7 +124,9 @@ class GroupActor(Part):
         super().__init__(agents, owners)
         self.encoder, width = Encoder(space, self.size), len(agents) * (indexed and self.members is not None)
         self.register_buffer("identity", torch.eye(len(agents))[:, None, :width], persistent=False)
-        self.mlp = MLP(self.encoder.out_size + width, hidden, actions, ensemble_size=self.size)
+        self.mlp = MLP(self.encoder.out_size + width, hidden, actions, ensemble_size=self.size).reading(
+            self.encoder.out_size
+        )
 
     def forward(self, obs: Tree, members: Tensor | None, agents: slice = slice(None)) -> Tensor:
         x = self.encoder.forward(obs, members)
@@ -187,10 +189,20 @@ class _CriticEnsemble(Part):
         # The first layer is split, so that observations, which all critics share, are not copied for each.
         width = hidden[0] if hidden else 1
         self.obs_layer = EnsembleLinear(self.size, seen, width)
+        self.obs_layer.fields = seen
         self.action_weight = uniform_parameter(seen + team.size, self.size, team.size, width)
         self.mlp = MLP(width, hidden[1:], 1, ensemble_size=self.size) if hidden else None
         # A critic that several agents share must know whose value to give.
         self.agent_bias = None if self.members is None else nn.Parameter(torch.zeros(self.size, len(agents), width))
+
+    @torch.no_grad()
+    def rescale(self, shift: float, factor: float) -> None:
+        if self.mlp is not None:
+            return self.mlp.rescale(shift, factor)
+        self.obs_layer.bias.sub_(shift)
+        for part in (*self.obs_layer.parameters(), self.action_weight, self.agent_bias):
+            if part is not None:
+                part.div_(factor)
 
     def forward(self, sources: list[Tree], present: Tensor, act: Tensor) -> Tensor:
         members, features = self.members, []

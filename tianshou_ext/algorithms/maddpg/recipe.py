@@ -1,17 +1,17 @@
 """What `recipe="auto"` chooses for MADDPG. docs/recipes.md gives the reasons."""
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
-    return SCALE_FREE | {
-        "episode_length": task.time_limit,
+    return task.for_any_units() | {
         "gamma": task.discount(0.99, lowest=0.9),
         "n_step": 3,
         "share_parameters": True,
         "agent_index": True,
         "lr": 3e-3,
+        "cut_n_step": True,
         "anneal_lr": True,
         "tau": 0.02,
         "batch_size": 256,

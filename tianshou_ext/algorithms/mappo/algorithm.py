@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+import torch
 from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
@@ -13,11 +14,12 @@ from tianshou_ext.algorithms.mappo.settings import MAPPOConfig, MAPPOLearning
 from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.ppo.rollout import Rollout
 from tianshou_ext.errors import UsageError
+from tianshou_ext.losses.surrogate import bound_loss
 from tianshou_ext.nets.heads import output_of
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.spaces.team import Team
-from tianshou_ext.tree import Tree
+from tianshou_ext.tree import Fields, Tree
 
 
 @dataclass
@@ -107,3 +109,15 @@ class MAPPO(PPO):
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         values, next_values = super()._values(cast(TeamRollout, rollout).joint)
         return rollout.in_time_order(values), rollout.in_time_order(next_values)
+
+    def _value_heads(self) -> list[Any]:
+        return [] if self.critic is None else list(self.critic.heads)
+
+    def _beyond_bounds(self, params: Fields) -> Tensor | None:
+        roles = self.policy.actor.roles
+        bounded = [actions.box_size and actions.map.bounded[: actions.box_size].all() for actions in roles.actions]
+        parts = [
+            bound_loss(own["mean"]) if box else torch.zeros_like(next(iter(own.values()))[..., 0])
+            for own, box in zip(params.values(), bounded, strict=True)
+        ]
+        return roles.per_agent(parts) if any(bounded) else None

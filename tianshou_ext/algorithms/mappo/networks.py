@@ -128,7 +128,9 @@ class _Indexed(nn.Module):
     def __init__(self, in_size: int, agents: int, config: MAPPOConfig) -> None:
         super().__init__()
         self.register_buffer("identity", torch.eye(agents)[:, : agents * (agents > 1)], persistent=False)
-        self.mlp = MLP(in_size + self.identity.shape[1], config.hidden_sizes, activation=config.activation)
+        self.mlp = MLP(in_size + self.identity.shape[1], config.hidden_sizes, activation=config.activation).reading(
+            in_size
+        )
 
     def forward(self, features: list[Tensor], agents: slice = slice(None)) -> Tensor:
         return self.mlp.forward(torch.cat([*features, self.identity[agents].expand(features[0].shape[0], -1, -1)], -1))

@@ -2,7 +2,7 @@
 
 import math
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
@@ -13,8 +13,7 @@ def auto(task: Task) -> Values:
     agents = len(getattr(task.action_space, "agents", [None]))
     row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in task.observed))
     large_images = task.image_side >= LARGE_IMAGE
-    return SCALE_FREE | {
-        "episode_length": task.time_limit,
+    return task.for_any_units() | {
         "gamma": task.discount(0.99),
         "hidden_sizes": (256,) if large_images else (128, 128),
         "activation": "relu",
@@ -24,6 +23,10 @@ def auto(task: Task) -> Values:
         "batch_size": max(2, min(768 // agents, 256, int(_BATCH_BYTES / row))),
         "epochs": 2 if large_images else 5,
         "log_std_init": -0.5,
+        "separate_grad_clip": True,
+        "prime_normalizer": True,
+        "gae_lambda": "auto" if task.for_any_units()["centered_values"] else 0.95,
+        "bound_coef": 0.1,
         "vf_coef": 0.25,
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

@@ -30,5 +30,6 @@ class MAPPOConfig(MAPPOLearning, Networks):
         return self.use_state
 
     def check(self) -> None:
+        super().check()
         if self.use_state and not self.centralized_critic:
             raise UsageError("use_state is for a centralised critic, but centralized_critic is off.")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.ppo import recipe
+from tianshou_ext.algorithms.ppo.luck import lambda_for, luck_in
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
@@ -22,17 +23,21 @@ from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.surrogate import adapt_kl_coef, probability_ratio, surrogate_loss, value_loss
+from tianshou_ext.losses.surrogate import adapt_kl_coef, bound_loss, probability_ratio, surrogate_loss, value_loss
 from tianshou_ext.nets.distributions import Output, Params
 from tianshou_ext.nets.heads import Network, Trunk, output_of
 from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.scales import ReturnsToCome, Scale
 from tianshou_ext.settings.declared import Values, value_at
-from tianshou_ext.tree import Fields, Tree, leaves, take, tree_map
+from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
 """Observation elements per forward pass over a whole collection, which bounds memory for images."""
+
+
+_NEWEST_SHARE = 0.5
+"""Of a collection's targets, in the centre and the unit of the values."""
 
 
 @dataclass(kw_only=True)
@@ -47,6 +52,8 @@ class PPOStats(TrainingStats):
     kl_coef: float = 0.0
     ent_coef: float = 0.0
     lr: float = 0.0
+    gae_lambda: float | None = None
+    """Only where it is chosen automatically."""
 
 
 class PPO(Learner, OnPolicyAlgorithm):
@@ -75,10 +82,24 @@ class PPO(Learner, OnPolicyAlgorithm):
         self.critic: Any = critic
         networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
         self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
+        if self.settings.separate_grad_clip:
+            self.optim.clipped_apart = sum(p.requires_grad for p in policy.actor.parameters())
+        policy.priming = self.settings.prime_normalizer
         self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
 
     def _make_scale(self, agents: tuple[int, ...]) -> Scale:
         return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
+
+    def stat_names(self) -> list[str]:
+        """`gae_lambda` gets its column once it has a value."""
+        return [name for name in super().stat_names() if name != "gae_lambda"]
+
+    def _value_heads(self) -> list[Any]:
+        return [] if self.critic is None else [self.critic.head]
+
+    def set_extra_state(self, state: State) -> None:
+        super().set_extra_state(state)
+        self.policy.priming = self.settings.prime_normalizer and not self.progress["env_steps"]
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
@@ -151,11 +172,18 @@ class PPO(Learner, OnPolicyAlgorithm):
         if value is not None:
             error = weighted_mean(value_loss(value, batch["value"], batch["return"], settings.vf_clip), weight)
             loss, stats["value_loss"] = loss.add(error, alpha=settings.vf_coef), error.detach()
+        if settings.bound_coef and (beyond := self._beyond_bounds(params)) is not None:
+            loss = loss + settings.bound_coef * weighted_mean(beyond, weight)
         if "ent_coef" in batch:
             loss = loss - batch["ent_coef"] * weighted_mean(distribution.entropy(params), weight)
         if "kl_coef" in batch:
             loss = loss + batch["kl_coef"] * weighted_mean(distribution.kl(batch["params"], params), weight)
         return loss, stats | {"loss": loss.detach()}
+
+    def _beyond_bounds(self, params: Params) -> Tensor | None:
+        actions = self.policy.actions
+        clipped = "mean" in params and actions.bound == "clip" and actions.bounded[: params["mean"].shape[-1]].all()
+        return bound_loss(params["mean"]) if clipped else None
 
     def _step(self, batch: Fields) -> dict[str, Tensor]:
         loss, stats = self._loss(batch)
@@ -185,21 +213,34 @@ class PPO(Learner, OnPolicyAlgorithm):
             "clip_fraction": ((ratio - 1).abs() > self.settings.eps_clip).float(),
         }
 
-    def _estimate(self, rollout: Rollout, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Put advantages and value targets in the rollout. Returns values and returns, unscaled."""
-        settings, scale = self.settings, self.way.scale.unit.reshape(-1)[rollout.agent]
+    def _estimate(self, rollout: Rollout, rewards: np.ndarray, first: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put advantages and value targets in the rollout. Returns values and returns, in the env's units."""
+        settings, (scale, centre) = self.settings, self._unit_of(rollout)
         values = next_values = np.zeros(len(rewards))
         if self.critic is not None:
-            values, next_values = (scale * part.astype(np.float64) for part in self._values(rollout))
+            values, next_values = (centre + scale * part.astype(np.float64) for part in self._values(rollout))
             next_values[rollout.terminated] = 0
         gae_lambda = settings.gae_lambda if settings.use_gae else 1.0
+        if gae_lambda == "auto":
+            if first:
+                errors = (rewards + settings.gamma * next_values - values) / scale
+                self.progress["luck"] = luck_in(errors, rollout.linked, self.progress.get("luck", 0.0))
+            gae_lambda = lambda_for(self.progress["luck"])
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage
+        if first and settings.centered_values:
+            targets = (returns - centre) / scale
+            self._follow_targets(float(targets.mean()), float(np.square(targets).mean()), _NEWEST_SHARE)
+            scale, centre = self._unit_of(rollout)
         # In one common unit, or the agent with the largest rewards would drown the others.
         rollout.units["advantage"] = (advantage * (scale.min() / scale))[rollout.position]
-        rollout.units["return"] = (returns / scale).astype(np.float32)[rollout.position]
-        rollout.units.setdefault("value", (values / scale).astype(np.float32)[rollout.position])
+        rollout.units["return"] = ((returns - centre) / scale).astype(np.float32)[rollout.position]
+        rollout.units.setdefault("value", ((values - centre) / scale).astype(np.float32)[rollout.position])
         return values, returns
+
+    def _unit_of(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """The unit and the centre of each row's value."""
+        return self.way.scale.unit.reshape(-1)[rollout.agent], self.way.scale.centre.reshape(-1)[rollout.agent]
 
     def _apply_schedules(self) -> dict[str, float]:
         """Set the learning rate, and give the weights of the loss terms that are in use."""
@@ -228,17 +269,18 @@ class PPO(Learner, OnPolicyAlgorithm):
         rows.require_obs_next("PPO")
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
+        self.way.catch_up(rows, all_new=True)
         rewards = rollout.rewards(self.way.read)
         self.way.scale.collected(rewards, rollout.linked, rollout.agent)
-        values, returns = self._estimate(rollout, rewards)
-        unit = min(self.way.scale.unit.reshape(-1)[rollout.agent].min(), 1.0)
+        values, returns = self._estimate(rollout, rewards, first=True)
+        unit = min(self._unit_of(rollout)[0].min(), 1.0)
 
         size = self._units_per_batch(batch_size) if batch_size else len(rollout.valid)
         scalars = {name: np.array(value, np.float32) for name, value in coefficients.items()}
         collected: dict[str, list[Tensor]] = defaultdict(list)
         for epoch in range(repeat):
             if epoch and settings.recompute_advantage:
-                self._estimate(rollout, rewards)
+                self._estimate(rollout, rewards, first=False)
             for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, unit):
                 self.progress["updates"] += 1
                 for name, value in self.runner(self._step, batch | scalars).items():
@@ -249,10 +291,13 @@ class PPO(Learner, OnPolicyAlgorithm):
             stats[name] = float(rollout.in_time_order(per_unit).mean())
         if self.critic is not None and returns.var() > 0:
             stats["explained_variance"] = float(1 - (returns - values).var() / returns.var())
+        if settings.gae_lambda == "auto" and settings.use_gae:
+            stats["gae_lambda"] = lambda_for(self.progress["luck"])
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
         self.progress["env_steps"] += rows.count
-        if self.policy.normalizer is not None:
+        if self.policy.normalizer is not None and not self.policy.priming:
             self.policy.update_normalizer(rollout.observations)
+        self.policy.priming = False
         return PPOStats(**stats, lr=self.optim.get_lr())
 
     def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:

@@ -15,6 +15,9 @@ from tianshou_ext.tree import Fields, Tree
 class PPOPolicy(BasePolicy):
     """`actor` maps observations to logits, or for Box actions to (mean, standard deviation)."""
 
+    priming = False
+    """Whether the normaliser has yet to see a whole collection, and so learns from each observation at once."""
+
     def __init__(
         self,
         *,
@@ -44,3 +47,5 @@ class PPOPolicy(BasePolicy):
 
     def _observe(self, obs: Tree) -> None:
         """The normaliser moves after an update instead, so that the update sees what acting saw."""
+        if self.priming:
+            super()._observe(obs)

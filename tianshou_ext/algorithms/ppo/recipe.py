@@ -1,12 +1,12 @@
 """What `recipe="auto"` chooses for PPO. docs/recipes.md gives the reasons."""
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
-    values = SCALE_FREE | {
+    values = task.for_any_units() | {
         "gamma": task.discount(0.99),
         "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
         "anneal_lr": True,
@@ -14,6 +14,10 @@ def auto(task: Task) -> Values:
         "batch_size": 128,
         "recompute_advantage": True,
         "log_std_init": -0.5,
+        "separate_grad_clip": True,
+        "prime_normalizer": True,
+        "gae_lambda": "auto" if task.for_any_units()["centered_values"] and not task.self_play else 0.95,
+        "bound_coef": 0.1,
         "vf_coef": 0.25,
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

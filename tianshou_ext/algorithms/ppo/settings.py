@@ -3,7 +3,7 @@ from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import Learning, Networks, Shared
 from tianshou_ext.nets.layers import Activation
-from tianshou_ext.settings.declared import Schedule, Shapes, like, setting
+from tianshou_ext.settings.declared import Added, Schedule, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,26 @@ class PPOLearning(Learning):
     kl_coef: float = setting(0.0, "Initial weight of the adaptive KL penalty. 0: no penalty.", Shapes.START, ge=0)
     kl_target: float = setting(0.01, "KL per collection that the penalty aims for.", gt=0)
     use_gae: bool = setting(True, "Learn a critic. Without it, advantages are discounted returns.", Shapes.NETWORKS)
-    gae_lambda: float = setting(0.95, "GAE's lambda: 0 trusts the critic, 1 the rewards.", ge=0, le=1)
+    gae_lambda: float | Literal["auto"] = setting(
+        0.95,
+        "GAE's lambda: 0 trusts the critic, 1 the rewards. auto: low where the TD errors are mostly luck.",
+        ge=0,
+        le=1,
+    )
+    separate_grad_clip: bool = setting(
+        False,
+        "Clip the actor's gradient and the critic's apart, so that neither starves the other.",
+        added=Added(3, False),
+    )
+    bound_coef: float = setting(
+        0.0,
+        "Weight of a loss on a Box action's mean beyond its bounds, where it no longer has any effect.",
+        added=Added(3, 0.0),
+        ge=0,
+    )
+    prime_normalizer: bool = setting(
+        False, "normalize_obs learns during the first collection, not only after it.", Shapes.START, Added(3, False)
+    )
     advantage_normalization: bool = setting(True, "Standardise advantages in each minibatch.")
     recompute_advantage: bool = setting(False, "Estimate advantages again before each epoch.")
     return_scaling: bool = like(Learning, "return_scaling", True, added=None)

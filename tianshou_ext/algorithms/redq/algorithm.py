@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import entropy_bonus, soft_value, td_target
+from tianshou_ext.losses.td import at_cut, entropy_bonus, near_gaussian, soft_value, steps_followed, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.scales import DrawnRewards, Scale
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ActionMap, check_action_space
-from tianshou_ext.tree import Fields, Tree
+from tianshou_ext.tree import Fields, Tree, tree_map
 
 
 class REDQ(SoftLearner):
@@ -102,7 +102,7 @@ class REDQ(SoftLearner):
         batch = self._transitions(rows, index, soft=True)
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
-        if "obs_passed" in batch:
+        if "discount_passed" in batch:
             batch["noise_passed"] = self.policy.distribution.noise(rng, batch["discount_passed"].size)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
         batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
@@ -121,23 +121,41 @@ class REDQ(SoftLearner):
         q = q.reshape(expected)
         return q if members is None else q.index_select(0, members)
 
+    def _value_heads(self) -> list[Any]:
+        return [cast(CriticEnsemble, net).mlp for net in (self.critic, self.target.net)]
+
     @property
     def _target_entropy(self) -> float:
         return -self.policy.actions.size if self.settings.target_entropy is None else self.settings.target_entropy
 
+    @torch.no_grad()
+    def _target(self, batch: Fields, alpha: Tensor) -> Tensor:
+        policy, settings, obs_next = self.policy, self.settings, self.policy.normalized(batch["obs_next"])
+        reward, discount, discount_passed = batch["reward"], batch["discount"], batch.get("discount_passed")
+        if "act_next" in batch:
+            ahead = policy.params(tree_map(lambda x: x.flatten(0, 1), obs_next))
+            ahead = tree_map(lambda x: x.unflatten(0, reward.shape), ahead)
+            cut = steps_followed(near_gaussian(ahead["mean"][:, :-1], ahead["std"][:, :-1], batch["act_next"]))
+            passed = tree_map(lambda x: x[:, :-1].flatten(0, 1), ahead)
+            discount_passed = discount_passed * (torch.arange(reward.shape[1] - 1, device=cut.device) < cut[:, None])
+            chosen = tree_map(lambda x: at_cut(x, cut), {"obs": obs_next, "params": ahead, "r": reward, "d": discount})
+            obs_next, params, reward, discount = chosen.values()
+        else:
+            params = policy.params(obs_next)
+            passed = policy.params(policy.normalized(batch["obs_passed"])) if "obs_passed" in batch else None
+        act_next, log_prob = policy.distribution.squashed(params, batch["noise"])
+        drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
+        q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
+        unpaid = self._target_entropy if settings.centered_entropy else 0.0
+        target = td_target(reward, discount, soft_value(q_next, log_prob + unpaid, alpha))
+        if discount_passed is None:
+            return target
+        entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1] - unpaid
+        return target + entropy_bonus(entropy.view(len(target), -1), discount_passed, alpha)
+
     def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
-        policy, settings, alpha = self.policy, self.settings, self.temperature.for_step(batch)
-        with torch.no_grad():
-            obs_next = policy.normalized(batch["obs_next"])
-            act_next, log_prob = policy.distribution.squashed(policy.params(obs_next), batch["noise"])
-            drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
-            q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
-            unpaid = self._target_entropy if settings.centered_entropy else 0.0
-            target = td_target(batch["reward"], batch["discount"], soft_value(q_next, log_prob + unpaid, alpha))
-            if "obs_passed" in batch:
-                passed = policy.params(policy.normalized(batch["obs_passed"]))
-                entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1] - unpaid
-                target = target + entropy_bonus(entropy.view(len(target), -1), batch["discount_passed"], alpha)
+        policy, alpha = self.policy, self.temperature.for_step(batch)
+        target = self._target(batch, alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
         loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
         q = q.detach()
@@ -148,6 +166,7 @@ class REDQ(SoftLearner):
             "td_error": weighted_mean(td, batch["weight"]),
             "alpha": alpha,
             "td": td,
+            **self._target_moments(target, batch["weight"]),
         }
 
     def _critic_step(self, batch: Fields) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.settings.declared import Values
 
 _FEW_FIELDS = 8
@@ -13,8 +13,7 @@ def auto(task: Task) -> Values:
     given, shape = task.given, task.action_space and task.action_space.shape
     actions, observed = math.prod(shape or ()), sum(math.prod(part.shape) for part in task.observed)
     updates = given.get("updates_per_step", task.by_budget(1, -0.3, 1, 3))
-    return SCALE_FREE | {
-        "return_scaling": not given.get("reward_scaling"),
+    return task.for_any_units() | {
         "gamma": task.discount(0.99),
         "n_step": 3 if task.discount(0.99) >= 0.99 else 1,  # A long horizon takes many single steps to cross.
         "ensemble_size": max(2, given.get("subset_size", 2)),
@@ -24,6 +23,7 @@ def auto(task: Task) -> Values:
         "actor_layer_norm": True,
         "unit_weights": True,
         "lr": 1e-3,
+        "cut_n_step": True,
         "anneal_lr": True,
         "tau": 0.01,
         "initial_alpha": None,

@@ -21,6 +21,7 @@ class REDQLearning(OffPolicyLearning):
     reward_scaling: bool = setting(False, "Divide rewards by their running standard deviation.")
 
     def check(self) -> None:
+        super().check()
         if self.reward_scaling and self.return_scaling:
             raise UsageError("reward_scaling and return_scaling would both divide the rewards. Choose one.")
         if self.subset_size > self.ensemble_size:

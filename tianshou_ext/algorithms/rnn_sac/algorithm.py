@@ -18,7 +18,15 @@ from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearnin
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import weighted_mean
-from tianshou_ext.losses.td import entropy_bonus, expected_soft_value, soft_value, td_target
+from tianshou_ext.losses.td import (
+    UNLIKELY,
+    entropy_bonus,
+    expected_soft_value,
+    near_gaussian,
+    soft_value,
+    steps_followed,
+    td_target,
+)
 from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
 from tianshou_ext.nets.heads import ActionValueHead, GaussianHead, Trunk
 from tianshou_ext.nets.layers import MLP
@@ -139,14 +147,13 @@ class RNNSAC(SoftLearner):
         rows.require_obs_next("Recurrent SAC")
         replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
         members, (obs, mask) = replay.sequences.index, replay.sequences.inputs(rows, policy.mask_size)
-        batch = {
-            "obs": obs,
-            "act": rows.columns["act"][members[:, : replay.valid.shape[1]]],
-            "valid": replay.valid,
-        }
+        act = rows.columns["act"][members]
         if self._counts and not policy.actions.is_index:
-            batch["act"] = np.ravel_multi_index(tuple(np.moveaxis(batch["act"], -1, 0)), self._counts)
-        batch |= replay.returns(rows, settings.gamma, self.way.read)
+            act = np.ravel_multi_index(tuple(np.moveaxis(act, -1, 0)), self._counts)
+        batch = {"obs": obs, "act": act[:, : replay.valid.shape[1]], "valid": replay.valid}
+        batch |= replay.returns(rows, settings.gamma, self.way.read, settings.cut_n_step)
+        if settings.cut_n_step and settings.n_step > 1:
+            batch["act_next"] = act[:, 1:]
         if mask is not None:
             batch["mask"] = mask
         if settings.burn_in:
@@ -189,6 +196,26 @@ class RNNSAC(SoftLearner):
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
+    def _cut(self, batch: Fields, params: Params) -> Fields:
+        """The returns that end before the first action which the policy would not take."""
+        act, passed = batch["act_next"], {name: value[:, 1:-1] for name, value in params.items()}
+        if self.policy.actions.is_box:
+            followed = near_gaussian(passed["mean"], passed["std"], act)
+        else:
+            log_probs = self.policy.distribution.joint_log_probs(passed)
+            followed = log_probs.gather(-1, act.unsqueeze(-1)).squeeze(-1) >= log_probs.amax(-1) - UNLIKELY * len(
+                self._counts
+            )
+        ahead = torch.arange(self.settings.n_step - 1, device=act.device)
+        cut = steps_followed(followed.unfold(1, len(ahead), 1))
+        return {name: batch[name].gather(-1, cut.unsqueeze(-1)).squeeze(-1) for name in ("reward", "discount")} | {
+            "bootstrap": torch.minimum(batch["bootstrap"], torch.arange(cut.shape[1], device=act.device) + cut + 1),
+            "discount_passed": batch["discount_passed"] * (ahead < cut.unsqueeze(-1)),
+        }
+
+    def _value_heads(self) -> list[Any]:
+        return [net.head for nets in (self.critics, self.target.net) for net in nets.values()]
+
     def _losses(self, batch: Fields) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """The critics' loss, the actor's loss, the entropy per step, and statistics."""
         policy, settings, distribution = self.policy, self.settings, self.policy.distribution
@@ -204,6 +231,7 @@ class RNNSAC(SoftLearner):
             values, earning = self._soft_values(self.target.net, lagged, params, sample, alpha), entropy
             if settings.centered_entropy:
                 values, earning = values - alpha * aim, entropy - aim
+            batch = batch | (self._cut(batch, params) if "act_next" in batch else {})
             target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
             if "discount_passed" in batch:
                 passed = earning[:, 1:-1].unfold(1, settings.n_step - 1, 1)
@@ -233,6 +261,7 @@ class RNNSAC(SoftLearner):
             "td_error": weighted_mean(td, weight),
             "alpha": alpha,
             "td": share * td.amax(1) + (1 - share) * td.sum(1) / valid.sum(1),
+            **self._target_moments(target, weight),
         }
         return critic_loss, actor_loss, entropy[:, :steps], stats
 

@@ -5,7 +5,7 @@ from typing import cast
 
 from gymnasium import spaces
 
-from tianshou_ext.algorithms.base.recipe import SCALE_FREE, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.settings import Shared
 from tianshou_ext.settings.declared import Values
 
@@ -14,8 +14,7 @@ def auto(task: Task) -> Values:
     given, box = task.given, isinstance(task.action_space, spaces.Box)
     length = given.get("sequence_length", task.whole_episode or (8 if box else 16))
     whole = length >= (task.time_limit or math.inf)
-    values = SCALE_FREE | {
-        "episode_length": task.time_limit,
+    values = task.for_any_units() | {
         "gamma": task.discount(0.99),
         "sequence_length": length,
         "burn_in": 0 if whole else min(length, 8),
@@ -28,6 +27,7 @@ def auto(task: Task) -> Values:
         "shared_critic_memory": True,
         "layer_norm": True,
         "lr": 1e-3,
+        "cut_n_step": True,
         "anneal_lr": True,
         "tau": 0.02,
         "initial_alpha": None,

@@ -7,6 +7,7 @@ import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
+from tianshou_ext.envs.logged import UNASKED, Totals, is_number
 from tianshou_ext.envs.results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, JointFormat
@@ -42,20 +43,26 @@ class ParallelEnvAdapter(gym.Env):
         self.render_mode = getattr(env, "render_mode", None)
         self._acting: list[int] = []
         self._returns = np.zeros(len(self.agents))
-        self.logged_keys: Sequence[str] = ()
-        """At an episode's end, `info` has each of these as the mean of the agents' latest values."""
+        self.log(())
         self._logged: dict[str, dict[Hashable, Raw]] = {}
+
+    def log(self, keys: Sequence[str]) -> None:
+        """From now on `info` has each of these, as the mean over the agents who gave it."""
+        self._keys, self._totals = keys, Totals(keys)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         super().reset(seed=seed)
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
         self._check_keys(self.env.agents, observations=obs)
+        self._totals.reset()
         self._acting, self._returns, self._logged = [], np.zeros(len(self.agents)), {}
         return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
 
     def step(self, action: np.ndarray) -> tuple[Raw, float, bool, bool, Info]:
         parts = self.format.action_space.agents
-        actions = {self.agents[i]: parts[i].to_env(action) for i in self._acting}
+        return self.step_agents({self.agents[i]: parts[i].to_env(action) for i in self._acting})
+
+    def step_agents(self, actions: dict[Hashable, Raw]) -> tuple[Raw, float, bool, bool, Info]:
         obs, rewards, terminations, truncations, infos = checked_step(self.env.step(actions))
         self._check_keys(actions, observations=obs, rewards=rewards, terminations=terminations, truncations=truncations)
         reward = scalars([rewards.get(agent, 0.0) for agent in self.agents], np.float64, "reward for an agent")
@@ -71,14 +78,19 @@ class ParallelEnvAdapter(gym.Env):
         )
 
     def _log(self, infos: Mapping) -> Info:
-        for key in self.logged_keys:
-            for agent, info in {**infos, None: infos}.items():
-                if isinstance(info, Mapping) and key in info:
-                    self._logged.setdefault(key, {})[agent] = info[key]
-        ended = {} if self._acting else self._logged
-        return {
-            key: scalars(list(values.values()), np.float64, f"info[{key!r}]").mean() for key, values in ended.items()
-        }
+        """At the episode's end, the mean is over the agents' latest values."""
+        now = {}
+        for key in (*self._keys, *self._totals.names):
+            given = {
+                agent: info[key]
+                for agent, info in {**infos, None: infos}.items()
+                if isinstance(info, Mapping) and key in info
+            }
+            if given := {agent: value for agent, value in given.items() if key not in UNASKED or is_number(value)}:
+                self._logged.setdefault(key, {}).update(given)
+                now |= {key: _mean(given, key)} if key in self._totals.names else {}
+        ended = {} if self._acting else {key: _mean(values, key) for key, values in self._logged.items()}
+        return (self._totals.added_to(now) if self._totals.names else {}) | ended
 
     def _check_keys(self, agents: Iterable[Hashable], **results: object) -> None:
         """A value under a wrong key would otherwise read as an absent agent, or as no reward."""
@@ -105,6 +117,8 @@ class ParallelEnvAdapter(gym.Env):
             else:
                 status.append(ACTING if agent in live else ABSENT)
         self._acting = [i for i, value in enumerate(status) if value == ACTING]
+        self.seen = {self.agents[i]: (obs[self.agents[i]], infos.get(self.agents[i]) or {}) for i in self._acting}
+        """The observation and the info of each agent that is to act, as the env gave them."""
         present = {i: agent for i, agent in enumerate(self.agents) if status[i] != ABSENT}
         return self.format.observe(
             {i: obs[agent] for i, agent in present.items()},
@@ -118,6 +132,29 @@ class ParallelEnvAdapter(gym.Env):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _mean(values: Mapping[Hashable, Raw], key: str) -> float:
+    return scalars(list(values.values()), np.float64, f"info[{key!r}]").mean()
+
+
+AGENT_INFOS = "tianshou_ext/agent_infos"
+
+
+class PlainTeam(gym.Wrapper):
+    """Observations and actions are dicts by agent, as the env has them. The agents' infos are in `AGENT_INFOS`."""
+
+    env: ParallelEnvAdapter
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Raw:
+        return self._plain(*self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Raw) -> Raw:
+        return self._plain(*self.env.step_agents(action))
+
+    def _plain(self, _: Raw, *rest: Raw) -> Raw:
+        obs, infos = ({agent: pair[i] for agent, pair in self.env.seen.items()} for i in (0, 1))
+        return obs, *rest[:-1], rest[-1] | {AGENT_INFOS: infos}
 
 
 def as_parallel(env: object) -> ParallelEnv:

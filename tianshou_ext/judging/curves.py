@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
+from tianshou_ext.inference.intervals import mean_band
 from tianshou_ext.plan.table import entry_for
 from tianshou_ext.settings.declared import Shapes, Values, keyword_arguments
 from tianshou_ext.store.archive import check_writable
@@ -30,11 +31,13 @@ def plot(
 ) -> Path:
     """Draw runs, or folders of runs, with one panel per env, by default to curves.png in the first path.
 
-    Runs that differ only in their seed are one curve: the mean, with a 95% bootstrap band.
+    Runs that differ only in their seed are one curve: the mean, with its 95% interval. Dashed lines are
+    the yardsticks of their verdicts.
     `metric` is a column of metrics.csv: eval/score, or train/return for runs never evaluated.
     """
-    from matplotlib import rc_context
     from matplotlib.backend_bases import FigureCanvasBase
+
+    from tianshou_ext.judging.pictures import plain_text
 
     folders = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     runs = _find_runs(folders)
@@ -49,6 +52,7 @@ def plot(
         raise unknown("metric", metric, columns, "These runs have logged no value of it.")
 
     panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]] = defaultdict(list)
+    yardsticks: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run, table in zip(runs, tables, strict=True):
         config = read_config(run.path / CONFIG)
         alike = {"format", "seed", *entry_for(config["algorithm"]).shaping(Shapes.NOTHING)}
@@ -57,15 +61,25 @@ def plot(
             env, kwargs = config.pop("env") or _unnamed(run), keyword_arguments(config.pop("env_kwargs"))
             title = " ".join([env, *(f"{name}={value}" for name, value in kwargs.items())])
             panels[title].append((config, table["step"][logged], table[metric][logged]))
+            of_returns = metric in ("eval/return", "train/return") and config.get("score", "mean") == "mean"
+            if (metric == "eval/score" or of_returns) and (verdict := run.verdict):
+                for name, score in verdict.scores.items():
+                    yardsticks[title][name].append(score)
     check_writable(target)
-    with rc_context({"text.parse_math": False, "text.usetex": False}):  # A $ in a name stays a $.
-        _figure(panels, metric).savefig(target, dpi=100)
+    with plain_text():
+        _figure(panels, yardsticks, metric).savefig(target, dpi=100)
     return target
 
 
-def _figure(panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]], metric: str) -> "Figure":
+def _figure(
+    panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]],
+    yardsticks: dict[str, dict[str, list[float]]],
+    metric: str,
+) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
+
+    from tianshou_ext.judging.pictures import yardstick_lines
 
     across = min(len(panels), _MAX_PANELS_ACROSS)
     down = -(-len(panels) // across)
@@ -78,6 +92,7 @@ def _figure(panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]], metr
             groups[_label(config, [other for other, _, _ in curves])].append((steps, values))
         for label, members in groups.items():
             _draw(axes, label, colors.setdefault(label, f"C{len(colors)}"), members)
+        yardstick_lines(axes, {name: float(np.mean(scores)) for name, scores in yardsticks[title].items()})
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
@@ -110,8 +125,6 @@ def _label(config: Values, others: list[Values]) -> str:
 
 
 def _draw(axes: "Axes", label: str, color: str, members: list[tuple[np.ndarray, np.ndarray]]) -> None:
-    from tianshou_ext.experiments.statistics import bootstrap_interval
-
     # Only as far as every seed has come, or the mean would jump where one ends.
     grid = min((steps for steps, _ in members), key=lambda steps: steps[-1])
     if len(grid) > _MAX_POINTS:
@@ -119,4 +132,4 @@ def _draw(axes: "Axes", label: str, color: str, members: list[tuple[np.ndarray, 
     values = np.array([np.interp(grid, steps, series) for steps, series in members])
     label += f" ({len(members)} seeds)" if len(members) > 1 else ""
     axes.plot(grid, values.mean(0), label=label, color=color, marker="o" if len(grid) < 30 else None, markersize=3)
-    axes.fill_between(grid, *bootstrap_interval(values, np.mean), color=color, alpha=0.2, linewidth=0)
+    axes.fill_between(grid, *mean_band(values), color=color, alpha=0.2, linewidth=0)

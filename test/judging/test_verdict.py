@@ -1,0 +1,168 @@
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+from awkward_envs import Echo, Licensed, Nim, Pair, best_nim_move, variant
+from helpers import assert_same_run, quick_train, solve
+from judged_envs import SHOWS, Dial, Fork, Fuse, dial, half, perfect
+
+import tianshou_ext as tx
+from tianshou_ext.cli import main
+from tianshou_ext.judging.findings import still_improving
+
+
+def names(run):
+    return {finding.name for finding in run.verdict.findings}
+
+
+def idle(env, **settings):
+    """A run whose agent stays near 0."""
+    return quick_train("ppo", env, **{"lr": 1e-12, "verdict_episodes": 20, "eval_max_steps": 100} | settings)
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("ppo", Echo), ("mappo", Pair)])
+def test_a_healthy_run_is_better_and_has_no_finding(algorithm, env):
+    run = solve(algorithm, env, eval_every=10**5, steps=2560)
+    assert (run.verdict.outcome, run.verdict.within_limits) == ("better", True)
+    assert names(run) <= {"still_improving"}
+    assert json.loads((run.path / "verdict.json").read_text())["difference"]["low"] > 0
+
+
+def test_the_outcome_is_against_the_baseline_and_a_simple_yardstick_that_wins_is_told(capsys):
+    flags = ["--steps", "64", "--lr", "1e-12", "--verdict-episodes", "40", "--out", "a"]
+    assert main(["train", "ppo", "judged_envs:Dial", "--baseline", "judged_envs:perfect", *flags]) == 0
+    verdict = tx.Run("a").verdict
+    assert (verdict.outcome, verdict.against) == ("worse", "baseline")
+    assert verdict.difference.low < -2.5 < verdict.difference.high
+    assert "Worse than your baseline by 2." in capsys.readouterr().out
+    assert "always choosing 0" in verdict.summary
+    assert verdict.episodes < 40
+    assert "stuck_action" in names(tx.Run("a"))
+    assert idle(Dial, baseline=lambda obs: -obs).verdict.outcome == "better"
+    assert idle(Dial, baseline=idle(Dial)).verdict.outcome == "level"
+
+
+def test_it_follows_the_score_and_plays_a_games_baseline_in_the_agents_seat():
+    assert idle(Dial, baseline=perfect, score="info/miss:sum").verdict.outcome == "better"
+    verdict = idle(Nim, baseline=best_nim_move, verdict_episodes=100).verdict
+    assert (verdict.outcome, set(verdict.scores)) == ("worse", {"agent", "baseline", "random"})
+
+
+def test_it_takes_at_most_a_fifth_of_the_steps_and_changes_nothing():
+    steps = []
+    env = variant(answer=lambda self, action: steps.append(1) or action)
+    silent = quick_train("dqn", env, steps=600, verdict_episodes=0)
+    alone, judged = len(steps), quick_train("dqn", env, steps=600)
+    assert 60 < len(steps) - 2 * alone <= 120
+    assert silent.verdict is None
+    assert_same_run(silent, judged)
+    assert "too few to tell" in quick_train("ppo", "Pendulum-v1").verdict.summary
+
+
+def test_it_is_off_for_classic_and_without_evaluations_unless_there_is_a_baseline():
+    for settings in ({"recipe": "classic"}, {"eval_every": 0}):
+        assert quick_train("ppo", Dial, **settings).verdict is None
+        assert quick_train("ppo", Dial, baseline=half, **settings).verdict.against == "baseline"
+
+
+def test_a_failure_loses_nothing_and_a_resume_gives_a_new_verdict():
+    with pytest.warns(UserWarning, match="verdict failed: .*division"):
+        run = idle(Dial, baseline=lambda obs: 1 / 0)
+    assert run.verdict is None
+    with pytest.warns(UserWarning, match="pass baseline= again"):
+        assert tx.resume(run, 128).verdict.against != "baseline"
+    assert tx.resume(run, 160, baseline=perfect).verdict.against == "baseline"
+    with pytest.raises(tx.UsageError, match="perfekt"):
+        idle(Dial, baseline="judged_envs:perfekt", out="never")
+
+
+def test_a_simulator_with_one_licence_gets_its_verdict():
+    assert quick_train("ppo", Licensed, num_envs=1, eval_envs=0, verdict_episodes=4).verdict.episodes == 4
+
+
+@pytest.mark.parametrize("name", ["repeated_episodes", "reward_never_varies", "late_reward"])
+def test_a_run_finds(name):
+    assert name in names(idle(SHOWS[name]))
+
+
+def test_cut_episodes():
+    assert "cut_episodes" in names(idle(Dial, eval_max_steps=3))
+    assert "cut_episodes" not in names(idle(Dial, eval_max_steps=5))
+
+
+def test_ends_early_unless_the_env_calls_it_a_success():
+    class Goal(Fuse):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, {"success": rest[2]}
+
+    for env, found in [(Fuse, True), (Goal, False)]:
+        run = solve("ppo", functools.partial(env, 0), gamma=0.9, verdict_episodes=20)
+        assert ("ends_early" in names(run)) == found
+
+
+def test_sampling_is_better():
+    assert "sampling_is_better" in names(idle(Fork, steps=200))
+
+
+def test_collapsed():
+    def ruin(progress):
+        if progress.step == 1536:
+            with torch.no_grad():
+                progress.algorithm.policy.actor.head.layers[-1].weight.neg_()
+
+    run = solve("ppo", Echo, steps=1664, eval_every=512, callbacks=[ruin], anneal_lr=True, verdict_episodes=20)
+    assert "collapsed" in names(run)
+
+
+def test_still_improving():
+    def found(curve):
+        return still_improving({"eval/score": curve, "train/return": curve})
+
+    rng = np.random.default_rng(0)
+    assert "rose by 3" in found(np.arange(12.0)).message
+    assert not any(found(np.r_[0, 50, 100 + rng.normal(size=18)]) for _ in range(100))
+
+
+def test_a_sweeps_table_has_the_difference_from_the_baseline(monkeypatch):
+    monkeypatch.setattr("tianshou_ext.experiments.sweep.run_locally", lambda trials, _: [t.run() or t for t in trials])
+    result = tx.sweep("ppo", Dial, steps=16, lr=1e-12, baseline=perfect, episodes=40, progress=False, out="s")
+    assert result.rows[0].difference.low < -2.5 < result.rows[0].difference.high < -2
+    assert "less baseline" in str(result)
+
+
+@pytest.mark.parametrize("name", SHOWS)
+def test_check_finds_each_fault_and_no_other(name):
+    assert [finding.name for finding in tx.check(SHOWS[name])] == [name]
+
+
+@pytest.mark.parametrize(
+    "env", [Dial, Nim, Pair, "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "mpe/simple_spread-v4"]
+)
+def test_check_finds_nothing_in_a_sound_env(env, capsys):
+    assert {finding.name for finding in tx.check(env)} <= ({"reward_never_varies"} if env == "FrozenLake-v1" else set())
+    assert "Return of random play" in capsys.readouterr().out
+
+
+def test_a_clock_in_the_observation_makes_a_deadline_real():
+    clocked = dial(
+        outcome=lambda self, miss: (-miss - self.np_random.random(), self.t == 8, False),
+        draw=lambda self: np.float32([self.t / 8]),
+    )
+    assert tx.check(clocked) == []
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"outcome": lambda self, miss: 1 / 0}, "ZeroDivisionError.*test_verdict.py"),
+        ({"outcome": lambda self, miss: (np.nan, False, False)}, "reward .* is nan"),
+        ({"outcome": lambda self, miss: (0, False)}, "old Gym"),
+        ({"action_space": None}, "action"),
+    ],
+)
+def test_an_env_that_fails_gets_a_clear_error(members, words):
+    with pytest.raises(tx.UsageError, match=words):
+        tx.check(dial(**members))

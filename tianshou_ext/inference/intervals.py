@@ -1,0 +1,58 @@
+"""Intervals that hold the truth as often as they claim. test/judging/test_intervals.py checks that by simulation."""
+
+import numpy as np
+from scipy import special
+
+_SKEW_MARGIN = 3.0
+"""A small sample shows only a part of the skew that it comes from."""
+
+
+def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, float]:
+    """Of the mean. NaN for a single value.
+
+    Values of 0 and 1, or of any two levels, get the exact binomial interval (Clopper and Pearson 1934).
+    """
+    levels, count = np.unique(values), len(values)
+    if count < 2 or np.isnan(levels).any():
+        return np.nan, np.nan
+    levels = np.array([0.0, 1.0]) if np.isin(levels, (0, 1)).all() else levels
+    if len(levels) != 2 or (count < 5 and levels.tolist() != [0, 1]):
+        low, high = mean_band(np.asarray(values, np.float64), confidence)
+        return float(low), float(high)
+    hits, tail = int((values == levels[1]).sum()), (1 - confidence) / 2
+    low = special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
+    high = special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0
+    return float(levels[0] + low * np.ptp(levels)), float(levels[0] + high * np.ptp(levels))
+
+
+def mean_band(values: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    """Student's t over the first axis, widened on the side of the longer tail (after Johnson 1978)."""
+    count, mean = len(values), values.mean(0)
+    if count < 2:
+        return mean * np.nan, mean * np.nan
+    spread, t = values.std(0, ddof=1), special.stdtrit(count - 1, (1 + confidence) / 2)
+    skew = (((values - mean) / np.where(spread > 0, spread, 1)) ** 3).mean(0)
+    z = special.ndtri((1 + confidence) / 2)
+    reach = _SKEW_MARGIN * skew * (2 * z**2 + 1) / (6 * count**0.5) * t / z
+    error = spread / count**0.5
+    return mean - (t + np.maximum(-reach, 0)) * error, mean + (t + np.maximum(reach, 0)) * error
+
+
+def interquartile_mean(values: np.ndarray) -> float:
+    """The mean of the middle half (Agarwal et al. 2021). Of up to three values, it is the mean."""
+    cut = len(values) // 4
+    return float(np.sort(values)[cut : len(values) - cut].mean())
+
+
+def interquartile_interval(values: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of a trimmed mean, from the winsorised variance (Tukey and McLaughlin 1963)."""
+    count, cut = len(values), len(values) // 4
+    if not cut:
+        low, high = mean_band(values) if count else (np.nan, np.nan)
+        return float(low), float(high)
+    ordered, kept = np.sort(values), count - 2 * cut
+    squares = ordered.clip(ordered[cut], ordered[-cut - 1]).var() * count
+    half = special.stdtrit(kept - 1, 0.975) * (squares / (kept * (kept - 1))) ** 0.5
+    # With few seeds that is a little narrow, so the plain interval's width is the least.
+    half = max(half, special.stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5 * (count < 12))
+    return interquartile_mean(values) - half, interquartile_mean(values) + half

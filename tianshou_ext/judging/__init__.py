@@ -1,0 +1,1 @@
+"""Is it any good: comparisons, intervals, the verdict, findings, the env check, plots and the report."""

@@ -1,0 +1,198 @@
+"""An env in which any players can play the same episodes."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from tianshou_ext.collect.episodes import Episode, Lineup, play_episodes
+from tianshou_ext.collect.stepping import NativeStepper, PlainStepper
+from tianshou_ext.engine.global_rng import OwnGenerators
+from tianshou_ext.engine.process import torch_threads
+from tianshou_ext.envs.make import POOL, EnvSource, build_env
+from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.several.parallel import AGENT_INFOS
+from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.several.teams import is_tuple_team
+from tianshou_ext.envs.wrappers import layers
+from tianshou_ext.errors import UsageError
+from tianshou_ext.inference.agent import Agent, load
+from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluation_of, walks_through_data
+from tianshou_ext.judging.lineups import Trained, lineup_for
+from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.seating import Seating, is_contest
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.own import RANDOM
+from tianshou_ext.settings.references import find
+from tianshou_ext.spaces.joint import AgentActions
+from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
+from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.store.policy_file import SavedPolicy, read_policy
+from tianshou_ext.tree import Info, Raw
+
+
+@dataclass
+class Trace:
+    """What is kept of an episode beside its rewards."""
+
+    fingerprint: int = 0
+    """Of its observations."""
+    actions: list[Raw] = field(default_factory=list)
+    observations: list[Raw] = field(default_factory=list)
+    infos: list[Info] = field(default_factory=list)
+
+
+@dataclass
+class Played:
+    episodes: list[Episode] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+
+    @property
+    def identities(self) -> list[tuple[int, tuple[float, ...]]]:
+        """Equal for episodes with the same observations and rewards."""
+        return [(trace.fingerprint, tuple(e.rewards)) for trace, e in zip(self.traces, self.episodes, strict=True)]
+
+    @property
+    def repeats(self) -> bool:
+        return len(self.episodes) > 1 and len(set(self.identities)) == 1
+
+    def add(self, more: "Played") -> None:
+        self.episodes += more.episodes
+        self.traces += more.traces
+
+
+def _numbers(obs: Raw) -> bytes:
+    if isinstance(obs, Mapping | tuple):
+        return b"".join(map(_numbers, obs.values() if isinstance(obs, Mapping) else obs))
+    return np.asarray(obs).tobytes()
+
+
+class Arena:
+    def __init__(self, plan: Plan, envs: Envs) -> None:
+        self.plan, self.envs, self.native = plan, local_envs(envs), isinstance(envs, NativeEnvs)
+        self.interface, self.walks = interface_of(plan, self.envs[0]), walks_through_data(plan, envs)
+        self.envs = self.envs[:1] if self.walks else self.envs
+        self.stepper = (
+            NativeStepper(envs, plain=True)
+            if isinstance(envs, NativeEnvs)
+            else PlainStepper(cast(list[gym.Env], self.envs))
+        )
+        self.is_game = any(isinstance(layer, SeatEnv) for layer in layers(self.envs[0]))
+        self.steps = 0
+        """Taken so far, by all players."""
+
+    def seeds(self, stream: tuple[int, int], episodes: int) -> list[int | None]:
+        return episode_seeds(stream, episodes, 1 if self.walks else None)
+
+    def player(self, who: object, name: str, encoder: object = None, best: bool = False) -> object:
+        """From the form that `read_players` gives to the one that `play` takes."""
+        if isinstance(who, Mapping):
+            return {agent: self._found(one, name, encoder, best) for agent, one in who.items()}
+        if isinstance(found := self._found(who, name, encoder, best), Trained):
+            own = found.agent.interface
+            try:
+                own.check_same(
+                    dataclasses.replace(
+                        own,
+                        observation_space=self.interface.observation_space,
+                        action_space=self.interface.action_space,
+                    )
+                )
+            except UsageError as error:
+                raise UsageError(f"{name} does not fit this env. {error}") from None
+        return found
+
+    @staticmethod
+    def _found(who: object, name: str, encoder: object, best: bool) -> object:
+        if isinstance(who, str) and who != RANDOM and (os.path.exists(who) or os.path.isabs(who)):
+            named = read_policy(who, best)["config"]["encoder"]
+            saved = SavedPolicy.read(who, best, encoder=named and find(encoder or named, "encoder"))
+            agent, sampled = Agent(saved), not saved.policy.deterministic_eval
+        elif isinstance(who, Agent):
+            agent, sampled = copy.deepcopy(who), False
+        else:
+            rule = who if isinstance(who, str) and who == RANDOM else find(who, name)
+            return rule() if isinstance(rule, type) else rule
+        agent.ranges = {}
+        return Trained(agent, sampled)
+
+    def has_masks(self) -> bool:
+        interface, info = self.interface, self.stepper.reset([0], [{"seed": 0}])[1][0]
+        spaces = [(interface.observation_space[a], interface.action_space[a]) for a in interface.agents]
+        for seen, taken in spaces or [(interface.observation_space, interface.action_space)]:
+            if split_mask(space_tree(seen), mask_size(AgentActions("", taken, 0).space), 0)[1] is not None:
+                return True
+        return any(not own.keys().isdisjoint(INFO_KEYS) for own in (info, *info.get(AGENT_INFOS, {}).values()))
+
+    def lineup(self, who: object, name: str, rng: int | None = None) -> Lineup:
+        return lineup_for(who, name, self.interface, self.stepper.count, self.stepper.lockstep, rng)
+
+    def play(
+        self,
+        who: object,
+        name: str,
+        seeds: Sequence[int | None],
+        *,
+        whole: bool = False,
+        max_steps: int | None = None,
+        on_step: Callable[[], None] = lambda: None,
+        rng: int | None = None,
+    ) -> Played:
+        """With `whole`, the traces keep the observations and the infos too. `rng` seeds a player's own chance."""
+        traces: dict[Episode, Trace] = {}
+
+        def watch(episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
+            trace = traces.get(episode) or traces.setdefault(episode, Trace())
+            trace.fingerprint = zlib.crc32(_numbers(obs), trace.fingerprint)
+            trace.actions.append(copy.copy(action))
+            if whole:
+                trace.observations.append(copy.deepcopy(obs))
+                trace.infos.append(dict(info))
+            self.steps += 1
+
+        limit = max_steps or self.plan.run.eval_max_steps
+        episodes = play_episodes(self.lineup(who, name, rng), self.stepper, seeds, limit, on_step, watch)
+        return Played(episodes, [traces[episode] for episode in episodes])
+
+    def evaluation(self, played: Played) -> Evaluation:
+        return evaluation_of(played.episodes, self.interface.agents, self.plan.run.info_keys)
+
+
+@contextlib.contextmanager
+def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Arena]:
+    with (
+        OwnGenerators(stream[0] % 2**32),
+        torch_threads(1),
+        contextlib.closing(open_evaluation_envs(plan, Seating(load, True), max(1, copies), stream, plain=True)) as envs,
+    ):
+        check_distinct(envs)
+        yield Arena(plan, envs)
+
+
+def plan_for_env(env: EnvSource, settings: Values) -> Plan:
+    """For an env that no run describes. Its agents are a team, unless they compete in turns or have opponents."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    plan = Plan.resolve("ppo", env, settings)
+    if isinstance(env, str) and env.startswith(POOL):
+        return plan
+    made: Any = build_env(env, copy.deepcopy(plan.run.env_kwargs))
+    with contextlib.closing(made):
+        if isinstance(made, gym.Env | VectorEnv):
+            team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
+        else:
+            team = not is_contest(made) and isinstance(plan.run.opponents, dict | None)
+    return Plan.resolve("mappo", env, settings) if team else plan
+
+
+def _pays_several(env: gym.Env) -> bool:
+    env.reset(seed=0)
+    return np.size(env.step(env.action_space.sample())[1]) > 1

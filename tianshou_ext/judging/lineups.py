@@ -1,0 +1,165 @@
+"""Everyone who can be compared, as a lineup for the env's own observations and actions."""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tianshou_ext.collect.episodes import Lineup, Players
+from tianshou_ext.envs.players import CheckedPlayer, LegalActions, Player, RulePlayer, player_for
+from tianshou_ext.envs.results import boxed
+from tianshou_ext.envs.several.opponents import by_seat
+from tianshou_ext.envs.several.parallel import AGENT_INFOS
+from tianshou_ext.errors import UsageError
+from tianshou_ext.inference.agent import Agent
+from tianshou_ext.plan.interface import Interface
+from tianshou_ext.settings.own import RANDOM
+from tianshou_ext.spaces.structured import is_structured, parts_of
+from tianshou_ext.tree import Info, Raw
+
+CONSTANTS = ("zero", "middle", "lowest", "highest")
+
+
+def constant_action(space: Any, kind: str) -> Raw:
+    """For a team, `space` is a dict by agent."""
+    if isinstance(space, dict) or is_structured(space):
+        parts = {
+            key: constant_action(part, kind)
+            for key, part in (space if isinstance(space, dict) else parts_of(space)).items()
+        }
+        return tuple(parts.values()) if isinstance(space, spaces.Tuple) else parts
+    if isinstance(space, spaces.Box):
+        near_zero = np.zeros(space.shape).clip(space.low, space.high)
+        low, high = (np.where(np.abs(end) < 1e30, end, near_zero) for end in (space.low, space.high))
+    else:
+        counts = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+        low = np.zeros(space.shape) + getattr(space, "start", 0)
+        high = low + (space.n if counts is None else counts) - 1
+    value = {"zero": np.zeros(space.shape).clip(low, high), "middle": (low + high) / 2, "lowest": low, "highest": high}[
+        kind
+    ]
+    return int(value) if isinstance(space, spaces.Discrete) else np.asarray(value).astype(space.dtype)
+
+
+def in_words(action: Raw) -> str:
+    if isinstance(action, dict | tuple):
+        parts = dict.fromkeys(map(in_words, action.values() if isinstance(action, dict) else action))
+        return next(iter(parts)) if len(parts) == 1 else f"({', '.join(parts)})"
+    values = np.ravel(action)
+    shown = values[:1] if (values == values[0]).all() else values[:6]
+    return " ".join(f"{value:g}" for value in shown) + " ..." * (len(shown) == 6 < len(values))
+
+
+@dataclass(frozen=True)
+class Constant:
+    kind: str
+
+
+@dataclass(frozen=True)
+class Trained:
+    agent: Agent
+    sampled: bool = False
+
+
+class _ConstantPlayer:
+    def __init__(self, action: Raw, team: bool) -> None:
+        self._action, self._team = action, team
+
+    def reset(self, rng: np.random.Generator) -> None:
+        pass
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        return copy.deepcopy(
+            {agent: self._action[name] for agent, name in _names(obs, self._action).items()}
+            if self._team
+            else self._action
+        )
+
+
+def _names(agents: Any, known: Any) -> dict[Hashable, str]:
+    return {agent: repr(agent) if repr(agent) in known else str(agent) for agent in agents}
+
+
+class _OnePerAgent:
+    def __init__(self, players: Mapping[str, Player]) -> None:
+        self._players = players
+
+    def reset(self, rng: np.random.Generator) -> None:
+        for player in self._players.values():
+            player.reset(rng)
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        rewards = dict(zip(self._players, info["agent_rewards"], strict=True))
+        return {
+            agent: self._players[name].act(obs[agent], rewards[name], info[AGENT_INFOS][agent])
+            for agent, name in _names(obs, self._players).items()
+        }
+
+
+class _WholeTeam(RulePlayer):
+    """One rule, from the observations by agent to the actions by agent."""
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        return super().act(obs, reward, info[AGENT_INFOS])
+
+
+def _team_player(who: Any, interface: Interface, name: str) -> Player:
+    seen, taken, agents = interface.observation_space, interface.action_space, interface.agents
+    if isinstance(who, Mapping) or (isinstance(who, str) and who == RANDOM):
+        chosen: dict[Any, Any] = by_seat(who, agents, name) if isinstance(who, Mapping) else dict.fromkeys(agents, who)
+        if missing := [agent for agent in agents if agent not in chosen]:
+            raise UsageError(f"{name} names no player for {', '.join(missing)}.")
+        own = {agent: copy.deepcopy(one.agent) if isinstance(one, Trained) else one for agent, one in chosen.items()}
+        return _OnePerAgent({a: player_for(own[a], seen[a], taken[a], f"{name}, for {a},", a) for a in agents})
+    checks = {agent: LegalActions(seen[agent], taken[agent], f"{name}, for {agent},") for agent in agents}
+
+    def legal(actions: Raw, obs: Raw, info: Info) -> Raw:
+        if not (isinstance(actions, Mapping) and obs.keys() <= actions.keys()):
+            raise UsageError(f"{name} must give a dict with an action for each of {list(obs)}, not {actions!r}.")
+        return {a: checks[own](actions[a], obs[a], info[AGENT_INFOS][a]) for a, own in _names(obs, checks).items()}
+
+    return CheckedPlayer(_WholeTeam(who), legal, name)
+
+
+class _AgentLineup:
+    """A trained agent acts for all the envs at once. Those that have ended go on showing their last observation."""
+
+    def __init__(self, who: Trained, in_rounds: bool, team: bool) -> None:
+        """`in_rounds` says that every reset begins a new round, in which no earlier episode goes on."""
+        self._agent, self._sampled, self._in_rounds, self._team = who.agent, who.sampled, in_rounds, team
+        self._rows: dict[int, tuple[Raw, float, Info]] = {}
+
+    def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
+        if self._in_rounds or len(ids) >= len(self._rows):
+            self._agent.reset(seeds[0])
+            self._rows = {}
+        else:
+            self._agent.reset(rows=list(ids))
+
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+        infos = [info[AGENT_INFOS] for info in infos] if self._team else infos
+        self._rows |= zip(ids.tolist(), zip(obs, rewards, infos, strict=True), strict=True)
+        actions = self._agent.act_rows(*zip(*self._rows.values(), strict=True), deterministic=not self._sampled)
+        return boxed([actions[env] for env in ids])
+
+
+def lineup_for(who: Any, name: str, interface: Interface, count: int, lockstep: bool, seed: int | None) -> Lineup:
+    """`who` is "random", a `Constant`, a `Trained` agent, a rule, or for a team a dict of players by agent.
+
+    With `seed`, a player's chance follows from that, and not from the episodes' seeds.
+    """
+    team, rng = bool(interface.agents), None if seed is None else np.random.default_rng(seed)
+    if isinstance(who, Trained):
+        return _AgentLineup(who, not lockstep, team)
+    if isinstance(who, Constant):
+        return Players([_ConstantPlayer(constant_action(interface.action_space, who.kind), team)] * count)
+    if team:
+        return Players([_team_player(who, interface, name) for _ in range(count)], rng)
+    if isinstance(who, Mapping):
+        raise UsageError(f"{name} is a dict of players by agent, but here one policy plays. Give one player.")
+    return Players(
+        [player_for(who, interface.observation_space, interface.action_space, name) for _ in range(count)], rng
+    )

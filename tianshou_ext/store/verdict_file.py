@@ -1,0 +1,75 @@
+"""What a run concludes about its agent, and the file that keeps it."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tianshou_ext.errors import UsageError
+from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.tree import tree_map
+
+
+class Difference(NamedTuple):
+    """A mean difference and its 95% interval, which is NaN where there is none."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    message: str
+    """What was seen, and what to try."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["better", "level", "worse"]
+    against: Literal["baseline", "constant", "random"]
+    difference: Difference
+    """The agent's score less that yardstick's."""
+    summary: str
+    findings: list[Finding] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+    """The mean of "agent" and of each yardstick that played."""
+    episodes: int = 0
+    constant: str | None = None
+    """The kind of constant action that did best."""
+    within_limits: bool = True
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *(f"- {finding}" for finding in self.findings)])
+
+    def write(self, path: Path) -> None:
+        content = dataclasses.asdict(self) | {"difference": self.difference._asdict()}
+        with atomic_write(path) as file:
+            file.write(json.dumps(without_nan(content), indent=2).encode())
+
+    @classmethod
+    def read(cls, path: Path) -> "Verdict":
+        try:
+            content = json.loads(path.read_bytes())
+            difference = {name: math.nan if value is None else value for name, value in content["difference"].items()}
+            findings = [Finding(**finding) for finding in content["findings"]]
+            return cls(**content | {"difference": Difference(**difference), "findings": findings})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged ({error!r}). Resume the run to get a new verdict.") from error
+
+
+def without_nan(content: object) -> object:
+    """JSON has no NaN, so it becomes null."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(without_nan, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return tree_map(plain, content)
