@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test lint docs benchmark cuda
+.PHONY: demo test pairs lint docs benchmark cuda
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+pairs: .venv/.dev
+	ALL_PAIRS=1 $(BIN)/python -m pytest -q -n 2 test/test_pairs.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

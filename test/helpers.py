@@ -119,7 +119,7 @@ def snapshot(algorithm):
     return copy.deepcopy(algorithm.state_dict())
 
 
-def quick_train(algorithm, env, **settings):
+def quick_settings(algorithm):
     small = {"steps": 96, "batch_size": 16, "eval_every": 48, "eval_episodes": 2, "progress": False, "device": "cpu"}
     small |= {"num_envs": 2, "log_every": 24, "eval_max_steps": 20, **TINY}
     if "ppo" in algorithm:
@@ -128,7 +128,11 @@ def quick_train(algorithm, env, **settings):
         small |= {"collect_steps": 8, "warmup_steps": 32, "buffer_size": 500, "updates_per_step": 0.125}
     if algorithm in ("rnn-sac", "recurrent-ppo"):
         small |= MEMORY
-    return tx.train(algorithm, env, **small | settings)
+    return small
+
+
+def quick_train(algorithm, env, **settings):
+    return tx.train(algorithm, env, **quick_settings(algorithm) | settings)
 
 
 def rewrite_header(path, **changes):

@@ -30,5 +30,6 @@ class OnnxModel:
                 )
             kind = entry.type[len("tensor(") : -1]
             feed[name] = np.array(value, DTYPES.get(kind, kind))
-        action, self.state = [*self.session.run(None, feed), None][:2]
-        return action
+        actions = self.session.run(None, feed)
+        self.state = None if self.state is None else actions.pop()
+        return actions if len(actions) > 1 else actions[0]

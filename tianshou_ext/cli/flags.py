@@ -15,7 +15,7 @@ from tianshou_ext.settings.declared import Hint, Schedule, Values, as_text, opti
 from tianshou_ext.settings.names import check_setting_name
 
 Parsed = TypeVar("Parsed")
-_METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
+_METAVARS = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
 
 
 def parse(spec: Callable[..., Parsed], args: Sequence[str], prog: str) -> Parsed:

@@ -61,6 +61,7 @@ class SelfPlay(Stepper):
     def _remember(self, slot: int, weights: State) -> None:
         if slot >= len(self.pool):
             self.pool.append(copy.deepcopy(self.policy))
+            self.pool[-1].is_within_training_step = True  # Also when it is restored, so that it draws the same.
         self.pool[min(slot, len(self.pool) - 1)].load_state_dict(weights)
 
     def _answered(self, ids: Sequence[int], steps: Steps) -> Steps:

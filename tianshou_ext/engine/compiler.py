@@ -7,6 +7,7 @@ import importlib
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
 _OPTIONS: Values = {"size_asserts": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
 
 
+_SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
 _THIN, _SMALL_PRODUCT = 8, 2**16
 
 
@@ -142,16 +144,16 @@ def _library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
     """The file is named after its own checksum too, since loading a damaged one would crash the process."""
     key = _key(graph, arguments)
     folder = Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext"))
-    for file in folder.glob(f"{key}-*.so"):
+    for file in folder.glob(f"{key}-*{_SUFFIX}"):
         if file.stem.endswith(_checksum(file)):
             return file
     from torch import _inductor
 
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
-        built = Path(scratch, "step.so")
+        built = Path(scratch, f"step{_SUFFIX}")
         _inductor.aot_compile(graph, tuple(arguments), options=_OPTIONS | {"aot_inductor.output_path": str(built)})
-        return built.replace(folder / f"{key}-{_checksum(built)}.so")
+        return built.replace(folder / f"{key}-{_checksum(built)}{_SUFFIX}")
 
 
 def _checksum(file: Path) -> str:

@@ -44,9 +44,7 @@ class Optimizer(nn.Module):
         """If set, the parameters before this one and the rest are clipped apart."""
         self.field_decay = 0.0
         self.first_layers: list[Any] = [
-            part
-            for part in module.modules()
-            if type(part).__module__.startswith("tianshou_ext.") and getattr(part, "fields", 0)
+            part for part in module.modules() if hasattr(part, "output_axis") and part.fields
         ]
         self.inner, self.scheduler = factory.create_instances(module)
         group = self.inner.param_groups[0]

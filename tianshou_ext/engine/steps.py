@@ -17,6 +17,7 @@ from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
+from tianshou_ext.engine.purity import side_effect
 from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
@@ -107,6 +108,8 @@ class StepRunner:
         if not (cuda or has_compiler()):
             return _stay_eager("no C++ compiler was found")
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
+        if effect := side_effect(lambda: step(self.tensors(batch)), self.owner, state):
+            return _stay_eager(f"a network of yours {effect} as it runs, which compiling would freeze")
         try:
             return (captured if cuda else compiled)(
                 lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))

@@ -6,6 +6,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import pettingzoo
@@ -14,6 +15,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
+from tianshou_ext.envs.results import OLD_API
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import call_problem, import_name, import_user_module
@@ -33,6 +35,19 @@ _FAMILIES = {
 }
 """The module that registers the ids with each prefix, and the extra that installs it."""
 POOL = "envpool/"
+
+
+def registries() -> list[dict[str, Any]]:
+    return [gym.registry, pettingzoo.parallel_registry, pettingzoo.aec_registry]
+
+
+SENT_SPECS: list[tuple[int, str, object]] = []
+"""In a worker, what the main process's registries hold: (which registry, the id, its spec)."""
+
+
+def register_sent_specs() -> None:
+    for number, name, spec in SENT_SPECS:
+        registries()[number][name] = spec
 
 
 def make_env(env: EnvSource, **env_kwargs: object) -> AnyEnv:
@@ -55,9 +70,14 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
         raise UsageError(f"The env factory cannot be called with {env_kwargs}: {problem}.")
     made = source(**env_kwargs)
     if not isinstance(made, gym.Env | VectorEnv | ParallelEnv | AECEnv):
-        raise UsageError(f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env.")
+        raise UsageError(
+            f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
+            f"{OLD_API * hasattr(made, 'step')}".strip()
+        )
     if call_problem(made.unwrapped.reset, seed=0):
-        raise UsageError("The env's reset() must take a seed. Define it as reset(self, seed=None, options=None).")
+        raise UsageError(
+            f"The env's reset() must take a seed. Define it as reset(self, seed=None, options=None). {OLD_API}"
+        )
     return made
 
 
@@ -109,6 +129,7 @@ def _resolve(text: str) -> EnvSource:
         if callable(members.get(name)):
             return members[name]
         known = [key for key, value in members.items() if callable(value)]
+    register_sent_specs()  # The imports may have registered an id again that the script had replaced.
     known += [*gym.registry, *pettingzoo.parallel_registry, *pettingzoo.aec_registry]
     if name not in known:
         raise unknown("env", name, known, "Give a Gymnasium id, a PettingZoo id, or my_module:make_env.")

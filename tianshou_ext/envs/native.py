@@ -1,12 +1,13 @@
 """Envs that come as one vector: Gymnasium's `VectorEnv`, and EnvPool."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from tianshou_ext.envs.logged import Totals
@@ -29,7 +30,9 @@ class NativeEnvs:
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
             self.own_spaces = envs.single_observation_space, envs.single_action_space
         self.observation_space, self.action_space = self.own_spaces
-        self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # Gymnasium's own vectors write their mode into a metadata dict that all envs of a class share.
+        stated = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", stated))
         self._pool = getattr(envs.unwrapped, "config", None) if hasattr(envs.unwrapped, "async_reset") else None
         if self._pool and (self._pool["batch_size"] != self.count or self._pool["max_num_players"] > 1):
             raise UsageError("An EnvPool must step all its envs together, with one player each. Leave out batch_size.")
@@ -55,12 +58,37 @@ class NativeEnvs:
     def _rows(self, obs: Raw) -> Raw:
         return obs if isinstance(obs, np.ndarray) else unbatched(obs, self.own_spaces[0], "obs")
 
-    def _infos(self, info: Info, ask: bool = True) -> list[Info]:
+    def _infos(self, info: Info, ask: bool = True, over: np.ndarray | None = None) -> list[Info]:
         infos = unbatched_infos(info, self._info_keys, self.count)
         if ask and self.masks_from_method:
-            masks = self._call("action_masks") if self._call and self._asks_masks else self.envs.action_masks()  # type: ignore[attr-defined]
-            infos = [own | {"action_mask": copy.deepcopy(mask)} for own, mask in zip(infos, masks, strict=True)]
+            masks = self._masks(np.zeros(self.count, bool) if over is None else over)
+            infos = [
+                own | ({} if mask is None else {"action_mask": copy.deepcopy(mask)})
+                for own, mask in zip(infos, masks, strict=True)
+            ]
         return [self.actions.flat_info(own) for own in infos] if self.actions else infos
+
+    def _masks(self, over: np.ndarray) -> Sequence[Raw]:
+        """An env whose episode is `over` may have no state left to ask about."""
+        envs: Any = self.envs.unwrapped
+        if not (self._call and self._asks_masks):
+            return self.envs.action_masks()  # type: ignore[attr-defined]
+        if over.any() and isinstance(envs, SyncVectorEnv):
+            found = (
+                None if ended else env.get_wrapper_attr("action_masks")
+                for env, ended in zip(envs.envs, over, strict=True)
+            )
+            return [method() if callable(method) else method for method in found]
+        if over.any() and isinstance(envs, AsyncVectorEnv):  # Its `call` can only ask them all.
+            pipes = dict(zip(np.flatnonzero(~over), itertools.compress(envs.parent_pipes, ~over), strict=True))
+            for pipe in pipes.values():
+                pipe.send(("_call", ("action_masks", (), {})))
+            masks, successes = zip(
+                *(pipes[i].recv() if i in pipes else (None, True) for i in range(self.count)), strict=True
+            )
+            envs._raise_if_errors(successes)
+            return masks
+        return self._call("action_masks")
 
     def _extended(self, rows: Sequence[Raw], *before: Sequence[Raw]) -> Sequence[Raw]:
         return rows if self.previous is None else list(map(self.previous.extend, rows, *before))
@@ -77,9 +105,10 @@ class NativeEnvs:
         sent: Raw = actions.copy()
         if self.actions is not None or actions.dtype == object:
             each = list(actions if self.actions is None else map(self.actions.restore, actions))
-            sent = concatenate(self.own_spaces[1], each, create_empty_array(self.own_spaces[1], self.count))
+            sent = concatenate(self.own_spaces[1], each, cast(Any, create_empty_array(self.own_spaces[1], self.count)))
         obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
-        rows, infos, done = self._rows(obs), self._infos(info), np.logical_or(terminated, truncated)
+        over = np.asarray(terminated, bool) & (self.mode != AutoresetMode.SAME_STEP)
+        rows, infos, done = self._rows(obs), self._infos(info, over=over), np.logical_or(terminated, truncated)
         self._next = rows, infos
         if done.any() and self.mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:

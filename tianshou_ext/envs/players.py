@@ -40,7 +40,7 @@ class RandomPlayer:
 
 
 class AgentPlayer:
-    """A trained agent, in the seat of `agent` or else as the env's only side."""
+    """A trained agent, in the seat of `agent` if it is a team's."""
 
     def __init__(self, trained: Any, agent: Hashable = None) -> None:
         self._trained, self._agent = trained, agent
@@ -49,8 +49,6 @@ class AgentPlayer:
         self._trained.reset()
 
     def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
-        if self._agent is None:
-            return self._trained.act(obs, reward, info)
         return self._trained.act_for(self._agent, obs, reward, info)
 
 

@@ -9,8 +9,8 @@ import warnings
 from dataclasses import dataclass
 
 import cloudpickle
-import gymnasium as gym
 
+from tianshou_ext.envs.make import SENT_SPECS, register_sent_specs, registries
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.references import is_users_module
 from tianshou_ext.tree import Raw, is_data
@@ -19,10 +19,10 @@ from tianshou_ext.tree import Raw, is_data
 def portable(value: object) -> bytes:
     """A pickle of `value`, with what the user's script has set up: env ids, and plain values in its own modules."""
     specs = []
-    for spec in list(gym.registry.values()):
-        if not str(spec.entry_point).startswith("gymnasium."):
+    for number, registry in enumerate(registries()):
+        for name, spec in list(registry.items()):
             with contextlib.suppress(Exception):
-                specs.append(cloudpickle.dumps(spec))
+                specs.append(cloudpickle.dumps((number, name, spec)))
     try:
         return cloudpickle.dumps(_Registered(specs, _module_values(), cloudpickle.dumps(value)))
     except (TypeError, pickle.PicklingError) as error:
@@ -66,8 +66,9 @@ def _load(specs: list[bytes], modules: dict[str, list[tuple[str, str, Raw]]], va
         for owner, key, item in modules[name]:
             with contextlib.suppress(AttributeError, TypeError):
                 setattr(getattr(sys.modules[name], owner) if owner else sys.modules[name], key, item)
+    SENT_SPECS.clear()
     for data in specs:
         with contextlib.suppress(Exception):  # Another machine may lack an env that this run does not use.
-            spec = pickle.loads(data)
-            gym.registry.setdefault(spec.id, spec)
+            SENT_SPECS.append(pickle.loads(data))
+    register_sent_specs()
     return loaded

@@ -12,18 +12,18 @@ Steps = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, list[Info]]
 """Observations, rewards, terminated, truncated and infos of several envs."""
 
 
-_OLD_API = "An env for the old Gym needs porting, or Shimmy's GymV21CompatibilityV0 around it."
+OLD_API = "An env for the old Gym needs porting, or Shimmy's GymV21CompatibilityV0 around it."
 
 
 def checked_reset(result: object) -> tuple[Raw, Info]:
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
-        raise UsageError(f"The env's reset() must return (observation, info), where info is a dict. {_OLD_API}")
+        raise UsageError(f"The env's reset() must return (observation, info), where info is a dict. {OLD_API}")
     return result[0], dict(result[1] or {})
 
 
 def checked_step(result: object) -> Sequence[Raw]:
     if not isinstance(result, tuple | list) or len(result) != 5:
-        raise UsageError(f"The env's step() must return (observation, reward, terminated, truncated, info). {_OLD_API}")
+        raise UsageError(f"The env's step() must return (observation, reward, terminated, truncated, info). {OLD_API}")
     if isinstance(result[4], Mapping):
         return result
     if result[4] is not None:

@@ -1,6 +1,7 @@
 """An env in this process, in a subprocess or on Ray, behind Tianshou's worker interface. Failures say what happened."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import pickle
@@ -46,10 +47,14 @@ class Hosted:
         return self._filtered(checked_reset(self.env.reset(**kwargs)))
 
     def step(self, action: Raw) -> Raw:
-        return self._filtered(checked_step(self.env.step(action)))
+        return self._filtered(checked_step(self.env.step(copy.copy(action))))  # Ray's arrays are read-only.
 
     def _owner(self, key: str) -> object:
-        for layer in layers(self.env):
+        found = list(layers(self.env))
+        # The policy's spaces are those of our wrappers. All else is looked for in the user's own layers first.
+        for layer in (
+            found if key.endswith("_space") else sorted(found, key=lambda x: type(x).__module__.startswith(__package__))
+        ):
             if key in vars(layer) or hasattr(type(layer), key):
                 return layer
         raise UsageError(f"The env has no attribute {key!r}.")
@@ -188,7 +193,7 @@ def _script_hidden() -> Iterator[None]:
 def _serve(connection: Connection, payload: bytes | Callable[[], Hosted], environment: dict[str, str]) -> None:
     """Leaves signals to the parent, which saves first, and ends with the parent even if the env hangs."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by a simulator that the env starts.
     os.environ.update(environment)
     parent, server, name = multiprocessing.parent_process(), _Server(payload), ""
     assert parent is not None

@@ -8,6 +8,7 @@ import os
 import pprint
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ from tianshou_ext.store.folder import (
     default_name,
     locked,
     saved_choices,
+    saved_first_budget,
     saved_plan,
     saved_version,
 )
@@ -142,6 +144,7 @@ def sweep(
                     f"[{count}/{len(everything)}] {trial.folder.relative_to(root.resolve())} {outcome}",
                     file=sys.stderr,
                 )
+        _warn_of_mixed_recipes([trials for _, trials in rows.values()], root)
         return _report(root, list(rows.values()))
 
 
@@ -182,6 +185,18 @@ def _check_same_run(trial: Trial) -> None:
                     f"{trial.folder} was run with {name}={before.get(name)}, not {now[name]}.{unnamed} "
                     "Choose another out."
                 )
+
+
+def _warn_of_mixed_recipes(points: list[list[Trial]], root: Path) -> None:
+    """A trial keeps what the recipe chose for the budget that it began with."""
+    began = {saved_first_budget(trial.folder) for trials in points for trial in trials} - {None}
+    if len(began) > 1 and len({trial.plan.run.steps for trials in points for trial in trials}) == 1:
+        warnings.warn(
+            f"The trials in {root} began with different steps ({', '.join(sorted(map(str, began)))}), and each "
+            "keeps the recipe's choices and the schedules of its own start. So they differ in more than the grid. For "
+            "a fair table, sweep again into another out.",
+            stacklevel=3,
+        )
 
 
 def _comparable(value: object) -> str:

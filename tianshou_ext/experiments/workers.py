@@ -14,8 +14,10 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from tianshou_ext.engine.device import resolve_device
@@ -35,7 +37,7 @@ from tianshou_ext.training.train import continue_run, start
 _SCORE = "score.json"
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.05
-_ORPHAN_SECONDS = 5
+_ORPHAN_SECONDS, _PARENT_POLL_SECONDS, _SAVING_SECONDS = 5, 0.5, 120
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Trial:
         plan = self.plan
         try:
             values = plan.values()
-            again = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {
+            again: dict[str, Any] = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {
                 "env": plan.env,
                 "env_kwargs": plan.run.env_kwargs,
             }
@@ -116,7 +118,7 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
     """Yields each trial as it ends. A signal is passed on, and every worker saves before this returns."""
     waiting, running = list(trials), dict[subprocess.Popen, Trial]()
     # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
-    command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]
+    command = [sys.executable, "-c", f"from {__name__} import _work; _work({os.getpid()})"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
     gpus = dict[subprocess.Popen, str]()
     with deferred_signals() as signals:
@@ -130,7 +132,7 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
                     assert process.stdin is not None
                     with contextlib.suppress(BrokenPipeError):
                         process.stdin.write(payload)
-                        process.stdin.flush()  # It stays open, so that the worker notices if this process dies.
+                        process.stdin.flush()
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in running if process.poll() is not None and not signals]:
                     if process.returncode:
@@ -138,14 +140,21 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
                     process.communicate()
                     yield running.pop(process)
         finally:
-            for process in running:
-                process.terminate()
+            _ask_to_stop(list(running), by_console=signal.SIGINT in signals)
             for process in running:
                 process.wait()
                 process.communicate()
     if signals:
         print("Stopped. Run the same sweep again to finish it.", file=sys.stderr)
         raise interruption(signals[0])
+
+
+def _ask_to_stop(processes: list[subprocess.Popen], by_console: bool) -> None:
+    """On Windows, terminating kills at once, and a Ctrl-C has reached the trials by itself. They get time to save."""
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_SAVING_SECONDS if by_console and sys.platform == "win32" else 0)
+        process.terminate()
 
 
 def _usable_gpus(trial: Trial) -> list[str]:
@@ -158,16 +167,20 @@ def _least_busy_gpu(trial: Trial, busy: list[str]) -> str:
     return min(_usable_gpus(trial), key=busy.count, default="")
 
 
-def _work() -> None:
+def _work(parent: int) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         trial = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_end_with_parent, daemon=True).start()
+        threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
         trial.run()
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)  # The run saves, unless its env hangs.
+def _end_with_parent(parent: int) -> None:
+    """It polls, since on Windows a thread that waits on stdin blocks every later load of a DLL."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_PARENT_POLL_SECONDS)
+    signal.raise_signal(signal.SIGTERM)  # The run saves, unless its env hangs.
     time.sleep(_ORPHAN_SECONDS)
     os._exit(1)
 

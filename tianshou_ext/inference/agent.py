@@ -14,10 +14,11 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.ranges import far_outside
 from tianshou_ext.settings.own import Code
+from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
 from tianshou_ext.spaces.observations import stacker, unbatched, unbatched_infos
-from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.tree import Fields, Info, Raw, named_leaves
 
 
@@ -163,3 +164,16 @@ class Agent:
 def load(path: str | os.PathLike, *, best: bool = False, device: str = "cpu", encoder: Code | None = None) -> Agent:
     """The final policy of a run, or its best evaluated one. Needs neither the env nor the checkpoint."""
     return Agent(SavedPolicy.read(path, best, device, encoder))
+
+
+def load_opponent(path: str, encoder: Code | None = None, best: bool = False) -> Agent:
+    """A run that the user has named as a player. As in `evaluate`, its encoder is imported, or else is `encoder`."""
+    named = read_policy(path, best)["config"]["encoder"]
+    if is_unnamed(named) and (encoder is None or is_unnamed(encoder)):
+        raise UsageError(
+            f"{path} was trained with an encoder that cannot be imported. In place of the folder, give "
+            "tianshou_ext.load(folder, encoder=...)."
+        )
+    agent = load(path, best=best, encoder=named and find(encoder if is_unnamed(named) else named, "encoder"))
+    agent.ranges = {}
+    return agent

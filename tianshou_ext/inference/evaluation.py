@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import warnings
 from collections import Counter
@@ -21,18 +22,18 @@ from tianshou_ext.envs.logged import last_values, summed_up
 from tianshou_ext.envs.make import EnvSource, takes_keywords
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.opponents import plays
-from tianshou_ext.envs.several.seats import OUTCOME, SEAT
+from tianshou_ext.envs.several.seats import OUTCOME, SEAT, seat_partners
 from tianshou_ext.envs.several.teams import WithOpponents
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.inference.agent import load
+from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import rewinds_when_seeded
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.settings.own import Code
+from tianshou_ext.settings.own import SELF, Code
 from tianshou_ext.settings.references import find
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run, saved_plan
@@ -197,6 +198,7 @@ def replay_run(
     check_episodes(episodes, seed)
     plan, stream = evaluation_plan(path, again), (seed, AFTER_TRAINING)
     saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
+    plan = dataclasses.replace(plan, trained_on=saved.interface)
     if deterministic is not None:
         saved.policy.deterministic_eval = deterministic
     drawing = {"render_mode": "rgb_array"}
@@ -207,11 +209,23 @@ def replay_run(
         OwnGenerators(seed % 2**32),
         torch_threads(1),
         contextlib.closing(
-            open_evaluation_envs(plan, Seating(load, True, tuple(saved.interface.agents)), most, stream, drawing)
+            open_evaluation_envs(
+                plan,
+                Seating(
+                    functools.partial(load_opponent, encoder=plan.values()["encoder"]),
+                    True,
+                    tuple(saved.interface.agents),
+                ),
+                most,
+                stream,
+                drawing,
+            )
         ) as envs,
     ):
         check_distinct(envs)
         saved.interface.check_same(interface_of(plan, local_envs(envs)[0]))
+        if plan.run.cooperative or again.get("opponents") == SELF:
+            seat_partners(local_envs(envs), Agent(saved))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
         match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
         goes_on = (plan.run.eval_envs == 1 and not plan.run.seed_episodes) or walks_through_data(plan, envs)

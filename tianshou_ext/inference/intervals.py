@@ -17,8 +17,8 @@ def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, 
         return np.nan, np.nan
     levels = np.array([0.0, 1.0]) if np.isin(levels, (0, 1)).all() else levels
     if len(levels) != 2 or (count < 5 and levels.tolist() != [0, 1]):
-        low, high = mean_band(np.asarray(values, np.float64), confidence)
-        return float(low), float(high)
+        band = mean_band(np.asarray(values, np.float64), confidence)
+        return float(band[0]), float(band[1])
     hits, tail = int((values == levels[1]).sum()), (1 - confidence) / 2
     low = special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
     high = special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0

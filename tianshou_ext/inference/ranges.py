@@ -63,7 +63,7 @@ def far_outside(obs: Tree, ranges: Ranges, interface: Interface) -> str:
 
 def policy_paths(interface: Interface) -> dict[tuple[str, str], str]:
     """From (an agent or nothing, a part's path under the env's own keys) to that part's path in the policy's tree."""
-    found = {}
+    found: dict[tuple[str, str], str] = {}
     for i, agent in enumerate(interface.agents or [""]):
         space = interface.observation_space[agent] if agent else interface.observation_space
         tree, previous = zeros(space_tree(space)), interface.previous()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,23 +21,23 @@ from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.make import POOL, EnvSource, build_env
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
-from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.several.seats import SeatEnv, seat_partners
 from tianshou_ext.envs.several.teams import is_tuple_team
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.agent import Agent, load
+from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluation_of, walks_through_data
 from tianshou_ext.judging.lineups import Trained, lineup_for
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.probe import is_cooperative
 from tianshou_ext.plan.seating import Seating, is_contest
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.settings.own import RANDOM
+from tianshou_ext.settings.own import RANDOM, Code
 from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.tree import Info, Raw
 
 
@@ -86,7 +87,10 @@ class Arena:
             if isinstance(envs, NativeEnvs)
             else PlainStepper(cast(list[gym.Env], self.envs))
         )
-        self.is_game = any(isinstance(layer, SeatEnv) for layer in layers(self.envs[0]))
+        game = next((layer for layer in layers(self.envs[0]) if isinstance(layer, SeatEnv)), None)
+        self.is_game, self.cooperative = game is not None, plan.run.cooperative
+        if game and game.partners and self.cooperative is None:
+            self.cooperative = is_cooperative(game.env, 0)
         self.steps = 0
         """Taken so far, by all players."""
 
@@ -114,9 +118,8 @@ class Arena:
     @staticmethod
     def _found(who: object, name: str, encoder: object, best: bool) -> object:
         if isinstance(who, str) and who != RANDOM and (os.path.exists(who) or os.path.isabs(who)):
-            named = read_policy(who, best)["config"]["encoder"]
-            saved = SavedPolicy.read(who, best, encoder=named and find(encoder or named, "encoder"))
-            agent, sampled = Agent(saved), not saved.policy.deterministic_eval
+            agent = load_opponent(who, cast(Code | None, encoder), best)
+            sampled = not agent.policy.deterministic_eval
         elif isinstance(who, Agent):
             agent, sampled = copy.deepcopy(who), False
         else:
@@ -159,6 +162,8 @@ class Arena:
                 trace.infos.append(dict(info))
             self.steps += 1
 
+        if self.cooperative:
+            seat_partners(self.envs, who.agent if isinstance(who, Trained) else who)
         limit = max_steps or self.plan.run.eval_max_steps
         episodes = play_episodes(self.lineup(who, name, rng), self.stepper, seeds, limit, on_step, watch)
         return Played(episodes, [traces[episode] for episode in episodes])
@@ -169,10 +174,11 @@ class Arena:
 
 @contextlib.contextmanager
 def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Arena]:
+    seating = Seating(functools.partial(load_opponent, encoder=plan.values()["encoder"]), evaluating=True)
     with (
         OwnGenerators(stream[0] % 2**32),
         torch_threads(1),
-        contextlib.closing(open_evaluation_envs(plan, Seating(load, True), max(1, copies), stream, plain=True)) as envs,
+        contextlib.closing(open_evaluation_envs(plan, seating, max(1, copies), stream, plain=True)) as envs,
     ):
         check_distinct(envs)
         yield Arena(plan, envs)
@@ -195,4 +201,4 @@ def plan_for_env(env: EnvSource, settings: Values) -> Plan:
 
 def _pays_several(env: gym.Env) -> bool:
     env.reset(seed=0)
-    return np.size(env.step(env.action_space.sample())[1]) > 1
+    return np.size(cast(Raw, env.step(env.action_space.sample())[1])) > 1

@@ -142,7 +142,8 @@ class _AgentLineup:
     def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
         infos = [info[AGENT_INFOS] for info in infos] if self._team else infos
         self._rows |= zip(ids.tolist(), zip(obs, rewards, infos, strict=True), strict=True)
-        actions = self._agent.act_rows(*zip(*self._rows.values(), strict=True), deterministic=not self._sampled)
+        rows, earned, told = zip(*self._rows.values(), strict=True)
+        actions = self._agent.act_rows(rows, earned, told, deterministic=not self._sampled)
         return boxed([actions[env] for env in ids])
 
 

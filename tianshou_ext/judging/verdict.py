@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -244,8 +244,15 @@ class Hearing:
         scores = {name: float(self.scores(self.played[name]).mean()) for name in ("agent", *known) if count}
         kind = cast(Constant, self.players["constant"]).kind if "constant" in known else None
         return Verdict(
-            outcome_of(gap), against, gap, " ".join(lines), self.findings(outcome_of(gap)), scores, count, kind
-        )  # type: ignore[arg-type]
+            outcome_of(gap),
+            cast(Any, against),
+            gap,
+            " ".join(lines),
+            self.findings(outcome_of(gap)),
+            scores,
+            count,
+            kind,
+        )
 
 
 def judge(run: folder.Run, plan: Plan) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import SupportsFloat
 
 
-def number(value: float, beside: float = 0.0) -> str:
+def number(value: SupportsFloat, beside: float = 0.0) -> str:
     """With three digits or as a whole number, and with enough to show a difference of `beside`."""
-    if not math.isfinite(value):
+    if not math.isfinite(value := float(value)):
         return "-"
     digits = 3 + (max(0, int(math.log10(abs(value) / beside))) if beside > 0 and value else 0)
     whole = 10 ** (min(digits, 9) - 1) <= abs(value) < 1e15

@@ -30,7 +30,7 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, vf_clip: float 
 
 def bound_loss(mean: Tensor) -> Tensor:
     """Beyond a bound every sample is clipped to the same action, so no advantage could bring the mean back."""
-    return (mean.abs() - float(__import__("os").environ.get("BT", 1))).clamp(min=0).square().sum(-1)
+    return (mean.abs() - 1).clamp(min=0).square().sum(-1)
 
 
 def adapt_kl_coef(coef: float, kl: float, target: float) -> float:

@@ -79,7 +79,8 @@ def near_gaussian(mean: Tensor, std: Tensor, squashed: Tensor) -> Tensor:
     return ((squashed - mean.tanh()) / usual).square().mean(-1) <= 1
 
 
-NEAR_BEST = float(__import__("os").environ.get("NEAR", 0.02))
+NEAR_BEST = 0.02
+"""In the critic's units, where the values' spread is about 1."""
 
 
 def near_best(q: Tensor, act: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,6 +1,6 @@
 """The user's own module in place of the built-in encoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.references import call_problem
 from tianshou_ext.spaces.masks import MASK_KEYS
 from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, zeros
-from tianshou_ext.tree import Fields, Raw, SpaceTree, Tree, leaves, tree_map
+from tianshou_ext.tree import Fields, Raw, SpaceTree, State, Tree, leaves, tree_map
 
 
 class OwnEncoder(nn.Module):
@@ -59,8 +59,10 @@ class OwnEncoder(nn.Module):
         return features.shape[1]
 
     def _features(self, rows: Tree) -> Tensor:
-        if self.module.training != (learning := self.training and torch.is_grad_enabled()):
+        if (learning := self.training and torch.is_grad_enabled()) or self.module.training:
             self.module.train(learning)
+            for part in _frozen_parts(self.module) if learning else ():  # Or their running statistics would move.
+                part.eval()
         return self.module(_values_like(self.space, tree_map(_computable, rows)))
 
     def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
@@ -70,6 +72,13 @@ class OwnEncoder(nn.Module):
         lead = first.shape[: first.ndim - rank]
         features = self._features(tree_map(lambda x: x.flatten(0, len(lead) - 1), own)).unflatten(0, lead)
         return torch.cat([features, *(obs[key] for key in self._around)], -1) if self._around else features
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    if {parameter.requires_grad for parameter in module.parameters()} == {False}:
+        yield module
+    else:
+        yield from (part for child in module.children() for part in _frozen_parts(child))
 
 
 def _computable(x: Tensor) -> Tensor:
@@ -95,3 +104,24 @@ def _space_like(space: Space, tree: Any) -> Space:
 def own_modules(network: nn.Module) -> set[nn.Module]:
     """Their weights may be pretrained, so nothing initialises them again."""
     return {part for module in network.modules() if isinstance(module, OwnEncoder) for part in module.modules()}
+
+
+def _loose_places(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    own = own_modules(network)
+    for path, module in network.named_modules(remove_duplicate=False):
+        for name in [*vars(module), *module._non_persistent_buffers_set] if module in own else ():
+            value = getattr(module, name)
+            if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+                yield f"{path}.{name}", module, name
+
+
+def loose_tensors(network: nn.Module) -> State:
+    """Those in the user's encoders that a state dict leaves out, such as random features kept as a plain attribute."""
+    return {key: getattr(module, name) for key, module, name in _loose_places(network)}
+
+
+def restore_loose_tensors(network: nn.Module, saved: State) -> None:
+    for key, module, name in list(_loose_places(network)):
+        if key in saved:
+            now = getattr(module, name)
+            setattr(module, name, saved[key].to(now.device) if isinstance(now, Tensor) else saved[key])

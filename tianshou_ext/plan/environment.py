@@ -16,9 +16,10 @@ from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.order import InOrder, TeamInOrder, is_reordered, ordered_like
 from tianshou_ext.envs.results import checked_reset
 from tianshou_ext.envs.several.opponents import by_seat
-from tianshou_ext.envs.several.parallel import ParallelEnvAdapter, PlainTeam
+from tianshou_ext.envs.several.parallel import TURN_BASED, ParallelEnvAdapter, PlainTeam, as_parallel
 from tianshou_ext.envs.several.seats import RIVAL, SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
 from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
@@ -27,7 +28,13 @@ from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionRe
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import MOST_STEPS, longest_random_episode, random_observations, warn_if_unrepeatable
+from tianshou_ext.plan.probe import (
+    MOST_STEPS,
+    is_cooperative,
+    longest_random_episode,
+    random_observations,
+    warn_if_unrepeatable,
+)
 from tianshou_ext.plan.problems import space_problem, wrapper_problem
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
@@ -57,6 +64,8 @@ class Description:
     """Why no new run should start on it, or nothing."""
     seen: Tree | None
     """Observations of random play, for a run that starts from another's normaliser."""
+    cooperative: bool
+    """Whether random games of self-play paid all the seats alike."""
 
 
 def open_env(
@@ -106,9 +115,16 @@ def _opponents(plan: Plan, env: Any) -> object:
 def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
-    if isinstance(env, gym.Env | VectorEnv):
+    if isinstance(env, VectorEnv):
+        raise UsageError(f"{plan.algorithm} cannot drive a vector env. Give it one PettingZoo env, and set num_envs.")
+    if isinstance(env, AECEnv) and not getattr(env, "metadata", {}).get("is_parallelizable"):
+        raise UsageError(f"{plan.algorithm} needs agents that act at once. {TURN_BASED}")
+    if isinstance(env, gym.Env):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
-    adapter = ParallelEnvAdapter(seating.team(env, _opponents(plan, env)), state=plan.config.reads_state)
+    team = seating.team(env, _opponents(plan, env))
+    if (then := plan.trained_on) and then.agents:
+        team = TeamInOrder(as_parallel(team), then.observation_space, then.action_space)
+    adapter = ParallelEnvAdapter(team, state=plan.config.reads_state)
     adapter.log((*plan.run.info_keys, *UNASKED))
     return PlainTeam(adapter) if plain else adapter
 
@@ -119,11 +135,15 @@ def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env 
     if seated := isinstance(env, ParallelEnv | AECEnv):
         env = seating.one_seat(env, _opponents(plan, env), plan.algorithm)
     elif plan.run.opponents is not None:
-        raise UsageError("opponents needs an env with several agents, and this one has one.")
+        kind = "a vector env has" if isinstance(env, VectorEnv) else "this one has"
+        raise UsageError(f"opponents needs an env with several agents, and {kind} one.")
     if isinstance(env, VectorEnv):
         native = NativeEnvs(env, (*plan.run.info_keys, *UNASKED))
         if plain:
             return native
+        if then := plan.trained_on:
+            seen, taken = native.own_spaces
+            native.own_spaces = ordered_like(seen, then.observation_space), ordered_like(taken, then.action_space)
         interface = interface_of(plan, native)
         native.actions, native.previous = interface.action_format(), interface.previous()
         native.observation_space, native.action_space = interface.policy_spaces()
@@ -132,6 +152,10 @@ def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env 
     env = WithTotals(env, plan.run.info_keys, unless=RIVAL) if summed_up(plan.run.info_keys) else env
     if plain:
         return env
+    if (then := plan.trained_on) and (
+        is_reordered(env.observation_space, then.observation_space) or is_reordered(env.action_space, then.action_space)
+    ):
+        env = InOrder(env, then.observation_space, then.action_space)
     if is_structured(env.action_space):
         env = FlatActions(env, ActionFormat(env.action_space, plan.entry.algorithm.one_choice))
     action, reward = plan.run.previous
@@ -238,10 +262,14 @@ def describe(plan: Plan) -> Description:
         if limit is None and "episode_length" in plan.chosen and not (game or isinstance(env, NativeEnvs)):
             limit, measured = longest_random_episode(env, plan.run.seed, probe_steps(plan)), True
         adapts = plan.run.start_from is not None and not isinstance(env, NativeEnvs)
-        seen = random_observations(env, plan.run.seed, probe_steps(plan)) if adapts else None
+        seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None
         task = Task(
             env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
         )
+        unknown = task.self_play and plan.run.cooperative is None
+        cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []
         problem = space_problem(interface, info) or wrapper_problem(inner)
-        return Description(interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen)
+        return Description(
+            interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative
+        )

@@ -7,6 +7,7 @@ from typing import cast
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name
+from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
 from tianshou_ext.settings.declared import Values
@@ -36,6 +37,8 @@ class Plan:
     """The settings that followed from the env, or from the run that this one starts from."""
     kept_opponents: Values = dataclasses.field(default_factory=dict)
     """Those that a run trained against, for the seats that `opponents` now leaves out."""
+    trained_on: Interface | None = None
+    """What the run's networks were built for, if they exist. The env's parts are put in that order."""
 
     @property
     def env_name(self) -> str:
@@ -73,7 +76,8 @@ class Plan:
     def fitted(self, task: Task, **known: object) -> "Plan":
         """With the recipe's choices made again now that the env is known, and the settings that follow from it."""
         plan = self._fitted(self.algorithm, self.env, self.given | known, task)
-        return dataclasses.replace(plan, layers=self.layers, references=self.references, derived=tuple(known))
+        parts = {name: getattr(plan, name) for name in ("run", "config", "given", "chosen")}
+        return dataclasses.replace(self, **parts, derived=tuple(known))
 
     def with_run(self, **changes: object) -> "Plan":
         """With these run settings changed, except those that are None."""
@@ -84,7 +88,9 @@ class Plan:
         """Without the user's objects that no env needs, which may be large or impossible to send."""
         unused = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None, "baseline": None}
         run, config = (dataclasses.replace(part, **part.pick(unused)) for part in (self.run, self.config))
-        return Plan(self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {})
+        return Plan(
+            self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {}, trained_on=self.trained_on
+        )
 
     def names(self) -> dict[str, str]:
         return {"algorithm": self.algorithm, "env": self.env_name}

@@ -7,6 +7,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
+from pettingzoo import AECEnv
 
 from tianshou_ext.collect.episodes import Players, play_episodes
 from tianshou_ext.collect.stepping import PlainStepper
@@ -14,7 +15,9 @@ from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.envs.generators import Generators
 from tianshou_ext.envs.players import RandomPlayer
 from tianshou_ext.envs.results import checked_reset
+from tianshou_ext.envs.several.seats import RETURNS, SeatEnv
 from tianshou_ext.envs.wrappers import layers
+from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.tree import Raw, Tree
 
@@ -46,6 +49,18 @@ def random_observations(env: gym.Env, seed: int, steps: int) -> Tree | None:
         seeds = [None if seen else seed]
         play_episodes(*playing, seeds, steps - len(seen), watch=lambda _, obs, *__: seen.append(copy.deepcopy(obs)))
     return stacker(env.observation_space)(seen) if seen else None
+
+
+def is_cooperative(game: AECEnv, seed: int) -> bool:
+    """Whether random games pay all the seats alike, and sometimes pay at all. One that does not settles it."""
+    env = SeatEnv(game, game.possible_agents[:1], dict.fromkeys(game.possible_agents[1:], RANDOM), plays_out=True)
+    playing, steps, paid = _random_play(env, seed), 0, set[float]()
+    while steps < MOST_STEPS and len(paid) < 3:
+        (episode,) = play_episodes(*playing, [None if steps else seed], MOST_STEPS - steps)
+        if len(returns := set(episode.info.get(RETURNS, ()))) > 1:
+            return False
+        steps, paid = steps + episode.length, paid | returns | set(episode.rewards)
+    return len(paid) > 1 and paid != {0.0, 0.5}  # Half a point each is a draw.
 
 
 def rewinds_when_seeded(env: gym.Env) -> bool:

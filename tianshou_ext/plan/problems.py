@@ -12,14 +12,22 @@ from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import Fields, Info, leaves
 
 
+def _emptiness(space: gym.Space) -> str:
+    empty = not any(math.prod(part.shape) for part in leaves(space_tree(space)))
+    return f"The observation space {space} is empty. For nothing, use Discrete(1)." * empty
+
+
 def space_problem(interface: Interface, info: Info) -> str:
     if interface.agents:
+        for agent, space in interface.observation_space.items():
+            if problem := _emptiness(space):
+                return f"For {agent}: {problem}"
         agents = interface.joint().action_space.agents
         problems = [mask_problem(space_tree(interface.observation_space[a.name]), a.space, {}) for a in agents]
         return next((f"For {a.name}, {problem}" for a, problem in zip(agents, problems, strict=True) if problem), "")
     tree, format = space_tree(interface.observation_space), interface.action_format()
-    if not any(math.prod(part.shape) for part in leaves(tree)):
-        return f"The observation space {interface.observation_space} is empty. For nothing, use Discrete(1)."
+    if problem := _emptiness(interface.observation_space):
+        return problem
     if format and isinstance(tree, dict) and (masks := [tree[key] for key in INFO_KEYS if key in tree]):
         if format.merged and len(format.counts) > 1:
             return "dqn cannot honour a mask on an action of several parts. Use ppo."

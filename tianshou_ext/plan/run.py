@@ -51,6 +51,12 @@ class RunSettings(Settings):
     opponent_pool: int = setting(
         10, "Earlier policies that self-play keeps as opponents.", added=Added(2, 10), ge=0, le=1000
     )
+    cooperative: bool | None = setting(
+        None,
+        "In self-play, the seats are partners, and are evaluated together. none: if random games pay them all alike.",
+        Shapes.SCORES,
+        Added(3, False),
+    )
     seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.", added=Added(2, True))
     num_envs: int = setting(1, "Envs that collect side by side.", Shapes.START, ge=1)
     vector_env: VectorKind = setting(

@@ -11,7 +11,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import as_parallel
 from tianshou_ext.envs.several.seats import SeatEnv
-from tianshou_ext.envs.several.teams import WithOpponents
+from tianshou_ext.envs.several.teams import Tidied, WithOpponents
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.own import RANDOM, SELF
 from tianshou_ext.settings.references import find, reference_to
@@ -68,4 +68,5 @@ class Seating:
             chosen, seats = dict.fromkeys(agents, opponents or SELF), agents
         others = [agent for agent in agents if [agent] != list(seats)]
         players = {agent: self._player(chosen.get(agent, SELF)) for agent in others}
-        return SeatEnv(parallel_to_aec(env) if together else env, seats, players)
+        partners = [agent for agent in others if chosen.get(agent, SELF) == SELF]
+        return SeatEnv(parallel_to_aec(Tidied(env)) if together else env, seats, players, self.evaluating, partners)

@@ -127,8 +127,11 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
 
 
 def unbatched(batch: Raw, space: Space, name: str) -> list[Raw]:
-    """The rows of a list or an array, or of a dict or tuple that holds a batch for each part of `space`."""
+    """The rows of a list, an array or a table, or of a dict or tuple that holds a batch for each part of `space`."""
     try:
+        if names := getattr(getattr(batch, "dtype", None), "names", None) or list(getattr(batch, "columns", ())):
+            by_name = {key: np.asarray(batch[key]) for key in names}
+            batch = by_name if isinstance(space, spaces.Dict) else np.column_stack(list(by_name.values()))
         if not isinstance(space, spaces.Dict | spaces.Tuple) or not isinstance(batch, Mapping | tuple):
             return list(batch)
         if isinstance(space, spaces.Dict) and isinstance(batch, tuple):

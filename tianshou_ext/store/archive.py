@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import tempfile
+import time
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +23,41 @@ class DamagedFile(UsageError):
     """Truncated, corrupted, or not this package's file."""
 
 
+class FileInUse(TrainingError):
+    """Windows refuses to replace a file that another program has open."""
+
+
+def _replace(source: Path, target: Path) -> None:
+    for pause in (0.05, 0.1, 0.2, 0.4, 0.8, None):
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if pause is None:
+                raise FileInUse(
+                    f"Could not replace {target}: {error.strerror}. Is it open in another program?"
+                ) from error
+            time.sleep(pause)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Or a power cut could undo the renaming. Windows and some network drives cannot do this."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def unless_in_use() -> Iterator[None]:
+    """For a file that will be written again, and is no reason to end a run."""
+    try:
+        yield
+    except FileInUse as error:
+        warnings.warn(f"{error} The run goes on, and leaves it as it is for now.", stacklevel=3)
+
+
 @contextlib.contextmanager
 def atomic_write(path: Path, keep_previous_as: Path | None = None) -> Iterator[IO[bytes]]:
     """`path` changes only once the new content is whole and on disk."""
@@ -31,8 +68,9 @@ def atomic_write(path: Path, keep_previous_as: Path | None = None) -> Iterator[I
             file.flush()
             os.fsync(file.fileno())
         if keep_previous_as is not None and path.exists():
-            os.replace(path, keep_previous_as)
-        os.replace(partial, path)
+            _replace(path, keep_previous_as)
+        _replace(partial, path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise TrainingError(f"Could not write {path}: {error.strerror}. What was saved before is intact.") from error
     finally:

@@ -13,6 +13,7 @@ from tianshou.data import Collector, ReplayBuffer
 
 from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.errors import TrainingError, UsageError
+from tianshou_ext.nets.own_encoder import loose_tensors, restore_loose_tensors
 from tianshou_ext.replay.buffer_state import buffer_state, check_buffer_state, load_buffer_state
 from tianshou_ext.store.archive import read_archive, write_archive
 from tianshou_ext.store.migrations import aligned_moments
@@ -30,6 +31,7 @@ def check_weights(module: torch.nn.Module) -> None:
 def checkpoint_content(algorithm: Algorithm, data: Collector | ReplayBuffer | None, extra: object) -> State:
     check_weights(algorithm)
     content = {"class": type(algorithm).__name__, "algorithm": algorithm.state_dict(), "extra": extra}
+    content["loose"] = loose_tensors(algorithm)
     if isinstance(data, Collector):
         content["counters"] = {name: getattr(data, name) for name in _COUNTERS}
     if isinstance(data, FastCollector):
@@ -76,6 +78,7 @@ def restore_checkpoint(
             check_buffer_state(buffer, content["buffer"])
             load_buffer_state(buffer, content["buffer"])
         algorithm.load_state_dict(content["algorithm"])
+        restore_loose_tensors(algorithm, content.get("loose", {}))
     before_replay(content["extra"])
     if isinstance(data, Collector):
         vars(data).update(content.get("counters", {}))

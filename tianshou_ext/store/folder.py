@@ -106,6 +106,11 @@ def saved_choices(folder: Path) -> list[str]:
     return _versions(folder).get("chosen_by_recipe", [])
 
 
+def saved_first_budget(folder: Path) -> int | None:
+    """The steps that the run was to take when it began, if that is known."""
+    return _versions(folder).get("first_steps")
+
+
 def saved_plan(run: Run, env: EnvSource | None = None, **again: object) -> Plan:
     """`again` are settings that the folder could not keep, or None."""
     saved_version(run.path)
@@ -182,6 +187,7 @@ def write_description(path: Path, plan: Plan) -> None:
             "python": platform.python_version(),
         }
         versions |= {name: metadata.version(name) for name in ("tianshou", "torch", "gymnasium", "pettingzoo", "numpy")}
+        versions["first_steps"] = plan.run.steps
         versions["chosen_by_recipe"] = [*plan.chosen, *plan.derived]
         with atomic_write(path / VERSIONS) as file:
             file.write(json.dumps(versions, indent=2).encode())

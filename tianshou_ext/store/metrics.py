@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from tianshou.utils import BaseLogger, TensorboardLogger, WandbLogger
 from torch.utils.tensorboard import SummaryWriter
 
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.store.archive import FileInUse, atomic_write
 from tianshou_ext.store.folder import METRICS, TENSORBOARD, read_metrics
 from tianshou_ext.tree import State
 
@@ -28,8 +29,9 @@ class MetricsLog:
         self._last: dict[str, str] = state.get("last", {})
         header, rows = read_metrics(self._path)
         kept = [dict(zip(header, row, strict=True)) for row in rows if float(row[0]) <= step]
-        if self._last and (not kept or float(kept[-1]["step"]) < step):  # The file was cut short.
-            kept.append(self._last)
+        for row in filter(None, [*state.get("pending", ()), self._last]):  # The file was in use, or was cut short.
+            kept += [row] * (not kept or float(kept[-1]["step"]) < float(row["step"]))
+        self._pending: list[dict[str, str]] = []
         self._rewrite(["step", *columns, *header, *self._last], kept)
         writer = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
         self._tensorboard, self._logger = TensorboardLogger(writer, write_flush=False), logger
@@ -38,9 +40,29 @@ class MetricsLog:
             self._logger = None
 
     def _rewrite(self, columns: list[str], rows: list[dict[str, str]]) -> None:
-        self.columns = list(dict.fromkeys(columns))
+        columns = list(dict.fromkeys(columns))
         with atomic_write(self._path) as file:
-            file.writelines(map(_line, [self.columns, *([row.get(name, "") for name in self.columns] for row in rows)]))
+            file.writelines(map(_line, [columns, *([row.get(name, "") for name in columns] for row in rows)]))
+        self.columns = columns
+
+    def _flush(self, sync: bool = False) -> None:
+        """On Windows, a spreadsheet keeps others from writing to its file. The rows then wait."""
+        try:
+            if new := [name for row in self._pending for name in row if name not in self.columns]:
+                header, rows = read_metrics(self._path)
+                self._rewrite([*self.columns, *new], [dict(zip(header, cells, strict=True)) for cells in rows])
+            with open(self._path, "ab") as file:
+                file.writelines(_line([row.get(name, "") for name in self.columns]) for row in self._pending)
+                file.flush()
+                self._pending.clear()
+                if sync:
+                    os.fsync(file.fileno())
+        except (PermissionError, FileInUse):
+            warnings.warn(
+                f"{self._path} cannot be written. Is it open in another program? Its new rows are kept, and go in once "
+                "it is free or the run is resumed.",
+                stacklevel=2,
+            )
 
     def add(self, name: str, total: float, count: int = 1) -> None:
         entry = self._sums[name]
@@ -50,12 +72,9 @@ class MetricsLog:
     def write_row(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
         row = {name: total / count for name, (total, count) in self._sums.items()} | dict(values)
         self._sums.clear()
-        if row.keys() - set(self.columns):
-            header, rows = read_metrics(self._path)
-            self._rewrite([*self.columns, *row], [dict(zip(header, cells, strict=True)) for cells in rows])
         self._last = {"step": str(step)} | {name: f"{value:.8g}" for name, value in row.items()}
-        with open(self._path, "ab") as file:
-            file.write(_line([self._last.get(name, "") for name in self.columns]))
+        self._pending.append(self._last)
+        self._flush()
         for scope in ("train", "eval"):
             prefix = f"{scope}/"
             data: Values = {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
@@ -68,10 +87,9 @@ class MetricsLog:
         return {"step": step} | row
 
     def state(self) -> State:
-        with open(self._path, "ab") as file:
-            os.fsync(file.fileno())
+        self._flush(sync=True)
         self._tensorboard.writer.flush()
-        return {"last": self._last, "sums": dict(self._sums)}
+        return {"last": self._last, "sums": dict(self._sums), "pending": self._pending}
 
     def close(self) -> None:
         self._tensorboard.finalize()

@@ -11,6 +11,7 @@ from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.seeding import seeded_init
 from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.own_encoder import loose_tensors, restore_loose_tensors
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.table import entry_for
 from tianshou_ext.settings.declared import Values
@@ -41,7 +42,11 @@ class SavedPolicy:
     def write(self, path: Path) -> None:
         check_weights(self.policy)
         parts = {"config": self.config.stored(), "interface": self.interface.to_data()}
-        write_archive(path, "policy", vars(self) | parts | {"policy": self.policy.state_dict()})
+        write_archive(
+            path,
+            "policy",
+            vars(self) | parts | {"policy": self.policy.state_dict(), "loose": loose_tensors(self.policy)},
+        )
 
     @classmethod
     def read(
@@ -64,6 +69,7 @@ class SavedPolicy:
             policy.load_state_dict(content["policy"])
         except RuntimeError as error:
             raise UsageError(f"The weights in {path} do not fit this encoder. They need {needed}. {error}") from error
+        restore_loose_tensors(policy, content.get("loose", {}))
         policy.to(resolve_device(device)).eval()
         content.update(config=config, policy=policy)
         return cls(**{name: content[name] for name in cls.__dataclass_fields__ if name in content})

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -13,11 +14,11 @@ from tianshou_ext.plan.interface import Interface
 from tianshou_ext.replay.buffers import RowWriter, check_finite
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.settings.references import find, is_unnamed
-from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED
-from tianshou_ext.spaces.masks import info_mask, split_mask
+from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, AgentActions
+from tianshou_ext.spaces.masks import INFO_KEYS, flat_mask, info_masks, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, unbatched
 from tianshou_ext.spaces.structured import is_structured
-from tianshou_ext.tree import Fields, Raw, Tree, leaves, stack, take
+from tianshou_ext.tree import Fields, Info, Raw, Tree, leaves, stack, take
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -31,7 +32,8 @@ def add_demonstrations(source: object, env: Description, policy: BasePolicy, buf
             raise UsageError(f"In episode {number} of demonstrations, {error}") from None
     if not episodes:
         raise UsageError("demonstrations holds no episode.")
-    if env.masks_in_info and not env.interface.agents and not all("mask" in rows["policy"] for rows in episodes):
+    has_masks = [rows.pop("has_masks") for rows in episodes]
+    if env.masks_in_info and not all(has_masks):
         warnings.warn(
             "The demonstrations have no infos['action_mask'], so every action counts as legal in them.", stacklevel=2
         )
@@ -57,7 +59,7 @@ def _episodes(source: object) -> Iterable[Raw]:
     source = source() if callable(source) else source
     if hasattr(source, "iterate_episodes"):
         return source.iterate_episodes()
-    if not isinstance(source, Iterable):
+    if hasattr(source, "columns") or not isinstance(source, Iterable):
         raise UsageError(f"demonstrations must be a Minari dataset or a list of episodes, not {type(source).__name__}.")
     return [source] if isinstance(source, Mapping) else source
 
@@ -101,12 +103,44 @@ def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int)
         "policy": {},
         "info": {},
     }
-    infos = _field(episode, "infos")
-    if policy.mask_size and isinstance(infos, Mapping) and "action_mask" in infos:
-        given = _check_length(list(infos["action_mask"]), count + 1, "infos['action_mask']")
-        masks = np.array([info_mask({"action_mask": mask}, policy.mask_size) for mask in given])
-        rows["policy"]["mask"], rows["info"]["action_mask"] = masks[:-1], masks[1:]
-    return stacker(interface.policy_spaces()[0], "observations")(obs), rows
+    given = _masks(_field(episode, "infos"), count, "infos") if policy.mask_size else None
+    stacked, legal = stacker(interface.policy_spaces()[0], "observations")(obs), None
+    if given is not None:
+        infos = [format.flat_info(info) if format else info for info in given]
+        legal = cast(np.ndarray, info_masks(infos, policy.mask_size))
+        rows["policy"]["mask"], rows["info"]["action_mask"] = legal[:-1], legal[1:]
+    legal = legal if (own := split_mask(stacked, policy.mask_size)[1]) is None else own
+    if legal is not None:
+        options = AgentActions("", policy.action_space, 0)
+        _check_legal(np.array([options.from_env(action)[options.box_size :] for action in actions]), flat_mask(legal))
+    return stacked, rows | {"has_masks": given is not None}
+
+
+def _masks(infos: Raw, count: int, name: str) -> list[Info] | None:
+    """An info for each observation, with its action mask alone. `infos` is a list of dicts, or a dict of lists."""
+    if infos is None:
+        return None
+    if isinstance(infos, Mapping) or hasattr(infos, "columns"):
+        masks: Raw = next((infos[key] for key in INFO_KEYS if key in infos), [])
+        masks = (
+            [dict(zip(masks, row, strict=True)) for row in zip(*masks.values(), strict=True)]
+            if isinstance(masks, Mapping)
+            else list(masks)
+        )
+    else:
+        masks = [next((info[key] for key in INFO_KEYS if key in (info or ())), None) for info in infos]
+    if all(mask is None for mask in masks):
+        return None
+    return [{"action_mask": mask} for mask in _check_length(masks, count + 1, f"{name}['action_mask']")]
+
+
+def _check_legal(chosen: np.ndarray, legal: np.ndarray) -> None:
+    """`chosen` has a 1 for each option that was taken."""
+    if (forbidden := ((chosen != 0) & ~legal[:-1]).any(1)).any():
+        raise UsageError(
+            f"the action at step {forbidden.argmax()} is one that its own mask forbids. A mask belongs to the "
+            "observation at the same place, so the first comes from reset()."
+        )
 
 
 def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, Fields]:
@@ -127,10 +161,28 @@ def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count:
         act.append(list(map(agent.from_env, _actions(taken, agent.env_space, count, f"actions[{name!r}]"))))
         rewards.append(_check_length(_numbers(earned, "rewards"), count, f"rewards[{name!r}]"))
     status = [np.full(len(names), ACTING if step < count else TRUNCATED, np.int8) for step in range(count + 1)]
-    rows = [joint.observe(dict(enumerate(row)), {}, now) for *row, now in zip(*obs, status, strict=True)]
+    infos = _field(episode, "infos")
+    if infos is not None and not isinstance(infos, Mapping):  # As the env gives them: for each step, a dict by agent.
+        infos = {name: [{str(key): own for key, own in step.items()}.get(name) for step in infos] for name in names}
+    infos = {str(key): value for key, value in (infos or {}).items()}
+    if isinstance(by_agent := infos.get("action_mask"), Mapping):
+        infos = {str(key): {"action_mask": value} for key, value in by_agent.items()}
+    masks = {i: own for i, name in enumerate(names) if (own := _masks(infos.get(name), count, f"infos[{name!r}]"))}
+    rows = [
+        joint.observe(dict(enumerate(row)), {i: own[step] for i, own in masks.items()}, now)
+        for step, (*row, now) in enumerate(zip(*obs, status, strict=True))
+    ]
+    if "legal" in rows[0]:
+        _check_legal(np.hstack(act), np.array([row["legal"] for row in rows]) != 0)
     reward = np.array(rewards).T
     info = {"agent_rewards": reward, "agent_returns": reward.cumsum(0)}
-    return stack(rows), {"act": np.hstack(act).astype(np.float32), "rew": reward.mean(1), "policy": {}, "info": info}
+    return stack(rows), {
+        "act": np.hstack(act).astype(np.float32),
+        "rew": reward.mean(1),
+        "policy": {},
+        "info": info,
+        "has_masks": bool(masks),
+    }
 
 
 def _check_length(values: Raw, count: int, name: str) -> Raw:

@@ -1,5 +1,6 @@
 """What a run does now and then between two collections: evaluating, writing a row, saving and stopping."""
 
+import math
 import time
 
 from tianshou.utils.torch_utils import policy_within_training_step
@@ -11,6 +12,9 @@ from tianshou_ext.training.scoring import play
 from tianshou_ext.training.stopping import StopRules
 from tianshou_ext.training.tally import Tally
 
+_SAVE_SECONDS, _WORK_PER_SAVE = 300, 20
+"""However far the next checkpoint is in steps, one comes this often, unless saving would take over 5% of the time."""
+
 
 class Stop(Exception):
     """Leaves the trainer between two collections, where the run's state is whole."""
@@ -21,6 +25,7 @@ class Jobs:
         self.saver, self.setup, self.run, self.marks = saver, saver.setup, saver.run, saver.marks
         (self._callbacks, logger), self._signals = watchers, signals
         self._started, self._rules = time.monotonic() - self.marks["seconds"], StopRules(self.run, self.marks)
+        self._saved_at, self._saving_took = self.seconds, 0.0
         self.tally = Tally(self.setup, saver.folder, self.marks, saver.log_state, logger)
 
     @property
@@ -34,6 +39,32 @@ class Jobs:
     def run_due(self) -> None:
         """Raises `Stop` if the run is to end here."""
         self._stop_if_signalled()
+        try:
+            reason = self._report()
+        except Stop:
+            raise
+        except BaseException:  # Training is whole here, whatever an evaluation, a logger or a callback did.
+            if not self._signals:
+                self.save()
+            raise
+        if self.step >= self.run.steps:
+            raise Stop
+        if reason:
+            self.marks["stopped"] = f"Stopped at step {self.step}, as {reason}."
+            raise Stop
+        if self._due("checkpoint", self.run.checkpoint_every) or self._due_by_the_clock():
+            self.save()
+
+    def _due_by_the_clock(self) -> bool:
+        """Where the steps between checkpoints take too long, a young run saves whenever its age has doubled."""
+        longest = min(_SAVE_SECONDS, (self.run.max_seconds or math.inf) / 10)
+        if self.run.checkpoint_every * self.seconds <= longest * self.step:
+            return False
+        wait = max(min(longest, max(1, self._saved_at)), _WORK_PER_SAVE * self._saving_took)
+        return self.seconds > self._saved_at + wait
+
+    def _report(self) -> str:
+        """Gives the reason to stop, if there is one."""
         run, marks = self.run, self.marks
         evaluation = self._evaluate() if self._due("eval", run.eval_every) else {}
         reason = self._rules.reason(evaluation.get("eval/score"), self.seconds)
@@ -41,16 +72,12 @@ class Jobs:
             evaluation = self._evaluate()
         if evaluation or (reason and marks["log"] < self.step) or self._due("log", run.log_every):
             reason = self._write_row(evaluation) or reason
-        if self.step >= run.steps:
-            raise Stop
-        if reason:
-            marks["stopped"] = f"Stopped at step {self.step}, as {reason}."
-            raise Stop
-        if self._due("checkpoint", run.checkpoint_every):
-            self.save()
+        return reason
 
-    def save(self) -> None:
-        self.saver.save(self.tally.log.state(), self.seconds)
+    def save(self, last: bool = False) -> None:
+        started = self.seconds
+        self.saver.save(self.tally.log.state(), started, last)
+        self._saved_at, self._saving_took = self.seconds, self.seconds - started
 
     def _due(self, job: str, every: int) -> bool:
         last = self.marks[job]
@@ -72,11 +99,7 @@ class Jobs:
         """Gives a reason to stop if a callback asks for that."""
         row, algorithm = self.tally.write_row(self.step, evaluation | {"seconds": self.seconds}), self.setup.algorithm
         progress = Progress(self.step, row, algorithm, self.setup.envs)
-        try:
-            with policy_within_training_step(algorithm.policy, False):
-                for callback in self._callbacks:
-                    callback(progress)
-        except Exception:
-            self.save()
-            raise
+        with policy_within_training_step(algorithm.policy, False):
+            for callback in self._callbacks:
+                callback(progress)
         return "a callback asked for it" if progress.stopping else ""

@@ -1,6 +1,9 @@
 """What a run says as it starts and ends."""
 
+import shlex
+import subprocess
 import sys
+from pathlib import Path
 
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import as_text
@@ -19,3 +22,8 @@ def closing(run: Run) -> str:
 def say(wanted: bool, text: str) -> None:
     if wanted and text:
         print(text, file=sys.stderr)
+
+
+def quoted(path: Path) -> str:
+    """For the shell of this operating system."""
+    return subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))

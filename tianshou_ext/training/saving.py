@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
+import os
 import warnings
+import zlib
 from pathlib import Path
 from typing import cast
 
@@ -14,14 +17,14 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import score_of
 from tianshou_ext.inference.ranges import Ranges, measured_paths, widen
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.store.archive import DamagedFile, write_archive
+from tianshou_ext.store.archive import DamagedFile, unless_in_use, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
 from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
 from tianshou_ext.store.migrations import upgraded_generators
 from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.training.scoring import play, saved_policy
 from tianshou_ext.training.setup import Setup
-from tianshou_ext.tree import State, is_data
+from tianshou_ext.tree import State, Tree, is_data, leaves
 
 
 class Saver:
@@ -31,7 +34,10 @@ class Saver:
         """The steps at which each periodic job last ran, the best score, and the time spent before."""
         self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
         """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
-        self.marks["ranges"] = {}
+        self.marks |= {"ranges": {}, "opponents": self._opponent_files()}
+        self.opponents_changed = False
+        self._best_on_disk = -math.inf
+        """It may be newer than the checkpoint. The patience must then not be counted from it."""
         self.restored, self._paths, self._newest = False, measured_paths(setup.env.interface), np.zeros(0, int)
         self.log_state: State | None = None
 
@@ -61,13 +67,26 @@ class Saver:
                 f"{problem} Resuming from the checkpoint before it, at step {self.setup.collector.collect_step}.",
                 stacklevel=2,
             )
-        if (self.folder / BEST).exists():  # It may be newer than the checkpoint.
+        if (self.folder / BEST).exists():
             with contextlib.suppress(DamagedFile):
-                self.marks["best"] = read_policy(self.folder / BEST)["score"]
+                self._best_on_disk = read_policy(self.folder / BEST)["score"]
+        self.opponents_changed = self.marks["opponents"] != (now := self._opponent_files())
+        self.marks["opponents"] = now
         if self.run.priorities:
             cast(PrioritizedReplayBuffer, self.setup.collector.buffer).set_beta(self.run.priorities["beta"])
         if self.marks["stopped"]:  # Whoever resumes such a run wants more of it.
             self.marks |= {"stale": 0, "allowance_from": self.marks["seconds"], "stopped": ""}
+
+    def _opponent_files(self) -> list[int]:
+        """A checksum of each policy file that the run plays against."""
+        paths = [
+            Path(who) for who in leaves(cast(Tree, self.run.opponents)) if isinstance(who, str) and os.path.isabs(who)
+        ]
+        return [
+            zlib.crc32(file.read_bytes())
+            for path in paths
+            if (file := path if path.is_file() else path / FINAL).exists()
+        ]
 
     def _prepare_envs(self, extra: State) -> None:
         for (env, key), value in extra.get("env_changes", {}).items():
@@ -75,14 +94,16 @@ class Saver:
 
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
-        had_best, self.marks["best"] = self.marks["best"] is not None, None
-        if self.run.eval_every and had_best and (self.folder / BEST).exists():
+        self.marks["best"], self._best_on_disk = None, -math.inf
+        if self.run.eval_every and (self.folder / BEST).exists():
             try:
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
             except DamagedFile as error:
                 warnings.warn(f"{error} The next evaluation replaces it.", stacklevel=2)
                 return
-            self.marks["best"] = score_of(play(self.setup, best.policy, self.marks), self.setup.plan)
+            self.marks["best"] = self._best_on_disk = score_of(
+                play(self.setup, best.policy, self.marks), self.setup.plan
+            )
             dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
 
     def note_observations(self, all_new: bool = False) -> Ranges:
@@ -97,16 +118,20 @@ class Saver:
         return ranges or {}
 
     def save_best(self, score: float) -> None:
-        saved_policy(self.setup, score, self.note_observations()).write(self.folder / BEST)
+        if score >= self._best_on_disk:
+            with unless_in_use():
+                saved_policy(self.setup, score, self.note_observations()).write(self.folder / BEST)
+                self._best_on_disk = score
 
-    def save(self, log_state: State, seconds: float) -> None:
+    def save(self, log_state: State, seconds: float, last: bool) -> None:
         setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()
         self.marks.update(checkpoint=collector.collect_step, seconds=seconds)
         extra: State = {"marks": self.marks, "log": log_state, "rng": setup.generators.state()}
         extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
         content = checkpoint_content(setup.algorithm, collector, extra)
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
-        saved_policy(setup, None, ranges).write(self.folder / FINAL)
+        with contextlib.nullcontext() if last else unless_in_use():
+            saved_policy(setup, None, ranges).write(self.folder / FINAL)
         for outdated in (STOPPED, VERDICT):
             (self.folder / outdated).unlink(missing_ok=True)
         if self.marks["stopped"]:

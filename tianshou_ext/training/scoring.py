@@ -1,14 +1,19 @@
 """Evaluating a policy in the middle of its run, and keeping it."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 
 import numpy as np
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.collect.stepping import stepper_for
 from tianshou_ext.engine.global_rng import restore_global_rng
+from tianshou_ext.envs.several.seats import seat_partners
+from tianshou_ext.inference.agent import Agent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match
 from tianshou_ext.inference.ranges import Ranges
+from tianshou_ext.plan.environment import local_envs
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import State
@@ -17,7 +22,11 @@ from tianshou_ext.tree import State
 def play(setup: Setup, policy: BasePolicy, marks: State, on_step: Callable[[], None] = lambda: None) -> Evaluation:
     """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
     run, collector = setup.plan.run, setup.collector
-    envs, stream = setup.eval_envs or collector.stepper, (run.seed, DURING_TRAINING)
+    envs, stream = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper, (run.seed, DURING_TRAINING)
+    if run.cooperative and setup.eval_envs:
+        seat_partners(
+            local_envs(setup.eval_envs), Agent(dataclasses.replace(saved_policy(setup, None, {}), policy=policy))
+        )
     before, seeds = setup.generators.state(), "unreplayable" not in marks
     try:
         match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, on_step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import warnings
 
@@ -11,13 +12,12 @@ from torch import nn
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.collect.self_play import SelfPlay
-from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.global_rng import OwnGenerators, restore_global_rng, seeded_state
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import flushed_denormals, torch_threads
 from tianshou_ext.errors import UsageError, last_line
-from tianshou_ext.inference.agent import load
+from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
 from tianshou_ext.plan.environment import (
@@ -31,6 +31,7 @@ from tianshou_ext.plan.environment import (
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.storage import check_sizes, make_buffer
 from tianshou_ext.training.warm_start import inherited_settings
 
@@ -47,7 +48,7 @@ class Setup:
     algorithm: Learner
     collector: FastCollector
     envs: Envs
-    eval_envs: Stepper | None
+    eval_envs: Envs | None
     """None if evaluation borrows the training envs."""
     generators: OwnGenerators
 
@@ -61,11 +62,14 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
         stack.enter_context(torch.cuda.device(device))  # Or pinned memory would open a context on GPU 0.
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
-    env = describe(plan)
+    if plan.run.start_from is not None and plan.trained_on is None:
+        plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.start_from)["interface"])
+    env, load = describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
     restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
         raise UsageError(env.problem)
-    plan = plan.fitted(env.task, **_vector_size(plan, env), **(inherited_settings(plan, env) if new else {}))
+    known = _vector_size(plan, env) | ({"cooperative": env.cooperative} if plan.run.cooperative is None else {})
+    plan = plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {}))
     run = plan.run
     scored_agents(plan, env.interface.agents)
     check_sizes(plan, env)
@@ -81,7 +85,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     collector = FastCollector(
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
-    eval_envs = _evaluation_envs(plan, envs, stack)
+    eval_envs = _evaluation_envs(plan, Seating(load, evaluating=True), envs, stack)
     if env.task.self_play:
         if run.eval_every and eval_envs is None:
             raise UsageError("Self-play is evaluated against another opponent, so it needs eval_envs of its own.")
@@ -103,14 +107,12 @@ def _vector_size(plan: Plan, env: Description) -> Values:
     return {"num_envs": env.native_count}
 
 
-def _evaluation_envs(plan: Plan, training: Envs, stack: contextlib.ExitStack) -> Stepper | None:
+def _evaluation_envs(plan: Plan, seating: Seating, training: Envs, stack: contextlib.ExitStack) -> Envs | None:
     run = plan.run
     if not (run.eval_every and run.eval_envs):
         return None
     try:
-        envs = open_evaluation_envs(
-            plan, Seating(load, evaluating=True), min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING)
-        )
+        envs = open_evaluation_envs(plan, seating, min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING))
     except Exception as error:  # The same call has just worked for training.
         warnings.warn(
             f"No further copy of the env would open ({last_line(error)}), so evaluation borrows the training "
@@ -120,13 +122,13 @@ def _evaluation_envs(plan: Plan, training: Envs, stack: contextlib.ExitStack) ->
         return None
     stack.callback(envs.close)
     check_distinct(training, envs)
-    return stepper_for(envs)
+    return envs
 
 
 def check_plan(plan: Plan) -> None:
     """Raise whatever starting this run would raise, apart from its device, where it would open a context."""
     with contextlib.ExitStack() as stack:
-        build(plan.with_run(device="cpu", vector_env="inline", eval_envs=0), stack)
+        build(plan.with_run(device="cpu", vector_env="inline", eval_envs=min(plan.run.eval_envs, 1)), stack)
 
 
 def default_threads(algorithm: nn.Module, batch_size: int) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import errno
 import os
-import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -39,7 +38,7 @@ from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.callbacks import Watchers, watchers
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
-from tianshou_ext.training.messages import closing, opening, say
+from tianshou_ext.training.messages import closing, opening, quoted, say
 from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.setup import Setup, build
 from tianshou_ext.tree import State
@@ -171,6 +170,7 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
         with contextlib.suppress(DamagedFile):
             before = read_policy(run.path / FINAL)
             check_edits(before["config"] | before.get("settings", {}), plan, run.path / CONFIG)
+            plan = dataclasses.replace(plan, trained_on=before["interface"])
     with contextlib.ExitStack() as stack:
         setup = build(plan.with_run(device=device, progress=progress), stack, new=False)
         stack.enter_context(locked(run.path))
@@ -181,7 +181,7 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
         if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.env.native_count else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
         name = saved_env_name(run.path)
-        if scores_differently(before.get("settings", {"env": name}), plan):
+        if saver.opponents_changed or scores_differently(before.get("settings", {"env": name}), plan):
             saver.rescore_best()
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
@@ -192,7 +192,7 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
 
 
 def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool) -> Run:
-    command = f"tianshou-ext resume {shlex.quote(str(saver.folder))}"
+    command = f"tianshou-ext resume {quoted(saver.folder)}"
     again = [name for name, value in training.setup.plan.stored().items() if name in _NEEDED and "'<" in repr(value)]
     if again := again + ["env"] * (not saved_env_name(saver.folder)):
         command = f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
@@ -201,7 +201,7 @@ def _train(training: Training, saver: Saver, watching: Watchers, save_first: boo
             if save_first:
                 jobs.save()
             training.train(jobs)
-            jobs.save()
+            jobs.save(last=True)
     except Exception as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

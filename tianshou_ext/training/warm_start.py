@@ -6,6 +6,7 @@ from pathlib import Path
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.own_encoder import restore_loose_tensors
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Shapes, Values, as_text
@@ -44,10 +45,12 @@ def inherited_settings(plan: Plan, env: Description) -> Values:
 def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
     """Networks, targets, the temperature and all normalisers. A run with no checkpoint has only its policy's."""
     state, policy = algorithm.state_dict(), read_policy(source)["policy"]
+    restore_loose_tensors(algorithm.policy, read_policy(source).get("loose", {}))
     saved = {f"policy.{name}": value for name, value in policy.items()}
     if (Path(source) / CHECKPOINT).is_file():
         with read_archive(Path(source) / CHECKPOINT, "checkpoint") as content:
             saved = content["algorithm"]
+            restore_loose_tensors(algorithm, content.get("loose", {}))
     else:
         warnings.warn(f"{source} has no checkpoint, so only its policy is taken over, and no critic.", stacklevel=2)
     optimizers = tuple(f"{name}." for name, module in algorithm.named_modules() if isinstance(module, Optimizer))

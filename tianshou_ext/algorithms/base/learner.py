@@ -5,7 +5,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import numpy as np
 import torch
@@ -95,7 +95,11 @@ class Learner(Algorithm, ABC):
         scale = Centred(self.settings.gamma, agents) if self.settings.centered_values else self._make_scale(agents)
         if self.settings.share_late_pay and policy.observation_space is None:
             raise UsageError("share_late_pay needs the policy's observation_space.")
-        late_pay = LatePay(policy.observation_space, policy.action_space) if self.settings.share_late_pay else None
+        late_pay = (
+            LatePay(cast(Space, policy.observation_space), policy.action_space)
+            if self.settings.share_late_pay
+            else None
+        )
         self.way = RewardWay(scale, self.settings.reward_clip, late_pay)
         for name, statistics in self.way.saved.items():
             self.add_module(name, statistics)

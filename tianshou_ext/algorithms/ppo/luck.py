@@ -7,7 +7,7 @@ and a rare reward's are large at few steps.
 
 import numpy as np
 
-HIGH, LOW = 0.95, float(__import__("os").environ.get("LOW", 0.3))
+HIGH, LOW = 0.95, 0.3
 _SIZES = (0.1, 0.3)
 """The typical error, in spreads of the values, at which luck begins to count and at which it is all."""
 _CORRELATIONS = (0.1, 0.3)

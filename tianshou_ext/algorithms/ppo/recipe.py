@@ -1,11 +1,14 @@
 """What `recipe="auto"` chooses for PPO. docs/recipes.md gives the reasons."""
 
+from gymnasium import spaces
+
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
+    few_actions = task.action_space is not None and spaces.flatdim(task.action_space) <= 2
     values = task.for_any_units() | {
         "gamma": task.discount(0.99),
         "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
@@ -13,7 +16,7 @@ def auto(task: Task) -> Values:
         "collect_steps": 512 if task.steps < 100_000 else 1024 if task.steps < 400_000 else 2048,
         "batch_size": 128,
         "recompute_advantage": True,
-        "log_std_init": -0.5,
+        "log_std_init": 0.0 if few_actions else -0.5,
         "separate_grad_clip": True,
         "prime_normalizer": True,
         "gae_lambda": "auto" if task.for_any_units()["centered_values"] and not task.self_play else 0.95,

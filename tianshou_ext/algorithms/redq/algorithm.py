@@ -137,7 +137,9 @@ class REDQ(SoftLearner):
             ahead = tree_map(lambda x: x.unflatten(0, reward.shape), ahead)
             cut = steps_followed(near_gaussian(ahead["mean"][:, :-1], ahead["std"][:, :-1], batch["act_next"]))
             passed = tree_map(lambda x: x[:, :-1].flatten(0, 1), ahead)
-            discount_passed = discount_passed * (torch.arange(reward.shape[1] - 1, device=cut.device) < cut[:, None])
+            discount_passed = batch["discount_passed"] * (
+                torch.arange(reward.shape[1] - 1, device=cut.device) < cut[:, None]
+            )
             chosen = tree_map(lambda x: at_cut(x, cut), {"obs": obs_next, "params": ahead, "r": reward, "d": discount})
             obs_next, params, reward, discount = chosen.values()
         else:

@@ -1,6 +1,7 @@
 """Which seats the keys of `opponents` name."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.settings.own import SELF
@@ -14,7 +15,7 @@ def plays(key: str, agent: str, agents: Collection[str]) -> bool:
 
 
 def by_seat(
-    opponents: Mapping[Hashable, object], agents: Sequence[Hashable], what: str = "opponents"
+    opponents: Mapping[Any, object], agents: Sequence[Hashable], what: str = "opponents"
 ) -> dict[Hashable, object]:
     """The longest key that fits wins."""
     names, chosen = [str(agent) for agent in agents], dict[Hashable, object]()

@@ -79,7 +79,7 @@ class ParallelEnvAdapter(gym.Env):
 
     def _log(self, infos: Mapping) -> Info:
         """At the episode's end, the mean is over the agents' latest values."""
-        now = {}
+        now: Info = {}
         for key in (*self._keys, *self._totals.names):
             given = {
                 agent: info[key]
@@ -138,6 +138,10 @@ def _mean(values: Mapping[Hashable, Raw], key: str) -> float:
     return scalars(list(values.values()), np.float64, f"info[{key!r}]").mean()
 
 
+TURN_BASED = (
+    "This env is turn-based: it changes after each agent's move, so the agents cannot act at once. "
+    "Use ppo, recurrent-ppo or dqn, which learn it by self-play."
+)
 AGENT_INFOS = "tianshou_ext/agent_infos"
 
 
@@ -160,10 +164,7 @@ class PlainTeam(gym.Wrapper):
 def as_parallel(env: object) -> ParallelEnv:
     if isinstance(env, AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
-            raise UsageError(
-                f"{env} is turn-based: it changes after each agent's move, so the agents cannot act at once. "
-                "Use ppo, recurrent-ppo or dqn, which learn it by self-play."
-            )
+            raise UsageError(TURN_BASED)
         return aec_to_parallel(env)
     if not isinstance(env, ParallelEnv):
         raise UsageError(f"ParallelEnvAdapter needs a PettingZoo env, not {type(env).__name__}.")

@@ -1,7 +1,7 @@
 """One seat of a game whose agents take turns, as an ordinary env."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import cast
 
 import gymnasium as gym
@@ -10,7 +10,7 @@ from pettingzoo import AECEnv
 
 from tianshou_ext.envs.players import opponent_for
 from tianshou_ext.envs.results import scalars
-from tianshou_ext.envs.wrappers import PreviousActionReward, Step
+from tianshou_ext.envs.wrappers import PreviousActionReward, Step, layers
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.own import SELF
 from tianshou_ext.tree import Info, Raw
@@ -22,8 +22,11 @@ RIVAL = "tianshou_ext/rival"
 SEAT_REWARD = "tianshou_ext/seat_reward"
 """What that seat got since its last turn."""
 OUTCOME = "tianshou_ext/outcome"
-"""At the end: 1, 0 or -1, as the learner's return is above, at or below the best of the others'."""
+"""Once the game is over: -1 if another seat's return is higher, 0 if all are equal, and else 1."""
+RETURNS = "tianshou_ext/returns"
+"""With it, the returns of all who took part."""
 SEAT_INFO_KEYS = (SEAT, RIVAL, SEAT_REWARD, OUTCOME)
+_MOST_MOVES_AFTER = 100_000
 
 
 class SeatEnv(gym.Env):
@@ -32,8 +35,17 @@ class SeatEnv(gym.Env):
     Fixed opponents move in here. Where the opponent is "self", the turn is handed out with `RIVAL` in its info.
     """
 
-    def __init__(self, env: AECEnv, seats: Sequence[Hashable], opponents: Mapping[Hashable, object]) -> None:
-        self.env, self.seats = env, list(seats)
+    def __init__(
+        self,
+        env: AECEnv,
+        seats: Sequence[Hashable],
+        opponents: Mapping[Hashable, object],
+        plays_out: bool = False,
+        partners: Sequence[Hashable] = (),
+    ) -> None:
+        """With `plays_out`, the others finish a game that the learner has left. `partners` would be its own kind."""
+        self.env, self.seats, self.plays_out, self.partners = env, list(seats), plays_out, partners
+        self._accumulates = False
         self.players = {agent: opponent_for(who, env, agent) for agent, who in opponents.items() if who != SELF}
         self.observation_space, self.action_space = env.observation_space(seats[0]), env.action_space(seats[0])
         ours = [agent for agent in env.possible_agents if agent in seats or agent not in self.players]
@@ -52,7 +64,7 @@ class SeatEnv(gym.Env):
         super().reset(seed=None if seed is None else seed + 2**32)
         self.env.reset(seed=seed, options=options)
         self.seat = self.seats[self.np_random.integers(len(self.seats))]
-        self._returns: dict[Hashable, float] = dict.fromkeys(self.env.possible_agents, 0.0)
+        self._returns: dict[Hashable, float] = {}
         self._owed, self._ending = 0.0, cast(Step | None, None)
         for player in self.players.values():
             player.reset(self.np_random)
@@ -64,7 +76,7 @@ class SeatEnv(gym.Env):
         if self._ending is not None:
             return self._ending
         self._has_moved |= self.env.agent_selection == self.seat
-        self.env.step(action)
+        self._move(action)
         return self._shown(self._advance())
 
     def _shown(self, step: Step) -> Step:
@@ -75,41 +87,72 @@ class SeatEnv(gym.Env):
         self._owed, self._ending = self._owed + float(reward), step if terminated or truncated else None
         return obs, 0.0, False, False, info
 
+    def _move(self, action: Raw) -> None:
+        env = self.env
+        env.step(action)
+        self._accumulates = self._accumulates or any(map(np.any, env._cumulative_rewards.values()))
+        if not self._accumulates and any(map(np.any, getattr(env, "rewards", {}).values())):
+            raise UsageError(
+                f"The env has set the rewards {env.rewards}, but last() would give 0. "
+                "End its step() with self._accumulate_rewards()."
+            )
+
+    def _turn(self) -> tuple[Hashable, Raw, float, bool, bool, Info]:
+        agent, (obs, reward, terminated, truncated, info) = self.env.agent_selection, self.env.last()
+        reward = scalars([reward], np.float64, "reward").item()
+        self._returns[agent] = self._returns.get(agent, 0.0) + reward
+        self._last = obs, {**(info or {}), SEAT: str(agent), SEAT_REWARD: reward}
+        return agent, obs, reward, bool(terminated), bool(truncated), self._last[1]
+
     def _advance(self) -> Step:
         """Play on until the learner or its own kind must move, or the learner's game is over."""
-        env = self.env
-        while env.agents:
-            agent, (obs, reward, terminated, truncated, info) = env.agent_selection, env.last()
-            reward = scalars([reward], np.float64, "reward").item()
-            self._returns[agent] += reward
-            info = {**info, SEAT: str(agent), SEAT_REWARD: reward}
+        while self.env.agents:
+            agent, obs, reward, terminated, truncated, info = self._turn()
             if agent == self.seat:
                 reward, self._owed = reward + self._owed, 0.0
-                return (
-                    obs,
-                    reward,
-                    bool(terminated),
-                    bool(truncated),
-                    self._ended(info) if terminated or truncated else info,
-                )
+                if (terminated or truncated) and self.plays_out:
+                    obs, info = copy.deepcopy(obs), info | self._result()
+                return obs, reward, terminated, truncated, info
             if terminated or truncated:
-                env.step(None)
+                self.env.step(None)
             elif agent in self.players:
-                env.step(self.players[agent].act(obs, reward, info))
+                self._move(self.players[agent].act(obs, reward, info))
             else:
                 return obs, 0.0, False, False, info | {RIVAL: True}
-        raise UsageError(f"The game ended without a last turn for {self.seat}, in which it would learn of the end.")
+        if self.seat in self._returns or not self._returns:
+            raise UsageError(f"The game ended without a last turn for {self.seat}, in which it would learn of the end.")
+        return self._last[0], 0.0, True, False, self._last[1]  # Its seat never joined this game.
 
-    def _ended(self, info: Info) -> Info:
-        unread = {agent: self.env._cumulative_rewards.get(agent, 0.0) for agent in self.env.agents}
-        others = [total + unread.get(agent, 0.0) for agent, total in self._returns.items() if agent != self.seat]
-        return info | {OUTCOME: int(np.sign(self._returns[self.seat] - max(others, default=0.0)))}
+    def _result(self) -> Info:
+        """The learner has left. The others play on, since any of them may yet pass it."""
+        env, totals = self.env, self._returns
+        for move in range(_MOST_MOVES_AFTER):
+            if all(env.terminations.get(agent) or env.truncations.get(agent) for agent in env.agents):
+                break
+            agent, obs, reward, terminated, truncated, info = (
+                self._turn() if move else (self.seat, None, 0.0, True, True, {})
+            )
+            env.step(None if terminated or truncated else self.players[agent].act(obs, reward, info))
+        unread = {agent: env._cumulative_rewards.get(agent, 0.0) for agent in env.agents if agent != self.seat}
+        returns = {
+            agent: totals.get(agent, 0.0) + np.asarray(unread.get(agent, 0.0)).item() for agent in totals | unread
+        }
+        best, worst = max(returns.values()), min(returns.values())
+        outcome = -1 if returns[self.seat] < best else int(best > worst) if len(returns) > 1 else int(np.sign(best))
+        return {OUTCOME: outcome, RETURNS: list(returns.values())}
 
     def render(self) -> Raw:
         return self.env.render()
 
     def close(self) -> None:
         self.env.close()
+
+
+def seat_partners(envs: Iterable[object], who: object) -> None:
+    """Give `who` the seats that self-play would fill, each with a copy of its own."""
+    for game in (layer for env in envs for layer in layers(env) if isinstance(layer, SeatEnv)):
+        for agent in game.partners:
+            game.players[agent] = opponent_for(copy.deepcopy(who) if hasattr(who, "act_for") else who, game.env, agent)
 
 
 class PreviousBySeat(PreviousActionReward):

@@ -74,6 +74,25 @@ class TupleTeam(ParallelEnv):
         self.env.close()
 
 
+class Tidied(BaseParallelWrapper):
+    """As PettingZoo's own conversion to turns needs it: with metadata, and an entry for each agent and nothing else."""
+
+    def __init__(self, env: ParallelEnv) -> None:
+        super().__init__(env)
+        self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
+
+    def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
+        obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
+        return {agent: obs[agent] for agent in self.env.agents}, {a: infos.get(a) or {} for a in self.env.agents}
+
+    def step(self, actions: dict[Hashable, Raw]) -> Raw:
+        obs, rewards, terminations, truncations, infos = checked_step(self.env.step(actions))
+        agents = [agent for agent in obs if agent in self.env.possible_agents]
+        defaults = ((obs, None), (rewards, 0.0), (terminations, False), (truncations, False))
+        parts = [{agent: part.get(agent, default) for agent in agents} for part, default in defaults]
+        return *parts, {agent: infos.get(agent) or {} for agent in agents}
+
+
 class WithOpponents(BaseParallelWrapper):
     """Fixed opponents play some agents. Those are hidden from the team, unless they are among `shown`."""
 

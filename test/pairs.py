@@ -1,0 +1,221 @@
+"""Every feature of a run, and cases in which each pair of them occurs. A new feature joins `FEATURES`."""
+
+import functools
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from allpairspy import AllPairs
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.conversions import parallel_to_aec
+from torch import nn
+
+from tianshou_ext.tree import leaves
+
+FEATURES = {
+    "algorithm": ["dqn", "ppo", "redq", "rnn-sac", "recurrent-ppo", "maddpg", "mappo"],
+    "players": ["alone", "opponents", "self-play"],
+    "actions": ["discrete", "box", "dict"],
+    "observations": ["box", "dict", "image"],
+    "vector": ["inline", "subprocess", "native"],
+    "masks": [False, True],
+    "encoder": [False, True],
+    "demonstrations": [False, True],
+    "start_from": [False, True],
+    "param_noise": [False, True],
+    "prioritized": [False, True],
+    "patience": [False, True],
+    "score": [False, True],
+    "baseline": [False, True],
+    "late_pay": [False, True],
+    "sweep": [False, True],
+}
+TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
+REFUSED = [
+    # (two features, words of the refusal that name both)
+    *(
+        ({"algorithm": "dqn", "actions": "box"}, "DQN.*Box"),
+        ({"algorithm": "redq", "actions": "discrete"}, "REDQ.*Discrete"),
+    ),
+    ({"actions": "box", "masks": True}, "action_mask.*continuous"),
+    ({"algorithm": "redq", "masks": True}, "action_mask.*continuous"),
+    *(({"algorithm": a, "param_noise": True}, f"{a}.*param_noise") for a in FEATURES["algorithm"][1:]),
+    *(({"algorithm": a, key: True}, f"{a}.*{key}") for a in ON_POLICY for key in ("demonstrations", "prioritized")),
+    *(({"algorithm": a, "vector": "native"}, f"{a}.*vector env") for a in TEAMS),
+    *(({"algorithm": a, "players": "self-play"}, f"{a}.*turn-based") for a in TEAMS),
+    *(({"players": p, "vector": "native"}, "opponents.*vector env") for p in ("opponents", "self-play")),
+]
+IMPOSSIBLE = [{"actions": "box", "param_noise": True}]
+"""No algorithm has both, which `REFUSED` covers."""
+
+
+def allowed(case):
+    pairs = [*(pair for pair, _ in REFUSED), *IMPOSSIBLE]
+    return not any(all(key in case and case[key] == value for key, value in pair.items()) for pair in pairs)
+
+
+def pairs_in(case):
+    return {(a, case[a], b, case[b]) for a in case for b in case if a < b}
+
+
+def completed(partial):
+    """Every case that adds the features which `partial` lacks, plain ones first."""
+    if allowed(partial):
+        name = next((name for name in FEATURES if name not in partial), None)
+        for value in FEATURES.get(name, ()):
+            yield from completed(partial | {name: value})
+        if name is None:
+            yield partial
+
+
+@functools.cache
+def cases():
+    """AllPairs stops once a constraint makes its search hard, so the pairs that it left get cases of their own."""
+    chosen = AllPairs(list(FEATURES.values()), filter_func=lambda row: allowed(dict(zip(FEATURES, row, strict=False))))
+    found = [dict(zip(FEATURES, row, strict=True)) for row in chosen]
+    wanted = [{a: x, b: y} for a in FEATURES for b in FEATURES if a < b for x in FEATURES[a] for y in FEATURES[b]]
+    while left := [p for p in wanted if allowed(p) and not any(pairs_in(p) <= pairs_in(case) for case in found)]:
+        case = {}
+        for pair in left:
+            if all(case.get(key, value) == value for key, value in pair.items()) and any(completed(case | pair)):
+                case |= pair
+        found.append(next(completed(case)))
+        wanted = left
+    return [{name: case[name] for name in FEATURES} for case in found]
+
+
+def spaces_of(case):
+    seen = {
+        "box": spaces.Box(-5, 5, (2,), np.float64),
+        "dict": spaces.Dict(level=spaces.Box(-5, 5, (2,)), mode=spaces.Discrete(3)),
+        "image": spaces.Box(0, 255, (6, 6, 2), np.uint8),
+    }[case["observations"]]
+    parts = [spaces.Box(-2, 3, (1,))] * 2 if case["algorithm"] == "redq" else [spaces.Discrete(3), spaces.Discrete(2)]
+    parts = parts[:1] if case["algorithm"] == "dqn" and case["masks"] else parts
+    taken = {
+        "discrete": spaces.Discrete(3),
+        "box": spaces.Box(-2, 3, (2,)),
+        "dict": spaces.Dict(zip("ab", parts, strict=False)),
+    }
+    return seen, taken[case["actions"]]
+
+
+def first_value(action):
+    return float(np.ravel(action["a"] if isinstance(action, dict) else action)[0])
+
+
+def rule(obs, info, space):
+    """The first legal action."""
+    mask = info.get("action_mask")
+    mask = mask["a"] if isinstance(mask, dict) else mask
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"a": space}
+    action = {key: part.low if isinstance(part, spaces.Box) else 0 for key, part in parts.items()}
+    action["a"] = action["a"] if mask is None else int(np.argmax(mask))
+    return action if isinstance(space, spaces.Dict) else action["a"]
+
+
+class Task(gym.Env):
+    def __init__(self, case):
+        self.case, (self.observation_space, self.action_space) = case, spaces_of(case)
+
+    def look(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.legal, info = self.np_random.permutation([1, 1, 0]).astype(np.int8), {"cost": float(self.t % 3)}
+        if self.case["masks"]:
+            is_dict = isinstance(self.action_space, spaces.Dict)
+            masks = {"a": self.legal, "b": np.ones(2, np.int8)}
+            info["action_mask"] = {key: masks[key] for key in self.action_space} if is_dict else self.legal
+        return self.observation_space.sample(), info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.owed = 0, 0.0
+        return self.look()
+
+    def step(self, action):
+        assert not self.case["masks"] or self.legal[int(first_value(action))]
+        reward, self.t = first_value(action) + self.np_random.random(), self.t + 1
+        over = self.t == (16 if self.case["late_pay"] else 5)
+        self.owed += reward
+        obs, info = self.look()
+        return obs, self.owed * over if self.case["late_pay"] else reward, False, over, info
+
+
+class Table(ParallelEnv):
+    """Two agents with a `Task` each."""
+
+    metadata: ClassVar = {"name": "table"}
+    possible_agents: ClassVar = ["p_0", "p_1"]
+    render_mode = None
+
+    def __init__(self, case):
+        self.own, self.other = Task(case), Task(case)
+
+    def observation_space(self, agent):
+        return self.own.observation_space
+
+    def action_space(self, agent):
+        return self.own.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        starts = self.own.reset(seed=seed), self.other.reset(seed=seed and seed + 1)
+        return tuple(dict(zip(self.agents, part, strict=True)) for part in zip(*starts, strict=True))
+
+    def step(self, actions):
+        steps = self.own.step(actions["p_0"]), self.other.step(actions["p_1"])
+        self.agents = [] if steps[0][3] else self.agents
+        return tuple(dict(zip(self.possible_agents, part, strict=True)) for part in zip(*steps, strict=True))
+
+
+def make(case):
+    if case["vector"] == "native":
+        return gym.vector.SyncVectorEnv([functools.partial(Task, case)] * 2)
+    if case["players"] == "self-play":
+        game = parallel_to_aec(Table(case))
+        game.metadata = {"name": "game"}
+        return game
+    return Table(case) if case["players"] == "opponents" or case["algorithm"] in TEAMS else Task(case)
+
+
+def episode(case):
+    env, space = Task(case), spaces_of(case)[1]
+    (obs, info), steps = env.reset(seed=0), []
+    observations, infos = [obs], [info]
+    while not (steps and steps[-1][3]):
+        obs, *result, info = env.step(action := rule(obs, info, space))
+        observations.append(obs), infos.append(info), steps.append((action, *result))
+    actions, rewards, terminations, truncations = map(list, zip(*steps, strict=True))
+    own = {"observations": observations, "actions": actions, "rewards": rewards, "infos": infos}
+    if case["algorithm"] in TEAMS:
+        agents = ["p_0"] if case["players"] == "opponents" else Table.possible_agents
+        own = {name: dict.fromkeys(agents, values) for name, values in own.items()}
+    return own | {"terminations": terminations, "truncations": truncations}
+
+
+class Encoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        parts = space.values() if isinstance(space, spaces.Dict) else [space]
+        self.layer, self.fixed = nn.Linear(sum(int(np.prod(part.shape)) for part in parts), 4), torch.randn(4, 4)
+
+    def forward(self, obs):
+        rows = torch.cat([part.reshape(part.shape[0], -1).float() for part in leaves(obs)], 1)
+        return self.layer(rows / 100).tanh() @ self.fixed
+
+
+def settings_of(case):
+    settings = {key: True for key in ("param_noise", "prioritized") if case[key]}
+    settings |= {"vector_env": "subprocess"} if case["vector"] == "subprocess" else {}
+    settings |= {"opponents": {"p_1": "random"}} if case["players"] == "opponents" else {}
+    settings |= {"opponents": "self"} if case["players"] == "self-play" else {}
+    settings |= {"encoder": Encoder} if case["encoder"] else {}
+    settings |= {"demonstrations": [episode(case)]} if case["demonstrations"] else {}
+    settings |= {"patience": 50} if case["patience"] else {}
+    settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}
+    if case["baseline"]:
+        own = functools.partial(rule, space=spaces_of(case)[1])
+        settings |= {"baseline": {"p": own} if case["algorithm"] in TEAMS else own, "verdict_episodes": 3}
+    return settings | ({"steps": 384, "eval_every": 192} if case["late_pay"] else {"steps": 96})

@@ -1,0 +1,87 @@
+"""Features work together, or are refused at the start. `make pairs` runs every case, and the suite a seeded slice."""
+
+import functools
+import os
+import random
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pairs
+import pytest
+from freeze import flat
+from helpers import assert_same_run, quick_settings
+from onnx_model import OnnxModel
+
+import tianshou_ext as tx
+
+CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(pairs.cases(), 4)
+
+
+def name_of(case):
+    return "-".join(key if value is True else value for key, value in case.items() if value)
+
+
+def test_every_pair_that_is_not_refused_has_a_case():
+    covered, features = set().union(*map(pairs.pairs_in, pairs.cases())), pairs.FEATURES
+    every = [{a: x, b: y} for a in features for b in features if a < b for x in features[a] for y in features[b]]
+    assert [pair for pair in every if pairs.allowed(pair) and not pairs.pairs_in(pair) <= covered] == []
+
+
+@pytest.mark.parametrize(("pair", "words"), pairs.REFUSED, ids=lambda x: name_of(x) if isinstance(x, dict) else "")
+def test_a_refusal_names_both_features(pair, words):
+    usual = {name: values[0] for name, values in pairs.FEATURES.items()} | {"algorithm": "ppo"}
+    case = usual | ({"actions": "box"} if pair.get("algorithm") == "redq" else {}) | pair
+    with pytest.raises(tx.UsageError, match=words):
+        tx.train(case["algorithm"], functools.partial(pairs.make, case), out="run", **pairs.settings_of(case))
+    assert not Path("run").exists()
+
+
+class PowerCut(Exception):
+    pass
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
+    algorithm, env = case["algorithm"], functools.partial(pairs.make, case)
+    settings = quick_settings(algorithm) | pairs.settings_of(case)
+    again = {"env": env} | {key: settings[key] for key in ("encoder", "opponents") if key in settings}
+    if case["start_from"]:
+        settings["start_from"] = tx.train(algorithm, env, **settings | {"steps": 48, "vector_env": "inline", "seed": 1})
+    warnings.filterwarnings("error", ".*verdict failed")
+    if case["sweep"]:
+        monkeypatch.setattr(
+            "tianshou_ext.experiments.sweep.run_locally", lambda trials, _: [t.run() or t for t in trials]
+        )
+        result = tx.sweep(algorithm, env, seeds=[0], episodes=2, out="sweep", **settings)
+        assert not result.failures
+        whole = tx.Run("sweep/default/seed-0")
+    else:
+        whole = tx.train(algorithm, env, **settings)
+    assert (whole.verdict.against == "baseline") == case["baseline"]
+
+    def cut(progress):
+        if progress.step >= 0.7 * settings["steps"]:
+            raise PowerCut
+
+    with pytest.raises(PowerCut):
+        tx.train(algorithm, env, out="cut", callbacks=[cut], **settings)
+    resumed = tx.resume("cut", callbacks=[], baseline=settings.get("baseline"), **again)
+    if case["vector"] == "native":  # Its episodes start anew.
+        assert resumed.metrics()["step"][-1] >= settings["steps"]
+    else:
+        assert_same_run(whole, resumed)
+    assert np.isfinite(tx.evaluate(whole, episodes=2, **again).mean)
+
+    agent, task = tx.load(whole, encoder=again.get("encoder")), pairs.Task(case)
+    model = OnnxModel(tx.export(whole, encoder=again.get("encoder"))[0], 1)
+    (obs, info), reward = task.reset(seed=0), 0.0
+    for _ in range(3):
+        action = agent.act_for("p_0", obs, reward, info)
+        mask = {"action_mask": np.int8(flat(info["action_mask"]))} if case["masks"] else {}
+        assert flat_outputs(model.act([obs], [reward], [mask])) == pytest.approx(flat(action), abs=1e-4)
+        obs, reward, _, _, info = task.step(action)
+
+
+def flat_outputs(outputs):
+    return np.hstack([np.ravel(part) for part in (outputs if isinstance(outputs, list) else [outputs])]).tolist()
