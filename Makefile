@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test pairs lint docs benchmark cuda
+.PHONY: demo test pairs lint docs picture benchmark cuda
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 docs: .venv/.core
 	$(BIN)/python docs/write_settings.py
+
+picture: .venv/.dev
+	$(BIN)/python docs/draw_report.py
 
 benchmark: .venv/.dev
 	$(INSTALL) -e '.[benchmark]'

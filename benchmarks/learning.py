@@ -3,7 +3,7 @@
     python benchmarks/learning.py                         # every task; about a day of one core
     python benchmarks/learning.py 'dqn/*' --seeds 0
     python benchmarks/learning.py 'ppo/Pend*' --peer      # Stable-Baselines3 in our place
-    python benchmarks/learning.py --report                # only the table
+    python benchmarks/learning.py --report                # only the tables
 
 Each score goes into scores.json as it arrives. Stop it at any time: run again, it finishes only what is
 missing. Several copies may run at once, on different tasks or seeds.
@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 import filelock
-from tasks import Task, no_tuning_tasks
+from tasks import Task, business_tasks, no_tuning_tasks
+from user_envs import TROUBLES
 
 import tianshou_ext as tx
 
@@ -32,7 +33,7 @@ def train(task: Task, seed: int, root: Path) -> float:
 
 
 def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
-    """By task, then "ours", "peer" or "seconds", then seed."""
+    """By task, then "ours", "peer", "seconds" or "earlier", then seed. "earlier" is ours under an older recipe."""
     return json.loads(file.read_text()) if file.exists() else {}
 
 
@@ -47,6 +48,8 @@ def measure(task: Task, seed: int, args: argparse.Namespace) -> None:
     results = {who: float(f"{score:.5g}")} | ({} if args.peer else {"seconds": round(time.process_time() - started)})
     with filelock.FileLock(args.out / "scores.lock"):
         scores = read(args.scores)
+        if not args.peer:
+            scores.get(task.name, {}).pop("earlier", None)
         for column, value in results.items():
             scores.setdefault(task.name, {}).setdefault(column, {})[str(seed)] = value
         lines = [f"{json.dumps(name)}: {json.dumps(row, sort_keys=True)}" for name, row in sorted(scores.items())]
@@ -61,13 +64,28 @@ def number(value: float) -> str:
 def table(tasks: list[Task], file: Path) -> str:
     lines = ["| algorithm | env | steps | median | target | each seed | CPU minutes | Stable-Baselines3 |"]
     lines, scores = [*lines, "|---|---|--:|--:|--:|---|--:|--:|"], read(file)
-    for task in (task for task in tasks if "ours" in scores.get(task.name, {})):
-        ours, peer, seconds = (scores.get(task.name, {}).get(key, {}).values() for key in ("ours", "peer", "seconds"))
-        cells = [f"`{task.algorithm}`", task.env, f"{task.steps:,}"]
-        cells += [f"**{number(statistics.median(ours))}**"]
+    for task in (task for task in tasks if scores.get(task.name, {}).keys() & {"ours", "earlier"}):
+        ours, earlier, peer, seconds = (
+            scores[task.name].get(key, {}).values() for key in ("ours", "earlier", "peer", "seconds")
+        )
+        cells, ours = [f"`{task.algorithm}`", task.env, f"{task.steps:,}"], ours or earlier
+        cells += [f"**{number(statistics.median(ours))}**" + " †" * bool(earlier)]
         cells += ["control" if task.target is None else number(task.target), "; ".join(map(number, ours))]
         cells += [f"{statistics.median(seconds) / 60:.1f}" if seconds else "", "; ".join(map(number, peer))]
         lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def business_table(file: Path) -> str:
+    scores, rows = read(file), {}
+    for task in business_tasks():
+        if ours := scores.get(task.name, {}).get("ours", {}).values():
+            env, _, trouble = task.env.partition("+")
+            cell = f"{statistics.median(ours):.2f} ({len(ours)})"
+            rows.setdefault(f"`{task.algorithm}` | {env}", {})[trouble or "plain"] = cell
+    kinds = ["plain", *(trouble.__name__ for trouble in TROUBLES)]
+    lines = [f"| algorithm | env | {' | '.join(kinds)} |", "|---|---|" + "--:|" * len(kinds)]
+    lines += [f"| {name} | {' | '.join(row.get(kind, '') for kind in kinds)} |" for name, row in rows.items()]
     return "\n".join(lines)
 
 
@@ -79,13 +97,13 @@ def main() -> None:
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("scores.json"))
     parser.add_argument("--peer", action="store_true", help="train Stable-Baselines3, on tasks of up to 200k steps")
     parser.add_argument("--report", action="store_true", help="train nothing")
-    args, known = parser.parse_args(), no_tuning_tasks()
+    args, known = parser.parse_args(), no_tuning_tasks() + business_tasks()
     tasks = [task for task in known if any(fnmatch.fnmatch(task.name, pattern) for pattern in args.patterns)]
     if not tasks:
         parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in known)}")
     args.out.mkdir(parents=True, exist_ok=True)
     if args.report:
-        print(table(tasks, args.scores))
+        print(table(no_tuning_tasks(), args.scores), business_table(args.scores), sep="\n\n")
     for task in [] if args.report else tasks:
         for seed in args.seeds if task.has_peer or not args.peer else []:
             measure(task, seed, args)

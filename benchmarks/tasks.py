@@ -1,6 +1,5 @@
 """The no-tuning table: envs made through functions, so that nothing can know them by name."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
-from user_envs import Battery, Queue, Stock
+from user_envs import ENVS, TROUBLES, Battery, Queue, Stock, mean_return, yardsticks
 
 import tianshou_ext as tx
 
@@ -71,6 +70,7 @@ class Task:
             and self.steps <= 200_000
             and self.target is not None
             and "MiniGrid" not in self.env
+            and self.judge is Task.judge
         )
 
     def score(self, folder: Path) -> float:
@@ -85,10 +85,26 @@ def converted(algorithm: str, env: str, steps: int, target: float) -> Task:
     return Task(algorithm, f"{env}, other units", lambda: other_units(tx.make_env(env)), steps, target, REWARD_UNIT)
 
 
-def own(algorithm: str, steps: int, box: bool) -> list[Task]:
-    """The targets are the scripted rules' scores, which `python benchmarks/user_envs.py` prints."""
-    rules = {Stock: (398_932, 399_521), Battery: (1_365, 1_365), Queue: (-187_346, -185_270)}
-    return [Task(algorithm, kind.__name__, functools.partial(kind, box), steps, rules[kind][box]) for kind in rules]
+def business(algorithm: str, kind: type, trouble: type | None = None) -> Task:
+    """The score is the agent's gain over random play, as a share of the tuned rule's. All play the same episodes."""
+    box, steps = algorithm != "dqn", {"ppo": 200_000, "dqn": 100_000, "redq": 15_000}[algorithm]
+
+    def share(run: Path, make: Callable[[], gym.Env]) -> float:
+        random, rule = yardsticks(kind, box)
+        return (mean_return(make(), tx.load(run).act) - random) / (rule - random)
+
+    name = kind.__name__ + (f"+{trouble.__name__}" if trouble else "")
+    return Task(algorithm, name, lambda: trouble(kind(box)) if trouble else kind(box), steps, 1.0, judge=share)
+
+
+def business_tasks() -> list[Task]:
+    tasks = [business(algorithm, kind) for algorithm in ("ppo", "dqn", "redq") for kind in ENVS]
+    tasks += [business("ppo", kind, trouble) for kind in (Stock, Battery, Queue) for trouble in TROUBLES]
+    return tasks + [business(algorithm, Battery, trouble) for algorithm in ("dqn", "redq") for trouble in TROUBLES]
+
+
+def one_pole(run: Path, make: object) -> float:
+    return tx.evaluate(run, env="CartPole-v1").mean
 
 
 def no_tuning_tasks() -> list[Task]:
@@ -97,20 +113,18 @@ def no_tuning_tasks() -> list[Task]:
         converted("dqn", "CartPole-v1", 50_000, 490),
         plain("dqn", "Acrobot-v1", 100_000, -85),
         plain("dqn", "LunarLander-v3", 200_000, 200),
-        *own("dqn", 100_000, box=False),
         plain("dqn", "MinAtar/Breakout-v1", 1_000_000, 15.7),
         plain("dqn", "MinAtar/SpaceInvaders-v1", 1_000_000, 44),
         plain("ppo", "CartPole-v1", 50_000, 490),
+        Task("ppo", "CartPole-v1, 256 copies", lambda: gym.make_vec("CartPole-v1", 256), 50_000, 475, judge=one_pole),
         plain("ppo", "Pendulum-v1", 100_000, -180),
         converted("ppo", "Pendulum-v1", 100_000, -180),
-        *own("ppo", 200_000, box=True),
         plain("ppo", "LunarLander-v3", 500_000, 230),
         plain("ppo", "Hopper-v5", 1_000_000, 3100),
         plain("ppo", "Walker2d-v5", 1_000_000, 3800),
         plain("ppo", "HalfCheetah-v5", 1_000_000, 4100),
         plain("redq", "Pendulum-v1", 3000, -170),
         converted("redq", "Pendulum-v1", 3000, -170),
-        *own("redq", 10_000, box=True),
         plain("redq", "Hopper-v5", 100_000, 3000),
         plain("redq", "Walker2d-v5", 100_000, 3500),
         plain("redq", "HalfCheetah-v5", 100_000, 8000),

@@ -27,9 +27,14 @@ class Shop(gym.Env):
         return np.array([self.stock, self.day % 7]), profit, False, self.day == 56, {"service": self.sold / self.wanted}
 
 
-run = tx.train("ppo", Shop, steps=200_000, log_info=["service"], patience=4)
-result = tx.evaluate(run, env=Shop)
-print(f"Profit over 8 weeks: {result.mean:,.0f} euros, with {result.info['service'].mean():.1%} of demand served.")
+def usual_order(obs):
+    """The rule that the shop uses today: order what it sells on such a day."""
+    return [2000 if obs[1] == 4 else 800]
+
+
+tx.check(Shop)
+run = tx.train("ppo", Shop, steps=200_000, baseline=usual_order, log_info=["service"])
+print("Open", tx.report(run, env=Shop, baseline=usual_order))
 
 model = onnxruntime.InferenceSession(tx.export(run)[0])
 print("On a Friday with 900 cartons, order", model.run(None, {"obs": np.array([[900.0, 4]])})[0].round())

@@ -47,6 +47,12 @@ CASES = {
     "rnn-sac-auto": (tx.RNNSAC, lambda: Counter(spaces.MultiDiscrete([2, 3])), {**MEMORY, "recipe": "auto"}),
     "dqn-auto": (tx.DQN, Counter, {"recipe": "auto", "huber_loss_delta": 0.5}),
     "redq-auto": (tx.REDQ, lambda: Counter(BOX), {"recipe": "auto"}),
+    "ppo-auto": (tx.PPO, lambda: Counter(BOX), {"recipe": "auto", "field_decay": 0.1}),
+    "maddpg-auto": (
+        tx.MADDPG,
+        lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)),
+        {"recipe": "auto", "n_step": 3, "field_decay": 0.1},
+    ),
 }
 OFF_POLICY = [name for name in CASES if "ppo" not in name]
 
@@ -160,12 +166,12 @@ def recorded_steps(algorithm, buffer):
     return calls
 
 
-def assert_same_run(a, b):
+def assert_same_run(a, b, encoder=None):
     metrics = [tx.Run(path).metrics() for path in (a, b)]
     assert all(columns.pop("seconds").size for columns in metrics)
     assert_identical(*metrics)
     for best in (False, True):
-        assert_identical(*(tx.load(path, best=best).policy.state_dict() for path in (a, b)))
+        assert_identical(*(tx.load(path, best=best, encoder=encoder).policy.state_dict() for path in (a, b)))
     with (
         read_archive(Path(a, "checkpoint.npz"), "checkpoint") as one,
         read_archive(Path(b, "checkpoint.npz"), "checkpoint") as two,

@@ -97,7 +97,7 @@ def spaces_of(case):
     taken = {
         "discrete": spaces.Discrete(3),
         "box": spaces.Box(-2, 3, (2,)),
-        "dict": spaces.Dict(zip("ab", parts, strict=False)),
+        "dict": spaces.Dict(list(zip("ab", parts, strict=False))),
     }
     return seen, taken[case["actions"]]
 

@@ -38,6 +38,9 @@ OUTCOMES = {
         and repeated(Path("runs/first"))
     ),
     "your-env.md": lambda names, printed: tx.load("runs/corridor").act(0, info={"action_mask": [0, 1]}) == 1,
+    "judging.md": lambda names, printed: (
+        made("runs/pole", "verdict.json", "report.html") and list(names["comparison"]) == ["rule", "agent", "chance"]
+    ),
     "deploy.md": lambda names, printed: (
         [given.name for given in names["model"].get_inputs()] == ["obs", "reward", "state"]
         and names["env"].action_space.contains(names["action"][0])
@@ -86,7 +89,7 @@ def short_runs(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "outcome"),
     [
-        ("own_env", r"% of demand served.\nOn a Friday .* \[\[\d+"),
+        ("own_env", r"(?s)Nothing is wrong.*Open \S+report.html\nOn a Friday .* \[\[\d+"),
         ("encoder", "at rest: [01]"),
         ("curriculum", r"full gravity: -\d"),
         ("optuna_study", "Best: {'lr'"),

@@ -61,7 +61,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
     assert (whole.verdict.against == "baseline") == case["baseline"]
 
     def cut(progress):
-        if progress.step >= 0.7 * settings["steps"]:
+        if progress.step >= 0.6 * settings["steps"]:
             raise PowerCut
 
     with pytest.raises(PowerCut):
@@ -70,7 +70,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
     if case["vector"] == "native":  # Its episodes start anew.
         assert resumed.metrics()["step"][-1] >= settings["steps"]
     else:
-        assert_same_run(whole, resumed)
+        assert_same_run(whole, resumed, again.get("encoder"))
     assert np.isfinite(tx.evaluate(whole, episodes=2, **again).mean)
 
     agent, task = tx.load(whole, encoder=again.get("encoder")), pairs.Task(case)

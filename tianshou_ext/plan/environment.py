@@ -258,10 +258,11 @@ def describe(plan: Plan) -> Description:
         stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
         game = next((layer for layer in inner if isinstance(layer, SeatEnv)), None)
         limit = plan.values().get("episode_length") or min(filter(None, limits), default=None)
-        measured = False
-        if limit is None and "episode_length" in plan.chosen and not (game or isinstance(env, NativeEnvs)):
-            limit, measured = longest_random_episode(env, plan.run.seed, probe_steps(plan)), True
-        adapts = plan.run.start_from is not None and not isinstance(env, NativeEnvs)
+        problem, measured = space_problem(interface, info) or wrapper_problem(inner), False
+        playable = not (problem or isinstance(env, NativeEnvs))
+        if limit is None and "episode_length" in plan.chosen and playable and not game:
+            limit, measured = longest_random_episode(cast(gym.Env, env), plan.run.seed, probe_steps(plan)), True
+        adapts = plan.run.start_from is not None and playable
         seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None
         task = Task(
             env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
@@ -269,7 +270,6 @@ def describe(plan: Plan) -> Description:
         unknown = task.self_play and plan.run.cooperative is None
         cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []
-        problem = space_problem(interface, info) or wrapper_problem(inner)
         return Description(
             interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative
         )

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from helpers import BOX, MEMORY, build, collect, mean_return, quick_train, solve, update
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from toy_envs import Aim, Counter, Crowd
+
+import tianshou_ext as tx
+from tianshou_ext.rewards.centred import Centred, first_guess
+
+
+def known(centre, unit):
+    scale = Centred(0.5)
+    scale.reader.kept |= {"centre": np.array(centre), "unit": np.array(unit), "known": np.array(True)}
+    return scale
+
+
+def test_the_first_centre_has_no_td_error_on_average():
+    # Rewards 1 and 3, and the second ends it: 1 + V / 2 - V + 3 - V = 0. Less V, the returns are -1/6 and 1/3.
+    centre, unit = first_guess(np.array([1.0, 3.0]), np.array([True, False]), np.array([False, True]), 0.5)
+    assert (centre, unit) == pytest.approx((8 / 3, np.sqrt((1 / 36 + 1 / 9) / 2)))
+
+
+def test_an_income_moves_the_centre_and_leaves_the_unit():
+    rewards, linked, never = np.array([1.0, 3.0, 2.0]), np.array([True, True, False]), np.zeros(3, bool)
+    plain, paid = (first_guess(rewards + income, linked, never, 0.9) for income in (0, 100))
+    assert paid == pytest.approx((plain[0] + 1000, plain[1]))
+
+
+def test_they_follow_the_targets_once_those_have_drifted():
+    scale = known(10.0, 2.0)
+    assert scale.follow(0.2, 1.04, share=1) is None
+    assert scale.follow(3.0, 13.0, share=1) == pytest.approx((3, 2))
+    assert (scale.centre, scale.unit) == pytest.approx((16, 4))
+
+
+def test_the_unit_keeps_a_twentieth_of_its_largest():
+    scale = known(0.0, 8.0)
+    for _ in range(5):
+        scale.follow(0.0, 0.0, share=1)
+    assert scale.unit == pytest.approx(0.4)
+
+
+def test_a_target_in_the_unit_means_the_same_target():
+    batch = {"reward": np.array([3.0, 3.0]), "discount": np.array([0.5, 0.0])}
+    known(10.0, 2.0).into_unit(batch)
+    next_value = (14 - 10) / 2
+    assert 10 + 2 * (batch["reward"] + batch["discount"] * next_value) == pytest.approx([3 + 14 / 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("cls", "env", "settings"),
+    [
+        (tx.DQN, Counter, {}),
+        (tx.REDQ, lambda: Counter(BOX), {}),
+        (tx.RNNSAC, Counter, MEMORY),
+        (tx.MADDPG, lambda: tx.ParallelEnvAdapter(Crowd()), {}),
+    ],
+)
+def test_a_move_changes_no_td_error(cls, env, settings):
+    fixed = {"alpha": 0.01} if cls in (tx.REDQ, tx.RNNSAC) else {}
+    algorithm = build(cls, env, recipe="auto", n_step=1, **settings | fixed)
+    update(algorithm, buffer := collect(algorithm, env))
+    index = buffer.sample_indices(0)[:20]
+    before, unit = algorithm.td_errors(buffer, index), algorithm.way.scale.unit
+    assert algorithm._follow_targets(2.0, 13.0, 1.0) == pytest.approx((2, 3))
+    assert algorithm.way.scale.unit == pytest.approx(3 * unit)
+    assert algorithm.td_errors(buffer, index) == pytest.approx(before, rel=1e-3, abs=1e-4)
+
+
+def test_a_move_changes_none_of_ppos_values():
+    ppo = build(tx.PPO, Counter, recipe="auto")
+    update(ppo, collect(ppo, Counter))
+
+    def values():
+        return ppo.way.scale.centre + ppo.way.scale.unit * ppo.critic(torch.eye(2)).detach().numpy()
+
+    before = values()
+    assert ppo._follow_targets(2.0, 13.0, 1.0)
+    assert values() == pytest.approx(before, abs=1e-5)
+
+
+class Salaried(Aim):
+    def step(self, action):
+        obs, reward, over, _, info = super().step(action)
+        return obs, reward + 1000, False, over, info
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_an_income_of_a_thousand_times_the_profit_hides_nothing(algorithm):
+    assert mean_return(solve(algorithm, Salaried), Salaried) - 4000 >= 3.5
+
+
+def test_a_start_from_other_units_adapts_to_them():
+    other = {"reward_unit": 1e5, "scale": (1e4, 1e-3, 1), "shift": (1e6, 5, 0)}
+    first = quick_train("dqn", Aim)
+    assert mean_return(solve("dqn", Aim, env_kwargs=other, start_from=first, hidden_sizes=(8,), steps=1000)) >= 3.3e5
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_returns_that_are_equal_and_huge_do_not_overflow(algorithm):
+    class Huge(Aim):
+        def step(self, action):
+            return self._see(), 1e30, True, False, {}
+
+    assert all(p.isfinite().all() for p in tx.load(quick_train(algorithm, Huge)).policy.parameters())
+
+
+def test_a_constructor_refuses_what_needs_the_built_in_layers():
+    dqn = build(tx.DQN, Counter)
+    with pytest.raises(tx.UsageError, match=r"centered_values.*from_spaces"):
+        tx.DQN(policy=dqn.policy, optim=AdamOptimizerFactory(), return_scaling=True, centered_values=True)
