@@ -118,5 +118,6 @@ def test_plot_groups_seeds(monkeypatch):
     finals = [run.metrics()["eval/score"][-1] for run in runs[:2]]
     assert axes.lines[0].get_ydata()[-1] == pytest.approx(np.mean(finals))
     band = axes.collections[0].get_paths()[0].vertices
-    assert sorted(set(band[band[:, 0] == 96, 1])) == pytest.approx(sorted(finals))
+    reach = 12.7062 * np.ptp(finals) / 2  # Student's t for two seeds, times their standard error.
+    assert sorted(set(band[band[:, 0] == 96, 1])) == pytest.approx(np.mean(finals) + np.array([-reach, reach]), 1e-4)
     assert imageio.imread("runs/curves.png").ndim == 3

@@ -29,7 +29,7 @@ from tianshou_ext.plan.seating import Seating
 
 
 def seated(seat, opponent, pile):
-    return Seating().one_seat(Nim((pile,)), {"second" if seat == "first" else "first": opponent}, "ppo")
+    return Seating(evaluating=True).one_seat(Nim((pile,)), {"second" if seat == "first" else "first": opponent}, "ppo")
 
 
 def test_the_losers_last_move_gets_its_penalty():

@@ -261,6 +261,7 @@ def describe(plan: Plan) -> Description:
         problem, measured = space_problem(interface, info) or wrapper_problem(inner), False
         playable = not (problem or isinstance(env, NativeEnvs))
         if limit is None and "episode_length" in plan.chosen and playable and not game:
+            plan.entry.algorithm.check_actions(env.action_space)
             limit, measured = longest_random_episode(cast(gym.Env, env), plan.run.seed, probe_steps(plan)), True
         adapts = plan.run.start_from is not None and playable
         seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None

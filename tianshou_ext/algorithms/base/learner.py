@@ -31,6 +31,7 @@ from tianshou_ext.rewards.scales import Move, Scale
 from tianshou_ext.rewards.way import RewardWay
 from tianshou_ext.settings.declared import Settings, Values
 from tianshou_ext.settings.keywords import AlgorithmKeywords
+from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
 from tianshou_ext.spaces.masks import mask_problem
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import State
@@ -118,6 +119,12 @@ class Learner(Algorithm, ABC):
             for head in self._value_heads():
                 head.rescale(*move)
         return move
+
+    @classmethod
+    def check_actions(cls, action_space: Space) -> None:
+        """Refuse what it cannot drive, before any env is stepped. A team's actions are checked as it is built."""
+        if not cls.multi_agent:
+            check_action_space(action_space, cls.__name__, ACTION_SPACES)
 
     @classmethod
     def from_spaces(

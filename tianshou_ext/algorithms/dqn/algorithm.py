@@ -62,8 +62,12 @@ class DQN(OffPolicyLearner):
         self.optim = Optimizer(policy.model, optim, self.settings.max_grad_norm)
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
+    def check_actions(cls, action_space: Space) -> None:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
+        cls.check_actions(action_space)
         style = Style(layer_norm=config.layer_norm, unit_weights=config.unit_weights)
         trunk = Trunk(config.make_encoder(observation_space, action_space), config.hidden_sizes, **style)
         head = (DuelingHead if config.dueling else MLP)(

@@ -63,8 +63,12 @@ class REDQ(SoftLearner):
         return scale
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
+    def check_actions(cls, action_space: Space) -> None:
         check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
+
+    @classmethod
+    def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
+        cls.check_actions(action_space)
         trunk = Trunk(
             config.make_encoder(observation_space, action_space),
             config.hidden_sizes,

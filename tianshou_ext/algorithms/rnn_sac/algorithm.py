@@ -86,6 +86,10 @@ class RNNSAC(SoftLearner):
             policy.record_memories(critics)
 
     @classmethod
+    def check_actions(cls, action_space: Space) -> None:
+        check_actions(action_space)
+
+    @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
         check_actions(action_space)
         trunk = Trunk(config.make_encoder(observation_space, action_space), config.encoder_sizes)
