@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from freeze import FORMATS, STEPS, SWEEP, episode_actions, plain_buffer
 from gymnasium import spaces
-from helpers import assert_identical, case, collect, update, weights
+from helpers import assert_identical, case, collect, snapshot, update, weights
 from onnx_model import OnnxModel
 from tianshou.algorithm.optim import AdamOptimizerFactory, RMSpropOptimizerFactory
 from torch import nn
@@ -92,6 +92,18 @@ def test_an_old_checkpoint_learns_on_as_it_did(file):
     assert tx.load_checkpoint(file, algorithm, buffer) == {"epoch": (1, None)}
     for expected in json.loads(file.with_suffix(".json").read_text()):
         assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    tx.save_checkpoint("again.npz", algorithm)
+    tx.load_checkpoint("again.npz", later := case(file.stem, seed=6)[0])
+    assert later.settings == algorithm.settings
+
+
+def test_an_old_checkpoint_that_does_not_fit_leaves_todays_recipe_in_force():
+    algorithm = case("dqn-auto", hidden_sizes=(3,))[0]
+    before = snapshot(algorithm)
+    with pytest.raises(tx.UsageError, match="does not fit"):
+        tx.load_checkpoint(FORMATS / "2/plain/dqn-auto.npz", algorithm)
+    assert algorithm.settings.centered_values
+    assert_identical(snapshot(algorithm), before)
 
 
 @pytest.mark.parametrize("file", sorted(FORMATS.glob("*/surface.json")), ids=lambda file: file.parent.name)

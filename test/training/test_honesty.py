@@ -163,7 +163,7 @@ def test_a_grid_value_is_no_formula_and_shares_no_folder(monkeypatch):
 
 @pytest.mark.parametrize(("vector_env", "number"), [("inline", signal.SIGTERM), ("subprocess", signal.SIGKILL)])
 def test_a_hung_env_cannot_hold_a_run_or_outlive_it(vector_env, number):
-    with child(lambda: quick_train("ppo", Hangs, num_envs=1, vector_env=vector_env)) as process:
+    with child(lambda: quick_train("ppo", Hangs, episode_length=3, num_envs=1, vector_env=vector_env)) as process:
         wait_for(Path("hung").exists)
         family = psutil.Process(process.pid).children(recursive=True)
         for _ in range(2):

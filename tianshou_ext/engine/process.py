@@ -53,6 +53,23 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Where there is nothing to save, SIGTERM still lets envs and workers be closed."""
+
+    def handle(number: int, frame: object) -> None:
+        raise interruption(number)
+
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def interruption(number: int) -> BaseException:
     """What a deferred signal would have done."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -39,7 +39,7 @@ from tianshou_ext.store.folder import (
     saved_plan,
     saved_version,
 )
-from tianshou_ext.store.migrations import FORMAT_VERSION, upgraded_settings
+from tianshou_ext.store.migrations import FORMAT_VERSION, changed_choices, upgraded_settings
 from tianshou_ext.store.verdict_file import Difference
 from tianshou_ext.training.setup import check_plan
 
@@ -109,6 +109,7 @@ def sweep(
     versions = {saved_version(file.parent) for file in root.glob(f"*/seed-*/{CONFIG}")} - {FORMAT_VERSION}
     if versions:  # It goes on as the release that began it would have.
         older = upgraded_settings(plans[0].algorithm, {}, min(versions))
+        older |= {name: value for name, value in changed_choices(min(versions)).items() if name in plans[0].chosen}
         plans = [Plan.resolve(plan.algorithm, plan.env, older, *plan.layers) for plan in plans]
     rows: dict[str, tuple[Values, list[Trial]]] = {}
     for plan in plans:

@@ -1,5 +1,6 @@
 """Saving and loading everything that training needs to go on."""
 
+import contextlib
 import os
 import reprlib
 import warnings
@@ -11,12 +12,13 @@ import torch
 from tianshou.algorithm.algorithm_base import Algorithm
 from tianshou.data import Collector, ReplayBuffer
 
+from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.nets.own_encoder import loose_tensors, restore_loose_tensors
 from tianshou_ext.replay.buffer_state import buffer_state, check_buffer_state, load_buffer_state
 from tianshou_ext.store.archive import read_archive, write_archive
-from tianshou_ext.store.migrations import aligned_moments
+from tianshou_ext.store.migrations import aligned_moments, earlier_choices
 from tianshou_ext.tree import State
 
 _COUNTERS = ("collect_step", "collect_episode")
@@ -31,7 +33,7 @@ def check_weights(module: torch.nn.Module) -> None:
 def checkpoint_content(algorithm: Algorithm, data: Collector | ReplayBuffer | None, extra: object) -> State:
     check_weights(algorithm)
     content = {"class": type(algorithm).__name__, "algorithm": algorithm.state_dict(), "extra": extra}
-    content["loose"] = loose_tensors(algorithm)
+    content |= {"loose": loose_tensors(algorithm), "earlier": getattr(algorithm, "kept_from_earlier", {})}
     if isinstance(data, Collector):
         content["counters"] = {name: getattr(data, name) for name in _COUNTERS}
     if isinstance(data, FastCollector):
@@ -69,7 +71,9 @@ def restore_checkpoint(
     before_replay: Callable[[Any], None],
 ) -> Any:
     buffer = data.buffer if isinstance(data, Collector) else data
-    with read_archive(Path(path), "checkpoint") as content:
+    with read_archive(Path(path), "checkpoint") as content, contextlib.ExitStack() as stack:
+        if isinstance(algorithm, Learner):
+            stack.enter_context(algorithm.as_earlier(earlier_choices(content, algorithm.Learning)))
         content["algorithm"] = aligned_moments(content["algorithm"], algorithm)
         _check_fit(path, content, algorithm)
         if buffer is not None:

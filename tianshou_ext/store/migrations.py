@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.declared import Settings, Values
 from tianshou_ext.tree import State
 
 FORMAT_VERSION = 3
@@ -31,6 +31,18 @@ def upgraded_settings(algorithm: str, values: Values, version: int) -> Values:
     """`values` with each setting that came after `version`, so that no default or preset of today decides it."""
     added = {name: about.added for name, about in entry_for(algorithm).declarations().items() if about.added}
     return {name: before for name, (since, before) in added.items() if since > version} | values
+
+
+def earlier_choices(checkpoint: State, settings: type[Settings]) -> Values:
+    """What the auto recipe gave the algorithm in this checkpoint, for the settings where it chooses otherwise today."""
+    added = {name: about.added for name, about in settings.declarations().items() if about.added}
+    values = {name: before for name, (since, before) in added.items() if since > max(checkpoint["version"], 2)}
+    return values | changed_choices(checkpoint["version"]) | checkpoint.get("earlier", {})
+
+
+def changed_choices(version: int) -> Values:
+    """What the auto recipe of that format gave the settings that it had, where today's differs."""
+    return {"gae_lambda": 0.95, "log_std_init": -0.5} if version < 3 else {}
 
 
 def aligned_moments(saved: State, algorithm: nn.Module) -> State:

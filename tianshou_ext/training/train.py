@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from tianshou_ext.engine.process import deferred_signals, interruption
+from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
 from tianshou_ext.judging.verdict import judge, try_baseline
@@ -65,6 +65,7 @@ def train(
     return run
 
 
+@exit_on_sigterm()
 def start(plan: Plan) -> Run:
     return _judged(*_start(plan))
 

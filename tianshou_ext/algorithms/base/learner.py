@@ -1,6 +1,7 @@
 """What every algorithm shares: construction from spaces, seeding, statistics and saved state."""
 
 import contextlib
+import dataclasses
 import math
 import warnings
 from abc import ABC, abstractmethod
@@ -73,7 +74,13 @@ class Learner(Algorithm, ABC):
             for name in _NEED_OUR_LAYERS.keys() & {name for name, value in settings.items() if value}:
                 raise UsageError(f"{name} changes the built-in layers, so it needs {type(self).__name__}.from_spaces.")
         settings = ({} if own else _NEED_OUR_LAYERS) | settings
-        settings = self._under_recipe(self.Learning, settings, policy.observation_space, policy.action_space)
+        given, settings = (
+            settings,
+            self._under_recipe(self.Learning, settings, policy.observation_space, policy.action_space),
+        )
+        self._by_recipe = settings.keys() - given.keys()
+        self.kept_from_earlier: Values = {}
+        """What replaces the recipe's choices, since the weights were learnt under an earlier release's."""
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():
                 raise UsageError(
@@ -92,19 +99,46 @@ class Learner(Algorithm, ABC):
         self.gradient_steps = 1
         """How many an off-policy `update` makes."""
         self._scheduled: list[Optimizer] | None = None
-        agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
-        scale = Centred(self.settings.gamma, agents) if self.settings.centered_values else self._make_scale(agents)
-        if self.settings.share_late_pay and policy.observation_space is None:
-            raise UsageError("share_late_pay needs the policy's observation_space.")
-        late_pay = (
-            LatePay(cast(Space, policy.observation_space), policy.action_space)
-            if self.settings.share_late_pay
-            else None
-        )
-        self.way = RewardWay(scale, self.settings.reward_clip, late_pay)
+        self.way = self._make_way()
         for name, statistics in self.way.saved.items():
             self.add_module(name, statistics)
         reuse_large_blocks()
+
+    def _make_way(self) -> RewardWay:
+        policy, settings = self.policy, self.settings
+        agents, seen = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else (), policy.observation_space
+        scale = Centred(settings.gamma, agents) if settings.centered_values else self._make_scale(agents)
+        if settings.share_late_pay and seen is None:
+            raise UsageError("share_late_pay needs the policy's observation_space.")
+        late_pay = LatePay(cast(Space, seen), policy.action_space) if settings.share_late_pay else None
+        return RewardWay(scale, settings.reward_clip, late_pay)
+
+    def _apply_settings(self) -> None:
+        """Pass on those that its parts carry out."""
+        for optimizer in self.optimizers():
+            optimizer.field_decay = self.settings.field_decay
+
+    @contextlib.contextmanager
+    def as_earlier(self, earlier: Values) -> Iterator[None]:
+        """Take these values where the recipe chose, to load an earlier release's checkpoint. An error undoes that."""
+
+        def use(settings: base.Learning, kept: Values, way: RewardWay | None = None) -> None:
+            for name in self.way.saved:
+                delattr(self, name)
+            self.settings, self.kept_from_earlier = settings, kept
+            self.way = way or self._make_way()
+            for name, statistics in self.way.saved.items():
+                self.add_module(name, statistics)
+            self._apply_settings()
+
+        before = self.settings, self.kept_from_earlier, self.way
+        if kept := self.Learning.pick({name: earlier[name] for name in self._by_recipe & earlier.keys()}):
+            use(dataclasses.replace(self.settings, **kept), kept)
+        try:
+            yield
+        except BaseException:
+            use(*before)
+            raise
 
     @abstractmethod
     def _make_scale(self, agents: tuple[int, ...]) -> Scale: ...
@@ -154,8 +188,8 @@ class Learner(Algorithm, ABC):
         learning = cls.Learning.pick(config.to_dict())
         algorithm = build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)
         del vars(policy)["built_from_spaces"]  # It may yet be given to a constructor, beside other networks.
-        for optimizer in algorithm.optimizers():
-            optimizer.field_decay = config.field_decay
+        algorithm._by_recipe = settings.keys() - keywords.keys()
+        algorithm._apply_settings()
         return algorithm
 
     _constructor_options: ClassVar[tuple[str, ...]] = ()

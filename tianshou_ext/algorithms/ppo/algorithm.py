@@ -82,10 +82,14 @@ class PPO(Learner, OnPolicyAlgorithm):
         self.critic: Any = critic
         networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
         self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
-        if self.settings.separate_grad_clip:
-            self.optim.clipped_apart = sum(p.requires_grad for p in policy.actor.parameters())
-        policy.priming = self.settings.prime_normalizer
         self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
+        self._apply_settings()
+
+    def _apply_settings(self) -> None:
+        super()._apply_settings()
+        of_actor = sum(p.requires_grad for p in self.policy.actor.parameters())
+        self.optim.clipped_apart = of_actor if self.settings.separate_grad_clip else None
+        self.policy.priming = self.settings.prime_normalizer and not self.progress["env_steps"]
 
     def _make_scale(self, agents: tuple[int, ...]) -> Scale:
         return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
@@ -99,7 +103,7 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self.policy.priming = self.settings.prime_normalizer and not self.progress["env_steps"]
+        self._apply_settings()
 
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
