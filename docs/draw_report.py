@@ -12,9 +12,9 @@ DOCS = Path(__file__).resolve().parent
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-    run = runpy.run_path(str(DOCS.parent / "examples/own_env.py"))["run"]
+    run = runpy.run_path(str(DOCS.parent / "examples/own_env.py"), run_name="__main__")["run"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        tab = browser.new_page(viewport={"width": 1000, "height": 1000})
+        tab = browser.new_page(viewport={"width": 1000, "height": 800})
         tab.goto((run.path / "report.html").resolve().as_uri())
         tab.screenshot(path=DOCS / "report.png")

@@ -103,6 +103,17 @@ def test_ends_early_unless_the_env_calls_it_a_success():
         assert ("ends_early" in names(run)) == found
 
 
+def test_a_constant_action_that_never_ends_an_episode_leaves_steps_for_the_others():
+    env = dial(outcome=lambda self, miss: (-miss, abs(self.last) > 0.01, False))
+
+    class Restless(env):
+        def step(self, action):
+            self.last = action[0]
+            return super().step(action)
+
+    assert solve("ppo", Restless, steps=512, eval_max_steps=1000).verdict.episodes >= 10
+
+
 def test_sampling_is_better():
     assert "sampling_is_better" in names(idle(Fork, steps=200))
 

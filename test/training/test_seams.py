@@ -37,7 +37,7 @@ from toy_envs import UNIT, Aim, Constant, Strict
 import tianshou_ext as tx
 from tianshou_ext.cli.__init__ import main
 from tianshou_ext.plan.table import ALGORITHMS
-from tianshou_ext.store.archive import read_archive
+from tianshou_ext.store.folder import saved_plan
 from tianshou_ext.store.policy_file import read_policy
 
 
@@ -79,7 +79,7 @@ def test_an_encoder_is_in_training_mode_only_where_its_gradient_is_taken(algorit
             return super().forward(obs)
 
     env = Pair if algorithm in ("maddpg", "mappo") else functools.partial(Aim, algorithm != "dqn")
-    quick_train(algorithm, env, encoder=Spy)
+    quick_train(algorithm, env, encoder=Spy, verdict_episodes=0)
     assert calls == {(True, True), (False, False)}
     assert len(made) == (1 if algorithm == "dqn" else 2)
     assert all(0 < (net[0].weight - first).abs().max() < 0.1 for net, first in made), (
@@ -100,7 +100,7 @@ def test_an_encoder_sees_the_envs_own_structure():
 
     inner = spaces.Tuple([UNIT, spaces.Dict(keys=spaces.Box(0, 9, (2,), np.int64))])
     for algorithm in ("dqn", "recurrent-ppo"):
-        quick_train(algorithm, lambda: Strict(inner, mask="action_mask"), encoder=Reader, steps=40)
+        quick_train(algorithm, lambda: Strict(inner, mask="action_mask"), encoder=Reader, steps=40, verdict_episodes=0)
     assert seen == [spaces.Dict(obs=inner)] * 3
     with pytest.raises(tx.UsageError, match=r"must give \[batch, features\]"):
         quick_train("ppo", Echo, encoder=lambda space: nn.Flatten(0))
@@ -206,11 +206,14 @@ def test_a_run_started_from_a_solved_one_is_solved_at_once(algorithm):
     source = solve(algorithm, shifted)
     run = tx.train(algorithm, shifted, start_from=source, lr=1e-9, steps=64, eval_every=8, seed=1, progress=False)
     assert set(run.metrics()["eval/score"]) == {3}
-    states = []
+    values = []
     for folder in (source, run):
-        with read_archive(folder.path / "checkpoint.npz", "checkpoint") as content:
-            states.append({k: v for k, v in content["algorithm"].items() if k.startswith(("critic.", "policy.model"))})
-    torch.testing.assert_close(*states)
+        kind, config = tx.DQN if algorithm == "dqn" else tx.PPO, saved_plan(folder, shifted).config
+        learner, seen = kind.from_spaces(BIT, Echo.action_space, **config.to_dict()), torch.tensor([[-1.0], [1.0]])
+        tx.load_checkpoint(folder.path / "checkpoint.npz", learner)
+        output = (learner.policy.model if algorithm == "dqn" else learner.critic)(seen).detach().numpy()
+        values.append(learner.way.scale.centre + learner.way.scale.unit * output)
+    assert values[1] == pytest.approx(values[0], abs=1e-4), "the critic means the same, though its centre may move"
     with pytest.raises(tx.UsageError, match="another observation space"):
         tx.train(algorithm, Aim, start_from=source)
     with pytest.raises(tx.UsageError, match="start_from has hidden_sizes=16"):

@@ -63,9 +63,11 @@ class Hearing:
         """How many more episodes these can each play."""
         return (self.budget - self.arena.steps) / sum(self.lengths.get(name, self.length) for name in names)
 
-    def _play(self, who: object, name: str, seeds: list[int | None]) -> Played:
+    def _play(self, who: object, name: str, seeds: list[int | None], most_steps: float = math.inf) -> Played:
+        end = min(self.budget, self.arena.steps + most_steps)
+
         def within_budget() -> None:
-            if self.arena.steps + min(self.arena.stepper.count, len(seeds)) > self.budget:
+            if self.arena.steps + min(self.arena.stepper.count, len(seeds)) > end:
                 raise _OutOfSteps
 
         played, count = Played(), len(seeds) if self.arena.walks else self.arena.stepper.count
@@ -101,15 +103,20 @@ class Hearing:
         kinds = list({repr(constant_action(space, kind)): kind for kind in reversed(CONSTANTS)}.values())[::-1]
         if self.arena.is_game or self.arena.has_masks() or self.affords("agent", "random", "constant") < 2 * _FEWEST:
             return
-        episodes, means = int(min(_CHOOSING_EPISODES, self.affords("constant") / 3 / len(kinds))), {}
+        episodes = int(min(_CHOOSING_EPISODES, self.affords("constant") / 3 / len(kinds)))
+        seeds, found = self.arena.seeds((self.plan.run.seed, CHOOSING), episodes), {}
         for kind in kinds if episodes else ():
             with contextlib.suppress(Exception):  # An env need not survive an action that no policy would hold.
-                self.tried.append(
-                    self._play(Constant(kind), "trial", self.arena.seeds((self.plan.run.seed, CHOOSING), episodes))
-                )
-                means[kind] = self.scores(self.tried[-1]).mean() if self.tried[-1].episodes else -math.inf
-        if means or not episodes:
-            self.players["constant"] = Constant(max(means, key=means.__getitem__, default=kinds[0]))
+                # Doing nothing may never end an episode, and must not take the others' steps.
+                played = self._play(Constant(kind), "trial", seeds, self.budget / 3 / len(kinds))
+                if played.episodes:
+                    self.tried.append(played)
+                    found[kind] = self.scores(played).mean(), self.lengths["trial"]
+        if found:
+            best = max(found, key=lambda kind: found[kind][0])
+            self.players["constant"], self.lengths["constant"] = Constant(best), found[best][1]
+        elif not episodes:
+            self.players["constant"] = Constant(kinds[0])
 
     def _find_players(self) -> None:
         if (baseline := self.plan.run.baseline) is not None and any(map(is_unnamed, leaves(cast(Tree, baseline)))):
@@ -123,7 +130,7 @@ class Hearing:
 
     def hear(self) -> None:
         self._find_players()
-        simple = [name for name in ("constant", RANDOM) if name in self.players]
+        simple = [name for name in (RANDOM, "constant") if name in self.players]
         deciding = ["baseline"] if "baseline" in self.players else simple
         if others := [name for name in simple if name not in deciding]:
             count = int(min(LOOKS[0], self.most, self.affords(*others) / 3))
