@@ -92,7 +92,7 @@ def test_priorities_and_importance_weights(name):
     assert_identical(before, snapshot(algorithm))
 
     batch = batch_of(algorithm, buffer, [1, 2])
-    ratio = (batch["loss_weight"] / batch["weight"]).movedim(-1 if name == "maddpg" else 0, 0).reshape(2, -1)
+    ratio = (batch["loss_weight"] / batch["weight"]).movedim(-1 if "maddpg" in name else 0, 0).reshape(2, -1)
     assert ratio.nanmean(1).tolist() == pytest.approx([1, 0.25])
     halved = algorithm._critic_loss(batch | {"loss_weight": batch["loss_weight"] / 2})[0]
     torch.testing.assert_close(2 * halved, algorithm._critic_loss(batch)[0])

@@ -104,14 +104,12 @@ def test_ends_early_unless_the_env_calls_it_a_success():
 
 
 def test_a_constant_action_that_never_ends_an_episode_leaves_steps_for_the_others():
-    env = dial(outcome=lambda self, miss: (-miss, abs(self.last) > 0.01, False))
-
-    class Restless(env):
+    class Restless(Dial):
         def step(self, action):
-            self.last = action[0]
-            return super().step(action)
+            obs, reward, *_, info = super().step(action)
+            return obs, reward, bool(abs(action[0]) > 0.01), False, info
 
-    assert solve("ppo", Restless, steps=512, eval_max_steps=1000).verdict.episodes >= 10
+    assert solve("ppo", Restless, steps=512, eval_every=512, eval_max_steps=1000).verdict.episodes >= 10
 
 
 def test_sampling_is_better():

@@ -95,8 +95,8 @@ class PPO(Learner, OnPolicyAlgorithm):
         return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
 
     def stat_names(self) -> list[str]:
-        """`gae_lambda` gets its column once it has a value."""
-        return [name for name in super().stat_names() if name != "gae_lambda"]
+        chosen = self.settings.gae_lambda == "auto" and self.settings.use_gae
+        return [name for name in super().stat_names() if chosen or name != "gae_lambda"]
 
     def _value_heads(self) -> list[Any]:
         return [] if self.critic is None else [self.critic.head]
