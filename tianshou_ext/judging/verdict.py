@@ -245,7 +245,7 @@ class Hearing:
             lines.append("Every episode was the same, so there is no interval, and that counts as level.")
         elif count < LOOKS[0] and outcome_of(gap) == "level" and count < self.most:
             lines.append(
-                f"A fifth of the run's steps paid for {count} episodes each, too few to tell. "
+                f"A fifth of the run's steps paid for {count} episode{'s' * (count != 1)} each, too few to tell. "
                 "Set verdict_episodes to play more, or use compare."
             )
         scores = {name: float(self.scores(self.played[name]).mean()) for name in ("agent", *known) if count}
