@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tianshou_ext.algorithms.base.settings import Shared
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
-from tianshou_ext.settings.declared import Added, like, setting
+from tianshou_ext.settings.declared import Added, Settings, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +39,7 @@ class REDQRun(OffPolicyRun):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RNNSACRun(OffPolicyRun):
-    collect_steps: int = like(RunSettings, "collect_steps", 4)
-    checkpoint_every: int = like(RunSettings, "checkpoint_every", 20_000)
-    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
+class _WithMemory(Settings):
     episode_length: int | None = like(Shared, "episode_length")
     prev_action: bool = like(Shared, "prev_action")
     prev_reward: bool = like(Shared, "prev_reward")
@@ -53,15 +50,15 @@ class RNNSACRun(OffPolicyRun):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecurrentPPORun(PPORun):
-    batch_size: int = like(RunSettings, "batch_size", 256)
-    episode_length: int | None = like(Shared, "episode_length")
-    prev_action: bool = like(Shared, "prev_action")
-    prev_reward: bool = like(Shared, "prev_reward")
+class RNNSACRun(_WithMemory, OffPolicyRun):
+    collect_steps: int = like(RunSettings, "collect_steps", 4)
+    checkpoint_every: int = like(RunSettings, "checkpoint_every", 20_000)
+    updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.25)
 
-    @property
-    def previous(self) -> tuple[bool, bool]:
-        return self.prev_action, self.prev_reward
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentPPORun(_WithMemory, PPORun):
+    batch_size: int = like(RunSettings, "batch_size", 256)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """All that keeps the files of earlier releases meaning what they meant."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.settings.declared import Settings, Values
+from tianshou_ext.settings.declared import Declaration, Settings, Values
 from tianshou_ext.tree import State
 
 FORMAT_VERSION = 3
@@ -29,14 +31,18 @@ def is_whole_first_format(algorithm: str, values: Values) -> bool:
 
 def upgraded_settings(algorithm: str, values: Values, version: int) -> Values:
     """`values` with each setting that came after `version`, so that no default or preset of today decides it."""
-    added = {name: about.added for name, about in entry_for(algorithm).declarations().items() if about.added}
-    return {name: before for name, (since, before) in added.items() if since > version} | values
+    return _added_after(version, entry_for(algorithm).declarations()) | values
+
+
+def _added_after(version: int, declarations: Mapping[str, Declaration]) -> Values:
+    """The settings that came after `version`, each with the value that gives its behaviour."""
+    added = {name: about.added for name, about in declarations.items() if about.added}
+    return {name: before for name, (since, before) in added.items() if since > version}
 
 
 def earlier_choices(checkpoint: State, settings: type[Settings]) -> Values:
     """What the auto recipe gave the algorithm in this checkpoint, for the settings where it chooses otherwise today."""
-    added = {name: about.added for name, about in settings.declarations().items() if about.added}
-    values = {name: before for name, (since, before) in added.items() if since > max(checkpoint["version"], 2)}
+    values = _added_after(max(checkpoint["version"], 2), settings.declarations())
     return values | changed_choices(checkpoint["version"]) | checkpoint.get("earlier", {})
 
 

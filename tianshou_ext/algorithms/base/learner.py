@@ -74,10 +74,8 @@ class Learner(Algorithm, ABC):
             for name in _NEED_OUR_LAYERS.keys() & {name for name, value in settings.items() if value}:
                 raise UsageError(f"{name} changes the built-in layers, so it needs {type(self).__name__}.from_spaces.")
         settings = ({} if own else _NEED_OUR_LAYERS) | settings
-        given, settings = (
-            settings,
-            self._under_recipe(self.Learning, settings, policy.observation_space, policy.action_space),
-        )
+        given = settings
+        settings = self._under_recipe(self.Learning, given, policy.observation_space, policy.action_space)
         self._by_recipe = settings.keys() - given.keys()
         self.kept_from_earlier: Values = {}
         """What replaces the recipe's choices, since the weights were learnt under an earlier release's."""
@@ -99,10 +97,13 @@ class Learner(Algorithm, ABC):
         self.gradient_steps = 1
         """How many an off-policy `update` makes."""
         self._scheduled: list[Optimizer] | None = None
-        self.way = self._make_way()
-        for name, statistics in self.way.saved.items():
-            self.add_module(name, statistics)
+        self._take_way(self._make_way())
         reuse_large_blocks()
+
+    def _take_way(self, way: RewardWay) -> None:
+        self.way = way
+        for name, statistics in way.saved.items():
+            self.add_module(name, statistics)
 
     def _make_way(self) -> RewardWay:
         policy, settings = self.policy, self.settings
@@ -126,9 +127,7 @@ class Learner(Algorithm, ABC):
             for name in self.way.saved:
                 delattr(self, name)
             self.settings, self.kept_from_earlier = settings, kept
-            self.way = way or self._make_way()
-            for name, statistics in self.way.saved.items():
-                self.add_module(name, statistics)
+            self._take_way(way or self._make_way())
             self._apply_settings()
 
         before = self.settings, self.kept_from_earlier, self.way
