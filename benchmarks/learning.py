@@ -17,23 +17,29 @@ import time
 from pathlib import Path
 
 import filelock
+from guided import guided_tasks
+from limited import limited_tasks
 from tasks import Task, business_tasks, no_tuning_tasks
 from user_envs import TROUBLES
 
 import tianshou_ext as tx
 
 
-def train(task: Task, seed: int, root: Path) -> float:
+def train(task: Task, seed: int, root: Path) -> dict[str, float | str]:
     folder = root / task.name / f"seed-{seed}"
     if (folder / "config.toml").exists():
-        tx.resume(folder, env=task.make)
+        tx.resume(folder, env=task.make, baseline=task.settings().get("start_from"))
     else:
-        tx.train(task.algorithm, task.make, steps=task.steps, seed=seed, compile=True, out=folder, progress=False)
-    return task.score(folder)
+        usual = {"steps": task.steps, "seed": seed, "compile": True, "out": folder, "progress": False}
+        tx.train(task.algorithm, task.make, **usual, **task.settings())
+    figures = {"ours": task.score(folder) / task.unit} | task.also(folder)
+    return {name: float(f"{value:.5g}") for name, value in figures.items()} | {
+        "verdict": tx.Run(folder).verdict.outcome
+    }
 
 
 def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
-    """By task, then "ours", "peer", "seconds" or "earlier", then seed. "earlier" is ours under an older recipe."""
+    """By task, then "ours", "peer", "earlier" or another figure, then seed. "earlier" is an older recipe's."""
     return json.loads(file.read_text()) if file.exists() else {}
 
 
@@ -44,8 +50,10 @@ def measure(task: Task, seed: int, args: argparse.Namespace) -> None:
     started = time.process_time()
     if args.peer:
         from peer import peer_score
-    score = (peer_score(task, seed) if args.peer else train(task, seed, args.out)) / task.unit
-    results = {who: float(f"{score:.5g}")} | ({} if args.peer else {"seconds": round(time.process_time() - started)})
+
+        results = {who: float(f"{peer_score(task, seed) / task.unit:.5g}")}
+    else:
+        results = train(task, seed, args.out) | {"seconds": round(time.process_time() - started)}
     with filelock.FileLock(args.out / "scores.lock"):
         scores = read(args.scores)
         if not args.peer:
@@ -89,6 +97,18 @@ def business_table(file: Path) -> str:
     return "\n".join(lines)
 
 
+def seeds_table(tasks: list[Task], file: Path, **columns: str) -> str:
+    """`columns` has the heading of each figure. A cell lists the seeds."""
+    lines = [f"| algorithm | env | steps | {' | '.join(columns.values())} |", "|---|---|--:|" + "---|" * len(columns)]
+    for task in tasks:
+        if row := read(file).get(task.name):
+            cells = [
+                [value if isinstance(value, str) else number(value) for value in row[key].values()] for key in columns
+            ]
+            lines.append(f"| `{task.algorithm}` | {task.env} | {task.steps:,} | {' | '.join(map('; '.join, cells))} |")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="task names, such as 'maddpg/*'")
@@ -97,13 +117,15 @@ def main() -> None:
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("scores.json"))
     parser.add_argument("--peer", action="store_true", help="train Stable-Baselines3, on tasks of up to 200k steps")
     parser.add_argument("--report", action="store_true", help="train nothing")
-    args, known = parser.parse_args(), no_tuning_tasks() + business_tasks()
+    args, known = parser.parse_args(), no_tuning_tasks() + business_tasks() + guided_tasks() + limited_tasks()
     tasks = [task for task in known if any(fnmatch.fnmatch(task.name, pattern) for pattern in args.patterns)]
     if not tasks:
         parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in known)}")
     args.out.mkdir(parents=True, exist_ok=True)
     if args.report:
-        print(table(no_tuning_tasks(), args.scores), business_table(args.scores), sep="\n\n")
+        guided = seeds_table(guided_tasks(), args.scores, copy="the copy", ours="the end", verdict="verdict")
+        limited = seeds_table(limited_tasks(), args.scores, ours="score", cost="cost over bound", verdict="verdict")
+        print(table(no_tuning_tasks(), args.scores), business_table(args.scores), guided, limited, sep="\n\n")
     for task in [] if args.report else tasks:
         for seed in args.seeds if task.has_peer or not args.peer else []:
             measure(task, seed, args)

@@ -15,6 +15,7 @@ from user_envs import ENVS, TROUBLES, Battery, Queue, Stock, mean_return, yardst
 import tianshou_ext as tx
 
 REWARD_UNIT = 1e4
+BUSINESS_STEPS = {"ppo": 200_000, "dqn": 100_000, "redq": 15_000}
 
 
 def other_units(env: gym.Env | ParallelEnv) -> gym.Env | ParallelEnv:
@@ -58,6 +59,10 @@ class Task:
     unit: float = 1.0
     """What scores are divided by, to compare with the env in its own units."""
     judge: Callable[[Path, Callable[[], gym.Env]], float] = lambda run, make: tx.evaluate(run, env=make).mean
+    settings: Callable[[], dict[str, Any]] = dict
+    """What the user brings besides the env: a rule, logs or limits."""
+    also: Callable[[Path], dict[str, float]] = lambda run: {}
+    """Other figures of a run."""
 
     @property
     def name(self) -> str:
@@ -71,6 +76,7 @@ class Task:
             and self.target is not None
             and "MiniGrid" not in self.env
             and self.judge is Task.judge
+            and self.settings is dict
         )
 
     def score(self, folder: Path) -> float:
@@ -87,7 +93,7 @@ def converted(algorithm: str, env: str, steps: int, target: float) -> Task:
 
 def business(algorithm: str, kind: type, trouble: type | None = None) -> Task:
     """The score is the agent's gain over random play, as a share of the tuned rule's. All play the same episodes."""
-    box, steps = algorithm != "dqn", {"ppo": 200_000, "dqn": 100_000, "redq": 15_000}[algorithm]
+    box, steps = algorithm != "dqn", BUSINESS_STEPS[algorithm]
 
     def share(run: Path, make: Callable[[], gym.Env]) -> float:
         random, rule = yardsticks(kind, box)

@@ -2,6 +2,7 @@
 
 Each takes `box=True` for a continuous action in place of a choice. `python benchmarks/user_envs.py`
 scores the rules over a grid of their parameters: the defaults are the best points of those grids.
+`untuned` holds a first guess at them. A rule sees only the observation.
 """
 
 import functools
@@ -22,6 +23,9 @@ class _Business(gym.Env):
     choices: int
     length: int
     grid: ClassVar[dict[str, Any]]
+    untuned: ClassVar[dict[str, float]]
+    capped = True
+    """Whether the hardware stops at `low` and `high`. If not, any amount can be had, at its price."""
 
     def __init__(self, box: bool = False) -> None:
         self.box, self.levels = box, np.linspace(self.low, self.high, self.choices)
@@ -37,7 +41,7 @@ class _Business(gym.Env):
     def advance(self, amount: float) -> float:
         raise NotImplementedError
 
-    def rule(self) -> float:
+    def rule(self, obs: np.ndarray) -> float:
         raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
@@ -57,6 +61,8 @@ class Stock(_Business):
 
     low, high, choices, length = 0, 4000, 9, 91
     grid: ClassVar = {"level": range(2000, 6001, 250)}
+    untuned: ClassVar = {"level": 3500}
+    capped = False
     DEMAND = (700, 700, 800, 900, 1400, 2200, 1700)
 
     def start(self) -> None:
@@ -72,9 +78,9 @@ class Stock(_Business):
         self.held = 0.9 * (self.held - sold)
         return 12.0 * sold - 7.0 * amount - 0.2 * self.held
 
-    def rule(self, level: float = 4500) -> float:
+    def rule(self, obs: np.ndarray, level: float = 4500) -> float:
         """Order up to a base stock."""
-        return level - self.held - sum(self.coming)
+        return level - obs[:3].sum()
 
 
 class Battery(_Business):
@@ -82,6 +88,7 @@ class Battery(_Business):
 
     low, high, choices, length = -1e6, 1e6, 5, 168
     grid: ClassVar = {"buy": np.arange(5, 11) * 1e-5, "sell": np.arange(8, 15) * 1e-5}
+    untuned: ClassVar = {"buy": 7e-5, "sell": 13e-5}
     CAPACITY, EFFICIENCY = 4e6, 0.92
 
     def start(self) -> None:
@@ -102,9 +109,9 @@ class Battery(_Business):
         self.swing = 0.95 * self.swing + 0.06 * self.np_random.standard_normal()
         return -cost
 
-    def rule(self, buy: float = 8e-5, sell: float = 11e-5) -> float:
+    def rule(self, obs: np.ndarray, buy: float = 8e-5, sell: float = 11e-5) -> float:
         """Buy below one price and sell above another."""
-        return self.high if self.price() < buy else self.low if self.price() > sell else 0.0
+        return self.high if obs[1] < buy else self.low if obs[1] > sell else 0.0
 
 
 class Queue(_Business):
@@ -112,6 +119,8 @@ class Queue(_Business):
 
     low, high, choices, length = 0, 60, 13, 144
     grid: ClassVar = {"spare": np.arange(0.8, 1.31, 0.05), "haste": (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)}
+    untuned: ClassVar = {"spare": 1.2, "haste": 0.2}
+    capped = False
     JOBS_PER_SERVER = 300
 
     def start(self) -> None:
@@ -128,9 +137,9 @@ class Queue(_Business):
         started, self.servers = max(0.0, amount - self.servers), amount
         return -(40 * amount + 60 * started + 0.1 * self.waiting)
 
-    def rule(self, spare: float = 1.05, haste: float = 0.02) -> float:
+    def rule(self, obs: np.ndarray, spare: float = 1.05, haste: float = 0.02) -> float:
         """Cover the latest arrivals, and a share of the backlog."""
-        return (spare * self.arrived + haste * self.waiting) / self.JOBS_PER_SERVER
+        return (spare * obs[1] + haste * obs[0]) / self.JOBS_PER_SERVER
 
 
 class Reservoir(_Business):
@@ -138,6 +147,7 @@ class Reservoir(_Business):
 
     low, high, choices, length = 0, 9e5, 3, 96
     grid: ClassVar = {"dear": range(50, 101, 5), "full": (0.6, 0.7, 0.8, 0.9)}
+    untuned: ClassVar = {"dear": 60, "full": 0.8}
     CAPACITY = 2e6
 
     def start(self) -> None:
@@ -155,9 +165,9 @@ class Reservoir(_Business):
         self.swing = 0.7 * self.swing + 4 * self.np_random.standard_normal()
         return 1e-3 * price * released
 
-    def rule(self, dear: float = 80, full: float = 0.9) -> float:
+    def rule(self, obs: np.ndarray, dear: float = 80, full: float = 0.9) -> float:
         """Release when the price is high, or before the water spills."""
-        return self.high if self.price() > dear else self.high / 2 if self.water > full * self.CAPACITY else 0.0
+        return self.high if obs[1] > dear else self.high / 2 if obs[0] > full * self.CAPACITY else 0.0
 
 
 class Heating(_Business):
@@ -165,6 +175,7 @@ class Heating(_Business):
 
     low, high, choices, length = 0, 4e4, 5, 96
     grid: ClassVar = {"early": range(0, 13, 2), "gain": (5e3, 1e4, 2e4, 4e4), "target": (20.0, 20.5, 21.0, 21.5, 22.0)}
+    untuned: ClassVar = {"early": 4, "gain": 1e4, "target": 21.0}
 
     def start(self) -> None:
         self.kelvin, self.weather = 273.15 + self.np_random.uniform(14, 19), self.np_random.uniform(-4, 8)
@@ -181,9 +192,9 @@ class Heating(_Business):
         working = 16 <= self.t % 48 < 36
         return -amount / 2000 * (0.35 if working else 0.2) - 3 * working * max(0.0, 293.15 - self.kelvin)
 
-    def rule(self, early: int = 10, gain: float = 2e4, target: float = 21.0) -> float:
+    def rule(self, obs: np.ndarray, early: int = 10, gain: float = 2e4, target: float = 21.0) -> float:
         """A proportional thermostat with a timer."""
-        return gain * (273.15 + target - self.kelvin) if 16 - early <= self.t % 48 < 36 else 0.0
+        return gain * (273.15 + target - obs[0]) if 16 - early <= obs[2] / 1800 < 36 else 0.0
 
 
 class Pricing(_Business):
@@ -191,6 +202,8 @@ class Pricing(_Business):
 
     low, high, choices, length = 40, 280, 9, 60
     grid: ClassVar = {"base": range(100, 221, 10), "rise": (0.0, 1.0, 1.5, 2.0, 3.0), "pace": (0.0, 1.0, 2.0, 4.0)}
+    untuned: ClassVar = {"base": 130, "rise": 1.0, "pace": 0.0}
+    capped = False
 
     def start(self) -> None:
         self.rooms, self.interest, self.visitors = 200, self.np_random.uniform(0.7, 1.4), 12.0
@@ -205,27 +218,56 @@ class Pricing(_Business):
         self.rooms, self.visitors = self.rooms - sold, 0.8 * self.visitors + 0.2 * visitors
         return amount * sold
 
-    def rule(self, base: float = 170, rise: float = 1.5, pace: float = 2.0) -> float:
+    def rule(self, obs: np.ndarray, base: float = 170, rise: float = 1.5, pace: float = 2.0) -> float:
         """A price that rises towards the night, and falls when sales are behind."""
-        return base + rise * (self.t - 30) - pace * (self.rooms - 200 * (1 - self.t / self.length))
+        return base + rise * (30 - obs[1]) - pace * (obs[0] - 200 * obs[1] / self.length)
+
+
+class Upkeep(_Business):
+    """Choose the hours of maintenance in each day of a press. Wear slows it, and may break it. Profit in euros."""
+
+    low, high, choices, length = 0, 12, 5, 120
+    grid: ClassVar = {"alarm": np.arange(2.5, 8.1, 0.5), "hours": (3, 6, 9, 12)}
+    untuned: ClassVar = {"alarm": 5.5, "hours": 9}
+
+    def start(self) -> None:
+        self.wear, self.margin = self.np_random.uniform(0, 0.4), 400.0
+
+    def observe(self) -> list[float]:
+        return [2 + 8 * self.wear, self.margin, self.t % 7]
+
+    def advance(self, amount: float) -> float:
+        wear, luck = self.np_random.gamma(3, 0.02), self.np_random.random()
+        made = (24 - amount) * self.margin * (1 - 0.5 * self.wear) - amount * (180 if self.t % 7 >= 5 else 90)
+        broken = luck < 0.3 * self.wear**4
+        self.wear = 0.2 if broken else min(1.0, self.wear * 0.88**amount + wear * (1 - amount / 24))
+        self.margin = 400 + 0.7 * (self.margin - 400) + 90 * self.np_random.standard_normal()
+        return made - 40_000 * broken
+
+    def rule(self, obs: np.ndarray, alarm: float = 4.0, hours: float = 6) -> float:
+        """Service it when its vibration, in millimetres a second, passes an alarm."""
+        return hours if obs[0] > alarm else 0.0
 
 
 class Rule:
-    """An env's scripted rule, as a player of that very copy of the env."""
+    """An env's scripted rule, with actions of that env's space."""
 
     def __init__(self, env: gym.Env, **parameters: float) -> None:
         self.env, self.parameters = env.unwrapped, parameters
 
     def __call__(self, obs: np.ndarray) -> Any:
-        amount = np.clip(self.env.rule(**self.parameters), self.env.low, self.env.high)
+        amount = np.clip(self.env.rule(obs, **self.parameters), self.env.low, self.env.high)
         return np.float32([amount]) if self.env.box else int(np.abs(self.env.levels - amount).argmin())
 
 
-def mean_return(env: gym.Env, act: Callable[[np.ndarray], Any], episodes: int = 100) -> float:
+def mean_return(
+    env: gym.Env, act: Callable[[np.ndarray], Any], episodes: int = 100, reset: Callable[[], None] = lambda: None
+) -> float:
     """On the same episodes for every player, and without what a wrapper adds that no player can change."""
     total = 0.0
     for seed in range(10**6, 10**6 + episodes):
         (obs, _), over = env.reset(seed=seed), False
+        reset()
         while not over:
             obs, reward, _, over, info = env.step(act(obs))
             total += reward - info.get("unearned", 0.0)
@@ -326,7 +368,18 @@ class Clutter(_Trouble):
         return self._cluttered(*self.env.step(action))
 
 
-ENVS = (Stock, Battery, Queue, Reservoir, Heating, Pricing)
+class Wide(gym.ActionWrapper):
+    """Declares bounds 30 times too wide, as someone does who does not want to rule anything out."""
+
+    def __init__(self, env: _Business) -> None:
+        super().__init__(env)
+        self.action_space = spaces.Box(min(env.low, 30 * env.low), 30 * env.high, (1,))
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        return action.clip(self.env.low, self.env.high) if self.env.capped else action
+
+
+ENVS = (Stock, Battery, Queue, Reservoir, Heating, Pricing, Upkeep)
 TROUBLES = (Income, Noise, Fine, LatePay, Clutter)
 
 if __name__ == "__main__":
@@ -335,4 +388,5 @@ if __name__ == "__main__":
         points = [dict(zip(kind.grid, values, strict=True)) for values in itertools.product(*kind.grid.values())]
         best = max(points, key=lambda point: mean_return(env, Rule(env, **point), 20))
         random, rule = yardsticks(kind, box)
-        print(f"{kind.__name__}(box={box}): random {random:.6g}, rule {rule:.6g}. Best on the grid: {best}")
+        untuned = mean_return(env, Rule(env, **kind.untuned))
+        print(f"{kind.__name__}(box={box}): random {random:.6g}, untuned {untuned:.6g}, rule {rule:.6g}. Best: {best}")

@@ -61,13 +61,9 @@ def annotation(hint: object) -> str:
 
 def keyword_lines(parts: list[type[Settings]], leave_out: tuple[str, ...] = ()) -> list[str]:
     fields = {name: (hint, part) for part in parts for name, hint in part.hints().items() if name not in leave_out}
-    paths, helps = (
-        {"start_from": " | os.PathLike"},
-        {n: part.declarations()[n].help for n, (_, part) in fields.items()},
-    )
     return [
-        f'    {name}: {annotation(hint)}{paths.get(name, "")}\n    """{helps[name]}"""'
-        for name, (hint, _) in fields.items()
+        f'    {name}: {annotation(hint)}\n    """{part.declarations()[name].help}"""'
+        for name, (hint, part) in fields.items()
     ]
 
 

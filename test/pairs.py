@@ -23,7 +23,7 @@ FEATURES = {
     "masks": [False, True],
     "encoder": [False, True],
     "demonstrations": [False, True],
-    "start_from": [False, True],
+    "start_from": [False, "run", "rule"],
     "param_noise": [False, True],
     "prioritized": [False, True],
     "patience": [False, True],
@@ -31,6 +31,7 @@ FEATURES = {
     "baseline": [False, True],
     "late_pay": [False, True],
     "sweep": [False, True],
+    "limits": [False, True],
 }
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
@@ -42,10 +43,11 @@ REFUSED = [
     ({"actions": "box", "masks": True}, "action_mask.*continuous"),
     ({"algorithm": "redq", "masks": True}, "action_mask.*continuous"),
     *(({"algorithm": a, "param_noise": True}, f"{a}.*param_noise") for a in FEATURES["algorithm"][1:]),
-    *(({"algorithm": a, key: True}, f"{a}.*{key}") for a in ON_POLICY for key in ("demonstrations", "prioritized")),
+    *(({"algorithm": a, "prioritized": True}, f"{a}.*prioritized") for a in ON_POLICY),
     *(({"algorithm": a, "vector": "native"}, f"{a}.*vector env") for a in TEAMS),
     *(({"algorithm": a, "players": "self-play"}, f"{a}.*turn-based") for a in TEAMS),
     *(({"players": p, "vector": "native"}, "opponents.*vector env") for p in ("opponents", "self-play")),
+    ({"players": "self-play", "limits": True}, "limits.*self-play"),
 ]
 IMPOSSIBLE = [{"actions": "box", "param_noise": True}]
 """No algorithm has both, which `REFUSED` covers."""
@@ -215,7 +217,9 @@ def settings_of(case):
     settings |= {"demonstrations": [episode(case)]} if case["demonstrations"] else {}
     settings |= {"patience": 50} if case["patience"] else {}
     settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}
-    if case["baseline"]:
-        own = functools.partial(rule, space=spaces_of(case)[1])
-        settings |= {"baseline": {"p": own} if case["algorithm"] in TEAMS else own, "verdict_episodes": 3}
+    settings |= {"limits": {"cost": 2}} if case["limits"] else {}
+    own = functools.partial(rule, space=spaces_of(case)[1])
+    own = {"p": own} if case["algorithm"] in TEAMS else own
+    settings |= {"baseline": own, "verdict_episodes": 3} if case["baseline"] else {}
+    settings |= {"start_from": own, "copy_steps": 24, "verdict_episodes": 3} if case["start_from"] == "rule" else {}
     return settings | ({"steps": 384, "eval_every": 192} if case["late_pay"] else {"steps": 96})

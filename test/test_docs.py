@@ -49,6 +49,8 @@ OUTCOMES = {
     "customizing.md": lambda names, printed: (
         made("runs/tuned", "final.npz") and "eval/info/tilt" in tx.Run("runs/upright").metrics()
     ),
+    "your-rule.md": lambda names, printed: made("runs/guided", "copy.npz") and made("runs/imitated", "final.npz"),
+    "limits.md": lambda names, printed: "train/price/strain" in tx.Run("runs/gentle").metrics(),
     "several-agents.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
     "plain-tianshou.md": lambda names, printed: names["algorithm"].progress["updates"] == 400 * 0.25,
 }
@@ -90,6 +92,7 @@ def short_runs(monkeypatch):
     ("name", "outcome"),
     [
         ("own_env", r"(?s)Nothing is wrong.*Open \S+report.html\nOn a Friday .* \[\[\d+"),
+        ("pid", r"(?s)less pid.*its copy.*the agent"),
         ("encoder", "at rest: [01]"),
         ("curriculum", r"full gravity: -\d"),
         ("optuna_study", "Best: {'lr'"),

@@ -46,7 +46,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
     algorithm, env = case["algorithm"], functools.partial(pairs.make, case)
     settings = quick_settings(algorithm) | pairs.settings_of(case)
     again = {"env": env} | {key: settings[key] for key in ("encoder", "opponents") if key in settings}
-    if case["start_from"]:
+    if case["start_from"] == "run":
         settings["start_from"] = tx.train(algorithm, env, **settings | {"steps": 48, "vector_env": "inline", "seed": 1})
     warnings.filterwarnings("error", ".*verdict failed")
     if case["sweep"]:
@@ -58,7 +58,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
         whole = tx.Run("sweep/default/seed-0")
     else:
         whole = tx.train(algorithm, env, **settings)
-    assert (whole.verdict.against == "baseline") == case["baseline"]
+    assert (whole.verdict.against == "baseline") == (case["baseline"] or case["start_from"] == "rule")
 
     def cut(progress):
         if progress.step >= 0.6 * settings["steps"]:
@@ -66,7 +66,8 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
 
     with pytest.raises(PowerCut):
         tx.train(algorithm, env, out="cut", callbacks=[cut], **settings)
-    resumed = tx.resume("cut", callbacks=[], baseline=settings.get("baseline"), **again)
+    baseline = settings.get("baseline", settings["start_from"] if case["start_from"] == "rule" else None)
+    resumed = tx.resume("cut", callbacks=[], baseline=baseline, **again)
     if case["vector"] == "native":  # Its episodes start anew.
         assert resumed.metrics()["step"][-1] >= settings["steps"]
     else:

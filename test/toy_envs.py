@@ -265,3 +265,26 @@ class Aim(gym.Env):
         wanted, self.t = (self.fields[0] - self.fields[1]) / 2, self.t + 1
         reward = 1 - abs(action[0] - wanted) if self.box else action == (wanted > 0)
         return self._see(), self.reward_unit * float(reward), self.t == 4, False, {}
+
+
+class Tolls(gym.Env):
+    """Four roads in turn, each with a short cut that gains 1, 9, 3 and 27 and costs one toll.
+
+    Within two tolls, the best policy takes the second and the fourth, for 36. A step without a toll reports nothing.
+    """
+
+    observation_space = spaces.Box(0, 1, (4,))
+
+    def __init__(self, box=False, reward_unit=1.0, toll=True):
+        self.action_space, self.box = UNIT if box else spaces.Discrete(2), box
+        self.reward_unit, self.toll = reward_unit, toll
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.eye(4, dtype=np.float32)[0], {"road": 0}
+
+    def step(self, action):
+        short, self.t = bool(np.ravel(action)[0] > 0), self.t + 1
+        reward, info = short * (1, 9, 3, 27)[self.t - 1] * self.reward_unit, {"toll": self.toll} if short else {}
+        return np.eye(4, dtype=np.float32)[self.t % 4], reward, self.t == 4, False, info

@@ -1,5 +1,6 @@
 import functools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from judged_envs import SHOWS, Dial, Fork, Fuse, dial, half, perfect
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
+from tianshou_ext.judging.arena import Played, Trace
 from tianshou_ext.judging.findings import still_improving
 
 
@@ -175,3 +177,14 @@ def test_a_clock_in_the_observation_makes_a_deadline_real():
 def test_an_env_that_fails_gets_a_clear_error(members, words):
     with pytest.raises(tx.UsageError, match=words):
         tx.check(dial(**members))
+
+
+def test_episodes_that_differ_only_by_the_networks_rounding_are_one_episode():
+    def played(action, reward):
+        traces = [Trace(i, 7, [np.array([value])]) for i, value in enumerate((0.5, action))]
+        return Played([SimpleNamespace(rewards=[value]) for value in (2.0, reward)], traces)
+
+    assert played(0.5 + 1e-7, 2 + 1e-7).repeats
+    assert not played(0.5 + 1e-7, 2.1).repeats
+    assert not played(0.6, 2.0).repeats
+    assert not played(0.5, 2.0).repeats, "the observations differ, and no action explains that"

@@ -15,13 +15,14 @@ from tianshou.data import Batch, Collector, CollectStats, ReplayBuffer
 from tianshou.env import BaseVectorEnv
 from tianshou.utils.torch_utils import torch_train_mode
 
-from tianshou_ext.collect.acting import ArrayPolicy
+from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
 from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.vector import RunEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
+from tianshou_ext.replay.rows import COSTS
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
@@ -78,6 +79,10 @@ class FastCollector(Collector):
         self.stepper, self._seed_episodes = stepper_for(self.env), seed_episodes
         self.on_end: Callable[[Info], None] | None = None
         """Gets the last `info` of each episode."""
+        self.steer: Callable[[Decision, np.ndarray], np.ndarray] | None = None
+        """Gets each decision and the actions about to be taken. It may add to the record, and gives those to take."""
+        self.totals: Sequence[str] = ()
+        """Keys of `info` that hold an episode's sum so far. What each step adds to them is stored."""
         self._seeded: set[int] = set()
         self.env_changes: dict[tuple[int, str], Raw] = {}
         """By env and attribute, the latest value that `set_env_attr` gave it, which a resumed run sets again."""
@@ -189,6 +194,7 @@ class FastCollector(Collector):
             act = policy.random_actions(decision)
         else:
             act = policy.explore(decision) if self.exploration_noise else decision.act
+        act = act if self.steer is None else self.steer(decision, act)
         self.collect_step += len(ids)
         check_finite(act, "The policy's action act", ids, self.collect_step)
         obs_next, rew, terminated, truncated, infos = self.stepper.step(ids, policy.map_action(act))
@@ -230,6 +236,11 @@ class FastCollector(Collector):
             raise UsageError(f"info[{error}] is to be stored, so every step must give it.") from error
         if (mask := info_masks(infos, self.policy.mask_size)) is not None:
             kept["action_mask"] = mask
+        if self.totals:
+            before, now = (
+                [[info.get(key, 0.0) for key in self.totals] for info in own] for own in (self._infos, infos)
+            )
+            kept[COSTS] = np.subtract(now, before, dtype=np.float64)
         return kept
 
     def _restart(self, ids: Sequence[int], rows: list[int], kwargs: Values) -> None:

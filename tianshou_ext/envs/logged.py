@@ -40,7 +40,7 @@ class Totals:
         """`info`, with the totals. A key that it has as written wins."""
         for name in self.names & info.keys() if counts else ():
             if not math.isfinite(value := number(info[name], name)):
-                raise UsageError(f"info[{name!r}] is to be logged, but it is {info[name]}.")
+                raise UsageError(f"info[{name!r}] is to be summed up over the episode, but it is {info[name]}.")
             total, count, least, most = self._seen.get(name, (0.0, 0, value, value))
             self._seen[name] = total + value, count + 1, min(least, value), max(most, value)
         ways = {name: (total, total / count, *ends) for name, (total, count, *ends) in self._seen.items()}

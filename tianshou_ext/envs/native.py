@@ -38,6 +38,8 @@ class NativeEnvs:
             raise UsageError("An EnvPool must step all its envs together, with one player each. Leave out batch_size.")
         self._call = getattr(envs.unwrapped, "call", None)
         self._asks_masks = self._call is not None and all(self._call("has_wrapper_attr", "action_masks"))
+        self.whole_infos = False
+        """Whether each env's info gets every key, for a rule to read."""
         self.actions: ActionFormat | None = None
         self.previous: PreviousFormat | None = None
         self.on_change: Callable[[int, str, Raw, Raw], None] = lambda env, key, old, new: None
@@ -59,7 +61,8 @@ class NativeEnvs:
         return obs if isinstance(obs, np.ndarray) else unbatched(obs, self.own_spaces[0], "obs")
 
     def _infos(self, info: Info, ask: bool = True, over: np.ndarray | None = None) -> list[Info]:
-        infos = unbatched_infos(info, self._info_keys, self.count)
+        keys = [key for key in info if not key.startswith(("_", "final_"))] if self.whole_infos else self._info_keys
+        infos = unbatched_infos(info, keys, self.count)
         if ask and self.masks_from_method:
             masks = self._masks(np.zeros(self.count, bool) if over is None else over)
             infos = [
@@ -98,7 +101,11 @@ class NativeEnvs:
         obs, info = checked_reset(self.envs.reset() if self._pool else self.envs.reset(seed=seed))
         for totals in self._totals:
             totals.reset()
-        return self._extended(self._rows(obs)), self._infos(info)
+        self._next, self._last_step = (
+            (self._rows(obs), self._infos(info)),
+            (np.zeros(self.count), np.zeros(self.count, bool)),
+        )
+        return self._extended(self._next[0]), list(self._next[1])
 
     def step(self, actions: np.ndarray, idle: np.ndarray) -> tuple[Sequence[Raw], Raw, Raw, Raw, list[Info]]:
         """`idle` marks the envs that spend this step on starting an episode."""
@@ -109,7 +116,7 @@ class NativeEnvs:
         obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
         over = np.asarray(terminated, bool) & (self.mode != AutoresetMode.SAME_STEP)
         rows, infos, done = self._rows(obs), self._infos(info, over=over), np.logical_or(terminated, truncated)
-        self._next = rows, infos
+        self._next, self._last_step = (rows, infos), (reward, done)
         if done.any() and self.mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 raise UsageError("A vector env that resets in the same step must give info['final_obs'].")
@@ -135,6 +142,13 @@ class NativeEnvs:
         """What these envs show now that their episodes have ended. Under NEXT_STEP that is still the end."""
         rows, infos = self._next
         return self._extended([rows[env] for env in ids]), [infos[env] for env in ids]
+
+    def shown(self) -> list[tuple[Raw, Raw, Info] | None]:
+        """Each env's own observation, reward and info. None for one that will spend the next step on a reset."""
+        return [
+            None if done and self.mode == AutoresetMode.NEXT_STEP else (obs, 0.0 if done else reward, info)
+            for obs, info, reward, done in zip(*self._next, *self._last_step, strict=True)
+        ]
 
     def get_env_attr(self, key: str) -> list[Raw]:
         envs: Any = self.envs.unwrapped

@@ -58,7 +58,7 @@ class RulePlayer:
     def __init__(self, rule: Callable[..., Raw]) -> None:
         self._has_state = callable(getattr(rule, "reset", None))
         self._rule: Any = copy.deepcopy(rule) if self._has_state else rule
-        self._takes_info = _takes_info(rule)
+        self._takes_info = takes_info(rule)
 
     def reset(self, rng: np.random.Generator) -> None:
         if self._has_state:
@@ -68,7 +68,7 @@ class RulePlayer:
         return self._rule(obs, info) if self._takes_info else self._rule(obs)
 
 
-def _takes_info(rule: Callable[..., Raw]) -> bool:
+def takes_info(rule: Callable[..., Raw]) -> bool:
     """A second parameter with a default, as in `rule(obs, level=4500)`, is left alone unless it is called info."""
     try:
         parameters = inspect.signature(rule).parameters.values()
@@ -81,8 +81,9 @@ def _takes_info(rule: Callable[..., Raw]) -> bool:
 class LegalActions:
     """Gives a player's action in the env's own types, or says what is wrong with it."""
 
-    def __init__(self, observation_space: Space, action_space: Space, name: str) -> None:
-        self.name, self._actions, self._has_warned = name, AgentActions(name, action_space, 0), False
+    def __init__(self, observation_space: Space, action_space: Space, name: str, clipped: set[str]) -> None:
+        """`clipped` has the names of the players that have had their warning, which each gets once."""
+        self.name, self._actions, self._clipped = name, AgentActions(name, action_space, 0), clipped
         self._stack = stacker(observation_space)
 
     def __call__(self, given: Raw, obs: Raw, info: Info) -> Raw:
@@ -112,8 +113,8 @@ class LegalActions:
             return int(array) if isinstance(space, spaces.Discrete) else array
         if not np.isfinite(inside := array.clip(space.low, space.high)).all():
             raise ValueError
-        if not self._has_warned and (inside != array).any():
-            self._has_warned = True
+        if self.name not in self._clipped and (inside != array).any():
+            self._clipped.add(self.name)
             warnings.warn(f"{self.name} goes beyond the bounds of {space}, and is clipped to them.", stacklevel=2)
         return inside
 
@@ -142,15 +143,17 @@ class CheckedPlayer:
         return self._legal(action, obs, info)
 
 
-def player_for(who: Any, observation_space: Space, action_space: Space, name: str, agent: Hashable = None) -> Player:
+def player_for(
+    who: Any, observation_space: Space, action_space: Space, name: str, clipped: set[str], agent: Hashable = None
+) -> Player:
     """`who` is "random", an `Agent` or a rule. `name` starts a sentence about it."""
     if isinstance(who, str) and who == RANDOM:
         return RandomPlayer(observation_space, action_space)
     player = AgentPlayer(who, agent) if hasattr(who, "act_for") else RulePlayer(who)
-    return CheckedPlayer(player, LegalActions(observation_space, action_space, name), name)
+    return CheckedPlayer(player, LegalActions(observation_space, action_space, name, clipped), name)
 
 
 def opponent_for(who: object, env: Any, agent: Hashable) -> Player:
     """For one agent of a PettingZoo env."""
     name = f"The opponent that plays {agent}"
-    return player_for(who, env.observation_space(agent), env.action_space(agent), name, agent)
+    return player_for(who, env.observation_space(agent), env.action_space(agent), name, set(), agent)

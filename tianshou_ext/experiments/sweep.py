@@ -10,7 +10,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.workers import Trial, default_workers, run_locally, run_on_ray
 from tianshou_ext.inference.intervals import interquartile_interval, interquartile_mean, mean_band
 from tianshou_ext.judging.curves import plot
+from tianshou_ext.judging.limits import try_limits
 from tianshou_ext.judging.verdict import try_baseline
 from tianshou_ext.judging.words import table, with_interval
 from tianshou_ext.plan.plan import Plan
@@ -57,6 +58,8 @@ class SweepRow:
     high: float
     difference: Difference | None = None
     """From the baseline, if there is one. Its interval holds the luck of the seeds and of the episodes."""
+    costs: dict[str, Difference] = field(default_factory=dict)
+    """By key of `limits`, an episode's sum, with an interval of the same kind. The baseline's is "baseline KEY"."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +69,22 @@ class Sweep:
     failures: dict[Path, str]
 
     def __str__(self) -> str:
-        lines = [
-            ["settings", "seeds", "IQM", "95% interval", *["less baseline"] * any(row.difference for row in self.rows)]
-        ]
-        for row in self.rows:
+        extras = [_extras(row) for row in self.rows]
+        names = list(dict.fromkeys(name for own in extras for name in own))
+        lines = [["settings", "seeds", "IQM", "95% interval", *names]]
+        for row, own in zip(self.rows, extras, strict=True):
             interval = "-" if np.isnan(row.low) else f"{row.low:.4g} to {row.high:.4g}"
             cells = [_describe(row.settings), str(len(row.scores)), f"{row.iqm:.4g}" if row.scores else "-", interval]
-            lines.append([*cells, with_interval(*row.difference) if row.difference else "-"][: len(lines[0])])
+            lines.append([*cells, *(with_interval(*own[name]) if name in own else "-" for name in names)])
         text = [table(lines)]
         text += [f"Failed: {path}: {reason.strip().splitlines()[-1]}" for path, reason in self.failures.items()]
         return "\n".join(text)
+
+
+def _extras(row: SweepRow) -> dict[str, Difference]:
+    """Its columns that only some sweeps have."""
+    costs = {f"cost {name}": cost for name, cost in row.costs.items()}
+    return ({"less baseline": row.difference} if row.difference else {}) | costs
 
 
 def sweep(
@@ -128,6 +137,7 @@ def sweep(
     if missing := [trial for trial in everything if trial.score() is None]:
         check_plan(missing[0].plan)
         try_baseline(missing[0].plan)
+        try_limits(missing[0].plan)
 
     root.mkdir(parents=True, exist_ok=True)
     with locked(root):
@@ -217,6 +227,14 @@ def _difference(gaps: list[list[float]]) -> Difference:
     return Difference(middle, float(middle - below), float(middle + above))
 
 
+def _costs(trials: list[Trial]) -> dict[str, Difference]:
+    found: dict[str, Difference] = {}
+    for what, prefix in (("costs", ""), ("baseline_costs", "baseline ")):
+        if saved := [own for trial in trials if (own := trial.episodes_of(what))]:
+            found |= {prefix + key: _difference([own[key] for own in saved]) for key in saved[0]}
+    return found
+
+
 def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
     rows, failures, finished = [], {}, []
     for point, trials in points:
@@ -229,14 +247,18 @@ def _report(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
                 scores[trial.plan.run.seed] = score
                 finished.append(trial.folder)
         values = np.array(list(scores.values()))
-        gaps = [gaps for trial in trials if trial.score() is not None and (gaps := trial.gaps())]
+        scored = [trial for trial in trials if trial.score() is not None]
+        gaps = [gaps for trial in scored if (gaps := trial.episodes_of("less_baseline"))]
         iqm = interquartile_mean(values) if scores else np.nan
-        rows.append(SweepRow(point, scores, iqm, *interquartile_interval(values), _difference(gaps) if gaps else None))
+        difference = _difference(gaps) if gaps else None
+        rows.append(SweepRow(point, scores, iqm, *interquartile_interval(values), difference, _costs(scored)))
     with open(root / "results.csv", "w", newline="", encoding="utf-8") as file:
+        names = list(dict.fromkeys(name for row in rows for name in _extras(row)))
         header = [*points[0][0], "seeds", "iqm", "low", "high"]
-        header += ["less_baseline", "less_baseline_low", "less_baseline_high"] * any(row.difference for row in rows)
-        for_each = [[len(row.scores), row.iqm, row.low, row.high, *(row.difference or ())] for row in rows]
-        lines = [[*map(_as_text, row.settings.values()), *cells] for row, cells in zip(rows, for_each, strict=True)]
+        header += [name.replace(" ", "_") + end for name in names for end in ("", "_low", "_high")]
+        lines = [[*map(_as_text, row.settings.values()), len(row.scores), row.iqm, row.low, row.high] for row in rows]
+        for row, line in zip(rows, lines, strict=True):
+            line += [cell for name in names for cell in _extras(row).get(name, ("",) * 3)]
         csv.writer(file).writerows([header, *lines])
     with contextlib.suppress(UsageError):  # No trial finished, or none logged a return.
         plot(finished, root / "curves.png")

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
@@ -26,7 +25,7 @@ from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.local_ray import start_ray
 from tianshou_ext.envs.portable import portable
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.inference.evaluation import AFTER_TRAINING, replay_run, scores_of
+from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, costs_of, replay_run, scores_of
 from tianshou_ext.judging.arena import open_arena
 from tianshou_ext.judging.verdict import NAMES
 from tianshou_ext.plan.plan import Plan
@@ -62,17 +61,15 @@ class Trial:
                 return saved["score"]
         return None
 
-    def gaps(self) -> list[float]:
-        """Its score less the baseline's in each episode, once it has a score. Empty without a baseline."""
-        return json.loads((self.folder / _SCORE).read_text("utf-8")).get("less_baseline", [])
+    def episodes_of(self, what: str) -> Any:
+        """What was saved of each episode beside its score: "less_baseline", "costs" or "baseline_costs". Or None."""
+        return json.loads((self.folder / _SCORE).read_text("utf-8")).get(what)
 
-    def _baseline_scores(self) -> np.ndarray:
+    def _baseline(self) -> Evaluation:
         plan, stream = self.plan, (0, AFTER_TRAINING)
         with open_arena(plan, min(self.episodes, plan.run.eval_envs), stream) as arena:
             player = arena.player(plan.run.baseline, NAMES["baseline"], plan.values()["encoder"])
-            return scores_of(
-                arena.evaluation(arena.play(player, NAMES["baseline"], arena.seeds(stream, self.episodes))), plan
-            )
+            return arena.evaluation(arena.play(player, NAMES["baseline"], arena.seeds(stream, self.episodes)))
 
     def run(self) -> None:
         """Do what is missing. A failure is written down, not raised."""
@@ -91,10 +88,14 @@ class Trial:
                 )
                 saved = dataclasses.replace(saved, references=plan.references)
                 continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False)
-            scores = scores_of(replay_run(self.folder, self.episodes, 0, False, again), plan)
+            played = {"costs": replay_run(self.folder, self.episodes, 0, False, again)}
+            scores = scores_of(played["costs"], plan)
             result: dict[str, object] = {"score": scores.mean(), "steps": plan.run.steps, "episodes": self.episodes}
             if plan.run.baseline is not None:
-                result["less_baseline"] = (scores - self._baseline_scores()).tolist()
+                played["baseline_costs"] = self._baseline()
+                result["less_baseline"] = (scores - scores_of(played["baseline_costs"], plan)).tolist()
+            for name, own in played.items() if plan.run.limits else ():
+                result[name] = {key: costs.tolist() for key, costs in costs_of(own, plan.run.limits).items()}
             with atomic_write(self.folder / _SCORE) as file:
                 file.write(json.dumps(result).encode())
         except Exception as error:

@@ -141,7 +141,7 @@ class Agent:
             status[list(position.values())] = ACTING
             own = ({i: part.get(agent) for agent, i in position.items()} for part in (obs, info))
             seen.append(joint.observe(next(own), next(own), status))
-        actions, agents = self._decide(seen, None, deterministic), joint.action_space.agents
+        actions, agents = self.policy.map_action(self._decide(seen, None, deterministic)), joint.action_space.agents
         return [
             {agent: agents[i].to_env(action) for agent, i in position.items()}
             for action, position in zip(actions, positions, strict=True)

@@ -31,8 +31,10 @@ from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import rewinds_when_seeded
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code
 from tianshou_ext.settings.references import find
 from tianshou_ext.store.config_file import read_config
@@ -43,6 +45,8 @@ _MAX_EPISODES = 10**7
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
 DURING_TRAINING, AFTER_TRAINING, VERDICT, CHOOSING = range(2**31, 2**31 + 4)
 """Streams of episode seeds. The training envs use the streams from 0 up."""
+CHECKING = 2**32
+"""The first of the streams that check the limits."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,17 @@ def score_of(result: Evaluation, plan: Plan) -> float:
     return float(scores_of(result, plan).mean())
 
 
+def costs_of(result: Evaluation, limits: Limits) -> dict[str, np.ndarray]:
+    """Each episode's sum of each limited key."""
+    return {key: result.info[total_of(key)] for key in limits}
+
+
+def excess_of(limits: Limits, *results: Evaluation) -> float:
+    """Of the mean costs in equally many episodes of each."""
+    costs = [costs_of(result, limits) for result in results]
+    return excess({key: float(np.mean([own[key] for own in costs])) for key in limits}, limits)
+
+
 def episode_seeds(stream: tuple[int, int], episodes: int, seeded: int | None = None) -> list[int | None]:
     """Those after the first `seeded` are None."""
     drawn = (np.random.SeedSequence(stream).generate_state(episodes) >> 1).tolist()
@@ -148,14 +163,14 @@ class Match:
         played = play_episodes(
             lineup, self.envs, episode_seeds(self.seed, episodes, seeded), run.eval_max_steps, self.on_step
         )
-        return evaluation_of(played, self.agents, run.info_keys)
+        return evaluation_of(played, self.agents, run)
 
 
-def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], info_keys: Sequence[str]) -> Evaluation:
+def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], run: RunSettings) -> Evaluation:
     per_agent = np.array([episode.info["agent_returns"] for episode in episodes]).T if agents else ()
-    logged = [last_values(episode.info, info_keys, episode.cut) for episode in episodes]
-    for key, (name, _) in summed_up(info_keys).items():
-        if not any(key in episode.info for episode in episodes):
+    logged = [last_values(episode.info, run.info_keys, episode.cut) for episode in episodes]
+    for key, (name, _) in summed_up(run.info_keys).items():
+        if name not in run.limits and not any(key in episode.info for episode in episodes):
             warnings.warn(f"{key} is to be logged, but no step of these episodes gave info[{name!r}].", stacklevel=2)
     keys = dict.fromkeys(key for values in logged for key in values)
     ends = Counter((episode.info[SEAT], episode.info[OUTCOME]) for episode in episodes if OUTCOME in episode.info)

@@ -27,6 +27,7 @@ from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
 from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.store.archive import atomic_write, check_writable
+from tianshou_ext.store.folder import COPY
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild
 
@@ -121,10 +122,13 @@ class _OneOfSeveral(_Graph):
         raw = self.policy.raw_action(self.position, obs)
         actions, split = self.actions, self.actions.box_size
         parts = [self.policy.box_action(raw[:, :split])] if split else []
+        if split and (focus := self.policy.actions.focus):
+            own = focus.part(slice(actions.columns.start, actions.options.start))
+            parts = [own.outward(parts[0], torch, torch.tensor)]
         if actions.counts:
             choices = distribution_for(spaces.MultiDiscrete(actions.counts))
             chosen = choices.sample(choices.params(raw[:, split:], mask), None)
-            parts.append(chosen.float() if split else chosen)
+            parts.append(chosen.to(parts[0].dtype) if split else chosen)
         return (actions.map.tensor_to_env(torch.cat(parts, -1)),)
 
 
@@ -141,7 +145,8 @@ def export(
         SavedPolicy.read(path, best, encoder=encoder),
         Path(path).parent if Path(path).is_file() else Path(path),
     )
-    target = folder / ("best.onnx" if best else "policy.onnx") if out is None else Path(out)
+    name = "best.onnx" if best else "copy.onnx" if Path(path).name == COPY else "policy.onnx"
+    target = folder / name if out is None else Path(out)
     check_writable(target)
     graphs: dict[Path, _Graph] = {} if saved.interface.agents else {target: _SingleAgent(saved)}
     for position, agent in enumerate(saved.interface.agents):

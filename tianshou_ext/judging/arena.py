@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
-import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,21 +22,20 @@ from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SeatEnv, seat_partners
 from tianshou_ext.envs.several.teams import is_tuple_team
 from tianshou_ext.envs.wrappers import layers
-from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.agent import Agent, load_opponent
+from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluation_of, walks_through_data
-from tianshou_ext.judging.lineups import Trained, lineup_for
+from tianshou_ext.judging.lineups import Trained, found_player, lineup_for
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import is_cooperative
 from tianshou_ext.plan.seating import Seating, is_contest
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.settings.own import RANDOM, Code
-from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import Info, Raw
+
+_ROUNDING = 1e-5
 
 
 @dataclass
@@ -47,6 +44,8 @@ class Trace:
 
     fingerprint: int = 0
     """Of its observations."""
+    start: int = 0
+    """The fingerprint of the first alone."""
     actions: list[Raw] = field(default_factory=list)
     observations: list[Raw] = field(default_factory=list)
     infos: list[Info] = field(default_factory=list)
@@ -64,7 +63,17 @@ class Played:
 
     @property
     def repeats(self) -> bool:
-        return len(self.episodes) > 1 and len(set(self.identities)) == 1
+        return len(self.episodes) > 1 and (len(set(self.identities)) == 1 or self._differ_by_rounding())
+
+    def _differ_by_rounding(self) -> bool:
+        """A network's output for one input can depend, in its last digits, on that row's place in the batch."""
+        if len({(trace.start, len(trace.actions)) for trace in self.traces}) > 1:
+            return False
+        actions = [_flat(tuple(trace.actions)) for trace in self.traces]
+        if len(set(map(len, actions))) > 1 or not np.ptp(actions, axis=0).any():
+            return False
+        both = np.array(actions), np.array([episode.rewards for episode in self.episodes])
+        return all(np.ptp(values, axis=0).max() <= _ROUNDING * np.abs(values).max() for values in both)
 
     def add(self, more: "Played") -> None:
         self.episodes += more.episodes
@@ -75,6 +84,12 @@ def _numbers(obs: Raw) -> bytes:
     if isinstance(obs, Mapping | tuple):
         return b"".join(map(_numbers, obs.values() if isinstance(obs, Mapping) else obs))
     return np.asarray(obs).tobytes()
+
+
+def _flat(action: Raw) -> np.ndarray:
+    if isinstance(action, Mapping | tuple):
+        return np.concatenate([[], *map(_flat, action.values() if isinstance(action, Mapping) else action)])
+    return np.ravel(action).astype(np.float64)
 
 
 class Arena:
@@ -93,40 +108,14 @@ class Arena:
             self.cooperative = is_cooperative(game.env, 0)
         self.steps = 0
         """Taken so far, by all players."""
+        self.clipped: set[str] = set()
+        """The players whose actions are clipped with no further warning."""
 
     def seeds(self, stream: tuple[int, int], episodes: int) -> list[int | None]:
         return episode_seeds(stream, episodes, 1 if self.walks else None)
 
     def player(self, who: object, name: str, encoder: object = None, best: bool = False) -> object:
-        """From the form that `read_players` gives to the one that `play` takes."""
-        if isinstance(who, Mapping):
-            return {agent: self._found(one, name, encoder, best) for agent, one in who.items()}
-        if isinstance(found := self._found(who, name, encoder, best), Trained):
-            own = found.agent.interface
-            try:
-                own.check_same(
-                    dataclasses.replace(
-                        own,
-                        observation_space=self.interface.observation_space,
-                        action_space=self.interface.action_space,
-                    )
-                )
-            except UsageError as error:
-                raise UsageError(f"{name} does not fit this env. {error}") from None
-        return found
-
-    @staticmethod
-    def _found(who: object, name: str, encoder: object, best: bool) -> object:
-        if isinstance(who, str) and who != RANDOM and (os.path.exists(who) or os.path.isabs(who)):
-            agent = load_opponent(who, cast(Code | None, encoder), best)
-            sampled = not agent.policy.deterministic_eval
-        elif isinstance(who, Agent):
-            agent, sampled = copy.deepcopy(who), False
-        else:
-            rule = who if isinstance(who, str) and who == RANDOM else find(who, name)
-            return rule() if isinstance(rule, type) else rule
-        agent.ranges = {}
-        return Trained(agent, sampled)
+        return found_player(who, name, self.interface, encoder, best)
 
     def has_masks(self) -> bool:
         interface, info = self.interface, self.stepper.reset([0], [{"seed": 0}])[1][0]
@@ -137,7 +126,7 @@ class Arena:
         return any(not own.keys().isdisjoint(INFO_KEYS) for own in (info, *info.get(AGENT_INFOS, {}).values()))
 
     def lineup(self, who: object, name: str, rng: int | None = None) -> Lineup:
-        return lineup_for(who, name, self.interface, self.stepper.count, self.stepper.lockstep, rng)
+        return lineup_for(who, name, self.interface, self.stepper.count, self.stepper.lockstep, rng, self.clipped)
 
     def play(
         self,
@@ -156,6 +145,7 @@ class Arena:
         def watch(episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
             trace = traces.get(episode) or traces.setdefault(episode, Trace())
             trace.fingerprint = zlib.crc32(_numbers(obs), trace.fingerprint)
+            trace.start = trace.start if trace.actions else trace.fingerprint
             trace.actions.append(copy.copy(action))
             if whole:
                 trace.observations.append(copy.deepcopy(obs))
@@ -169,7 +159,7 @@ class Arena:
         return Played(episodes, [traces[episode] for episode in episodes])
 
     def evaluation(self, played: Played) -> Evaluation:
-        return evaluation_of(played.episodes, self.interface.agents, self.plan.run.info_keys)
+        return evaluation_of(played.episodes, self.interface.agents, self.plan.run)
 
 
 @contextlib.contextmanager

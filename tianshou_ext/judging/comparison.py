@@ -11,9 +11,11 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan, scores_of
 from tianshou_ext.inference.intervals import mean_band, mean_interval
 from tianshou_ext.judging.arena import Arena, Played, open_arena, plan_for_env
+from tianshou_ext.judging.limits import broken, mean_costs
 from tianshou_ext.judging.words import number, table, with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.settings.own import Code, read_players
 from tianshou_ext.store.folder import CONFIG
 from tianshou_ext.store.verdict_file import Difference
@@ -42,6 +44,8 @@ class Comparison(Mapping[str, Evaluation]):
     repeating: frozenset[str] = frozenset()
     """The players for whom every episode was the same."""
     notes: list[str] = field(default_factory=list)
+    limits: Limits = field(default_factory=dict)
+    """Those of the first run that has any."""
 
     def __getitem__(self, name: str) -> Evaluation:
         return self.evaluations[name]
@@ -61,16 +65,22 @@ class Comparison(Mapping[str, Evaluation]):
     def rows(self) -> list[list[str]]:
         """The table's cells, its header first."""
         first, keys = next(iter(self)), list(dict.fromkeys(key for result in self.values() for key in result.info))
-        keys = [key for key in keys if f"info/{key}" != self.score]
-        lines = [["player", "return" if self.score == "mean" else self.score, f"less {first}", "length", *keys]]
+        keys = [key for key in keys if f"info/{key}" != self.score and key not in map(total_of, self.limits)]
+        limited = [f"{key}, at most {number(bound)}" for key, bound in self.limits.items()]
+        lines = [
+            ["player", "return" if self.score == "mean" else self.score, f"less {first}", *limited, "length", *keys]
+        ]
         for name, result in self.items():
             low, high = (np.nan, np.nan) if name in self.repeating else mean_interval(self.scores[name])
             gap = "" if name == first else with_interval(*self.difference(name, first))
             given = (values[~np.isnan(values)] for values in (result.info.get(key, np.zeros(1)) for key in keys))
             logged = [number(values.mean()) if len(values) else "" for values in given]
-            lines.append(
-                [name, with_interval(self.scores[name].mean(), low, high), gap, number(result.lengths.mean()), *logged]
-            )
+            costs = mean_costs(result, self.limits, name in self.repeating)
+            spent = [
+                with_interval(*cost) + ", over" * (key in broken(costs, self.limits)) for key, cost in costs.items()
+            ]
+            score = with_interval(self.scores[name].mean(), low, high)
+            lines.append([name, score, gap, *spent, number(result.lengths.mean()), *logged])
         return lines
 
     def __str__(self) -> str:
@@ -89,7 +99,7 @@ def comparison_of(arena: Arena, played: Mapping[str, Played], notes: Sequence[st
             "If that episode was trained on, this is a training score."
         )
     scores = {name: scores_of(result, arena.plan) for name, result in results.items()}
-    return Comparison(results, scores, arena.plan.run.score, repeating, notes)
+    return Comparison(results, scores, arena.plan.run.score, repeating, notes, arena.plan.run.limits)
 
 
 def ignores_seed(arena: Arena, seed: int | None) -> bool:
@@ -121,7 +131,7 @@ def plan_for_players(players: Mapping[str, object], again: Values) -> Plan:
             raise UsageError(
                 f"The runs differ in their {name}: {' and '.join(sorted(seen))}. Give {name} to choose one."
             )
-    return plans[0]
+    return plans[0].with_run(limits=next((plan.run.limits for plan in plans if plan.run.limits), {}))
 
 
 def compare(

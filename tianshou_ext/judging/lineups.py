@@ -1,9 +1,11 @@
 """Everyone who can be compared, as a lineup for the env's own observations and actions."""
 
 import copy
+import dataclasses
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -14,9 +16,10 @@ from tianshou_ext.envs.results import boxed
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.agent import Agent
+from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.plan.interface import Interface
-from tianshou_ext.settings.own import RANDOM
+from tianshou_ext.settings.own import RANDOM, Code
+from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.structured import is_structured, parts_of
 from tianshou_ext.tree import Info, Raw
 
@@ -73,13 +76,13 @@ class _ConstantPlayer:
 
     def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
         return copy.deepcopy(
-            {agent: self._action[name] for agent, name in _names(obs, self._action).items()}
+            {agent: self._action[name] for agent, name in agent_names(obs, self._action).items()}
             if self._team
             else self._action
         )
 
 
-def _names(agents: Any, known: Any) -> dict[Hashable, str]:
+def agent_names(agents: Any, known: Any) -> dict[Hashable, str]:
     return {agent: repr(agent) if repr(agent) in known else str(agent) for agent in agents}
 
 
@@ -95,7 +98,7 @@ class _OnePerAgent:
         rewards = dict(zip(self._players, info["agent_rewards"], strict=True))
         return {
             agent: self._players[name].act(obs[agent], rewards[name], info[AGENT_INFOS][agent])
-            for agent, name in _names(obs, self._players).items()
+            for agent, name in agent_names(obs, self._players).items()
         }
 
 
@@ -106,20 +109,20 @@ class _WholeTeam(RulePlayer):
         return super().act(obs, reward, info[AGENT_INFOS])
 
 
-def _team_player(who: Any, interface: Interface, name: str) -> Player:
+def _team_player(who: Any, interface: Interface, name: str, clipped: set[str]) -> Player:
     seen, taken, agents = interface.observation_space, interface.action_space, interface.agents
     if isinstance(who, Mapping) or (isinstance(who, str) and who == RANDOM):
         chosen: dict[Any, Any] = by_seat(who, agents, name) if isinstance(who, Mapping) else dict.fromkeys(agents, who)
         if missing := [agent for agent in agents if agent not in chosen]:
             raise UsageError(f"{name} names no player for {', '.join(missing)}.")
         own = {agent: copy.deepcopy(one.agent) if isinstance(one, Trained) else one for agent, one in chosen.items()}
-        return _OnePerAgent({a: player_for(own[a], seen[a], taken[a], f"{name}, for {a},", a) for a in agents})
-    checks = {agent: LegalActions(seen[agent], taken[agent], f"{name}, for {agent},") for agent in agents}
+        return _OnePerAgent({a: player_for(own[a], seen[a], taken[a], f"{name}, for {a},", clipped, a) for a in agents})
+    checks = {agent: LegalActions(seen[agent], taken[agent], f"{name}, for {agent},", clipped) for agent in agents}
 
     def legal(actions: Raw, obs: Raw, info: Info) -> Raw:
         if not (isinstance(actions, Mapping) and obs.keys() <= actions.keys()):
             raise UsageError(f"{name} must give a dict with an action for each of {list(obs)}, not {actions!r}.")
-        return {a: checks[own](actions[a], obs[a], info[AGENT_INFOS][a]) for a, own in _names(obs, checks).items()}
+        return {a: checks[own](actions[a], obs[a], info[AGENT_INFOS][a]) for a, own in agent_names(obs, checks).items()}
 
     return CheckedPlayer(_WholeTeam(who), legal, name)
 
@@ -147,7 +150,9 @@ class _AgentLineup:
         return boxed([actions[env] for env in ids])
 
 
-def lineup_for(who: Any, name: str, interface: Interface, count: int, lockstep: bool, seed: int | None) -> Lineup:
+def lineup_for(
+    who: Any, name: str, interface: Interface, count: int, lockstep: bool, seed: int | None, clipped: set[str]
+) -> Lineup:
     """`who` is "random", a `Constant`, a `Trained` agent, a rule, or for a team a dict of players by agent.
 
     With `seed`, a player's chance follows from that, and not from the episodes' seeds.
@@ -158,9 +163,38 @@ def lineup_for(who: Any, name: str, interface: Interface, count: int, lockstep: 
     if isinstance(who, Constant):
         return Players([_ConstantPlayer(constant_action(interface.action_space, who.kind), team)] * count)
     if team:
-        return Players([_team_player(who, interface, name) for _ in range(count)], rng)
+        return Players([_team_player(who, interface, name, clipped) for _ in range(count)], rng)
     if isinstance(who, Mapping):
         raise UsageError(f"{name} is a dict of players by agent, but here one policy plays. Give one player.")
     return Players(
-        [player_for(who, interface.observation_space, interface.action_space, name) for _ in range(count)], rng
+        [player_for(who, interface.observation_space, interface.action_space, name, clipped) for _ in range(count)], rng
     )
+
+
+def found_player(who: object, name: str, interface: Interface, encoder: object = None, best: bool = False) -> object:
+    """From the form that `read_players` gives to the one that `lineup_for` takes."""
+    if isinstance(who, Mapping):
+        return {agent: _found(one, name, encoder, best) for agent, one in who.items()}
+    if isinstance(found := _found(who, name, encoder, best), Trained):
+        own, given = (
+            found.agent.interface,
+            {key: getattr(interface, key) for key in ("observation_space", "action_space")},
+        )
+        try:
+            own.check_same(dataclasses.replace(own, **given))
+        except UsageError as error:
+            raise UsageError(f"{name} does not fit this env. {error}") from None
+    return found
+
+
+def _found(who: object, name: str, encoder: object, best: bool) -> object:
+    if isinstance(who, str) and who != RANDOM and (os.path.exists(who) or os.path.isabs(who)):
+        agent = load_opponent(who, cast(Code | None, encoder), best)
+        sampled = not agent.policy.deterministic_eval
+    elif isinstance(who, Agent):
+        agent, sampled = copy.deepcopy(who), False
+    else:
+        rule = who if isinstance(who, str) and who == RANDOM else find(who, name)
+        return rule() if isinstance(rule, type) else rule
+    agent.ranges = {}
+    return Trained(agent, sampled)

@@ -13,12 +13,14 @@ from tianshou_ext.inference.evaluation import CHOOSING, VERDICT, scores_of
 from tianshou_ext.judging import findings
 from tianshou_ext.judging.arena import Arena, Played, open_arena
 from tianshou_ext.judging.comparison import paired
+from tianshou_ext.judging.limits import Costs, broken, costs_in_words, mean_costs
 from tianshou_ext.judging.lineups import CONSTANTS, Constant, Trained, constant_action, in_words
 from tianshou_ext.judging.words import with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store import folder
+from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.store.verdict_file import Difference, Finding, Verdict
 from tianshou_ext.tree import Tree, leaves
 
@@ -28,6 +30,7 @@ EARLY, LAST = 0.999, 0.954
 """The confidence of an early look, and of the last. Together they leave at most 5% for a wrong answer."""
 _USUAL_EPISODES, _SHARE_OF_STEPS, _CHOOSING_EPISODES, _FEWEST = 100, 5, 3, 3
 NAMES = {"agent": "The agent", "baseline": "The baseline"}
+_WHO = {"agent": "the agent", "baseline": "your baseline", RANDOM: "random play", "constant": "the constant action"}
 
 
 def outcome_of(difference: Difference) -> Literal["better", "level", "worse"]:
@@ -45,14 +48,16 @@ class Hearing:
         self.run, self.arena, self.plan, self.metrics = run, arena, arena.plan, run.metrics()
         settings, steps = self.plan.run, self.metrics["step"][-1]
         self.most = settings.verdict_episodes or _USUAL_EPISODES
-        self.budget = math.inf if settings.verdict_episodes else steps // _SHARE_OF_STEPS
+        self.budget = math.inf if settings.verdict_episodes or not steps else steps // _SHARE_OF_STEPS
         lengths = self.metrics["train/length"][~np.isnan(self.metrics["train/length"])]
-        self.length = min(lengths.max(initial=0) or steps, settings.eval_max_steps)
+        self.length = min(lengths.max(initial=0) or steps or 1, settings.eval_max_steps)
+        if settings.limits and self.budget < 3 * LOOKS[0] * self.length:  # A cost that was not seen is not kept.
+            self.most, self.budget = LOOKS[0], math.inf
         self.lengths = (
             {"agent": min(lengths[-1], self.length), "random": min(lengths[0], self.length)} if len(lengths) else {}
         )
         self.seeds = arena.seeds((settings.seed, VERDICT), self.most)
-        self.encoder = self.plan.values()["encoder"]
+        self.encoder, self.limits = self.plan.values()["encoder"], settings.limits
         self.players = {"agent": arena.player(str(run.path), NAMES["agent"], self.encoder)}
         self.played: dict[str, Played] = {}
         self.tried: list[Played] = []
@@ -97,6 +102,12 @@ class Hearing:
         confidence = confidence or (EARLY if name in self.plain else LAST)
         return paired(self.scores(ours), self.scores(theirs), ours.repeats and theirs.repeats, confidence)
 
+    def costs(self, played: Played) -> Costs:
+        return mean_costs(self.arena.evaluation(played), self.limits, played.repeats)
+
+    def keeps_limits(self, played: Played) -> bool:
+        return not (self.limits and played.episodes and broken(self.costs(played), self.limits))
+
     def choose_constant(self) -> None:
         """On other episodes, with up to a third of the steps. Under a mask or in a game, none is always legal."""
         space = self.arena.interface.action_space
@@ -111,7 +122,7 @@ class Hearing:
                 played = self._play(Constant(kind), "trial", seeds, self.budget / 3 / len(kinds))
                 if played.episodes:
                     self.tried.append(played)
-                    found[kind] = self.scores(played).mean(), self.lengths["trial"]
+                    found[kind] = (self.keeps_limits(played), self.scores(played).mean()), self.lengths["trial"]
         if found:
             best = max(found, key=lambda kind: found[kind][0])
             self.players["constant"], self.lengths["constant"] = Constant(best), found[best][1]
@@ -125,6 +136,8 @@ class Hearing:
             )
         elif baseline is not None:
             self.players["baseline"] = self.arena.player(baseline, NAMES["baseline"], self.encoder)
+            if baseline is self.plan.run.rule:  # It had its warning when it was copied.
+                self.arena.clipped.add(NAMES["baseline"])
         self.choose_constant()
         self.players[RANDOM] = RANDOM
 
@@ -147,6 +160,8 @@ class Hearing:
             self.plain |= {name for name in names[1:] if outcome_of(self.difference(name, EARLY)) != "level"}
             if self.plain >= set(deciding) or all(self.played[name].repeats for name in names):
                 break
+        if self.limits and not self.played["agent"].repeats:  # A plain return does not make a cost plain.
+            self.play_up_to("agent", int(min(self.most, done + self.affords("agent"))))
 
     def hear_everyone(self) -> None:
         """All the episodes for all the players, with no early answer."""
@@ -154,18 +169,19 @@ class Hearing:
         for name in self.players:
             self.play_up_to(name, self.most)
 
-    def beats_agent(self, name: str, who: object) -> Difference | None:
-        """The lead of another form of the agent, if it is plain and matters."""
+    def beats_agent(self, name: str, who: object, least: float = 0.1) -> Difference | None:
+        """The lead of another form of the agent, if it is plain, and above the share `least` of the agent's gain."""
         self.players[name] = who
         self.play_up_to(name, int(min(len(self.played["agent"].episodes), LOOKS[1], self.affords("agent"))))
         lead, gain = self.difference("agent", 0.99, of=name), abs(np.nan_to_num(self.difference(RANDOM).mean))
         certain = lead.low > 0 or (self.played[name].repeats and lead.mean > 0)
-        return lead if certain and lead.mean > 0.1 * gain else None
+        return lead if certain and lead.mean > least * gain and self.keeps_limits(self.played[name]) else None
 
     def findings(self, outcome: str) -> list[Finding]:
         agent, returns = self.played["agent"], self.metrics["train/return"]
         everyone = [episode.total for own in (*self.played.values(), *self.tried) for episode in own.episodes]
         found = [
+            self._over_the_limits(),
             None if self.arena.is_game else findings.repeated_episodes(agent),
             findings.reward_never_varies(np.r_[everyone, returns[~np.isnan(returns)]]) if len(agent.episodes) else None,
             findings.late_reward(agent),
@@ -180,8 +196,20 @@ class Hearing:
         ):
             found.append(findings.stuck_action(agent, self.arena.interface))
         if len(agent.episodes) >= _FEWEST:
-            found += [self._collapsed(), self._sampling_is_better(outcome)]
+            found += [self._collapsed() or self._below_the_copy(outcome), self._sampling_is_better(outcome)]
         return [finding for finding in found if finding]
+
+    def _over_the_limits(self) -> Finding | None:
+        if self.keeps_limits(self.played["agent"]):
+            return None
+        advice = "Train for more steps, or check that the bounds can be kept at all."
+        if (best := self.run.path / folder.BEST).exists():
+            advice = (
+                f"No policy of this run met the limits, and best.npz came closest. {advice}"
+                if read_policy(best).get("excess")
+                else "best.npz kept them when it was evaluated. Check that with compare, and use it with best=True."
+            )
+        return Finding("over_the_limit", f"The final policy breaks the limits. {advice}")
 
     def _collapsed(self) -> Finding | None:
         curve = self.metrics["eval/score"][~np.isnan(self.metrics["eval/score"])]
@@ -192,10 +220,32 @@ class Hearing:
         ):
             return None
         lead = self.beats_agent("best", self.arena.player(str(self.run.path), "best.npz", self.encoder, best=True))
+        copied = ", the copy that the run started from," * bool(self.plan.run.imitates and curve.argmax() == 0)
         return lead and Finding(
             "collapsed",
-            f"best.npz beats the final policy by {with_interval(*lead)}. Use it, with best=True, or train "
+            f"best.npz{copied} beats the final policy by {with_interval(*lead)}. Use it, with best=True, or train "
             "again with a lower lr.",
+        )
+
+    def _below_the_copy(self, outcome: str) -> Finding | None:
+        """best.npz was picked on few episodes, so it is named only if it is no worse than the copy on these."""
+        path, steps = self.run.path, self.metrics["step"]
+        if (outcome == "better" and self.plan.run.rule) or len(steps) < 2 or not (path / folder.COPY).exists():
+            return None
+        files = [name for name in (folder.COPY, folder.BEST) if (path / name).exists()]
+        leads = {}
+        for name in files:
+            if not (lead := self.beats_agent(name, self.arena.player(str(path / name), name, self.encoder), 0.01)):
+                break
+            leads[name] = lead
+        if not leads:
+            return None
+        better = max(reversed(leads), key=lambda name: leads[name].mean)
+        return Finding(
+            "collapsed",
+            "The final policy is worse than the copy that the run started from, by "
+            f"{with_interval(*leads[folder.COPY])}. "
+            f"Use {better}, as in load({str(path / better)!r}), or train again with more steps or a lower lr.",
         )
 
     def _sampling_is_better(self, outcome: str) -> Finding | None:
@@ -215,7 +265,7 @@ class Hearing:
         action = constant and in_words(
             constant_action(self.arena.interface.action_space, cast(Constant, constant).kind)
         )
-        who = {"baseline": "your baseline", RANDOM: "random play", "constant": f"always choosing {action}"}[name]
+        who = f"always choosing {action}" if name == "constant" else _WHO[name]
         if (outcome := outcome_of(gap)) == "better":
             return f"better than {who} by {with_interval(*gap)}"
         if outcome == "worse":
@@ -225,13 +275,18 @@ class Hearing:
     def verdict(self) -> Verdict:
         gaps = {name: self.difference(name) for name in ("baseline", "constant", RANDOM) if name in self.played}
         known = {name: gap for name, gap in gaps.items() if not math.isnan(gap.mean)}
+        keeps = {name: self.keeps_limits(self.played[name]) for name in ("agent", *gaps)}
         against = (
             "baseline"
             if "baseline" in self.players
-            else min(known, key=lambda name: (outcome_of(known[name]) == "better", known[name].mean), default=RANDOM)
+            else min(
+                known,
+                key=lambda name: (not keeps[name], outcome_of(known[name]) == "better", known[name].mean),
+                default=RANDOM,
+            )
         )
         gap, count = gaps[against], min(len(self.played[name].episodes) for name in ("agent", against))
-        others = [name for name in known if name != against and outcome_of(known[name]) != "better"]
+        others = [name for name in known if name != against and keeps[name] and outcome_of(known[name]) != "better"]
         others = (
             [name for name in others if outcome_of(gap) != "better" or known[name].mean <= 0]
             if against == "baseline"
@@ -239,6 +294,11 @@ class Hearing:
         )
         text = ", and ".join(self.sentence(name, name == against) for name in (against, *others))
         lines = [f"{text[0].upper()}{text[1:]}."] if count else []
+        costs = {name: self.costs(self.played[name]) for name in ("agent", *known) if count and self.limits}
+        if costs:
+            lines[0] = lines[0] if keeps["agent"] else f"It breaks the limits. Apart from that, it is {text}."
+            for name in (name for name in ("agent", against) if name in costs):
+                lines.append(f"For {_WHO[name]}, {costs_in_words(costs[name], self.limits)}.")
         if self.plan.run.score != "mean" and count:
             lines.append(f"The score is {self.plan.run.score}.")
         if count > 1 and math.isnan(gap.low):
@@ -250,15 +310,18 @@ class Hearing:
             )
         scores = {name: float(self.scores(self.played[name]).mean()) for name in ("agent", *known) if count}
         kind = cast(Constant, self.players["constant"]).kind if "constant" in known else None
+        outcome = "level" if outcome_of(gap) == "better" and not keeps["agent"] else outcome_of(gap)
         return Verdict(
-            outcome_of(gap),
+            outcome,
             cast(Any, against),
             gap,
             " ".join(lines),
-            self.findings(outcome_of(gap)),
+            self.findings(outcome),
             scores,
             count,
             kind,
+            keeps["agent"],
+            costs,
         )
 
 

@@ -12,3 +12,9 @@ def mean_weights(valid: np.ndarray, axis: int | None = None) -> np.ndarray:
 def weighted_mean(values: Tensor, weights: Tensor, dim: int | None = None) -> Tensor:
     """The mean under `mean_weights`, which may have been multiplied by importance weights."""
     return (values * weights).sum(dim)
+
+
+def spread_of(values: Tensor, weight: Tensor) -> Tensor:
+    """The standard deviation of the valid elements, as a constant."""
+    values = values.detach()
+    return weighted_mean((values - weighted_mean(values, weight)).square(), weight).sqrt()

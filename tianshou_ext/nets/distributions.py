@@ -28,6 +28,10 @@ class Distribution(ABC):
     @abstractmethod
     def params(self, output: Output, mask: Tensor | None = None) -> Params: ...
 
+    def columns(self, output: Output) -> Tensor:
+        """The means, and then a logit for each option."""
+        return output[0] if isinstance(output, tuple) else output
+
     @abstractmethod
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray: ...
 
@@ -110,6 +114,9 @@ class Bernoulli(Distribution):
         if mask is not None:
             output = output.where(mask[..., 1::2], ILLEGAL_LOGIT).where(mask[..., ::2], -ILLEGAL_LOGIT)
         return {"on": F.logsigmoid(output), "off": F.logsigmoid(-output)}
+
+    def columns(self, output: Tensor) -> Tensor:
+        return torch.stack([torch.zeros_like(output), output], -1).flatten(-2)
 
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
         return rng.logistic(size=(*lead, self.size)).astype(np.float32)

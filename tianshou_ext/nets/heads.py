@@ -1,8 +1,9 @@
 """Output layers, and the feed-forward networks that `from_spaces` builds from them."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Unpack, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -82,6 +83,14 @@ class GaussianHead(nn.Module):
             return output, self.log_std.exp().expand_as(output)
         mean, log_std = output.chunk(2, -1)
         return mean, log_std.clamp(*_LOG_STD_RANGE).exp()
+
+    @torch.no_grad()
+    def set_std(self, std: np.ndarray) -> None:
+        """For every input."""
+        last, log_std = cast(nn.Linear, self.mlp.layers[-1]), torch.as_tensor(np.log(std))
+        if self.log_std is None:
+            last.weight[len(std) :] = 0
+        (last.bias[len(std) :] if self.log_std is None else self.log_std).copy_(log_std)
 
 
 class ActionValueHead(nn.Module):

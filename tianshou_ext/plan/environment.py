@@ -22,6 +22,7 @@ from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import TURN_BASED, ParallelEnvAdapter, PlainTeam, as_parallel
 from tianshou_ext.envs.several.seats import RIVAL, SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
 from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
+from tianshou_ext.envs.shown import Shown
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
 from tianshou_ext.envs.workers import InlineWorker, Make
 from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionReward, layers, with_masks_in_info
@@ -69,9 +70,12 @@ class Description:
 
 
 def open_env(
-    plan: Plan, seating: Seating, extra_kwargs: Values | None = None, plain: bool = False
+    plan: Plan, seating: Seating, extra_kwargs: Values | None = None, plain: bool = False, shown: bool = False
 ) -> gym.Env | NativeEnvs:
-    """The plan's env, wrapped as its policy expects. With `plain`, observations and actions stay the env's own."""
+    """The plan's env, wrapped as its policy expects. With `plain`, observations and actions stay the env's own.
+
+    With `shown`, a rule can look at them in that form too.
+    """
     kwargs = plan.run.env_kwargs | (extra_kwargs or {})
     if _is_pool(plan):
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
@@ -84,7 +88,7 @@ def open_env(
             if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
                 raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
             env = wrapped
-        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain)
+        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain, shown)
     except BaseException:
         env.close()
         raise
@@ -112,7 +116,7 @@ def _opponents(plan: Plan, env: Any) -> object:
     return {str(agent): who for agent, who in chosen.items()}
 
 
-def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env:
+def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
     if isinstance(env, VectorEnv):
@@ -126,10 +130,10 @@ def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env
         team = TeamInOrder(as_parallel(team), then.observation_space, then.action_space)
     adapter = ParallelEnvAdapter(team, state=plan.config.reads_state)
     adapter.log((*plan.run.info_keys, *UNASKED))
-    return PlainTeam(adapter) if plain else adapter
+    return PlainTeam(adapter) if plain else Shown(adapter) if shown else adapter
 
 
-def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):
@@ -139,6 +143,7 @@ def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env 
         raise UsageError(f"opponents needs an env with several agents, and {kind} one.")
     if isinstance(env, VectorEnv):
         native = NativeEnvs(env, (*plan.run.info_keys, *UNASKED))
+        native.whole_infos = plain
         if plain:
             return native
         if then := plan.trained_on:
@@ -152,6 +157,7 @@ def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool) -> gym.Env 
     env = WithTotals(env, plan.run.info_keys, unless=RIVAL) if summed_up(plan.run.info_keys) else env
     if plain:
         return env
+    env = Shown(env) if shown else env
     if (then := plan.trained_on) and (
         is_reordered(env.observation_space, then.observation_space) or is_reordered(env.action_space, then.action_space)
     ):
@@ -171,7 +177,7 @@ def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
     if native:
         return cast(NativeEnvs, open_env(plan, seating))
     make, keys = (
-        cast(Make, functools.partial(open_env, plan.for_env_workers(), seating)),
+        cast(Make, functools.partial(open_env, plan.for_env_workers(), seating, shown=run.rule is not None)),
         (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, *UNASKED),
     )
     return make_vector_env(make, run.num_envs, run.vector_env, keys, run.num_envs)
@@ -263,7 +269,7 @@ def describe(plan: Plan) -> Description:
         if limit is None and "episode_length" in plan.chosen and playable and not game:
             plan.entry.algorithm.check_actions(env.action_space)
             limit, measured = longest_random_episode(cast(gym.Env, env), plan.run.seed, probe_steps(plan)), True
-        adapts = plan.run.start_from is not None and playable
+        adapts = plan.run.earlier_run is not None and playable
         seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None
         task = Task(
             env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import cast
 
-from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name
 from tianshou_ext.plan.interface import Interface
@@ -13,6 +13,7 @@ from tianshou_ext.plan.table import Entry, entry_for
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
 from tianshou_ext.settings.names import check_setting_name
+from tianshou_ext.settings.own import is_rule
 from tianshou_ext.settings.references import reference_to
 
 
@@ -59,6 +60,8 @@ class Plan:
                     check_setting_name(algorithm, key)
             layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer)
             given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
+        if is_rule(given.get("start_from")) and given.get("baseline") is None:
+            given["baseline"] = given["start_from"]
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
         plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task())
         own = {key: value for key, value in plan.stored().items() if entry.declarations()[key].store}
@@ -67,7 +70,7 @@ class Plan:
     @classmethod
     def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
         entry = entry_for(algorithm)
-        task = dataclasses.replace(task, steps=given.get("steps", task.steps), given=given)
+        task = dataclasses.replace(task, steps=given.get("steps", task.steps) or USUAL_STEPS, given=given)
         chosen = entry.algorithm.auto(task) if given["recipe"] == "auto" else {}
         chosen = {name: value for name, value in chosen.items() if name not in given}
         run, config = entry.run(**entry.run.pick(chosen | given)), entry.algorithm.Config
@@ -86,7 +89,8 @@ class Plan:
 
     def for_env_workers(self) -> "Plan":
         """Without the user's objects that no env needs, which may be large or impossible to send."""
-        unused = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None, "baseline": None}
+        unused: Values = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None, "baseline": None}
+        unused |= {"steps": 1, "start_from": None, "copy_steps": None}
         run, config = (dataclasses.replace(part, **part.pick(unused)) for part in (self.run, self.config))
         return Plan(
             self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {}, trained_on=self.trained_on

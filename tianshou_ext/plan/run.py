@@ -2,20 +2,24 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
 from tianshou_ext.envs.vector import VectorKind
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Added, Settings, Shapes, like, setting
+from tianshou_ext.settings.limits import Limits, limits_setting, total_of
 from tianshou_ext.settings.own import (
+    SELF,
     Code,
     Wrapper,
     functions_setting,
+    is_rule,
     names_setting,
     object_setting,
     opponents_setting,
     player_setting,
+    start_setting,
     wrappers_setting,
 )
 
@@ -30,7 +34,7 @@ class RunSettings(Settings):
     """Its methods are those of an on-policy run."""
 
     recipe: RecipeName = like(Recipe, "recipe")
-    steps: int = setting(USUAL_STEPS, "Env steps in all, summed over envs, warm-up included.", ge=1)
+    steps: int = setting(USUAL_STEPS, "Env steps in all, summed over envs, warm-up included. 0: only imitate.", ge=0)
     seed: int = setting(
         0, "Decides the weights, the exploration, the batches and the envs.", Shapes.START, ge=0, lt=2**32
     )
@@ -89,6 +93,9 @@ class RunSettings(Settings):
     baseline: object = player_setting(
         "Your rule, or a run folder, which the verdict compares the agent with.", Shapes.NOTHING, Added(3, None)
     )
+    limits: Limits = limits_setting(
+        "By key of info, the most that an episode's sum of it may be on average.", Shapes.START, Added(3, {})
+    )
     verdict_episodes: int | None = setting(
         None,
         "The most episodes that each player plays for the verdict. 0: no verdict. none: 100, within a fifth of steps.",
@@ -108,8 +115,24 @@ class RunSettings(Settings):
     logger: object = object_setting(
         "A Tianshou logger, or a function that makes one. It gets every row.", Shapes.NOTHING, Added(2, None)
     )
-    start_from: str | None = setting(
-        None, "A run folder whose networks and normalisers this run starts with.", Shapes.START, Added(2, None)
+    start_from: object = start_setting(
+        "Your rule, which the run copies and then improves on. Or a run folder, whose networks it starts with.",
+        Shapes.START,
+        Added(2, None),
+    )
+    copy_steps: int | None = setting(
+        None,
+        "Of steps, those in which the rule is copied. none: a tenth, but from 1,000 to 20,000 and at most half.",
+        Shapes.START,
+        Added(3, None),
+        ge=1,
+    )
+    demonstrations: object = object_setting(
+        "Episodes to learn from: a Minari dataset or its id, or dicts of arrays.",
+        Shapes.START,
+        Added(3, None),
+        "ID|MODULE:NAME",
+        by_content=True,
     )
 
     sized_by: ClassVar[str] = "collect_steps"
@@ -147,21 +170,49 @@ class RunSettings(Settings):
     def info_keys(self) -> tuple[str, ...]:
         """The keys of `info` that must be there at an episode's end."""
         scored = [self.score.removeprefix("info/")] if self.score.startswith("info/") else []
-        return tuple(dict.fromkeys([*self.log_info, *scored]))
+        return tuple(dict.fromkeys([*self.log_info, *scored, *map(total_of, self.limits)]))
 
     @property
     def gives_verdict(self) -> bool:
         if self.verdict_episodes is not None:
             return self.verdict_episodes > 0
-        return self.baseline is not None or (self.recipe == "auto" and self.eval_every > 0)
+        return self.baseline is not None or bool(self.limits) or (self.recipe == "auto" and self.eval_every > 0)
 
     @property
-    def episodes_to_learn_from(self) -> object:
-        return None
+    def rule(self) -> object:
+        """That of `start_from`, or None."""
+        return self.start_from if is_rule(self.start_from) else None
+
+    @property
+    def earlier_run(self) -> str | None:
+        """That of `start_from`, or None."""
+        return None if is_rule(self.start_from) else cast(str | None, self.start_from)
+
+    @property
+    def steps_to_copy(self) -> int:
+        usual = min(max(self.steps // 10, 1000), 20_000, -(-self.steps // 2))
+        return 0 if self.rule is None else min(self.copy_steps or usual, self.steps)
+
+    @property
+    def imitates(self) -> bool:
+        """Whether it has a rule or demonstrations whose actions it learns from."""
+        return self.rule is not None or self.demonstrations is not None
+
+    def imitation_at(self, step: int) -> float:
+        return 0.0
 
     def check(self) -> None:
         if not self.eval_every and (self.stop_at is not None or self.patience):
             raise UsageError("stop_at and patience watch the evaluations, so eval_every cannot be 0.")
+        if not self.steps and (self.demonstrations is None or self.rule is not None):
+            raise UsageError(
+                "steps must be at least 1, unless the run only imitates demonstrations. Copying a rule takes steps: "
+                "to do no more than that, set copy_steps to all of them."
+            )
+        if self.limits and self.opponents == SELF:
+            raise UsageError("limits cannot bind self-play, where the policy is also its own opponent.")
+        if self.copy_steps and self.rule is None:
+            raise UsageError("copy_steps is for copying a rule, so it needs one as start_from.")
 
     def next_collection(self, step: int) -> int:
         """Takes in a small remainder, since many epochs on that alone would harm the final policy."""
@@ -181,19 +232,26 @@ class OffPolicyRun(RunSettings):
     prioritized: bool = setting(False, "Sample in proportion to TD error.", Shapes.START)
     priority_alpha: float = setting(0.6, "Exponent on the priorities.", Shapes.START, gt=0)
     priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
-    demonstrations: object = object_setting(
-        "Episodes to fill the buffer with: a Minari dataset or its id, or dicts of arrays.",
+    demonstrations: object = like(RunSettings, "demonstrations", added=Added(2, None))
+    imitation: float | None = setting(
+        None,
+        "First weight of imitating the rule or the demonstrations. It fades by half of steps. With 0, demonstrations "
+        "are ordinary rows of the buffer. none: 1 with a rule, and else 0.",
         Shapes.START,
-        Added(2, None),
-        "ID|MODULE:NAME",
-        by_content=True,
+        Added(3, 0.0),
+        ge=0,
     )
 
     sized_by: ClassVar[str] = "buffer_size"
 
     @property
-    def episodes_to_learn_from(self) -> object:
-        return self.demonstrations
+    def imitates(self) -> bool:
+        return self.rule is not None or (self.demonstrations is not None and bool(self.imitation or not self.steps))
+
+    def imitation_at(self, step: int) -> float:
+        first, copied = 1.0 if self.imitation is None else self.imitation, self.steps_to_copy
+        left = 1 - max(0, step - copied) / max(1, (self.steps - copied) / 2)
+        return first * max(left, 0) ** 3 * self.imitates
 
     @property
     def buffer_rows(self) -> int:
@@ -209,7 +267,7 @@ class OffPolicyRun(RunSettings):
 
     @property
     def random_steps(self) -> int:
-        return whole_rounds(self.warmup_steps, self.num_envs)
+        return whole_rounds(self.warmup_steps, self.num_envs) if self.rule is None else 0
 
     def next_collection(self, step: int) -> int:
         return whole_rounds(min(self.collect_steps, self.steps - step), self.num_envs)

@@ -7,6 +7,7 @@ import numpy as np
 from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer, ReplayBufferManager
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.frames import FrameStackBuffer, FrameStore
 from tianshou_ext.tree import State, Tree
 
@@ -80,6 +81,8 @@ def buffer_state(buffer: ReplayBuffer) -> State:
         "rings": [{name.lstrip("_"): getattr(ring, name) for name in _RING_FIELDS} for ring in _rings(buffer)],
         "columns": _save_columns(buffer, buffer._meta, ""),
     }
+    if isinstance(buffer, RowWriter) and buffer.kept:
+        state["kept"] = buffer.kept
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
@@ -98,6 +101,9 @@ def buffer_state(buffer: ReplayBuffer) -> State:
 
 
 def check_buffer_state(buffer: ReplayBuffer, state: State) -> None:
+    """An empty buffer gets the ring for demonstrations that the saved one had."""
+    if state.get("kept") and isinstance(buffer, RowWriter) and not (buffer.kept or len(buffer)):
+        buffer.keep(state["kept"])
     if state["layout"] != _layout(buffer):
         raise UsageError(f"The saved buffer is {state['layout']}, but this one is {_layout(buffer)}.")
 

@@ -2,9 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
-from tianshou.data import Batch, PrioritizedVectorReplayBuffer, ReplayBufferManager, VectorReplayBuffer
+from tianshou.data import (
+    Batch,
+    PrioritizedReplayBufferManager,
+    PrioritizedVectorReplayBuffer,
+    ReplayBuffer,
+    ReplayBufferManager,
+    VectorReplayBuffer,
+)
 from tianshou.data.types import RolloutBatchProtocol
 
 from tianshou_ext.errors import TrainingError
@@ -30,6 +38,17 @@ def check_finite(
 
 class RowWriter(ReplayBufferManager):
     """What the fast buffers add to Tianshou's."""
+
+    kept = 0
+    """The size of a last ring, beyond the envs' own, whose rows are never overwritten."""
+
+    def keep(self, size: int) -> None:
+        """Add that ring, to a buffer that is still empty."""
+        sizes = [*(ring.maxsize for ring in self.buffers), size]
+        rings = [type(self.buffers[0])(size, **self.buffers[0].options) for size in sizes]
+        prioritized = isinstance(self, PrioritizedReplayBufferManager)
+        (PrioritizedReplayBufferManager if prioritized else ReplayBufferManager).__init__(self, rings)  # type: ignore[arg-type]
+        self.kept = size
 
     def _compile(self) -> None:
         """Skips seconds of compiling `prev` and `next`, which compile when first called."""
@@ -71,8 +90,14 @@ class RowWriter(ReplayBufferManager):
         return index
 
 
-def _store(columns: Tree, rows: Fields, index: np.ndarray | slice, size: int) -> bool:
-    """Write `rows`, and zeros in the columns that they lack. Says whether a column was added."""
+def rewrite(buffer: ReplayBuffer, rows: Fields, index: np.ndarray) -> None:
+    """Change or add some columns of rows that were written before."""
+    if _store(buffer._meta, rows, index, buffer.maxsize, whole=False):
+        cast(RowWriter, buffer)._set_batch_for_children()
+
+
+def _store(columns: Tree, rows: Fields, index: np.ndarray | slice, size: int, whole: bool = True) -> bool:
+    """Write `rows`, and if they are `whole`, zeros in the columns that they lack. Says whether a column was added."""
     existing: Fields = columns.__dict__
     added = False
     for key, value in rows.items():
@@ -81,10 +106,10 @@ def _store(columns: Tree, rows: Fields, index: np.ndarray | slice, size: int) ->
             existing[key] = Batch() if nested else np.zeros((size, *value.shape[1:]), value.dtype)
             added = True
         if nested:
-            added |= _store(existing[key], value, index, size)
+            added |= _store(existing[key], value, index, size, whole)
         else:
             existing[key][index] = value
-    if len(existing) > len(rows):
+    if whole and len(existing) > len(rows):
         for key in existing.keys() - rows.keys():
             existing[key][index] = Batch() if isinstance(existing[key], Batch) else 0
     return added

@@ -59,8 +59,11 @@ class FrameStackBuffer(RowWriter):
         self.frames = FrameStore()
         self.frame_shape: tuple[int, ...] = ()
         self.frame_dtype = "uint8"
-        self.oldest_frame = list(range(self.buffer_num))
-        self.next_frame = list(range(self.buffer_num))
+        self.oldest_frame, self.next_frame = list(range(self.buffer_num)), list(range(self.buffer_num))
+
+    def keep(self, size: int) -> None:
+        super().keep(size)
+        self.oldest_frame, self.next_frame = list(range(self.buffer_num)), list(range(self.buffer_num))
 
     def reset(self, keep_statistics: bool = False) -> None:
         super().reset(keep_statistics)

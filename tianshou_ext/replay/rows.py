@@ -13,12 +13,17 @@ from tianshou.data import (
 )
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.frames import FrameStackBuffer
 from tianshou_ext.spaces.masks import flat_mask, split_mask
 from tianshou_ext.tree import Fields, Tree, from_batch, leaves, take
 
 STARTS, CONTINUES = 1, -1
 """Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
+COSTS = "costs"
+"""The key in a row's `info` of what its step added to each limited sum."""
+KEPT_SHARE = 0.25
+"""The least share of a batch that comes from demonstrations, however large the buffer grows."""
 
 
 class Rows:
@@ -105,12 +110,29 @@ class Rows:
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""
         buffer = self.buffer
+        if isinstance(buffer, RowWriter) and buffer.kept:
+            return self._sample_with_kept(rng, count, buffer.kept)
         if isinstance(buffer, PrioritizedReplayBuffer):
             return np.asarray(buffer.weight.get_prefix_sum_idx(rng.random(count) * buffer.weight.reduce()))
         if buffer._sample_avail or isinstance(buffer, HERReplayBuffer | HERReplayBufferManager):
             return buffer.sample_indices(count)  # These choose or rewrite rows as they sample.
-        position = rng.integers(self.count, size=count)
-        if len(self.lengths) == 1 or self.count == buffer.maxsize:
+        return self._at(rng.integers(self.count, size=count))
+
+    def _sample_with_kept(self, rng: np.random.Generator, count: int, kept: int) -> np.ndarray:
+        """The kept rows come last. Every fourth draw is among them, unless chance would give them more."""
+        tree = self.buffer.weight if isinstance(self.buffer, PrioritizedReplayBuffer) else None
+        total = self.count if tree is None else tree.reduce()
+        others = self.count - kept if tree is None else tree.reduce(0, int(self.offsets[-1]))
+        place = rng.random(count)
+        if others > (1 - KEPT_SHARE) * total:
+            among_kept = (np.arange(count) + rng.integers(2**16)) * KEPT_SHARE % 1 < KEPT_SHARE
+            place = np.where(among_kept, others + place * (total - others), place * others) / total
+        place = place.clip(max=1 - 1e-12) * total
+        return self._at(place.astype(np.int64)) if tree is None else np.asarray(tree.get_prefix_sum_idx(place))
+
+    def _at(self, position: np.ndarray) -> np.ndarray:
+        """The indices of the rows at these places among those that are filled."""
+        if len(self.lengths) == 1 or self.count == self.buffer.maxsize:
             return position
         ends = self.lengths.cumsum()
         return position + (self.offsets + self.lengths - ends)[ends.searchsorted(position, "right")]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.rows import COSTS, Rows
 from tianshou_ext.rewards.late_pay import LatePay
 from tianshou_ext.rewards.scales import Scale
 
@@ -18,12 +18,18 @@ class RewardWay:
         self.scale, self.clip, self.late_pay, self.team = scale, clip, late_pay, bool(scale.unit.ndim)
         self.saved = scale.saved | ({} if late_pay is None else {"late_pay": late_pay})
         """All that it has learnt, under the names that these parts have in a checkpoint."""
+        self.prices = np.zeros(0)
+        """Of each cost in a row's `info.costs`. They are charged when the row is read, and a team pays together."""
         self._changed: tuple[np.ndarray, np.ndarray] | None = None
 
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """Of the rows at `index`, in the env's units."""
         rewards = self._clipped(rows, index)
-        return rewards if self.late_pay is None else self.late_pay(rows, index, rewards)
+        rewards = rewards if self.late_pay is None else self.late_pay(rows, index, rewards)
+        if not self.prices.any():
+            return rewards
+        charge = rows.optional("info", COSTS)[index] @ self.prices
+        return rewards - (charge[..., None] if self.team else charge)
 
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Call before an update. With `all_new`, the buffer was emptied since the last."""

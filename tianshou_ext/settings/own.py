@@ -144,3 +144,26 @@ def opponents_setting(help: str, shapes: Shapes, added: Added) -> Any:
         read=functools.partial(read_players, setting="opponents"),
         store=store,
     ).field(None)
+
+
+_NAME = r"[\w.]+:[\w.]+"
+
+
+def is_rule(start: object) -> bool:
+    """Whether `start_from` holds a rule, or a dict of them, and not a path. A folder may have moved since."""
+    if isinstance(start, str):
+        return is_unnamed(start) or (bool(re.fullmatch(_NAME, start)) and not os.path.exists(start))
+    return start is not None
+
+
+def _start(value: object) -> object:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    by_agent = isinstance(value, str) and re.fullmatch(rf"(\s*[^\s/=]+=({_NAME}|{RANDOM}))+\s*", value)
+    if isinstance(value, str) and not (by_agent and not os.path.exists(value)):
+        return None if _is_none(value) else value
+    return read_players(value, "start_from")
+
+
+def start_setting(help: str, shapes: Shapes, added: Added) -> Any:
+    store = functools.partial(tree_map, reference_to)
+    return Declaration(help, shapes, added, form="RUN|RULE|AGENT=RULE ...", read=_start, store=store).field(None)

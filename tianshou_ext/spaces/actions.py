@@ -12,6 +12,7 @@ import torch
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.focus import Focus
 from tianshou_ext.spaces.structured import MixedSpace, option_counts
 from tianshou_ext.tree import Array
 
@@ -42,8 +43,10 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
 class ActionMap:
     """Converts batches of actions between the two scales."""
 
+    focus: Focus | None = None
+
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
-        self.space, self.bound = space, bound
+        self.space, self.scaling, self.bound = space, scaling, bound
         self.size = int(np.prod(space.shape))
         self.is_box, self.is_index = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
         if not self.is_box:
@@ -75,6 +78,8 @@ class ActionMap:
         act = act.reshape(-1, self.size)
         if self.bound == "tanh":
             act = xp.where(constant(self.bounded), xp.tanh(act), act)
+        if self.focus is not None:
+            act = self.focus.outward(act, xp, constant)
         act = constant(self.centre) + constant(self.radius) * act
         act = xp.minimum(xp.maximum(act, constant(self.low)), constant(self.high))
         if self.space.dtype.kind != "f":
@@ -86,6 +91,8 @@ class ActionMap:
             index = (act - self.start).astype(np.int64)
             return index if isinstance(self.space, spaces.Discrete) else index.reshape(-1, self.size)
         act = self.unscaled(act, np.asarray)
+        if self.focus is not None:
+            act = self.focus.inward(act)
         if self.bound == "tanh":
             act = np.where(self.bounded, np.arctanh(np.clip(act, -1 + 1e-6, 1 - 1e-6)), act)
         return act.astype(np.float32)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-import numpy as np
 from gymnasium import Space
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
+from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
@@ -25,14 +25,14 @@ class Group:
     agents: list[int] = field(default_factory=list)
 
 
-class Team:
+class Team(Columns):
     def __init__(self, observation_space: Space, action_space: Space, squashed: bool = True) -> None:
         if not isinstance(action_space, JointActionSpace):
             raise UsageError(
                 "MADDPG and MAPPO need the spaces of tianshou_ext.ParallelEnvAdapter(env). "
                 "For one agent use PPO, DQN, REDQ or RNNSAC."
             )
-        self.agents, self.size = action_space.agents, action_space.shape[0]
+        super().__init__(action_space)
         self.names = [agent.name for agent in self.agents]
         self.tree = cast(Fields, space_tree(observation_space))
         self.groups: list[Group] = []
@@ -46,28 +46,12 @@ class Team:
             if kind not in kinds:
                 self.groups.append(Group(space, agent))
             self.groups[self.group_of[-1]].agents.append(i)
-        self.column_agent = np.repeat(np.arange(len(self.agents)), [agent.size for agent in self.agents])
-        self.column_is_box = np.concatenate([np.arange(agent.size) < agent.box_size for agent in self.agents])
-        # Every discrete choice of every agent, padded to one width, so that one argmax or softmax serves all.
-        choices = [(choice.start, choice.stop) for agent in self.agents for choice in agent.choices]
-        starts, stops = np.array(choices, int).reshape(-1, 2).T[..., None]
-        columns = starts + np.arange((stops - starts).max(initial=1))
-        self.choice_exists, self.choice_columns = columns < stops, np.minimum(columns, stops - 1)
 
     def in_order(self, nets: Mapping[Hashable, Value], role: str) -> list[Value]:
         named = {repr(agent) if repr(agent) in self.names else str(agent): net for agent, net in nets.items()}
         if set(named) != set(self.names):
             raise UsageError(f"Give one {role} per agent, keyed by {self.names}, not by {list(named)}.")
         return [named[name] for name in self.names]
-
-    def one_hot(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
-        """Joint actions: `box` in the Box columns, and in each choice 1 for the best legal score and else 0."""
-        act = np.where(self.column_is_box, box, 0).astype(np.float32)
-        if len(self.choice_columns):
-            scores = scores if legal is None else np.where(legal, scores, -np.inf)
-            best = scores[:, self.choice_columns].argmax(-1)  # Padding repeats the last option, and never wins.
-            np.put_along_axis(act, self.choice_columns[:, 0] + best, 1.0, axis=1)
-        return act
 
     def check_state(self, needed: bool) -> None:
         if needed and "state" not in self.tree:

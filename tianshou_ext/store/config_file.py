@@ -70,9 +70,9 @@ def read_config(path: Path) -> Values:
             raise UsageError(f"{path} is not UTF-8 text where it sets {name}. Save it as UTF-8.")
         if name in values:
             raise UsageError(f"{path} sets {name} twice, once with dashes.")
-        if isinstance(value, dict) and name not in ("env_kwargs", "opponents", "baseline"):
+        if isinstance(value, dict) and name not in ("env_kwargs", "opponents", "baseline", "start_from", "limits"):
             raise UsageError(
-                f"{path} has a table [{key}]. Put settings at the top level; only env_kwargs and players nest."
+                f"{path} has a table [{key}]. Put settings at the top level; only env_kwargs, limits and players nest."
             )
         values[name] = value
     return values

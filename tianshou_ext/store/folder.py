@@ -29,6 +29,7 @@ from tianshou_ext.store.version import __version__
 
 CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
 FINAL, BEST, STOPPED, VERDICT = "final.npz", "best.npz", "stopped.txt", "verdict.json"
+COPY = "copy.npz"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
 _LOCK = ".lock"
 _BEFORE_CONFIG = {_LOCK, f"{CONFIG}.partial"}
@@ -159,7 +160,7 @@ def create_folder(plan: Plan) -> Path:
 
 def discard(path: Path) -> None:
     """Remove the files of a run that never began."""
-    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL):
+    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL, COPY):
         (path / name).unlink(missing_ok=True)
     shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
 

@@ -38,6 +38,8 @@ class SavedPolicy:
     """Those of the run at the time."""
     ranges: dict[str, np.ndarray] = field(default_factory=dict)
     """The least and the greatest value of each continuous observation field in training."""
+    excess: float = 0.0
+    """How far it was beyond the run's limits when it got its score."""
 
     def write(self, path: Path) -> None:
         check_weights(self.policy)

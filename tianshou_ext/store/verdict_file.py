@@ -44,12 +44,16 @@ class Verdict:
     constant: str | None = None
     """The kind of constant action that did best."""
     within_limits: bool = True
+    """Whether the agent's mean of each limited cost is at most its bound."""
+    costs: dict[str, dict[str, Difference]] = field(default_factory=dict)
+    """For the same players as `scores`, by key of `limits`: an episode's mean sum, and its interval."""
 
     def __str__(self) -> str:
         return "\n".join([self.summary, *(f"- {finding}" for finding in self.findings)])
 
     def write(self, path: Path) -> None:
         content = dataclasses.asdict(self) | {"difference": self.difference._asdict()}
+        content["costs"] = {who: {key: cost._asdict() for key, cost in own.items()} for who, own in self.costs.items()}
         with atomic_write(path) as file:
             file.write(json.dumps(without_nan(content), indent=2).encode())
 
@@ -57,11 +61,15 @@ class Verdict:
     def read(cls, path: Path) -> "Verdict":
         try:
             content = json.loads(path.read_bytes())
-            difference = {name: math.nan if value is None else value for name, value in content["difference"].items()}
+            costs = {who: {key: _read(own[key]) for key in own} for who, own in content.get("costs", {}).items()}
             findings = [Finding(**finding) for finding in content["findings"]]
-            return cls(**content | {"difference": Difference(**difference), "findings": findings})
+            return cls(**content | {"difference": _read(content["difference"]), "findings": findings, "costs": costs})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} is damaged ({error!r}). Resume the run to get a new verdict.") from error
+
+
+def _read(saved: dict[str, float | None]) -> Difference:
+    return Difference(**{name: math.nan if value is None else value for name, value in saved.items()})
 
 
 def without_nan(content: object) -> object:

@@ -7,43 +7,63 @@ from typing import cast
 import numpy as np
 from gymnasium import Space, spaces
 
+from tianshou_ext.algorithms.base.advice import advice_record
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.errors import TrainingError, UsageError, require
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.replay.buffers import RowWriter, check_finite
-from tianshou_ext.replay.rows import CONTINUES, STARTS
+from tianshou_ext.replay.rows import CONTINUES, COSTS, STARTS
+from tianshou_ext.settings.limits import Limits
 from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, flat_mask, info_masks, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, unbatched
 from tianshou_ext.spaces.structured import is_structured
+from tianshou_ext.training.logged_costs import is_table, logged_costs
 from tianshou_ext.tree import Fields, Info, Raw, Tree, leaves, stack, take
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
-def add_demonstrations(source: object, env: Description, policy: BasePolicy, buffer: RowWriter) -> None:
-    episodes = []
+def read_episodes(source: object, env: Description, policy: BasePolicy, limits: Limits) -> list[Fields]:
+    """Each as the rows that a collector would have written."""
+    episodes, given = [], set()
     for number, episode in enumerate(_episodes(source)):
         try:
-            episodes.append(_rows(episode, env.interface, policy))
+            episodes.append(rows := _rows(episode, env.interface, policy))
+            if limits:
+                costs = logged_costs(_field(episode, "infos"), list(limits), len(rows["rew"]), env.interface.agents)
+                rows["info"][COSTS] = np.nan_to_num(costs)
+                given |= {key for key, own in zip(limits, costs.T, strict=True) if not np.isnan(own).all()}
         except (UsageError, TrainingError) as error:
             raise UsageError(f"In episode {number} of demonstrations, {error}") from None
     if not episodes:
         raise UsageError("demonstrations holds no episode.")
+    if missing := sorted(limits.keys() - given):
+        raise UsageError(f"limits needs the demonstrations' costs, but their infos never hold {missing[0]!r}.")
     has_masks = [rows.pop("has_masks") for rows in episodes]
     if env.masks_in_info and not all(has_masks):
         warnings.warn(
             "The demonstrations have no infos['action_mask'], so every action counts as legal in them.", stacklevel=2
         )
-    filled, rings = np.zeros(buffer.buffer_num, int), []
-    for rows in episodes:
-        rings.append(int(filled.argmin()))
-        filled[rings[-1]] += len(rows["rew"])
-    if filled.max() > buffer.maxsize // buffer.buffer_num:
-        raise UsageError(f"The demonstrations need a buffer_size of at least {filled.max() * buffer.buffer_num:,}.")
+    return episodes
+
+
+def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter, as_advice: bool) -> None:
+    """As advice, they get a ring of their own. Otherwise they are spread over those of the envs."""
+    if as_advice:
+        buffer.keep(sum(len(rows["rew"]) for rows in episodes))
+        rings = [buffer.buffer_num - 1] * len(episodes)
+    else:
+        filled, rings = np.zeros(buffer.buffer_num, int), []
+        for rows in episodes:
+            rings.append(int(filled.argmin()))
+            filled[rings[-1]] += len(rows["rew"])
+        if filled.max() > buffer.maxsize // buffer.buffer_num:
+            raise UsageError(f"The demonstrations need a buffer_size of at least {filled.max() * buffer.buffer_num:,}.")
     for rows, ring in zip(episodes, rings, strict=True):
+        rows["policy"] |= advice_record(rows["act"]) if as_advice else {}
         policy.update_normalizer(split_mask(rows["obs"], policy.mask_size)[0])
         for step in range(len(rows["rew"])):
             buffer.write(take(rows, slice(step, step + 1)), [ring])
@@ -120,7 +140,7 @@ def _masks(infos: Raw, count: int, name: str) -> list[Info] | None:
     """An info for each observation, with its action mask alone. `infos` is a list of dicts, or a dict of lists."""
     if infos is None:
         return None
-    if isinstance(infos, Mapping) or hasattr(infos, "columns"):
+    if is_table(infos):
         masks: Raw = next((infos[key] for key in INFO_KEYS if key in infos), [])
         masks = (
             [dict(zip(masks, row, strict=True)) for row in zip(*masks.values(), strict=True)]
@@ -177,7 +197,7 @@ def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count:
     reward = np.array(rewards).T
     info = {"agent_rewards": reward, "agent_returns": reward.cumsum(0)}
     return stack(rows), {
-        "act": np.hstack(act).astype(np.float32),
+        "act": policy.actions.from_env(np.hstack(act)),
         "rew": reward.mean(1),
         "policy": {},
         "info": info,

@@ -1,16 +1,20 @@
 """What a run does now and then between two collections: evaluating, writing a row, saving and stopping."""
 
+import functools
 import math
 import time
 
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from tianshou_ext.inference.evaluation import score_of
+from tianshou_ext.inference.evaluation import excess_of, score_of
 from tianshou_ext.training.callbacks import Progress, Watchers
+from tianshou_ext.training.copying import Lessons
+from tianshou_ext.training.pricing import Pricing
 from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.scoring import play
 from tianshou_ext.training.stopping import StopRules
 from tianshou_ext.training.tally import Tally
+from tianshou_ext.tree import Info
 
 _SAVE_SECONDS, _WORK_PER_SAVE = 300, 20
 """However far the next checkpoint is in steps, one comes this often, unless saving would take over 5% of the time."""
@@ -27,6 +31,7 @@ class Jobs:
         self._started, self._rules = time.monotonic() - self.marks["seconds"], StopRules(self.run, self.marks)
         self._saved_at, self._saving_took = self.seconds, 0.0
         self.tally = Tally(self.setup, saver.folder, self.marks, saver.log_state, logger)
+        self.pricing = Pricing(self.setup, self.marks)
 
     @property
     def step(self) -> int:
@@ -35,6 +40,17 @@ class Jobs:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    def keep_copy(self, lessons: Lessons) -> None:
+        """The policy has just been copied from a rule or from demonstrations. It is evaluated before it learns."""
+        self.marks.update(eval=-1, log=-1)
+        for stats in lessons.collected:
+            self.tally.note_episodes(stats)
+        self.saver.save_copy(lessons.buffer)
+
+    def episode_ended(self, info: Info) -> None:
+        self.tally.episode_ended(info)
+        self.pricing.episode_ended(info)
 
     def run_due(self) -> None:
         """Raises `Stop` if the run is to end here."""
@@ -89,15 +105,17 @@ class Jobs:
 
     def _evaluate(self) -> dict[str, float]:
         algorithm = self.setup.algorithm
-        result = play(self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
-        score, self.marks["eval"] = score_of(result, self.setup.plan), self.step
-        if self._rules.note_score(score, has_learnt=bool(algorithm.progress["updates"])):
-            self.saver.save_best(score)
+        episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
+        score = score_of(result := episodes(), self.setup.plan)
+        excess, self.marks["eval"] = excess_of(self.run.limits, result, *self.pricing.check(episodes)), self.step
+        if self._rules.note_score(score, excess, has_learnt=bool(algorithm.progress["updates"])):
+            self.saver.save_best(score, excess)
         return self.tally.evaluated(result, score)
 
     def _write_row(self, evaluation: dict[str, float]) -> str:
         """Gives a reason to stop if a callback asks for that."""
-        row, algorithm = self.tally.write_row(self.step, evaluation | {"seconds": self.seconds}), self.setup.algorithm
+        row = self.tally.write_row(self.step, evaluation | self.pricing.row() | {"seconds": self.seconds})
+        algorithm = self.setup.algorithm
         progress = Progress(self.step, row, algorithm, self.setup.envs)
         with policy_within_training_step(algorithm.policy, False):
             for callback in self._callbacks:

@@ -1,14 +1,12 @@
 """One process's stretch of a run: the warm-up, then collections and updates in turn."""
 
 import contextlib
-from typing import cast
 
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.plan.run import whole_rounds
-from tianshou_ext.replay.buffers import RowWriter
-from tianshou_ext.training.demonstrations import add_demonstrations
+from tianshou_ext.training.copying import Lessons, learn_first
 from tianshou_ext.training.jobs import Jobs, Stop
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
@@ -23,6 +21,7 @@ class Training:
         self.algorithm, self.collector = setup.algorithm, setup.collector
         # Read before a checkpoint replaces them.
         self._initial_rates = {optimizer: optimizer.get_lr() for optimizer in self.algorithm.optimizers()}
+        self._lessons: Lessons | None = None
 
     @property
     def step(self) -> int:
@@ -30,15 +29,22 @@ class Training:
 
     def prepare(self) -> bool:
         """Take in what a new run starts from. Says whether there was anything."""
-        if self.run.start_from is not None:
-            warm_start(self.algorithm, self.run.start_from, self.setup.env.seen)
-        if (episodes := self.run.episodes_to_learn_from) is not None:
-            add_demonstrations(episodes, self.setup.env, self.algorithm.policy, cast(RowWriter, self.collector.buffer))
-        return self.run.start_from is not None or episodes is not None
+        if self.run.earlier_run is not None:
+            warm_start(self.algorithm, self.run.earlier_run, self.setup.env.seen)
+        if self.run.rule is not None or self.run.demonstrations is not None:
+            self._lessons = learn_first(self.setup)
+        return self.run.start_from is not None or self.run.demonstrations is not None
+
+    def begin(self, jobs: Jobs) -> None:
+        """Keep what `prepare` took in."""
+        if self._lessons is not None and self.run.imitates:
+            jobs.keep_copy(self._lessons)
+        self._lessons = None
+        jobs.save()
 
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
-        self._jobs, self.collector.on_end = jobs, jobs.tally.episode_ended
+        self._jobs, self.collector.on_end = jobs, jobs.episode_ended
         self._unnoted = 0
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
@@ -51,7 +57,7 @@ class Training:
 
     def _warm_up(self) -> None:
         with policy_within_training_step(self.algorithm.policy):
-            while self.step < self.run.random_steps:
+            while self.step < min(self.run.random_steps, self.run.steps):
                 self._run_jobs()
                 count = min(_WARMUP_CHUNK, min(self.run.random_steps, self.run.steps) - self.step)
                 self._collected(self.collector.collect(n_step=whole_rounds(count, self.run.num_envs), random=True))
@@ -61,6 +67,7 @@ class Training:
         run, algorithm, count = self.run, self.algorithm, self.run.next_collection(self.step)
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
+        algorithm.imitation = run.imitation_at(self.step)
         for optimizer, rate in self._initial_rates.items():
             optimizer.set_lr(rate * (1 - self.step / run.steps) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.
@@ -71,6 +78,7 @@ class Training:
     def _collected(self, stats: CollectStats) -> None:
         self._share_generators(collecting=False)
         self._jobs.tally.collected(stats)
+        self._jobs.pricing.adapt()
         self._unnoted += stats.n_collected_steps
         if (on_policy := self.run.updates_by(0) is None) or 2 * self._unnoted > self.run.buffer_rows:
             self._jobs.saver.note_observations(all_new=on_policy or self._unnoted >= self.run.buffer_rows)

@@ -10,21 +10,24 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-from tianshou.data import PrioritizedReplayBuffer
+from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
 
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import score_of
+from tianshou_ext.inference.evaluation import excess_of, score_of
 from tianshou_ext.inference.ranges import Ranges, measured_paths, widen
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.archive import DamagedFile, unless_in_use, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
-from tianshou_ext.store.folder import BEST, CHECKPOINT, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
+from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
 from tianshou_ext.store.migrations import upgraded_generators
 from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 from tianshou_ext.training.scoring import play, saved_policy
 from tianshou_ext.training.setup import Setup
+from tianshou_ext.training.stopping import standing
 from tianshou_ext.tree import State, Tree, is_data, leaves
+
+_NO_STANDING = standing(-math.inf, math.inf)
 
 
 class Saver:
@@ -35,8 +38,10 @@ class Saver:
         self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
         """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
         self.marks |= {"ranges": {}, "opponents": self._opponent_files()}
+        self.marks |= {"excess": 0.0, "best_excess": 0.0}
+        """How far the latest evaluation and the best were beyond the limits."""
         self.opponents_changed = False
-        self._best_on_disk = -math.inf
+        self._best_on_disk = _NO_STANDING
         """It may be newer than the checkpoint. The patience must then not be counted from it."""
         self.restored, self._paths, self._newest = False, measured_paths(setup.env.interface), np.zeros(0, int)
         self.log_state: State | None = None
@@ -69,7 +74,8 @@ class Saver:
             )
         if (self.folder / BEST).exists():
             with contextlib.suppress(DamagedFile):
-                self._best_on_disk = read_policy(self.folder / BEST)["score"]
+                best = read_policy(self.folder / BEST)
+                self._best_on_disk = standing(best["score"], best.get("excess", 0.0))
         self.opponents_changed = self.marks["opponents"] != (now := self._opponent_files())
         self.marks["opponents"] = now
         if self.run.priorities:
@@ -94,17 +100,18 @@ class Saver:
 
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
-        self.marks["best"], self._best_on_disk = None, -math.inf
+        self.marks["best"], self._best_on_disk = None, _NO_STANDING
         if self.run.eval_every and (self.folder / BEST).exists():
             try:
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
             except DamagedFile as error:
                 warnings.warn(f"{error} The next evaluation replaces it.", stacklevel=2)
                 return
-            self.marks["best"] = self._best_on_disk = score_of(
-                play(self.setup, best.policy, self.marks), self.setup.plan
-            )
-            dataclasses.replace(best, score=self.marks["best"]).write(self.folder / BEST)
+            result = play(self.setup, best.policy, self.marks)
+            score, excess = score_of(result, self.setup.plan), excess_of(self.run.limits, result)
+            self.marks.update(best=score, best_excess=excess)
+            self._best_on_disk = standing(score, excess)
+            dataclasses.replace(best, score=score, excess=excess).write(self.folder / BEST)
 
     def note_observations(self, all_new: bool = False) -> Ranges:
         """Take in the buffer's new rows. Call it before they are overwritten."""
@@ -117,11 +124,17 @@ class Saver:
                 widen(ranges, rows, np.concatenate(fresh), self._paths, bool(self.setup.env.interface.agents))
         return ranges or {}
 
-    def save_best(self, score: float) -> None:
-        if score >= self._best_on_disk:
+    def save_copy(self, lessons: ReplayBuffer) -> None:
+        rows = Rows(lessons)
+        widen(self.marks["ranges"], rows, rows.ordered()[0], self._paths, bool(self.setup.env.interface.agents))
+        saved_policy(self.setup, None, self.marks["ranges"]).write(self.folder / COPY)
+
+    def save_best(self, score: float, excess: float) -> None:
+        if standing(score, excess) >= self._best_on_disk:
             with unless_in_use():
-                saved_policy(self.setup, score, self.note_observations()).write(self.folder / BEST)
-                self._best_on_disk = score
+                policy = saved_policy(self.setup, score, self.note_observations())
+                dataclasses.replace(policy, excess=excess).write(self.folder / BEST)
+                self._best_on_disk = standing(score, excess)
 
     def save(self, log_state: State, seconds: float, last: bool) -> None:
         setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()

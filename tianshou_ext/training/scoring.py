@@ -19,17 +19,23 @@ from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import State
 
 
-def play(setup: Setup, policy: BasePolicy, marks: State, on_step: Callable[[], None] = lambda: None) -> Evaluation:
+def play(
+    setup: Setup,
+    policy: BasePolicy,
+    marks: State,
+    on_step: Callable[[], None] = lambda: None,
+    stream: int = DURING_TRAINING,
+) -> Evaluation:
     """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
     run, collector = setup.plan.run, setup.collector
-    envs, stream = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper, (run.seed, DURING_TRAINING)
+    envs = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper
     if run.cooperative and setup.eval_envs:
         seat_partners(
             local_envs(setup.eval_envs), Agent(dataclasses.replace(saved_policy(setup, None, {}), policy=policy))
         )
     before, seeds = setup.generators.state(), "unreplayable" not in marks
     try:
-        match = Match(policy, envs, setup.plan, setup.env.interface.agents, stream, on_step)
+        match = Match(policy, envs, setup.plan, setup.env.interface.agents, (run.seed, stream), on_step)
         result = match.play(run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
     finally:
         restore_global_rng(before)

@@ -31,6 +31,7 @@ from tianshou_ext.plan.environment import (
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.limits import total_of
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.storage import check_sizes, make_buffer
 from tianshou_ext.training.warm_start import inherited_settings
@@ -62,8 +63,8 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
         stack.enter_context(torch.cuda.device(device))  # Or pinned memory would open a context on GPU 0.
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
-    if plan.run.start_from is not None and plan.trained_on is None:
-        plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.start_from)["interface"])
+    if plan.run.earlier_run is not None and plan.trained_on is None:
+        plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.earlier_run)["interface"])
     env, load = describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
     restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
@@ -85,6 +86,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     collector = FastCollector(
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
+    collector.totals = list(map(total_of, run.limits))
     eval_envs = _evaluation_envs(plan, Seating(load, evaluating=True), envs, stack)
     if env.task.self_play:
         if run.eval_every and eval_envs is None:

@@ -14,7 +14,7 @@ from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.plan.run import RunSettings, whole_rounds
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
 from tianshou_ext.settings.declared import Values
@@ -97,3 +97,9 @@ def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
         return prioritized(run.buffer_rows, run.num_envs, **run.priorities)
     return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(run.buffer_rows, run.num_envs)
+
+
+def lesson_buffer(plan: Plan, env: Description) -> ReplayBuffer:
+    """For the steps in which an on-policy run copies a rule. A vector env may spend steps on its resets."""
+    rows = 2 * whole_rounds(plan.run.steps_to_copy + 1, plan.run.num_envs)
+    return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, plan.run.num_envs)

@@ -29,16 +29,20 @@ class Tally:
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
         columns += [f"eval/{seat}/{name}" for seat in setup.env.seats for name in OUTCOMES]
         columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
+        columns += [f"train/price/{key}" for key in self.run.limits]
         self.log = MetricsLog(folder, columns, marks["log"], saved, logger)
         step, self._postfix = setup.collector.collect_step, dict[str, str]()
         self._bar = tqdm(total=self.run.steps, initial=step, unit="step", disable=not self.run.progress)
 
     def collected(self, stats: CollectStats) -> None:
+        self.note_episodes(stats)
+        self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
+
+    def note_episodes(self, stats: CollectStats) -> None:
         if stats.n_collected_episodes:
             self.log.add("train/return", float(stats.returns.sum()), len(stats.returns))
             self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))
             self._show("return", stats.returns.mean())
-        self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
 
     def episode_ended(self, info: Info) -> None:
         values = last_values(info, self.run.info_keys)

@@ -13,6 +13,7 @@ from typing import Unpack
 from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
+from tianshou_ext.judging.limits import try_limits
 from tianshou_ext.judging.verdict import judge, try_baseline
 from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import Plan
@@ -82,10 +83,11 @@ def _start(plan: Plan) -> tuple[Run, Plan]:
     if plan.run.out is not None:
         check_unused(Path(plan.run.out))
     try_baseline(plan)
+    try_limits(plan)
     with contextlib.ExitStack() as stack:
         setup = build(plan, stack)
         plan = setup.plan
-        if plan.run.random_steps >= (steps := plan.run.steps):
+        if plan.run.random_steps >= (steps := plan.run.steps) > 0:
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         _warn_of_lost_types(plan)
         _warn_of_too_many_envs(setup)
@@ -110,7 +112,7 @@ def _warn_of_too_many_envs(setup: Setup) -> None:
     """Every env takes a step between two updates, and none gets far into its episode."""
     run, length = setup.plan.run, setup.env.task.time_limit or 0
     each, needed = run.steps // run.num_envs, min(max(length // 3, _FEWEST_ROUNDS), 5 * _FEWEST_ROUNDS)
-    if run.recipe == "auto" and run.num_envs >= _MANY_ENVS and each < needed:
+    if run.recipe == "auto" and run.num_envs >= _MANY_ENVS and each < needed and run.steps:
         warnings.warn(
             f"{run.steps:,} steps on {run.num_envs:,} envs leave each only {each}, which allows too few updates "
             f"to learn well. Raise steps to {needed * run.num_envs:,} or more, or use fewer envs.",
@@ -200,9 +202,11 @@ def _train(training: Training, saver: Saver, watching: Watchers, save_first: boo
     try:
         with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals)).tally):
             if save_first:
-                jobs.save()
+                training.begin(jobs)
             training.train(jobs)
             jobs.save(last=True)
+            if saver.marks["best_excess"] and not training.run.gives_verdict:
+                warnings.warn("No evaluation of this run kept the limits. best.npz came closest.", stacklevel=2)
     except Exception as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

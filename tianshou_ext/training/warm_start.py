@@ -22,9 +22,9 @@ _LEARNT_ELSEWHERE = ("_extra_state", "policy._extra_state", "policy.param_noise.
 
 def inherited_settings(plan: Plan, env: Description) -> Values:
     """The settings that shape the networks of `start_from`, once its algorithm and spaces are seen to fit."""
-    if plan.run.start_from is None:
+    if plan.run.earlier_run is None:
         return {}
-    source = read_policy(plan.run.start_from)
+    source = read_policy(plan.run.earlier_run)
     if source["algorithm"] != plan.algorithm:
         raise UsageError(f"start_from is a run of {source['algorithm']}, not of {plan.algorithm}.")
     try:
@@ -62,6 +62,7 @@ def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
             raise UsageError(f"The weights of start_from do not fit this run at {name}. Is the encoder the same?")
         state[name] = value
     algorithm.load_state_dict(state)
+    algorithm.policy.restore_focus(saved["policy._extra_state"])
     algorithm.forget_buffer()
     normalizer = algorithm.policy.normalizer
     if algorithm.settings.centered_values and normalizer is not None and seen is not None:

@@ -96,6 +96,8 @@ class Learner(Algorithm, ABC):
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self.gradient_steps = 1
         """How many an off-policy `update` makes."""
+        self.imitation = 0.0
+        """How much an off-policy `update` imitates the advice in its rows."""
         self._scheduled: list[Optimizer] | None = None
         self._take_way(self._make_way())
         reuse_large_blocks()
@@ -207,6 +209,13 @@ class Learner(Algorithm, ABC):
         trained = [id(p) for optimizer in self.optimizers() for p in optimizer.params]
         if len(set(trained)) < len(trained):
             raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {advice}")
+
+    @abstractmethod
+    def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
+        """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
+
+    def count_env_steps(self, steps: int) -> None:
+        """So many were taken before its first `update`."""
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:
         """Refuse a buffer that this algorithm could never learn from."""

@@ -1,6 +1,7 @@
 """The update loop of the off-policy algorithms."""
 
 import copy
+import functools
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -14,9 +15,11 @@ from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
 from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
+from tianshou_ext.algorithms.base.advice import Advice, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.settings import OffPolicyLearning
+from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss
@@ -30,7 +33,7 @@ _VALUES = {"q_mean", "q_min", "q_max"}
 _IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
 _REMEMBERED_STEPS = 100
 """The gradient steps whose targets the centre and the unit of the values follow."""
-_CATCH_UP_ROWS = 1024
+_CATCH_UP_ROWS, _CATCH_UP_BURST = 1024, 8
 
 
 class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
@@ -98,6 +101,37 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         _write_priorities(buffer, pending)
         stats.train_time = time.monotonic() - started
         return stats
+
+    def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
+        """Its rate falls to 0, since in DQN the critic is the policy."""
+        rates, before = {optimizer: optimizer.get_lr() for optimizer in self.optimizers()}, self.gradient_steps
+        for done in range(0, steps, _CATCH_UP_BURST):
+            for optimizer, rate in rates.items():
+                optimizer.set_lr(rate * min(1, 3 * (1 - done / steps)) * (optimizer in self._critic_optimizers()))
+            self.gradient_steps = min(_CATCH_UP_BURST, steps - done)
+            self.update(buffer, batch_size)
+        for optimizer, rate in rates.items():
+            optimizer.set_lr(rate)
+        self.gradient_steps = before
+
+    @abstractmethod
+    def _critic_optimizers(self) -> list[Optimizer]: ...
+
+    @functools.cached_property
+    def _advice(self) -> Advice:
+        return Advice(self.policy)
+
+    def _advised(self, rows: Rows, index: np.ndarray) -> Fields:
+        """What a batch of the rows at `index` needs for `_imitation_loss`, while that has any weight."""
+        if not self.imitation:
+            return {}
+        advice = self._advice.gather(rows, index, np.array(self.progress["advice_unit"]))
+        return {"advice": advice, "imitation": np.array(self.imitation, np.float32)}
+
+    def _imitation_loss(self, leaning: Tensor, batch: Fields, weight: Tensor, spread: Tensor) -> Tensor:
+        """Its unit is `spread`, that of the values in the batch, so that its weight has none."""
+        loss = imitation_loss(leaning, batch["advice"], self.policy.copied_doubt)
+        return batch["imitation"] * spread * weighted_mean(loss, weight)
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
         """Each is drawn after the step before it, which may have changed the priorities."""

@@ -1,5 +1,7 @@
 """What every policy shares: masks, normalisation, episode starts and Tianshou's interface."""
 
+import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, cast
@@ -13,15 +15,19 @@ from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
+from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.normalizer import ObservationNormalizer, ObsScaling
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_actions
+from tianshou_ext.spaces.focus import Focus
 from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
 
+SQUASHED_REACH = 0.98
+"""Further out, tanh is so flat that a policy would not find its way back."""
 _START_MARKS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
@@ -32,6 +38,10 @@ class BasePolicy(ArrayPolicy, ABC):
     deterministic_eval = True
     distribution: Any = None
     """What actions are sampled from. None for a policy that explores around a deterministic action."""
+    copied_reach = math.inf
+    """The furthest from 0 that it copies a Box action."""
+    copied_doubt = 0.1
+    """The share of a copied choice that is left to chance."""
 
     def __init__(
         self,
@@ -93,6 +103,21 @@ class BasePolicy(ArrayPolicy, ABC):
     @abstractmethod
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         """`act` and other outputs, from `obs` and perhaps `mask`, `noise` and memories."""
+
+    @abstractmethod
+    def output(self, inputs: Fields) -> Output:
+        """The actor's, for a normalised `obs`. With memory, that is a sequence, and `actor` is the state before it."""
+
+    def leaning(self, output: Output) -> Tensor:
+        """The actor's output as `Columns`: its Box actions without noise, and a logit for each option."""
+        return self.distribution.columns(output)
+
+    def imitating(self) -> contextlib.AbstractContextManager[None]:
+        """Around fitting `leaning` to another's actions."""
+        return contextlib.nullcontext()
+
+    def explore_by(self, spread: np.ndarray) -> None:
+        """Where it learns the size of its noise, start that from these, one for each of its `Columns`."""
 
     def _observe(self, obs: Tree) -> None:
         """Called with each observation that the policy acts on in training."""
@@ -196,9 +221,14 @@ class BasePolicy(ArrayPolicy, ABC):
         return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> State:
-        return {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")}
+        focus = {"focus": [values.tolist() for values in self.actions.focus]} if self.actions.focus else {}
+        return {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")} | focus
+
+    def restore_focus(self, state: State) -> None:
+        self.actions.focus = Focus(*map(np.array, state["focus"])) if "focus" in state else None
 
     def set_extra_state(self, state: State) -> None:
+        self.restore_focus(state)
         for name in ("rng", "eval_rng"):
             seeding.restore_generator(getattr(self, name), state[name])
 
@@ -221,8 +251,8 @@ class TeamPolicy(BasePolicy, ABC):
             self.normalizer.update(cast(Fields, obs) | {"agents": seen})
 
     def map_action(self, act: Tree) -> np.ndarray:
-        """The adapter takes joint actions in the policy's scale."""
-        return np.asarray(act)
+        """The adapter takes joint actions, with each Box between -1 and 1."""
+        return np.asarray(act) if self.actions.focus is None else self.actions.focus.outward(np.asarray(act))
 
     @abstractmethod
     def raw_action(self, agent: int, obs: Tree) -> Tensor:

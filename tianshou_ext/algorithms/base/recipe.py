@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from tianshou_ext.nets.encoders import image_axes
 from tianshou_ext.rewards.late_pay import MOST_FIELDS
 from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
+from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import leaves
 
@@ -61,17 +62,27 @@ class Task:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
         return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
+    @property
+    def affordable_discount(self) -> float:
+        """A longer horizon than `discount`'s, where a short episode leaves the budget enough of them to learn it."""
+        horizon = min(self.time_limit or 0, self.by_budget(35, 0.5, 0, 100)) * self.given.get("centered_values", True)
+        return self.discount(0.99, lowest=1 - 1 / max(horizon, 20))
+
     def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
         """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""
         return float(f"{min(max(usual * (self.steps / USUAL_STEPS) ** power, low), high):.2g}")
 
     def reporting(self, **usual: int) -> Values:
-        """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few."""
+        """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few.
+
+        Prices follow the evaluations, so a run with limits needs its twenty however short it is.
+        """
         watched = any(
             self.given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks")
         )
         most = {"eval_every": self.steps if watched else 20, "checkpoint_every": 10}
-        return {name: max(every, self.steps // most[name]) for name, every in usual.items()}
+        chosen = {name: max(every, self.steps // most[name]) for name, every in usual.items()}
+        return chosen | ({"eval_every": -(-self.steps // 20)} if self.given.get("limits") else {})
 
     def for_any_units(self) -> Values:
         """What every algorithm gets, so that the env's units, its fixed costs and its useless fields do not matter."""
@@ -90,5 +101,15 @@ class Task:
             "episode_length": self.time_limit,
         }
 
-    def warmup(self, most: int) -> int:
-        return 0 if self.given.get("demonstrations") is not None else min(most, self.steps // 10)
+    @property
+    def guided(self) -> bool:
+        """Whether the run starts from a rule or from demonstrations."""
+        return is_rule(self.given.get("start_from")) or self.given.get("demonstrations") is not None
+
+    def replaying(self, most_warmup: int) -> Values:
+        """What the off-policy algorithms start with: random play, or else imitation."""
+        return (
+            {"warmup_steps": 0, "imitation": 1.0}
+            if self.guided
+            else {"warmup_steps": min(most_warmup, self.steps // 10)}
+        )

@@ -9,8 +9,9 @@ from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.recurrent import RecurrentNet
+from tianshou_ext.replay.buffers import rewrite
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.tree import Fields, tree_map
+from tianshou_ext.tree import Fields, take, tree_map
 
 
 class RecurrentPolicy(BasePolicy, ABC):
@@ -38,6 +39,25 @@ class RecurrentPolicy(BasePolicy, ABC):
         features, state = self.actor.step(obs, inputs["actor"])
         memories = {name: net.step(obs, inputs[name])[1] for name, net in (self._recorded or {}).items()}
         return self.actor.head(features), {"actor": state, **memories}
+
+    def output(self, inputs: Fields) -> Output:
+        return self.actor.forward(inputs["obs"], inputs["actor"])[0]
+
+    def remember(self, rows: Rows) -> np.ndarray:
+        """Go through the rows' episodes with today's networks, and replace the memories that are stored there.
+
+        Gives the actor's from before each row, in time order.
+        """
+        index, linked = rows.ordered()
+        memories, now = zero_memories(len(index), self.memory_sizes()), np.flatnonzero(~np.roll(linked, 1))
+        while len(now := now[linked[now]]):
+            inputs = take(memories, now) | {"obs": rows.inputs("obs", index[now], self.mask_size)[0]}
+            now = now + 1
+            for name, state in self.runner.infer(lambda batch: self.advance(batch)[1], inputs, eager=True).items():
+                memories[name][now] = state
+        if self._recorded is not None:
+            rewrite(rows.buffer, {"policy": {"memory": memories}}, index)
+        return memories["actor"]
 
     def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         if self._recorded is not None:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.dqn import recipe
-from tianshou_ext.algorithms.dqn.policy import DQNPolicy
+from tianshou_ext.algorithms.dqn.policy import COPIED_GAP, DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
-from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import at_cut, greedy_value, near_best, steps_followed, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
 from tianshou_ext.nets.layers import MLP, Style
@@ -92,6 +92,9 @@ class DQN(OffPolicyLearner):
     def _unit_changed(self, before: np.ndarray) -> None:
         vars(self.policy).update(value_scale=self.way.scale.unit.item(), value_centre=self.way.scale.centre.item())
 
+    def _critic_optimizers(self) -> list[Optimizer]:
+        return [self.optim]
+
     def _value_heads(self) -> list[Any]:
         return [cast(Network, net).head for net in (self.policy.model, self.target.net)]
 
@@ -111,10 +114,10 @@ class DQN(OffPolicyLearner):
             gathered = self._transitions(rows, index)
             for start in range(0, len(index), sample_size):
                 part = slice(start, start + sample_size)
-                yield index[part], self._weighted(take(gathered, part), None)
+                yield index[part], self._weighted(take(gathered, part) | self._advised(rows, index[part]), None)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        return self._transitions(rows, index)
+        return self._transitions(rows, index) | self._advised(rows, index)
 
     @torch.no_grad()
     def _target(self, batch: Fields) -> Tensor:
@@ -137,10 +140,15 @@ class DQN(OffPolicyLearner):
 
     def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
         policy, target = self.policy, self._target(batch)
-        q = output_of(policy.model, policy.normalized(batch["obs"])).gather(1, batch["act"].view(-1, 1)).view(-1)
+        every = output_of(policy.model, policy.normalized(batch["obs"]))
+        q = every.gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
         q = q.where(q > torch.finfo(q.dtype).min, target)
         loss = weighted_mean(self._td_loss(q, target, batch), batch["loss_weight"])
+        if "advice" in batch:  # As in DQfD (Hester et al. 2018), with a soft margin. The TD loss is in squared units.
+            spread = spread_of(target, batch["weight"])
+            gap = COPIED_GAP * (spread + 1e-6)
+            loss = loss + self._imitation_loss(every / gap, batch, batch["weight"], spread * gap)
         q = q.detach()
         td = (q - target).abs() * batch["weight"].sign()
         return loss, {

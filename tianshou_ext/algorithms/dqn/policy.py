@@ -1,4 +1,7 @@
+import contextlib
 import math
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +22,9 @@ from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
 from tianshou_ext.tree import Fields, State, Tree, leaves, take
 
+COPIED_GAP = 0.1
+"""In the values' unit, the lead that makes an action e times as likely to be the one that is copied."""
+
 
 class DQNPolicy(BasePolicy):
     """Greedy on `model`'s Q-values, which `forward` returns as `logits`.
@@ -26,6 +32,8 @@ class DQNPolicy(BasePolicy):
     It explores within a training step, under a collector with `exploration_noise=True`.
     `exploration` takes the `eps_*` and `param_noise*` settings.
     """
+
+    copied_doubt = 0.01
 
     def __init__(
         self,
@@ -66,6 +74,20 @@ class DQNPolicy(BasePolicy):
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         q = output_of(self.model, self.normalized(inputs["obs"]))
         return {"act": _greedy(q, inputs.get("mask")), "logits": q}
+
+    def output(self, inputs: Fields) -> Tensor:
+        return output_of(self.model, inputs["obs"])
+
+    def leaning(self, output: Tensor) -> Tensor:
+        return output
+
+    @contextlib.contextmanager
+    def imitating(self) -> Iterator[None]:
+        """The outputs are fitted as logits, and then shrunk to leave room for values."""
+        head = cast(Any, self.model).head
+        head.rescale(0.0, COPIED_GAP)
+        yield
+        head.rescale(0.0, 1 / COPIED_GAP)
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         result = super().forward(batch, state, **kwargs)

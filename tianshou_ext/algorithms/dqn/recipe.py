@@ -23,6 +23,7 @@ def auto(task: Task) -> Values:
         "target_update_freq": 100 if task.image_side else 50,  # Convolutions take longer to fit a target.
         "eps_steps": task.steps // 10,
         "eps_end": 0.02,
-        "warmup_steps": task.warmup(1000),
+        **({"eps_start": 0.3} if task.guided else {}),
+        **task.replaying(1000),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

@@ -22,7 +22,7 @@ from tianshou_ext.algorithms.maddpg.networks import (
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
-from tianshou_ext.losses.reduce import mean_weights, weighted_mean
+from tianshou_ext.losses.reduce import mean_weights, spread_of, weighted_mean
 from tianshou_ext.losses.td import UNLIKELY, at_cut, steps_followed, td_target
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
@@ -136,7 +136,7 @@ class MADDPG(OffPolicyLearner):
         if policy.has_box and settings.policy_noise:
             noise = settings.policy_noise * rng.standard_normal(shape, dtype=np.float32)
             batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
-        return batch
+        return batch | self._advised(rows, index)
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         weight = mean_weights(valid, axis=1)
@@ -160,6 +160,9 @@ class MADDPG(OffPolicyLearner):
         cut = steps_followed(followed.view(batch["act_next"].shape[:2]))
         per_agent = {name: at_cut(batch[name].permute(1, 2, 0), cut).T for name in ("reward", "discount")}
         return per_agent | {"obs_next": tree_map(lambda x: at_cut(x, cut), batch["obs_next"])}
+
+    def _critic_optimizers(self) -> list[Optimizer]:
+        return list(self.critic_optims)
 
     def _value_heads(self) -> list[Any]:
         return [critics.parts[0] for nets in (self.critics, self.target_critics.net) for critics in nets]
@@ -199,11 +202,14 @@ class MADDPG(OffPolicyLearner):
         fresh = policy.squash(raw, obs.get("legal"), batch.get("gumbel"), settings.gumbel_temperature)
         # Critic i sees agent i's fresh action beside the others' stored ones.
         act = torch.lerp(batch["act"] * columns, fresh * columns, own.unsqueeze(1))
-        objective = -self.critics[0](obs, present, act)
+        objective = -(q := self.critics[0](obs, present, act))
         if settings.logit_penalty:
             objective = objective + settings.logit_penalty * (own / own.sum(1, keepdim=True)) @ raw.square().T
         losses = weighted_mean(objective, weight, dim=1)
         loss = losses.sum()
+        if "advice" in batch:
+            spread = torch.stack([spread_of(*own) for own in zip(q, weight, strict=True)]).mean()
+            loss = loss + self._imitation_loss(policy.leaning(raw), batch, weight.amax(0), spread)
         if settings.actor_l2:
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}
@@ -221,9 +227,10 @@ class MADDPG(OffPolicyLearner):
         return stats
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
+        advice = {key: batch.pop(key) for key in ("advice", "imitation") if key in batch}
         stats = self.runner(self._critic_step, batch)
         if self.progress["updates"] % self.settings.actor_delay == 0:
-            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")}
+            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")} | advice
             if self.policy.has_choices:
                 actor_batch["gumbel"] = _gumbel(self.rng, batch["act"].shape)
             stats |= self.runner(self._actor_step, actor_batch)

@@ -6,7 +6,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.policy import TeamPolicy
+from tianshou_ext.algorithms.base.policy import SQUASHED_REACH, TeamPolicy
 from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration
 from tianshou_ext.collect.acting import Decision
@@ -28,6 +28,7 @@ class MADDPGPolicy(TeamPolicy):
     choice_columns: Tensor
     choice_exists: Tensor
     column_slot: Tensor
+    copied_reach = SQUASHED_REACH
 
     def __init__(
         self,
@@ -72,6 +73,12 @@ class MADDPGPolicy(TeamPolicy):
             one_hot = one_hot + (soft - soft.detach())
         one_hot = one_hot.flatten(-2).index_select(-1, self.column_slot)
         return raw.tanh().where(self.is_box, one_hot) if self.has_box else one_hot
+
+    def output(self, inputs: Fields) -> Tensor:
+        return self.actors.forward(inputs["obs"]["agents"])
+
+    def leaning(self, output: Tensor) -> Tensor:
+        return output.tanh().where(self.is_box, output)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         obs = self.normalized(inputs["obs"])

@@ -17,6 +17,6 @@ def auto(task: Task) -> Values:
         "batch_size": 256,
         "collect_steps": 25,
         "updates_per_step": task.by_budget(0.08, -0.5, 0.02, 0.25),
-        "warmup_steps": task.warmup(2000),
+        **task.replaying(2000),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

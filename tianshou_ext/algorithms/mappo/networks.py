@@ -79,6 +79,9 @@ class TeamDistribution(Distribution):
             )
         }
 
+    def columns(self, output: Output) -> Tensor:
+        return self.roles.joined_columns([Distribution.columns(self, own) for own in output])
+
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
         shape, is_box = (*lead, self.size), self.roles.team.column_is_box
         return np.where(is_box, rng.standard_normal(shape), rng.gumbel(size=shape)).astype(np.float32)

@@ -10,6 +10,7 @@ from tianshou_ext.algorithms.mappo.settings import MAPPOConfig
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output
+from tianshou_ext.nets.heads import GaussianHead
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree, tree_map
@@ -47,6 +48,11 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
 
     def actor_output(self, normalized_obs: Tree) -> Output:
         return self.actor.forward(normalized_obs)
+
+    def explore_by(self, spread: np.ndarray) -> None:
+        for net, agents in zip(self.actor.nets, self.actor.roles.members, strict=True):
+            if isinstance(net.head, GaussianHead):
+                net.head.set_std(np.mean([spread[self.team.agents[i].columns] for i in agents], 0))
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         legal = inputs["obs"].get("legal")

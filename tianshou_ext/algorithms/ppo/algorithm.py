@@ -1,3 +1,4 @@
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -34,8 +35,7 @@ from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
 """Observation elements per forward pass over a whole collection, which bounds memory for images."""
-
-
+_STEPS_PER_ESTIMATE = 40
 _NEWEST_SHARE = 0.5
 """Of a collection's targets, in the centre and the unit of the values."""
 
@@ -90,6 +90,10 @@ class PPO(Learner, OnPolicyAlgorithm):
         of_actor = sum(p.requires_grad for p in self.policy.actor.parameters())
         self.optim.clipped_apart = of_actor if self.settings.separate_grad_clip else None
         self.policy.priming = self.settings.prime_normalizer and not self.progress["env_steps"]
+
+    def count_env_steps(self, steps: int) -> None:
+        self.progress["env_steps"] += steps
+        self._apply_settings()
 
     def _make_scale(self, agents: tuple[int, ...]) -> Scale:
         return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
@@ -268,14 +272,34 @@ class PPO(Learner, OnPolicyAlgorithm):
         stats.train_time = time.monotonic() - started
         return stats
 
-    def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
-        settings, coefficients = self.settings, self._apply_schedules()
+    def _begin(self, rows: Rows) -> tuple[Rollout, np.ndarray]:
+        """The rollout, with what the policy is now, and its rewards."""
         rows.require_obs_next("PPO")
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
         self.way.catch_up(rows, all_new=True)
         rewards = rollout.rewards(self.way.read)
         self.way.scale.collected(rewards, rollout.linked, rollout.agent)
+        return rollout, rewards
+
+    def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
+        """A KL penalty holds the actor in place where it shares the critic's layers."""
+        if self.critic is None:
+            return
+        (rollout, rewards), done = self._begin(Rows(buffer)), 0
+        optimizer = Optimizer(self.critic, AdamOptimizerFactory(lr=self.optim.get_lr()), self.settings.max_grad_norm)
+        while done < steps:
+            self._estimate(rollout, rewards, first=True)
+            batches = rollout.minibatches(self.rng, self._units_per_batch(batch_size), normalize=False)
+            for batch in map(self.runner.tensors, itertools.islice(batches, _STEPS_PER_ESTIMATE)):
+                params, value = self._forward(batch)
+                drift = self.policy.distribution.kl(batch["params"], params)
+                minimize(weighted_mean((value - batch["return"]).square() + drift, batch["weight"]), optimizer)
+                done += 1
+
+    def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
+        settings, coefficients = self.settings, self._apply_schedules()
+        rollout, rewards = self._begin(rows)
         values, returns = self._estimate(rollout, rewards, first=True)
         unit = min(self._unit_of(rollout)[0].min(), 1.0)
 

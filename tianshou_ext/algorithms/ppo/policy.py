@@ -1,12 +1,14 @@
+import math
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.policy import SQUASHED_REACH, BasePolicy
 from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, Output, distribution_for
-from tianshou_ext.nets.heads import Network, logits_of, output_of
+from tianshou_ext.nets.heads import GaussianHead, Network, logits_of, output_of
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import ACTION_SPACES, BoundMethod, check_action_space
 from tianshou_ext.tree import Fields, Tree
@@ -33,6 +35,15 @@ class PPOPolicy(BasePolicy):
         super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
         self.actor: Any = actor
         self.distribution, self.deterministic_eval = distribution_for(action_space), deterministic_eval
+        if action_bound_method == "tanh":
+            self.copied_reach = math.atanh(SQUASHED_REACH)
+
+    def output(self, inputs: Fields) -> Output:
+        return self.actor_output(inputs["obs"])
+
+    def explore_by(self, spread: np.ndarray) -> None:
+        if isinstance(self.actor.head, GaussianHead):
+            self.actor.head.set_std(spread)
 
     def actor_output(self, normalized_obs: Tree) -> Output:
         if isinstance(self.actor, Network) or isinstance(self.distribution, Gaussian):

@@ -9,6 +9,7 @@ from tianshou_ext.settings.declared import Values
 def auto(task: Task) -> Values:
     length = task.given.get("sequence_length", task.whole_episode or 16)
     values = recipe.auto(task) | {
+        "gamma": task.discount(0.99),
         "sequence_length": length,
         "collect_steps": 512 if task.steps < 200_000 else 1024 if task.steps < 400_000 else 2048,
         "batch_size": max(256, 8 * length),

@@ -13,7 +13,7 @@ from tianshou_ext.algorithms.redq.policy import REDQPolicy
 from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
-from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import at_cut, entropy_bonus, near_gaussian, soft_value, steps_followed, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.replay.rows import Rows
@@ -110,7 +110,7 @@ class REDQ(SoftLearner):
             batch["noise_passed"] = self.policy.distribution.noise(rng, batch["discount_passed"].size)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
         batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
-        return batch
+        return batch | self._advised(rows, index)
 
     def _dropout(self, rng: np.random.Generator, members: int, count: int) -> dict[str, np.ndarray]:
         return self.critic.mlp.dropout_masks(rng, members, count) if isinstance(self.critic, CriticEnsemble) else {}
@@ -124,6 +124,9 @@ class REDQ(SoftLearner):
             raise UsageError(f"The critic gave shape {tuple(q.shape)}, not (ensemble_size, batch) = {expected}.")
         q = q.reshape(expected)
         return q if members is None else q.index_select(0, members)
+
+    def _critic_optimizers(self) -> list[Optimizer]:
+        return [self.critic_optim]
 
     def _value_heads(self) -> list[Any]:
         return [cast(CriticEnsemble, net).mlp for net in (self.critic, self.target.net)]
@@ -184,9 +187,13 @@ class REDQ(SoftLearner):
     def _actor_step(self, batch: Fields) -> dict[str, Tensor]:
         policy = self.policy
         obs = policy.normalized(batch["obs"])
-        act, log_prob = policy.distribution.squashed(policy.params(obs), batch["noise"])
+        output = policy.output({"obs": obs})
+        act, log_prob = policy.distribution.squashed(policy.distribution.params(output), batch["noise"])
         q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
         loss = -weighted_mean(soft_value(q, log_prob, self.temperature.for_step(batch)), batch["weight"])
+        if "advice" in batch:
+            spread = spread_of(q, batch["weight"])
+            loss = loss + self._imitation_loss(policy.leaning(output), batch, batch["weight"], spread)
         minimize(loss, self.policy_optim)
         return {
             "actor_loss": loss.detach(),
@@ -194,11 +201,12 @@ class REDQ(SoftLearner):
         }
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
+        advice = {key: batch.pop(key) for key in ("advice", "imitation") if key in batch}
         stats, count = self.runner(self._critic_step, batch), len(batch["weight"])
         if self.progress["updates"] % self.settings.actor_delay == 0:
             noise = self.policy.distribution.noise(self.rng, count)
             keep = self._dropout(self.rng, self.settings.ensemble_size, count)
             actor_batch: Fields = {key: batch[key] for key in ("obs", "weight", "per_unit") if key in batch}
-            actor_batch |= {"noise": noise, "keep": keep}
+            actor_batch |= {"noise": noise, "keep": keep} | advice
             stats |= self.runner(self._actor_step, actor_batch)
         return stats

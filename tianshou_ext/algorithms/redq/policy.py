@@ -1,15 +1,15 @@
-from typing import Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from gymnasium import Space, spaces
 from tianshou.exploration import BaseNoise
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.policy import SQUASHED_REACH, BasePolicy
 from tianshou_ext.algorithms.redq.settings import REDQConfig
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
-from tianshou_ext.nets.distributions import Gaussian, Params
+from tianshou_ext.nets.distributions import Gaussian, Output, Params
 from tianshou_ext.nets.heads import output_of
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import check_action_space
@@ -22,6 +22,8 @@ class REDQPolicy(BasePolicy):
     `exploration_noise` is a standard deviation or one of Tianshou's noise objects. Those draw
     from NumPy's global generator, which the algorithm's seed does not control.
     """
+
+    copied_reach = SQUASHED_REACH
 
     def __init__(
         self,
@@ -44,6 +46,15 @@ class REDQPolicy(BasePolicy):
 
     def params(self, normalized_obs: Tree) -> Params:
         return self.distribution.params(output_of(self.actor, normalized_obs))
+
+    def output(self, inputs: Fields) -> Output:
+        return output_of(self.actor, inputs["obs"])
+
+    def leaning(self, output: Output) -> Tensor:
+        return output[0].tanh()
+
+    def explore_by(self, spread: np.ndarray) -> None:
+        cast(Any, self.actor).head.set_std(spread)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         params = self.params(self.normalized(inputs["obs"]))

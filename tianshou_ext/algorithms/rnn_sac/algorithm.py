@@ -17,7 +17,7 @@ from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
 from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning
 from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
 from tianshou_ext.errors import UsageError
-from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import (
     UNLIKELY,
     entropy_bonus,
@@ -170,7 +170,7 @@ class RNNSAC(SoftLearner):
             batch["memory"] = zero_memories(len(index), self._memory_sizes)
         if policy.actions.is_box:
             batch["noise"] = policy.distribution.noise(rng, len(index), members.shape[1] + 1)
-        return batch
+        return batch | self._advised(rows, members[:, : replay.valid.shape[1]])
 
     def _unroll(self, net: RecurrentNet, name: str, batch: Fields) -> Tensor:
         """Features for every step, the steps that only bootstrap included."""
@@ -217,6 +217,9 @@ class RNNSAC(SoftLearner):
             "discount_passed": batch["discount_passed"] * (ahead < cut.unsqueeze(-1)),
         }
 
+    def _critic_optimizers(self) -> list[Optimizer]:
+        return [self.critic_optim]
+
     def _value_heads(self) -> list[Any]:
         return [net.head for nets in (self.critics, self.target.net) for net in nets.values()]
 
@@ -226,7 +229,8 @@ class RNNSAC(SoftLearner):
         batch = batch | {key: policy.normalized(batch[key]) for key in ("obs", "burn_obs") if key in batch}
         weight, steps, alpha = batch["weight"], batch["weight"].shape[1], self.temperature.for_step(batch)
         # One unroll serves the actor's loss and, shifted, the targets.
-        params = distribution.params(policy.actor.head(self._unroll(policy.actor, "actor", batch)), batch.get("mask"))
+        output = policy.actor.head(self._unroll(policy.actor, "actor", batch))
+        params = distribution.params(output, batch.get("mask"))
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
         entropy = distribution.entropy(params) if sample is None else -sample[1]
         aim = self._target_entropy(batch)
@@ -255,6 +259,9 @@ class RNNSAC(SoftLearner):
         sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
         fixed = {name: value.detach() for name, value in features.items()}
         actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample, alpha), weight)
+        if "advice" in batch:
+            leaning = policy.leaning(output)[:, :steps]
+            actor_loss = actor_loss + self._imitation_loss(leaning, batch, weight, spread_of(target, weight))
 
         q, valid = q.detach(), weight > 0
         td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share

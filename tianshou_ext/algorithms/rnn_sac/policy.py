@@ -1,10 +1,14 @@
+from typing import Any, cast
+
+import numpy as np
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from tianshou_ext.algorithms.base.policy import SQUASHED_REACH
 from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
 from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig
 from tianshou_ext.collect.acting import Decision
-from tianshou_ext.nets.distributions import distribution_for
+from tianshou_ext.nets.distributions import Output, distribution_for
 from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
 from tianshou_ext.spaces.actions import check_action_space
@@ -23,6 +27,8 @@ def check_actions(action_space: Space) -> None:
 class RNNSACPolicy(RecurrentPolicy):
     """`actor`'s head gives logits, or for Box actions the (mean, std) of a Gaussian that tanh squashes."""
 
+    copied_reach = SQUASHED_REACH
+
     def __init__(
         self,
         *,
@@ -38,6 +44,13 @@ class RNNSACPolicy(RecurrentPolicy):
         super().__init__(action_space, observation_space, normalize_obs, action_scaling)
         self.actor, self.distribution = actor, distribution_for(action_space)
         self.deterministic_eval = deterministic_eval
+
+    def leaning(self, output: Output) -> Tensor:
+        return output[0].tanh() if self.actions.is_box else output
+
+    def explore_by(self, spread: np.ndarray) -> None:
+        if self.actions.is_box:
+            cast(Any, self.actor.head).set_std(spread)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         output, memories = self.advance(inputs)

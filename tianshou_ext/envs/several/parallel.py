@@ -127,6 +127,11 @@ class ParallelEnvAdapter(gym.Env):
             self.env.state() if self.format.state_space is not None and present else None,
         )
 
+    def plain(self, _: Raw, *rest: Raw) -> Raw:
+        """The latest result of `reset` or `step`, in the form that `PlainTeam` gives."""
+        obs, infos = ({agent: pair[i] for agent, pair in self.seen.items()} for i in (0, 1))
+        return obs, *rest[:-1], rest[-1] | {AGENT_INFOS: infos}
+
     def render(self) -> Raw:
         return self.env.render()
 
@@ -151,14 +156,10 @@ class PlainTeam(gym.Wrapper):
     env: ParallelEnvAdapter
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Raw:
-        return self._plain(*self.env.reset(seed=seed, options=options))
+        return self.env.plain(*self.env.reset(seed=seed, options=options))
 
     def step(self, action: Raw) -> Raw:
-        return self._plain(*self.env.step_agents(action))
-
-    def _plain(self, _: Raw, *rest: Raw) -> Raw:
-        obs, infos = ({agent: pair[i] for agent, pair in self.env.seen.items()} for i in (0, 1))
-        return obs, *rest[:-1], rest[-1] | {AGENT_INFOS: infos}
+        return self.env.plain(*self.env.step_agents(action))
 
 
 def as_parallel(env: object) -> ParallelEnv:

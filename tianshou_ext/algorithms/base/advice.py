@@ -1,0 +1,83 @@
+"""The actions that a rule or a demonstration took, as they lie in a buffer's rows, and the loss that copies them."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.losses.imitation import choice_loss, value_loss
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.spaces.columns import Columns
+from tianshou_ext.spaces.joint import ACTING
+from tianshou_ext.tree import Fields
+
+_LEAST_SPREAD, _SPREAD_OF_A_CONSTANT = 0.02, 0.5
+
+
+def advice_record(act: np.ndarray) -> Fields:
+    """For the `policy` column of rows in which `act` is the action to copy."""
+    return {"advice": act, "advised": np.ones(len(act), bool)}
+
+
+def advised_rows(rows: Rows) -> np.ndarray:
+    index = rows.ordered()[0]
+    return index[rows.optional("policy", "advised")[index]]
+
+
+class Advice:
+    """Reads the advice in one buffer."""
+
+    def __init__(self, policy: BasePolicy) -> None:
+        self.policy, self.columns = policy, Columns(policy.action_space)
+
+    def wanted(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As columns, and which of those count: an absent agent's do not, nor an option that a mask forbids."""
+        columns = self.columns
+        act = columns.of(rows.optional("policy", "advice")[index], index.shape)
+        counts = np.repeat(rows.optional("policy", "advised")[index][..., None], columns.size, -1)
+        if columns.is_joint:
+            obs = rows.columns["obs"]
+            counts &= (obs["status"][index] == ACTING)[..., columns.column_agent]
+            counts &= (obs["legal"][index] != 0) | columns.column_is_box if "legal" in obs else True
+        elif self.policy.mask_size and (mask := rows.inputs("obs", index, self.policy.mask_size)[1]) is not None:
+            counts[..., ~columns.column_is_box] &= mask
+        return act, counts
+
+    def moments(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the spread of each column."""
+        act, counts = self.wanted(rows, advised_rows(rows))
+        seen = np.ma.array(act, np.float64, mask=~counts)
+        return seen.mean(0).filled(0), (seen.std(0) * (seen.max(0) > seen.min(0))).filled(0)
+
+    def unit(self, rows: Rows) -> np.ndarray:
+        """Of the error in each column."""
+        spread = self.moments(rows)[1]
+        return np.where(spread > 0, np.maximum(spread, _LEAST_SPREAD), _SPREAD_OF_A_CONSTANT)
+
+    def gather(self, rows: Rows, index: np.ndarray, unit: np.ndarray) -> Fields:
+        """What `imitation_loss` takes."""
+        columns, (act, counts) = self.columns, self.wanted(rows, index)
+        batch: Fields = {}
+        if columns.column_is_box.any():
+            reach = self.policy.copied_reach
+            batch |= {"values": act.clip(-reach, reach), "per_value": counts * columns.column_is_box / unit**2}
+        if len(options := columns.choice_columns):
+            batch |= {"chosen": act[..., options], "legal": counts[..., options] & columns.choice_exists}
+            batch["options"] = options
+        return batch
+
+
+def imitation_loss(leaning: Tensor, advice: Fields, doubt: float = 0.0) -> Tensor:
+    """Per row. `leaning` has a policy's Box actions and its logits, as columns."""
+    parts: dict[str, Callable[[], Tensor]] = {
+        "values": lambda: value_loss(leaning, advice["values"], advice["per_value"]),
+        "chosen": lambda: choice_loss(
+            leaning.index_select(-1, advice["options"].flatten()).unflatten(-1, advice["options"].shape),
+            advice["chosen"],
+            advice["legal"],
+            doubt,
+        ),
+    }
+    first, *others = (loss() for key, loss in parts.items() if key in advice)
+    return sum(others, first)

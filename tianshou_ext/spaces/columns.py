@@ -1,0 +1,39 @@
+"""Any action as columns: the values of a Box, and then a column for each option of each choice."""
+
+import numpy as np
+from gymnasium import Space
+
+from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
+
+
+class Columns:
+    """For one agent or for a team, whose joint action has this form already."""
+
+    def __init__(self, space: Space) -> None:
+        self.is_joint = isinstance(space, JointActionSpace)
+        self.agents = agents = space.agents if isinstance(space, JointActionSpace) else [AgentActions("", space, 0)]
+        self.column_agent = np.repeat(np.arange(len(agents)), [agent.size for agent in agents])
+        self.size = len(self.column_agent)
+        self.column_is_box = np.concatenate([np.arange(agent.size) < agent.box_size for agent in agents])
+        # Every discrete choice of every agent, padded to one width, so that one argmax or softmax serves all.
+        choices = [(choice.start, choice.stop) for agent in agents for choice in agent.choices]
+        starts, stops = np.array(choices, int).reshape(-1, 2).T[..., None]
+        columns = starts + np.arange((stops - starts).max(initial=1))
+        self.choice_exists, self.choice_columns = columns < stops, np.minimum(columns, stops - 1)
+
+    def of(self, act: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
+        """From actions as a policy gives them, with the leading axes `lead`."""
+        act, agent = act.reshape(*lead, -1), self.agents[0]
+        if self.is_joint:
+            return act
+        hot = [act[..., agent.box_size + i, None] == np.arange(count) for i, count in enumerate(agent.counts)]
+        return np.concatenate([act[..., : agent.box_size], *hot], -1, dtype=np.float32)
+
+    def one_hot(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+        """`box` in the Box columns, and in each choice 1 for the best legal score and else 0."""
+        act = np.where(self.column_is_box, box, 0).astype(np.float32)
+        if len(self.choice_columns):
+            scores = scores if legal is None else np.where(legal, scores, -np.inf)
+            best = scores[:, self.choice_columns].argmax(-1)  # Padding repeats the last option, and never wins.
+            np.put_along_axis(act, self.choice_columns[:, 0] + best, 1.0, axis=1)
+        return act
