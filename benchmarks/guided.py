@@ -31,8 +31,11 @@ def started(algorithm: str, kind: type, label: str, start: Callable[[Any], dict]
         )
         return (mean_return(make(), agent.act, reset=agent.reset) - random) / (rule - random)
 
-    settings, also = lambda: start(kind(box)), lambda run: {"copy": share(run / "copy.npz")}
-    return Task(algorithm, f"{kind.__name__}, {label}", make, STEPS[algorithm], 1.0, 1.0, share, settings, also)
+    def also(run: Path) -> dict[str, float]:
+        return {"copy": share(run / "copy.npz")} if (run / "copy.npz").exists() else {}
+
+    name = f"{kind.__name__}, {label}"
+    return Task(algorithm, name, make, STEPS[algorithm], 1.0, 1.0, share, lambda: start(kind(box)), also)
 
 
 def untuned(algorithm: str, kind: type, label: str = "untuned rule") -> Task:
@@ -91,6 +94,7 @@ def guided_tasks() -> list[Task]:
     tasks += [untuned(algorithm, kind, "untuned rule, wide bounds") for algorithm in ("ppo", "redq") for kind in ENVS]
     tasks += [untuned(algorithm, Heating) for algorithm in ("recurrent-ppo", "rnn-sac")]
     for algorithm in ("ppo", "dqn", "redq"):
+        tasks.append(started(algorithm, Battery, "from nothing", lambda env: {}, {}))
         tasks.append(started(algorithm, Battery, "useless rule", useless, {}))
         tasks.append(started(algorithm, Battery, "random logs", functools.partial(logs, chance=1.0), {}))
         tasks += [

@@ -102,9 +102,8 @@ def seeds_table(tasks: list[Task], file: Path, **columns: str) -> str:
     lines = [f"| algorithm | env | steps | {' | '.join(columns.values())} |", "|---|---|--:|" + "---|" * len(columns)]
     for task in tasks:
         if row := read(file).get(task.name):
-            cells = [
-                [value if isinstance(value, str) else number(value) for value in row[key].values()] for key in columns
-            ]
+            figures = [row.get(key, {}).values() for key in columns]
+            cells = [[value if isinstance(value, str) else number(value) for value in seeds] for seeds in figures]
             lines.append(f"| `{task.algorithm}` | {task.env} | {task.steps:,} | {' | '.join(map('; '.join, cells))} |")
     return "\n".join(lines)
 
