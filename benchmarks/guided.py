@@ -24,12 +24,8 @@ def started(algorithm: str, kind: type, label: str, start: Callable[[Any], dict]
         return Wide(kind(box)) if "wide" in label else kind(box)
 
     def share(policy: Path, _: object = None) -> float:
-        random, rule, agent = (
-            yardsticks(kind, box)[0],
-            mean_return(make(), Rule(kind(box), **parameters)),
-            tx.load(policy),
-        )
-        return (mean_return(make(), agent.act, reset=agent.reset) - random) / (rule - random)
+        random, rule = yardsticks(kind, box)[0], mean_return(make(), Rule(kind(box), **parameters))
+        return (mean_return(make(), tx.load(policy)) - random) / (rule - random)
 
     def also(run: Path) -> dict[str, float]:
         return {"copy": share(run / "copy.npz")} if (run / "copy.npz").exists() else {}

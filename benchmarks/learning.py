@@ -19,10 +19,15 @@ from pathlib import Path
 import filelock
 from guided import guided_tasks
 from limited import limited_tasks
+from sparse import sparse_tasks
 from tasks import Task, business_tasks, no_tuning_tasks
 from user_envs import TROUBLES
 
 import tianshou_ext as tx
+
+
+def all_tasks() -> list[Task]:
+    return no_tuning_tasks() + business_tasks() + guided_tasks() + limited_tasks() + sparse_tasks()
 
 
 def train(task: Task, seed: int, root: Path) -> dict[str, float | str]:
@@ -116,7 +121,7 @@ def main() -> None:
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("scores.json"))
     parser.add_argument("--peer", action="store_true", help="train Stable-Baselines3, on tasks of up to 200k steps")
     parser.add_argument("--report", action="store_true", help="train nothing")
-    args, known = parser.parse_args(), no_tuning_tasks() + business_tasks() + guided_tasks() + limited_tasks()
+    args, known = parser.parse_args(), all_tasks()
     tasks = [task for task in known if any(fnmatch.fnmatch(task.name, pattern) for pattern in args.patterns)]
     if not tasks:
         parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in known)}")
@@ -124,7 +129,8 @@ def main() -> None:
     if args.report:
         guided = seeds_table(guided_tasks(), args.scores, copy="the copy", ours="the end", verdict="verdict")
         limited = seeds_table(limited_tasks(), args.scores, ours="score", cost="cost over bound", verdict="verdict")
-        print(table(no_tuning_tasks(), args.scores), business_table(args.scores), guided, limited, sep="\n\n")
+        sparse = seeds_table(sparse_tasks(), args.scores, ours="each seed", verdict="verdict")
+        print(table(no_tuning_tasks(), args.scores), business_table(args.scores), guided, limited, sparse, sep="\n\n")
     for task in [] if args.report else tasks:
         for seed in args.seeds if task.has_peer or not args.peer else []:
             measure(task, seed, args)

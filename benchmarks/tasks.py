@@ -97,7 +97,7 @@ def business(algorithm: str, kind: type, trouble: type | None = None) -> Task:
 
     def share(run: Path, make: Callable[[], gym.Env]) -> float:
         random, rule = yardsticks(kind, box)
-        return (mean_return(make(), tx.load(run).act) - random) / (rule - random)
+        return (mean_return(make(), tx.load(run)) - random) / (rule - random)
 
     name = kind.__name__ + (f"+{trouble.__name__}" if trouble else "")
     return Task(algorithm, name, lambda: trouble(kind(box)) if trouble else kind(box), steps, 1.0, judge=share)

@@ -14,6 +14,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+import tianshou_ext as tx
+
 
 class _Business(gym.Env):
     """One quantity to set at each step, between `low` and `high`, for `length` steps."""
@@ -260,16 +262,15 @@ class Rule:
         return np.float32([amount]) if self.env.box else int(np.abs(self.env.levels - amount).argmin())
 
 
-def mean_return(
-    env: gym.Env, act: Callable[[np.ndarray], Any], episodes: int = 100, reset: Callable[[], None] = lambda: None
-) -> float:
+def mean_return(env: gym.Env, player: Callable[[np.ndarray], Any] | tx.Agent, episodes: int = 100) -> float:
     """On the same episodes for every player, and without what a wrapper adds that no player can change."""
-    total = 0.0
+    total, is_agent = 0.0, isinstance(player, tx.Agent)
     for seed in range(10**6, 10**6 + episodes):
-        (obs, _), over = env.reset(seed=seed), False
-        reset()
+        (obs, _), reward, over = env.reset(seed=seed), None, False
+        if is_agent:
+            player.reset()
         while not over:
-            obs, reward, _, over, info = env.step(act(obs))
+            obs, reward, _, over, info = env.step(player.act(obs, reward) if is_agent else player(obs))
             total += reward - info.get("unearned", 0.0)
     return total / episodes
 

@@ -10,7 +10,7 @@ from tianshou_ext.rewards.price import Price
 
 
 def sizes():
-    return 6.0, 2.0
+    return 6.0, 2.0, 0.5
 
 
 def test_the_price_by_hand():
@@ -22,10 +22,11 @@ def test_the_price_by_hand():
     price.adapt(0.1, 0.01, sizes)
     error = (3 - 1) / (3 + 1)
     assert price.value == pytest.approx(6 / 2 * 0.1 * math.exp(0.5 * error))
+    rise = 40 / (1 + 4 * price.value / (6 / 0.5)) * error * 0.01
     price.adapt(0.1, 0.01, sizes)
-    assert price.value == pytest.approx(6 / 2 * 0.1 * math.exp(40 * error * 0.01 + 0.5 * error))
+    assert price.value == pytest.approx(6 / 2 * 0.1 * math.exp(rise + 0.5 * error))
     price.trained([0.0], 100.0)
-    before = price.integral
+    before = price.integral - rise / 2  # As the cost crosses its aim, half of the rise is taken back.
     for progress, fall in [(0.5, 0.2), (0.65, 0.3), (0.9, 0.3)]:
         price.adapt(progress, 0.01, sizes)
         assert price.integral == pytest.approx(before - fall)

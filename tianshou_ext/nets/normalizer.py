@@ -164,6 +164,8 @@ class ObservationNormalizer(nn.Module):
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         self.parts = nn.ModuleList(_scaler(space, scaling) for space in leaves(space_tree))
+        self.pooled: tuple[str, ...] = ()
+        """Entries of one kind, each of which learns from the rows of all."""
 
     @property
     def count(self) -> float:
@@ -175,6 +177,8 @@ class ObservationNormalizer(nn.Module):
         return zip(parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)  # type: ignore[arg-type]
 
     def update(self, obs: Tree) -> None:
+        if self.pooled:
+            obs = cast(dict, obs) | dict.fromkeys(self.pooled, np.concatenate([obs[key] for key in self.pooled]))
         for part, rows in self._paired(obs):
             if isinstance(part, _Standardize):
                 part.update(rows)

@@ -13,6 +13,7 @@ from gymnasium.wrappers import FrameStackObservation
 from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.envs.goals import Goals, goals_of
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
@@ -67,6 +68,8 @@ class Description:
     """Observations of random play, for a run that starts from another's normaliser."""
     cooperative: bool
     """Whether random games of self-play paid all the seats alike."""
+    goals: Goals | None
+    """Of a copy that is closed, so that asking it disturbs no episode, wherever the run's envs live."""
 
 
 def open_env(
@@ -271,12 +274,12 @@ def describe(plan: Plan) -> Description:
             limit, measured = longest_random_episode(cast(gym.Env, env), plan.run.seed, probe_steps(plan)), True
         adapts = plan.run.earlier_run is not None and playable
         seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None
-        task = Task(
-            env.observation_space, env.action_space, limit, measured=measured, self_play=bool(game and game.self_play)
-        )
+        goals = None if game else goals_of(env.observation_space, inner)
+        both, self_play = (env.observation_space, env.action_space), bool(game and game.self_play)
+        task = Task(*both, limit, measured=measured, self_play=self_play, goals=goals is not None)
         unknown = task.self_play and plan.run.cooperative is None
         cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []
         return Description(
-            interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative
+            interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative, goals
         )

@@ -114,9 +114,13 @@ class Rows:
             return self._sample_with_kept(rng, count, buffer.kept)
         if isinstance(buffer, PrioritizedReplayBuffer):
             return np.asarray(buffer.weight.get_prefix_sum_idx(rng.random(count) * buffer.weight.reduce()))
-        if buffer._sample_avail or isinstance(buffer, HERReplayBuffer | HERReplayBufferManager):
-            return buffer.sample_indices(count)  # These choose or rewrite rows as they sample.
+        if buffer._sample_avail:
+            return buffer.sample_indices(count)
         return self._at(rng.integers(self.count, size=count))
+
+    def spread_out(self, count: int) -> np.ndarray:
+        """So many indices, at even distances over all the rows."""
+        return self._at(np.arange(count) * self.count // count)
 
     def _sample_with_kept(self, rng: np.random.Generator, count: int, kept: int) -> np.ndarray:
         """The kept rows come last. Every fourth draw is among them, unless chance would give them more."""
@@ -147,6 +151,12 @@ class Rows:
     def require_obs_next(self, name: str) -> None:
         if not self.has_obs_next:
             raise UsageError(f"{name} needs each episode's last observation. Build the buffer without ignore_obs_next.")
+
+
+def her_part(buffer: ReplayBuffer) -> HERReplayBuffer | None:
+    """The buffer, or the first of its parts, if it is one of Tianshou's for hindsight."""
+    part = buffer.buffers[0] if isinstance(buffer, HERReplayBufferManager) else buffer
+    return part if isinstance(part, HERReplayBuffer) else None
 
 
 Read = Callable[[Rows, np.ndarray], np.ndarray]

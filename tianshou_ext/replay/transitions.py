@@ -1,15 +1,26 @@
 """n-step transitions from a buffer."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from tianshou_ext.envs.goals import DESIRED
 from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.tree import Fields
 
 _RECENT_ROWS = 512
+
+
+class Redrawn(NamedTuple):
+    """For the drawn steps at `chosen`: their new goals, and what each row of their windows then gives."""
+
+    chosen: np.ndarray
+    goal: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
 
 
 def windows(
@@ -36,17 +47,25 @@ def transitions(
     mask_size: int,
     soft: bool = False,
     cuts: bool = False,
+    redraw: Callable[[np.ndarray], Redrawn | None] = lambda window: None,
 ) -> Fields:
     """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
 
     With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way. With `cuts`, the step may cut
     each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an axis for how many steps are
-    taken, and `act_next` holds the actions that were taken in all those states but the last.
+    taken, and `act_next` holds the actions that were taken in all those states but the last. `redraw` may give some of
+    the steps other goals.
     """
     window, steps, last = windows(rows, index, n_step)
-    terminated = rows.columns["terminated"][last]
+    rewards, terminated = read(rows, window), rows.columns["terminated"][last]
     cuts = cuts and n_step > 1
-    reward, discount = (returns_by_cut if cuts else n_step_return)(read(rows, window), steps, terminated, gamma)
+    if new := redraw(window):
+        # The later actions served another goal. So unless the step can cut the sum, only the first reward counts.
+        own = np.minimum(steps[new.chosen], 1 + leading_true(~new.terminated)) if cuts else np.ones_like(new.chosen)
+        steps[new.chosen], rewards[new.chosen] = own, new.reward
+        terminated[new.chosen] = new.terminated[np.arange(len(own)), own - 1]
+        last = window[np.arange(len(index)), steps - 1]
+    reward, discount = (returns_by_cut if cuts else n_step_return)(rewards, steps, terminated, gamma)
     valid = np.ones(len(index), bool)
     if not rows.has_obs_next:  # At a time limit or the write position the next observation is lost.
         valid = terminated | rows.linked(last, rows.walk(last, np.array([1]))[:, 0])
@@ -67,6 +86,9 @@ def transitions(
         batch["discount_passed"] = passed_discounts(steps, n_step, gamma)
         if not cuts:
             batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
+    if new:
+        for name in batch.keys() & {"obs", "obs_next", "obs_passed"}:
+            batch[name][DESIRED].reshape(len(index), -1, *new.goal.shape[1:])[new.chosen] = new.goal[:, None]
     return batch
 
 

@@ -7,16 +7,30 @@ import numpy as np
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.rows import COSTS, Rows
+from tianshou_ext.replay.transitions import Redrawn
+from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.late_pay import LatePay
+from tianshou_ext.rewards.novelty import Novelty
 from tianshou_ext.rewards.scales import Scale
+
+_GOAL_EVERY = 32
 
 
 class RewardWay:
     """The buffer keeps what the env gave. A team's rewards have the agent on a last axis."""
 
-    def __init__(self, scale: Scale, clip: float | None, late_pay: LatePay | None = None) -> None:
-        self.scale, self.clip, self.late_pay, self.team = scale, clip, late_pay, bool(scale.unit.ndim)
-        self.saved = scale.saved | ({} if late_pay is None else {"late_pay": late_pay})
+    def __init__(
+        self,
+        scale: Scale,
+        clip: float | None,
+        late_pay: LatePay | None = None,
+        novelty: Novelty | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        self.scale, self.clip, self.team = scale, clip, bool(scale.unit.ndim)
+        self.late_pay, self.novelty, self.hindsight = late_pay, novelty, hindsight
+        stages = {"late_pay": late_pay, "novelty": novelty, "hindsight": hindsight}
+        self.saved = scale.saved | {name: stage for name, stage in stages.items() if stage is not None}
         """All that it has learnt, under the names that these parts have in a checkpoint."""
         self.prices = np.zeros(0)
         """Of each cost in a row's `info.costs`. They are charged when the row is read, and a team pays together."""
@@ -26,22 +40,49 @@ class RewardWay:
         """Of the rows at `index`, in the env's units."""
         rewards = self._clipped(rows, index)
         rewards = rewards if self.late_pay is None else self.late_pay(rows, index, rewards)
+        rewards = rewards if self.novelty is None else self.novelty(rows, index, rewards)
         if not self.prices.any():
             return rewards
         charge = rows.optional("info", COSTS)[index] @ self.prices
         return rewards - (charge[..., None] if self.team else charge)
 
+    def redraw(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: np.ndarray) -> Redrawn | None:
+        """Other goals for some of the `free` steps. Prices and the bonus do not depend on the goal."""
+        if self.hindsight is None or not (new := self.hindsight.redraw(rows, window, rng, free)):
+            return None
+        window = window[new.chosen]
+        return new._replace(reward=self.read(rows, window) - self._clipped(rows, window) + self._clip(new.reward))
+
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Call before an update. With `all_new`, the buffer was emptied since the last."""
-        for part in (self.scale, self.late_pay) if all_new else ():
+        for part in (self.scale, self.late_pay, self.novelty) if all_new else ():
             if part is not None:
                 part.forget_rows()
+        if self.hindsight is not None:
+            self.hindsight.catch_up(rows)
         if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped):
             self.scale.start_again()
-        self.scale.catch_up(rows, self.read)
+        if self.novelty is not None and self.novelty.catch_up(rows, self._clipped, once=all_new):
+            self.scale.start_again()
+        self.scale.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
+
+    def forget_buffer(self) -> None:
+        """The next update will get another buffer than the last, perhaps from another env."""
+        for part in (self.scale, self.novelty, self.hindsight):
+            if part is not None:
+                part.forget_buffer()
+
+    def _with_some_goals(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """The scale must know what a goal pays before a real one is ever reached."""
+        rewards, some = self.read(rows, index), index % _GOAL_EVERY == 0
+        if self.hindsight is not None and self.hindsight.kept["sound"] and some.any():
+            rewards[some] = self._clip(self.hindsight.at_goal(rows, index[some]))
+        return rewards
 
     def _clipped(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        rewards = self._given(rows, index)
+        return self._clip(self._given(rows, index))
+
+    def _clip(self, rewards: np.ndarray) -> np.ndarray:
         return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
 
     def _given(self, rows: Rows, index: np.ndarray) -> np.ndarray:

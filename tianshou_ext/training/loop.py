@@ -68,6 +68,8 @@ class Training:
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = run.imitation_at(self.step)
+        if algorithm.way.novelty is not None:
+            algorithm.way.novelty.progress = self.step / run.steps
         for optimizer, rate in self._initial_rates.items():
             optimizer.set_lr(rate * (1 - self.step / run.steps) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.

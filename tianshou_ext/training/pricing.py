@@ -66,12 +66,12 @@ class Pricing:
     def _charge(self) -> None:
         self.setup.algorithm.way.prices = np.array([price.value for price in self.prices])
 
-    def _sizes(self, column: int) -> tuple[float, float]:
+    def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)
         index = rows.ordered()[0]
         rewards, costs = rows.columns["rew"][index], rows.optional("info", COSTS)[index, column]
         cost_size = float(np.abs(costs).sum() / max(np.count_nonzero(costs), 1))
-        return float(rewards.std() if np.ptp(rewards) else abs(rewards[0])), cost_size
+        return float(rewards.std() if np.ptp(rewards) else abs(rewards[0])), cost_size, float(costs.std())
 
     def row(self) -> dict[str, float]:
         """Its cells in metrics.csv."""

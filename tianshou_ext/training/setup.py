@@ -16,6 +16,7 @@ from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.global_rng import OwnGenerators, restore_global_rng, seeded_state
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import flushed_denormals, torch_threads
+from tianshou_ext.envs.goals import INTERFACE
 from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
@@ -77,6 +78,10 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     algorithm = plan.entry.algorithm.from_spaces(
         *env.interface.policy_spaces(), seed=run.seed, device=run.device, compile=run.compile, **plan.config.to_dict()
     )
+    if algorithm.way.hindsight is not None:
+        if env.goals is None:
+            raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")
+        algorithm.way.hindsight.goals = env.goals
     buffer = make_buffer(run, env)
     algorithm.check_buffer(buffer)
     envs = stack.enter_context(

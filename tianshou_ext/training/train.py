@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from gymnasium import spaces
+
 from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
@@ -91,6 +93,7 @@ def _start(plan: Plan) -> tuple[Run, Plan]:
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         _warn_of_lost_types(plan)
         _warn_of_too_many_envs(setup)
+        _warn_of_unused_goals(setup)
         training, watching = Training(setup), watchers(plan.run)
         prepared = training.prepare()
         saver = Saver(setup, folder := create_folder(plan))
@@ -116,6 +119,16 @@ def _warn_of_too_many_envs(setup: Setup) -> None:
         warnings.warn(
             f"{run.steps:,} steps on {run.num_envs:,} envs leave each only {each}, which allows too few updates "
             f"to learn well. Raise steps to {needed * run.num_envs:,} or more, or use fewer envs.",
+            stacklevel=5,
+        )
+
+
+def _warn_of_unused_goals(setup: Setup) -> None:
+    if setup.env.goals is not None and "hindsight" not in setup.plan.values():
+        better = "redq" if isinstance(setup.env.task.action_space, spaces.Box) else "dqn"
+        warnings.warn(
+            f"This env has goals. If only success is paid, {better} should suit it better than "
+            f"{setup.plan.algorithm}, since it also learns from the goals that an episode reached by accident.",
             stacklevel=5,
         )
 

@@ -24,10 +24,13 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.engine.device import resolve_device, reuse_large_blocks
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.steps import StepRunner
+from tianshou_ext.envs.goals import ACHIEVED, DESIRED, INTERFACE, has_goals
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.centred import Centred
+from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.late_pay import LatePay
+from tianshou_ext.rewards.novelty import Novelty
 from tianshou_ext.rewards.scales import Move, Scale
 from tianshou_ext.rewards.way import RewardWay
 from tianshou_ext.settings.declared import Settings, Values
@@ -111,10 +114,25 @@ class Learner(Algorithm, ABC):
         policy, settings = self.policy, self.settings
         agents, seen = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else (), policy.observation_space
         scale = Centred(settings.gamma, agents) if settings.centered_values else self._make_scale(agents)
-        if settings.share_late_pay and seen is None:
-            raise UsageError("share_late_pay needs the policy's observation_space.")
-        late_pay = LatePay(cast(Space, seen), policy.action_space) if settings.share_late_pay else None
-        return RewardWay(scale, settings.reward_clip, late_pay)
+        for name in ("share_late_pay", "novelty"):
+            if getattr(settings, name) and seen is None:
+                raise UsageError(f"{name} needs the policy's observation_space.")
+        both, share = (cast(Space, seen), policy.action_space), getattr(settings, "hindsight", 0.0)
+        return RewardWay(
+            scale,
+            settings.reward_clip,
+            LatePay(*both) if settings.share_late_pay else None,
+            Novelty(settings.novelty, settings.gamma, *both) if settings.novelty else None,
+            self._make_hindsight(share) if share else None,
+        )
+
+    def _make_hindsight(self, share: float) -> Hindsight:
+        space, normalizer = self.policy.observation_space, self.policy.normalizer
+        if space is not None and not has_goals(space):
+            raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")
+        if normalizer is not None:  # A goal that never varies would read as 0, whatever replaced it.
+            normalizer.pooled = (ACHIEVED, DESIRED)
+        return Hindsight(share, self.settings.gamma)
 
     def _apply_settings(self) -> None:
         """Pass on those that its parts carry out."""
@@ -222,7 +240,7 @@ class Learner(Algorithm, ABC):
 
     def forget_buffer(self) -> None:
         """Call when the next update will get another buffer than the last."""
-        self.way.scale.forget_buffer()
+        self.way.forget_buffer()
 
     def optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]

@@ -18,13 +18,14 @@ from torch import Tensor
 from tianshou_ext.algorithms.base.advice import Advice, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.algorithms.base.settings import OffPolicyLearning
+from tianshou_ext.algorithms.base.settings import GoalLearning, OffPolicyLearning
 from tianshou_ext.engine.optimizer import Optimizer
+from tianshou_ext.envs.goals import Goals
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss
-from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import transitions
+from tianshou_ext.replay.rows import Rows, her_part
+from tianshou_ext.replay.transitions import Redrawn, transitions
 from tianshou_ext.rewards.scales import ReturnsSoFar, Scale
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.tree import Fields, State
@@ -84,6 +85,8 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
         self.check_buffer(buffer)
+        if self.way.hindsight is None or self.way.hindsight.goals is None:
+            self._take_goals_from(buffer)
         started, rows = time.monotonic(), Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
         # On an accelerator, priorities wait for the end of the burst so that the host never blocks.
@@ -101,6 +104,15 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         _write_priorities(buffer, pending)
         stats.train_time = time.monotonic() - started
         return stats
+
+    def _take_goals_from(self, buffer: ReplayBuffer) -> None:
+        """Tianshou's HER buffer leaves terminations as they were, so only its function and its share are used."""
+        if (her := her_part(buffer)) is None:
+            return
+        if not isinstance(self.settings, GoalLearning):
+            raise UsageError(f"{type(self).__name__} cannot learn from a HER buffer. Use DQN or REDQ.")
+        self.way.late_pay, self.way.hindsight = None, self.way.hindsight or self._make_hindsight(her.future_p)
+        self.way.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
 
     def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Its rate falls to 0, since in DQN the critic is the policy."""
@@ -217,7 +229,14 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         weight = mean_weights(valid)
         return weight, weight if importance is None else (weight.T * importance).T
 
-    def _transitions(self, rows: Rows, index: np.ndarray, soft: bool = False) -> Fields:
+    def _transitions(self, rows: Rows, index: np.ndarray, rng: np.random.Generator, soft: bool = False) -> Fields:
+        def redraw(window: np.ndarray) -> Redrawn | None:
+            """A row keeps its goal for `td_errors`, and while its advice is imitated."""
+            if self.way.hindsight is None or rng is not self.rng:
+                return None
+            free = ~rows.optional("policy", "advised")[index] if self.imitation else np.ones(len(index), bool)
+            return self.way.redraw(rows, rng, free, window)
+
         settings = self.settings
         return transitions(
             rows,
@@ -228,6 +247,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             mask_size=self.policy.mask_size,
             soft=soft,
             cuts=settings.cut_n_step,
+            redraw=redraw,
         )
 
     @abstractmethod

@@ -38,6 +38,8 @@ class Task:
     measured: bool = False
     """Whether `time_limit` only comes from random play, which a better policy may outlast."""
     self_play: bool = False
+    goals: bool = False
+    """Whether the env can say what a step would have earned under another goal."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -98,8 +100,14 @@ class Task:
             "centered_values": scaled and self.given.get("use_gae", True),
             "share_late_pay": small and not (self.image_side or self.self_play),
             "field_decay": 0.0 if self.image_side or sensors <= 24 else 0.1,
+            "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
         }
+
+    def for_goals(self) -> Values:
+        """Four goals in five are replaced, as in Andrychowicz et al. 2017. Then no reward is rare, or late."""
+        share = self.given.get("hindsight", 0.8 * (self.goals and not self.given.get("share_late_pay")))
+        return {"hindsight": share, "share_late_pay": False, "novelty": 0.0} if share else {}
 
     @property
     def guided(self) -> bool:

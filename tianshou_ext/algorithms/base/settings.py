@@ -44,6 +44,13 @@ class Learning(Settings):
         Shapes.START,
         Added(3, False),
     )
+    novelty: float | Literal["auto"] = setting(
+        0.0,
+        "Weight of a fading bonus for rarely seen observations. auto: only while rewards give nothing to follow.",
+        Shapes.START,
+        Added(3, 0.0),
+        ge=0,
+    )
     field_decay: float = setting(
         0.0,
         "How fast the networks drop observation fields that do not help, relative to lr.",
@@ -82,6 +89,23 @@ class OffPolicyLearning(Learning):
     huber_loss_delta: float | None = setting(
         None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalLearning(OffPolicyLearning):
+    hindsight: float = setting(
+        0.0,
+        "On an env with goals, the share of a batch whose goal is replaced by one that its episode reached.",
+        Shapes.START,
+        Added(3, 0.0),
+        ge=0,
+        le=1,
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.hindsight and self.share_late_pay:
+            raise UsageError("hindsight and share_late_pay would both replace the rewards. Choose one.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -111,13 +111,13 @@ class DQN(OffPolicyLearner):
         together = max(1, _ROWS_AT_ONCE // sample_size)
         for first in range(0, self.gradient_steps, together):
             index = rows.sample(self.rng, sample_size * min(together, self.gradient_steps - first))
-            gathered = self._transitions(rows, index)
+            gathered = self._transitions(rows, index, self.rng)
             for start in range(0, len(index), sample_size):
                 part = slice(start, start + sample_size)
                 yield index[part], self._weighted(take(gathered, part) | self._advised(rows, index[part]), None)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        return self._transitions(rows, index) | self._advised(rows, index)
+        return self._transitions(rows, index, rng) | self._advised(rows, index)
 
     @torch.no_grad()
     def _target(self, batch: Fields) -> Tensor:

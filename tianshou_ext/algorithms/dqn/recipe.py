@@ -24,6 +24,7 @@ def auto(task: Task) -> Values:
         "eps_steps": task.steps // 10,
         "eps_end": 0.02,
         **({"eps_start": 0.3} if task.guided else {}),
+        **task.for_goals(),
         **task.replaying(1000),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }

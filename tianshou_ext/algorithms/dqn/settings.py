@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
+from tianshou_ext.algorithms.base.settings import GoalLearning, Networks, OffPolicyLearning, Shared
 from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNLearning(OffPolicyLearning):
+class DQNLearning(GoalLearning):
     huber_loss_delta: float | None = like(OffPolicyLearning, "huber_loss_delta", 1.0)
     target_update_freq: int = setting(250, "Gradient steps between copies to the target network.", ge=1)
     is_double: bool = setting(True, "Choose the next action with the learning network (double Q).")

@@ -103,7 +103,7 @@ class REDQ(SoftLearner):
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, count = self.settings, len(index)
-        batch = self._transitions(rows, index, soft=True)
+        batch = self._transitions(rows, index, rng, soft=True)
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
         if "discount_passed" in batch:

@@ -34,6 +34,7 @@ def auto(task: Task) -> Values:
         "collect_steps": 2,
         "updates_per_step": updates,
         "actor_delay": max(2, round(updates)),
+        **task.for_goals(),
         **task.replaying(2000),
         **task.reporting(eval_every=1000, checkpoint_every=2000),
     }

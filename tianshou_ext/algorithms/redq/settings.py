@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
+from tianshou_ext.algorithms.base.settings import GoalLearning, Networks, Shared
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Added, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class REDQLearning(OffPolicyLearning):
+class REDQLearning(GoalLearning):
     tau: float = like(Shared, "tau")
     alpha: float | Literal["auto"] = like(Shared, "alpha")
     initial_alpha: float | None = like(Shared, "initial_alpha")

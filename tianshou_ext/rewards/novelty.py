@@ -1,0 +1,147 @@
+"""A bonus for reaching what has rarely been seen: one over the root of a cell's visits (Strehl and Littman 2008).
+
+The bonus has a mean of 0, so it pays neither for staying alive nor for ending an episode.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from tianshou_ext.envs.goals import DESIRED
+from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.rewards import sparsity
+from tianshou_ext.rewards.cells import SLOTS_LOG2, cells_of, fit_grids, split
+from tianshou_ext.rewards.reader import Reader
+from tianshou_ext.spaces.columns import Columns
+from tianshou_ext.spaces.joint import JointActionSpace
+from tianshou_ext.spaces.masks import mask_size, network_space
+from tianshou_ext.tree import SpaceTree, State
+
+_NO_PLACE = ("prev_action", "prev_reward", DESIRED)
+_FADES_FROM, _GONE = 0.5, 0.8
+"""Shares of the run."""
+_AUTO = 1.0
+_ROWS_TO_MEASURE, _ROWS_AT_ONCE, _REMEMBERED_ROWS = 256, 4096, 500
+_OTHER_UNIT = 3.0
+
+
+class Novelty(Reader):
+    """Replayed rows get the bonus that their cells have now.
+
+    On-policy, only an episode's first visit to a cell earns it, which teaches moving on in a maze that is always new.
+    """
+
+    def __init__(
+        self, weight: float | Literal["auto"], gamma: float, observation_space: Space, action_space: Space
+    ) -> None:
+        super().__init__(watch=sparsity.new_watch(), counting={})
+        self.weight, self.gamma, self.progress = weight, gamma, 0.0
+        """`progress` is the share of the run that has passed."""
+        self._team, self._mask_size = isinstance(action_space, JointActionSpace), mask_size(action_space)
+        self._space, self._columns = network_space(observation_space, action_space), Columns(action_space)
+        self._collected: np.ndarray | None = None
+
+    @property
+    def strength(self) -> float:
+        """The bonus's spread, in units of the env's rewards."""
+        weight = _AUTO * sparsity.need(self.kept["watch"]) if self.weight == "auto" else self.weight
+        return weight * min(max((_GONE - self.progress) / (_GONE - _FADES_FROM), 0.0), 1.0)
+
+    def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        if not ((kept := self.kept["counting"]) and (strength := self.strength)):
+            return rewards
+        flat = index.reshape(-1)
+        raw = self._rarity(self._cells(rows, flat)).mean(-1) if self._collected is None else self._collected[flat]
+        spread = np.sqrt(np.maximum(kept["square"] - kept["mean"] ** 2, 0))
+        bonus = (raw - kept["mean"]) / np.where(spread > 1e-4 * kept["mean"], spread, np.inf)
+        return rewards + strength * (kept["unit"] or 1.0) * bonus.reshape(rewards.shape)
+
+    def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
+        """With `once`, these rows are a collection, and will not be read again. Says whether its unit has changed."""
+        watch = self.kept["watch"]
+        if watch["mode"] == sparsity.DENSE or not (fresh := dict(self.fresh(rows))):
+            return False
+        if self.weight == "auto":
+            sparsity.watch_steps(watch, {str(ring): self._steps(rows, index, given) for ring, index in fresh.items()})
+        if not self.strength:
+            self.kept["counting"] = {}
+            return False
+        begins = not self.kept["counting"]
+        index = rows.ordered()[0] if begins else np.concatenate(list(fresh.values()))
+        if begins:
+            self._begin(rows, index)
+        kept, parts = self.kept["counting"], np.array_split(index, -(-len(index) // _ROWS_AT_ONCE))
+        cells = np.concatenate([self._cells(rows, part) for part in parts])
+        np.add.at(kept["visits"], cells.reshape(-1), np.float32(1))
+        if once:
+            self._collected = np.zeros((rows.buffer.maxsize, cells.shape[1]))
+            self._collected[index] = raw = (self._rarity(cells) * self._first_visits(rows, fresh, cells)).mean(-1)
+        else:
+            raw = self._rarity(self._cells(rows, rows.spread_out(_ROWS_TO_MEASURE))).mean(-1)
+        share = 1.0 if once or begins else min(len(index) / _REMEMBERED_ROWS, 1.0)
+        for name, power in (("mean", 1), ("square", 2)):
+            kept[name] = kept[name] + share * ((raw**power).mean(0) - kept[name])
+        return self._measure_unit(given(rows, index)) or begins
+
+    def forget_buffer(self) -> None:
+        """Another run's env may be sparse where this one is not, and its cells say nothing here."""
+        self.kept |= {"watch": sparsity.new_watch(), "counting": {}}
+        self.forget_rows()
+
+    def _steps(self, rows: Rows, index: np.ndarray, given: Read) -> State:
+        act = self._columns.of(rows.columns["act"][index], index.shape).clip(-1, 1).astype(np.float64)
+        ends = {key: rows.columns[key][index] for key in ("done", "terminated")}
+        return {"act": act, "rewards": given(rows, index).reshape(len(index), -1), **ends}
+
+    def _begin(self, rows: Rows, index: np.ndarray) -> None:
+        some = index[:: -(-len(index) // _ROWS_AT_ONCE)]
+        grids = {str(i): fit_grids(*own, seed=i) for i, own in enumerate(self._seen(rows, some))}
+        self.kept["counting"] = {"grids": grids, "visits": np.zeros(2**SLOTS_LOG2, np.float32), "open": {}}
+        self.kept["counting"] |= {"mean": 0.0, "square": 0.0, "unit": 0.0}
+
+    def _measure_unit(self, rewards: np.ndarray) -> bool:
+        """A usual step's reward, or one step's share of the largest. Until there is a reward, any will do."""
+        kept, sizes = self.kept["counting"], np.abs(rewards)
+        before, usual = kept["unit"], 0.0 if kept["unit"] else np.median(sizes)
+        kept["unit"] = float(max(before, usual, max(1 - self.gamma, 1e-3) * sizes.max()))
+        return kept["unit"] > _OTHER_UNIT * before
+
+    def _seen(self, rows: Rows, index: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """What each agent saw after these steps."""
+        space: Any = self._space
+        obs = rows.inputs("obs_next", index, self._mask_size)[0]
+        own = [(part, obs["agents"][name]) for name, part in space["agents"].items()] if self._team else [(space, obs)]
+        return [split(_places(part), seen) for part, seen in own]
+
+    def _cells(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """[row, agent, grid]"""
+        grids = self.kept["counting"]["grids"]
+        cells = [cells_of(grids[str(i)], *own) for i, own in enumerate(self._seen(rows, index))]
+        return np.stack(np.broadcast_arrays(*cells), 1)
+
+    def _rarity(self, cells: np.ndarray) -> np.ndarray:
+        return np.maximum(self.kept["counting"]["visits"][cells], 1).astype(np.float64) ** -0.5
+
+    def _first_visits(self, rows: Rows, fresh: dict[int, np.ndarray], cells: np.ndarray) -> np.ndarray:
+        """`cells` are those of the `fresh` rows, ring after ring. Each ring keeps the cells of its open episode."""
+        open_cells, found = self.kept["counting"]["open"], []
+        rings = np.split(cells, np.cumsum([len(index) for index in fresh.values()])[:-1])
+        for (ring, index), own in zip(fresh.items(), rings, strict=True):
+            done, earlier = rows.columns["done"][index], open_cells.get(str(ring), np.zeros(0, np.int64))
+            keys = own + ((done.cumsum() - done) << SLOTS_LOG2)[:, None, None]
+            unique, first = np.unique(np.r_[earlier, keys.reshape(-1)], return_index=True)
+            found.append(
+                (np.bincount(first, minlength=len(earlier) + keys.size) > 0)[len(earlier) :].reshape(keys.shape)
+            )
+            open_cells[str(ring)] = unique[unique >> SLOTS_LOG2 == done.sum()] % 2**SLOTS_LOG2
+        return np.concatenate(found)
+
+
+def _places(space: SpaceTree) -> SpaceTree:
+    """Without the entries that do not say where the agent is."""
+    return (
+        space
+        if isinstance(space, spaces.Space)
+        else {key: part for key, part in space.items() if key not in _NO_PLACE} or space
+    )
