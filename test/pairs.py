@@ -18,7 +18,7 @@ FEATURES = {
     "algorithm": ["dqn", "ppo", "redq", "rnn-sac", "recurrent-ppo", "maddpg", "mappo"],
     "players": ["alone", "opponents", "self-play"],
     "actions": ["discrete", "box", "dict"],
-    "observations": ["box", "dict", "image"],
+    "observations": ["box", "dict", "image", "goals"],
     "vector": ["inline", "subprocess", "native"],
     "masks": [False, True],
     "encoder": [False, True],
@@ -32,6 +32,8 @@ FEATURES = {
     "late_pay": [False, True],
     "sweep": [False, True],
     "limits": [False, True],
+    "novelty": [False, True],
+    "hindsight": [False, True],
 }
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
@@ -48,9 +50,13 @@ REFUSED = [
     *(({"algorithm": a, "players": "self-play"}, f"{a}.*turn-based") for a in TEAMS),
     *(({"players": p, "vector": "native"}, "opponents.*vector env") for p in ("opponents", "self-play")),
     ({"players": "self-play", "limits": True}, "limits.*self-play"),
+    *(({"algorithm": a, "hindsight": True}, f"{a}.*hindsight") for a in ("rnn-sac", "maddpg", *ON_POLICY)),
+    *(({"observations": o, "hindsight": True}, "hindsight.*goals") for o in ("box", "dict", "image")),
+    *(({"players": p, "hindsight": True}, "hindsight.*goals") for p in ("opponents", "self-play")),
+    ({"vector": "native", "hindsight": True}, "hindsight.*goals"),
 ]
-IMPOSSIBLE = [{"actions": "box", "param_noise": True}]
-"""No algorithm has both, which `REFUSED` covers."""
+IMPOSSIBLE = [{"actions": "box", "param_noise": True}, {"late_pay": True, "hindsight": True}]
+"""No algorithm has the first two, which `REFUSED` covers. A goal's reward comes at its step, so it is never late."""
 
 
 def allowed(case):
@@ -93,6 +99,7 @@ def spaces_of(case):
         "box": spaces.Box(-5, 5, (2,), np.float64),
         "dict": spaces.Dict(level=spaces.Box(-5, 5, (2,)), mode=spaces.Discrete(3)),
         "image": spaces.Box(0, 255, (6, 6, 2), np.uint8),
+        "goals": spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(-5, 5, (2,)))),
     }[case["observations"]]
     parts = [spaces.Box(-2, 3, (1,))] * 2 if case["algorithm"] == "redq" else [spaces.Discrete(3), spaces.Discrete(2)]
     parts = parts[:1] if case["algorithm"] == "dqn" and case["masks"] else parts
@@ -121,6 +128,8 @@ def rule(obs, info, space):
 class Task(gym.Env):
     def __init__(self, case):
         self.case, (self.observation_space, self.action_space) = case, spaces_of(case)
+        if case["hindsight"] and case["observations"] == "goals":
+            self.compute_reward = lambda achieved, desired, info: -1.0 * (abs(achieved - desired).max(-1) > 3)
 
     def look(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
@@ -142,6 +151,8 @@ class Task(gym.Env):
         over = self.t == (16 if self.case["late_pay"] else 5)
         self.owed += reward
         obs, info = self.look()
+        if self.case["hindsight"]:
+            reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
         return obs, self.owed * over if self.case["late_pay"] else reward, False, over, info
 
 
@@ -218,6 +229,7 @@ def settings_of(case):
     settings |= {"patience": 50} if case["patience"] else {}
     settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}
     settings |= {"limits": {"cost": 2}} if case["limits"] else {}
+    settings |= {key: 0.5 for key in ("novelty", "hindsight") if case[key]}
     own = functools.partial(rule, space=spaces_of(case)[1])
     own = {"p": own} if case["algorithm"] in TEAMS else own
     settings |= {"baseline": own, "verdict_episodes": 3} if case["baseline"] else {}

@@ -51,6 +51,9 @@ OUTCOMES = {
     ),
     "your-rule.md": lambda names, printed: made("runs/guided", "copy.npz") and made("runs/imitated", "final.npz"),
     "limits.md": lambda names, printed: "train/price/strain" in tx.Run("runs/gentle").metrics(),
+    "sparse-rewards.md": lambda names, printed: (
+        read_config(next(Path("runs").glob("*/config.toml")))["hindsight"] == 0.8
+    ),
     "several-agents.md": lambda names, printed: re.search(r"^\{'listener_0': \d\}$", printed, re.MULTILINE),
     "plain-tianshou.md": lambda names, printed: names["algorithm"].progress["updates"] == 400 * 0.25,
 }

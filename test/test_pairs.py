@@ -31,6 +31,7 @@ def test_every_pair_that_is_not_refused_has_a_case():
 @pytest.mark.parametrize(("pair", "words"), pairs.REFUSED, ids=lambda x: name_of(x) if isinstance(x, dict) else "")
 def test_a_refusal_names_both_features(pair, words):
     usual = {name: values[0] for name, values in pairs.FEATURES.items()} | {"algorithm": "ppo"}
+    usual |= {"algorithm": "dqn", "observations": "goals"} if "hindsight" in pair else {}
     case = usual | ({"actions": "box"} if pair.get("algorithm") == "redq" else {}) | pair
     with pytest.raises(tx.UsageError, match=words):
         tx.train(case["algorithm"], functools.partial(pairs.make, case), out="run", **pairs.settings_of(case))
@@ -48,7 +49,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
     again = {"env": env} | {key: settings[key] for key in ("encoder", "opponents") if key in settings}
     if case["start_from"] == "run":
         settings["start_from"] = tx.train(algorithm, env, **settings | {"steps": 48, "vector_env": "inline", "seed": 1})
-    warnings.filterwarnings("error", ".*verdict failed")
+    warnings.filterwarnings("error", ".*(verdict failed|hindsight is off)")
     if case["sweep"]:
         monkeypatch.setattr(
             "tianshou_ext.experiments.sweep.run_locally", lambda trials, _: [t.run() or t for t in trials]

@@ -105,8 +105,9 @@ def test_it_fits_itself_around_what_the_user_sets():
 
 
 def test_a_classic_preset_stays_in_force_only_where_it_says_so():
-    assert planned("dqn", "MountainCar-v0").config.param_noise
-    assert not planned("dqn", "MountainCar-v0", {"recipe": "auto"}).config.param_noise
+    assert planned("dqn", "ALE/Pong-v5").run.recipe == "classic"
+    assert not planned("dqn", "MountainCar-v0").config.param_noise
+    assert planned("dqn", "MountainCar-v0", {"recipe": "classic"}).config.param_noise
     assert planned("dqn", "CartPole-v1").run.num_envs == 1
 
 

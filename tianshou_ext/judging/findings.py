@@ -32,7 +32,7 @@ def reward_never_varies(returns: np.ndarray) -> Finding | None:
     return Finding(
         "reward_never_varies",
         f"Every episode returned {number(returns[0])}, so nothing tells a better action from a worse. If success is "
-        "rare, add a reward for progress, start some episodes near the goal, or give demonstrations.",
+        "rare, give more steps, a rule or logs, or let the env state its goals: see docs/sparse-rewards.md.",
     )
 
 
@@ -43,7 +43,8 @@ def late_reward(played: Played) -> Finding | None:
     return Finding(
         "late_reward",
         f"Nearly all the reward comes at the last of about {np.mean(list(map(len, sizes))):.0f} steps, which makes "
-        "it hard to tell which action earned it. If you know each step's share, pay it at that step.",
+        "it hard to tell which action earned it. If you know each step's share, pay it at that step. If it is "
+        "a prize for success, see docs/sparse-rewards.md.",
     )
 
 

@@ -46,8 +46,8 @@ def watch_steps(watch: State, fresh: dict[str, State]) -> None:
         watch["longest"] = max(
             int(np.diff(np.flatnonzero(np.r_[True, own["done"], True])).max()) for own in watch["seen"].values()
         )
-        eventful = _episodes(watch, watch["seen"])
-        watch["rate"] = sum(eventful) / max(len(eventful), 1)
+        events = _episodes(watch, watch["seen"])
+        watch["rate"] = sum(events) / max(len(events), 1)
         watch |= {"mode": SPARSE if watch["rate"] <= _RARE else DENSE, "seen": {}}
 
 
