@@ -15,12 +15,14 @@ from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayB
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.spaces.focus import Focus
+from tianshou_ext.training import holding
 
 T = torch.tensor
 
 
 def test_the_losses_by_hand():
     assert value_loss(T([[1.0, 5, 9]]), T([[3.0, 4, 0]]), T([[0.5, 3, 0]])).tolist() == [5]
+    assert value_loss(T([[1.0, 5]]), T([[3.0, 0]]), T([[4.0, 0]]), T(3.0)).tolist() == [2]
     logits, chosen = T([[[math.log(3), 0, 50]], [[1.0, 2, 3]]]), T([[[1.0, 0, 0]]] * 2)
     legal = T([[[True, True, False]], [[False] * 3]])
     expected = -(0.9 * math.log(3 / 4) + 0.1 * math.log(1 / 4))
@@ -47,6 +49,15 @@ def test_a_focus_has_the_scale_of_the_advice_and_still_reaches_the_bounds():
 def test_the_weight_of_imitation_fades_by_half_of_what_follows_the_copy():
     run = OffPolicyRun(steps=1100, copy_steps=100, start_from=abs, imitation=2.0)
     assert [run.imitation_at(step) for step in (0, 100, 350, 600, 1100)] == [2, 2, 0.25, 0, 0]
+
+
+def test_imitation_comes_back_while_the_policy_is_behind_the_copy():
+    marks, found, copy = {}, [], np.array([10.0, 50, 90, 20, 70])
+    holding.note_scores(marks, copy, is_copy=True)
+    for lead in (1, -5, -5, -5, -5, 0, 5):
+        holding.note_scores(marks, copy + lead + [0.1, -0.1, 0, 0.2, -0.2], is_copy=False)
+        found.append(holding.held(marks))
+    assert found == pytest.approx([0, 0.03, 0.09, 0.27, 0.3, 0.21, 0.147])
 
 
 @pytest.mark.parametrize(

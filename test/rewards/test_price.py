@@ -13,6 +13,13 @@ def sizes():
     return 6.0, 2.0, 0.5
 
 
+def test_a_price_that_drowns_the_rewards_rises_slowly_however_large_the_excess():
+    price = Price(bound=1.0, value=12.0, unit=3.0, cost_size=2.0, loud=12.0, integral=1.0)
+    price.trained([0.0, 100.0], 1.0)
+    price.adapt(0.1, 0.01, sizes)
+    assert price.integral == pytest.approx(1 + 40 * 0.01 / (1 + 4))
+
+
 def test_the_price_by_hand():
     price = Price(bound=1.0)
     price.trained([0.0, 1.0], 1.0)
@@ -22,7 +29,7 @@ def test_the_price_by_hand():
     price.adapt(0.1, 0.01, sizes)
     error = (3 - 1) / (3 + 1)
     assert price.value == pytest.approx(6 / 2 * 0.1 * math.exp(0.5 * error))
-    rise = 40 / (1 + 4 * price.value / (6 / 0.5)) * error * 0.01
+    rise = 40 * error * 0.01
     price.adapt(0.1, 0.01, sizes)
     assert price.value == pytest.approx(6 / 2 * 0.1 * math.exp(rise + 0.5 * error))
     price.trained([0.0], 100.0)

@@ -5,9 +5,13 @@ from torch import Tensor
 _ILLEGAL = -1e9
 
 
-def value_loss(values: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-    """The squared error of Box actions, over the last axis. `weight` holds the unit of each, or 0 to leave it out."""
-    return (weight * (values - wanted).square()).sum(-1)
+def value_loss(values: Tensor, wanted: Tensor, weight: Tensor, slip: Tensor | None = None) -> Tensor:
+    """The squared error of Box actions, over the last axis. `weight` holds the unit of each, or 0 to leave it out.
+
+    Beyond `slip` an error counts only by its size. The fit then finds the usual action, not the mean.
+    """
+    squares = weight * (values - wanted).square()
+    return (squares if slip is None else (squares + slip**2).sqrt() - slip).sum(-1)
 
 
 def choice_loss(logits: Tensor, chosen: Tensor, legal: Tensor, doubt: float) -> Tensor:

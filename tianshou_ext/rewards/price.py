@@ -102,13 +102,14 @@ class Price:
             self.loud = reward_size / cost_spread if reward_size and cost_spread else math.inf
         error = self.error(cost)
         # Once the charges drown the rewards, a higher price gets no quicker answer.
-        gain = _RISE / min(1 + _HEARD * self.value / self.loud, _SLOWEST) if error > 0 else _FALL * unsettled
+        heeded = min(error, 1 / min(1 + _HEARD * self.value / self.loud, _SLOWEST))
+        gain = _RISE if error > 0 else _FALL * unsettled
         if self.integral is None:
             self.integral = self.crossed_at = _FIRST if self.bound else _FIRST_FOR_NOTHING
             self.over, self.owed = True, 0.0
         else:
             self._take_back_half(self.integral, error, unsettled)
-            wanted = self.owed + min(gain * share, _LARGEST_CHANGE) * error
+            wanted = self.owed + min(gain * share, _LARGEST_CHANGE) * heeded
             change = min(max(wanted, -_LARGEST_CHANGE), _LARGEST_CHANGE)
             integral, self.owed = min(self.integral + change, _HIGHEST), wanted - change
             self.integral = None if integral < _LOWEST else integral

@@ -43,7 +43,18 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
 class ActionMap:
     """Converts batches of actions between the two scales."""
 
-    focus: Focus | None = None
+    _focus: Focus | None = None
+    entropy_shift = 0.0
+    """What a focus takes off the entropy of noise around its centre, since the useful values fill less of the scale."""
+
+    @property
+    def focus(self) -> Focus | None:
+        return self._focus
+
+    @focus.setter
+    def focus(self, focus: Focus | None) -> None:
+        self._focus = focus
+        self.entropy_shift = 0.0 if focus is None else -float(np.log(focus.slope[focus.width > 0].clip(1)).sum())
 
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
         self.space, self.scaling, self.bound = space, scaling, bound

@@ -46,6 +46,7 @@ def learn_first(setup: Setup) -> Lessons:
     if not run.imitates:
         return lessons
     imitation = Imitation(algorithm)
+    algorithm.progress["advice_slips"] = bool(episodes)
     if run.rule is not None:
         _copy_rule(setup, imitation, lessons)
     elif run.earlier_run and replays and run.steps:  # Its networks know more than a copy would.

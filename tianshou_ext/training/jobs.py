@@ -6,7 +6,8 @@ import time
 
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from tianshou_ext.inference.evaluation import excess_of, score_of
+from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
+from tianshou_ext.training import holding
 from tianshou_ext.training.callbacks import Progress, Watchers
 from tianshou_ext.training.copying import Lessons
 from tianshou_ext.training.pricing import Pricing
@@ -107,6 +108,8 @@ class Jobs:
         algorithm = self.setup.algorithm
         episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
         score = score_of(result := episodes(), self.setup.plan)
+        if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
+            holding.note_scores(self.marks, scores_of(result, self.setup.plan), is_copy=self.marks["eval"] < 0)
         excess, self.marks["eval"] = excess_of(self.run.limits, result, *self.pricing.check(episodes)), self.step
         if self._rules.note_score(score, excess, has_learnt=bool(algorithm.progress["updates"])):
             self.saver.save_best(score, excess)

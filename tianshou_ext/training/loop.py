@@ -7,6 +7,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.plan.run import whole_rounds
 from tianshou_ext.training.copying import Lessons, learn_first
+from tianshou_ext.training.holding import held
 from tianshou_ext.training.jobs import Jobs, Stop
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
@@ -67,7 +68,7 @@ class Training:
         run, algorithm, count = self.run, self.algorithm, self.run.next_collection(self.step)
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
-        algorithm.imitation = run.imitation_at(self.step)
+        algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * held(self._jobs.marks))
         if algorithm.way.novelty is not None:
             algorithm.way.novelty.progress = self.step / run.steps
         for optimizer, rate in self._initial_rates.items():

@@ -10,9 +10,11 @@ from tianshou_ext.losses.imitation import choice_loss, value_loss
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.spaces.joint import ACTING
-from tianshou_ext.tree import Fields
+from tianshou_ext.tree import Fields, State
 
 _LEAST_SPREAD, _SPREAD_OF_A_CONSTANT = 0.02, 0.5
+_SLIP = 0.1
+"""In spreads of the advice."""
 
 
 def advice_record(act: np.ndarray) -> Fields:
@@ -55,13 +57,19 @@ class Advice:
         spread = self.moments(rows)[1]
         return np.where(spread > 0, np.maximum(spread, _LEAST_SPREAD), _SPREAD_OF_A_CONSTANT)
 
-    def gather(self, rows: Rows, index: np.ndarray, unit: np.ndarray) -> Fields:
-        """What `imitation_loss` takes."""
+    def gather(self, rows: Rows, index: np.ndarray, progress: State) -> Fields:
+        """What `imitation_loss` takes. `progress` is the algorithm's."""
+        unit = np.array(progress["advice_unit"])
         columns, (act, counts) = self.columns, self.wanted(rows, index)
         batch: Fields = {}
         if columns.column_is_box.any():
-            reach = self.policy.copied_reach
-            batch |= {"values": act.clip(-reach, reach), "per_value": counts * columns.column_is_box / unit**2}
+            # The gap that is left to a bound must be small beside the advice, too.
+            reach = np.maximum(self.policy.copied_reach, 1 - (1 - self.policy.copied_reach) * unit.clip(0.2, 1))
+            batch |= {"slip": np.array(_SLIP, np.float32)} if progress.get("advice_slips") else {}
+            batch |= {
+                "values": act.clip(-reach, reach).astype(act.dtype),
+                "per_value": counts * columns.column_is_box / unit**2,
+            }
         if len(options := columns.choice_columns):
             batch |= {"chosen": act[..., options], "legal": counts[..., options] & columns.choice_exists}
             batch["options"] = options
@@ -71,7 +79,7 @@ class Advice:
 def imitation_loss(leaning: Tensor, advice: Fields, doubt: float = 0.0) -> Tensor:
     """Per row. `leaning` has a policy's Box actions and its logits, as columns."""
     parts: dict[str, Callable[[], Tensor]] = {
-        "values": lambda: value_loss(leaning, advice["values"], advice["per_value"]),
+        "values": lambda: value_loss(leaning, advice["values"], advice["per_value"], advice.get("slip")),
         "chosen": lambda: choice_loss(
             leaning.index_select(-1, advice["options"].flatten()).unflatten(-1, advice["options"].shape),
             advice["chosen"],

@@ -81,7 +81,7 @@ class Imitation:
                 optimizer.set_lr(rate * min(1, (step + 1) / 20) * (1 + math.cos(math.pi * step / steps)) / 2)
                 drawn = algorithm.rng.integers(len(valid), size=max(1, min(len(valid), size // valid[0].size)))
                 batch = self._batch(rows, index, position[drawn])
-                batch |= {"advice": self.advice.gather(rows, index[position[drawn]], unit)}
+                batch |= {"advice": self.advice.gather(rows, index[position[drawn]], algorithm.progress)}
                 batch = policy.runner.tensors(batch | {"weight": mean_weights(valid[drawn])})
                 loss = imitation_loss(self._leaning(batch), batch["advice"], policy.copied_doubt)
                 minimize(weighted_mean(loss, batch["weight"]), optimizer)

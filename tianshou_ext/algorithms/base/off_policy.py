@@ -137,7 +137,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         """What a batch of the rows at `index` needs for `_imitation_loss`, while that has any weight."""
         if not self.imitation:
             return {}
-        advice = self._advice.gather(rows, index, np.array(self.progress["advice_unit"]))
+        advice = self._advice.gather(rows, index, self.progress)
         return {"advice": advice, "imitation": np.array(self.imitation, np.float32)}
 
     def _imitation_loss(self, leaning: Tensor, batch: Fields, weight: Tensor, spread: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
 
-SQUASHED_REACH = 0.98
+SQUASHED_REACH = 0.99
 """Further out, tanh is so flat that a policy would not find its way back."""
 _START_MARKS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)

@@ -74,17 +74,19 @@ class Task:
         """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""
         return float(f"{min(max(usual * (self.steps / USUAL_STEPS) ** power, low), high):.2g}")
 
-    def reporting(self, **usual: int) -> Values:
+    def reporting(self, imitates: bool = False, **usual: int) -> Values:
         """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few.
 
-        Prices follow the evaluations, so a run with limits needs its twenty however short it is.
+        Prices and the weight of imitation follow the evaluations, so with those even a short run needs its twenty.
         """
         watched = any(
             self.given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks")
         )
         most = {"eval_every": self.steps if watched else 20, "checkpoint_every": 10}
         chosen = {name: max(every, self.steps // most[name]) for name, every in usual.items()}
-        return chosen | ({"eval_every": -(-self.steps // 20)} if self.given.get("limits") else {})
+        twenty = -(-self.steps // 20)
+        needed = twenty if self.given.get("limits") else max(twenty, 500) if imitates else chosen["eval_every"]
+        return chosen | {"eval_every": min(needed, chosen["eval_every"])}
 
     def for_any_units(self) -> Values:
         """What every algorithm gets, so that the env's units, its fixed costs and its useless fields do not matter."""

@@ -26,5 +26,5 @@ def auto(task: Task) -> Values:
         **({"eps_start": 0.3} if task.guided else {}),
         **task.for_goals(),
         **task.replaying(1000),
-        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
+        **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }

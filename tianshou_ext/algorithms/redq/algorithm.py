@@ -133,7 +133,8 @@ class REDQ(SoftLearner):
 
     @property
     def _target_entropy(self) -> float:
-        return -self.policy.actions.size if self.settings.target_entropy is None else self.settings.target_entropy
+        actions, given = self.policy.actions, self.settings.target_entropy
+        return (-actions.size if given is None else given) + actions.entropy_shift
 
     @torch.no_grad()
     def _target(self, batch: Fields, alpha: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ def auto(task: Task) -> Values:
         "anneal_lr": True,
         "tau": 0.01,
         "initial_alpha": None,
-        "target_entropy": -actions / 2,
+        # The usual entropy would force a copy off a bound at which its rule rests.
+        "target_entropy": -actions / 2 - 2 * task.guided,
         "centered_entropy": given.get("alpha", "auto") == "auto",
         "action_copies": min(max(observed // max(actions, 1), 1), 16) if observed > _FEW_FIELDS else 1,
         "batch_size": 128,
@@ -36,5 +37,5 @@ def auto(task: Task) -> Values:
         "actor_delay": max(2, round(updates)),
         **task.for_goals(),
         **task.replaying(2000),
-        **task.reporting(eval_every=1000, checkpoint_every=2000),
+        **task.reporting(task.guided, eval_every=1000, checkpoint_every=2000),
     }

@@ -283,9 +283,9 @@ class RNNSAC(SoftLearner):
     def _target_entropy(self, batch: Fields) -> Tensor | float:
         settings, size = self.settings, self.policy.distribution.size
         if settings.target_entropy is not None:
-            return settings.target_entropy
+            return settings.target_entropy + self.policy.actions.entropy_shift
         if self.policy.actions.is_box:
-            return -size
+            return self.policy.actions.entropy_shift - size
         if "mask" not in batch:
             return settings.target_entropy_share * math.log(math.prod(self._counts))
         parts = batch["mask"].split(self._counts, -1)

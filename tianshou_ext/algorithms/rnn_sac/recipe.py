@@ -35,7 +35,7 @@ def auto(task: Task) -> Values:
         "collect_steps": 16,
         "updates_per_step": task.by_budget(0.15, -1, 1 / 16, 0.5),
         **task.replaying(2000),
-        **task.reporting(eval_every=10_000, checkpoint_every=20_000),
+        **task.reporting(task.guided, eval_every=10_000, checkpoint_every=20_000),
     }
     if box:
         size = math.prod(cast(spaces.Box, task.action_space).shape)
