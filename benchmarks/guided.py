@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.box2d.lunar_lander import heuristic
-from tasks import Task
+from tasks import BUSINESS_STEPS, Task
 from user_envs import ENVS, Battery, Heating, Reservoir, Rule, Stock, Wide, mean_return, yardsticks
 
 import tianshou_ext as tx
@@ -90,7 +90,8 @@ def guided_tasks() -> list[Task]:
     tasks += [untuned(algorithm, kind, "untuned rule, wide bounds") for algorithm in ("ppo", "redq") for kind in ENVS]
     tasks += [untuned(algorithm, Heating) for algorithm in ("recurrent-ppo", "rnn-sac")]
     for algorithm in ("ppo", "dqn", "redq"):
-        tasks.append(started(algorithm, Battery, "from nothing", lambda env: {}, {}))
+        if STEPS[algorithm] != BUSINESS_STEPS[algorithm]:  # Otherwise that is the plain business task.
+            tasks.append(started(algorithm, Battery, "from nothing", lambda env: {}, {}))
         tasks.append(started(algorithm, Battery, "useless rule", useless, {}))
         tasks.append(started(algorithm, Battery, "random logs", functools.partial(logs, chance=1.0), {}))
         tasks += [

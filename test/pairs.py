@@ -53,7 +53,6 @@ REFUSED = [
     *(({"algorithm": a, "hindsight": True}, f"{a}.*hindsight") for a in ("rnn-sac", "maddpg", *ON_POLICY)),
     *(({"observations": o, "hindsight": True}, "hindsight.*goals") for o in ("box", "dict", "image")),
     *(({"players": p, "hindsight": True}, "hindsight.*goals") for p in ("opponents", "self-play")),
-    ({"vector": "native", "hindsight": True}, "hindsight.*goals"),
 ]
 IMPOSSIBLE = [{"actions": "box", "param_noise": True}, {"late_pay": True, "hindsight": True}]
 """No algorithm has the first two, which `REFUSED` covers. A goal's reward comes at its step, so it is never late."""
@@ -151,7 +150,7 @@ class Task(gym.Env):
         over = self.t == (16 if self.case["late_pay"] else 5)
         self.owed += reward
         obs, info = self.look()
-        if self.case["hindsight"]:
+        if hasattr(self, "compute_reward"):
             reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
         return obs, self.owed * over if self.case["late_pay"] else reward, False, over, info
 

@@ -150,6 +150,7 @@ def test_stop_at_ends_a_long_run_and_the_callback_sees_every_row(capsys):
     assert run.stop_reason in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("error:.*verdict failed")
 @pytest.mark.parametrize(
     ("setting", "words", "ends"),
     [({"patience": 2}, "patience=2", (48, 80)), ({"max_seconds": 1e-9}, "max_seconds", (0, 0))],

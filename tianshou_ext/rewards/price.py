@@ -101,8 +101,8 @@ class Price:
             self.unit = reward_size / self.cost_size
             self.loud = reward_size / cost_spread if reward_size and cost_spread else math.inf
         error = self.error(cost)
-        # Once the charges drown the rewards, a higher price gets no quicker answer.
-        heeded = min(error, 1 / min(1 + _HEARD * self.value / self.loud, _SLOWEST))
+        # Once the charges drown the rewards, a higher price gets no quicker answer. A bound of 0 has no overshoot.
+        heeded = min(error, 1 / min(1 + _HEARD * self.value / self.loud, _SLOWEST)) if self.bound else error
         gain = _RISE if error > 0 else _FALL * unsettled
         if self.integral is None:
             self.integral = self.crossed_at = _FIRST if self.bound else _FIRST_FOR_NOTHING

@@ -75,7 +75,7 @@ def start(plan: Plan) -> Run:
 
 def _judged(run: Run, plan: Plan) -> Run:
     """Once the run's own envs are closed, since a simulator may allow only one copy."""
-    if plan.run.gives_verdict:
+    if plan.run.gives_verdict and len(run.metrics().get("step", ())):  # With no row, it stopped before it began.
         with locked(run.path):
             judge(run, plan)
     return run
