@@ -78,9 +78,11 @@ def listening_addresses():
 def local_ray():
     ray = pytest.importorskip("ray")
     directory = tempfile.mkdtemp(prefix="ray")
+    handler = signal.getsignal(signal.SIGTERM)
     start_ray("local", num_cpus=2, _temp_dir=directory, object_store_memory=10**8)
     try:
         assert listening_addresses() == {"127.0.0.1"}
+        assert signal.getsignal(signal.SIGTERM) == handler
         yield
     finally:
         ray.shutdown()

@@ -70,6 +70,17 @@ def exit_on_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+@contextlib.contextmanager
+def own_sigterm_handler() -> Iterator[None]:
+    """Undoes the handler that a library installs in here. Ray's would outlive Ray, and exit with 15 in place of 143."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if before is not None and signal.getsignal(signal.SIGTERM) != before:
+            signal.signal(signal.SIGTERM, before)
+
+
 def interruption(number: int) -> BaseException:
     """What a deferred signal would have done."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from tianshou_ext.engine.process import own_sigterm_handler
 from tianshou_ext.errors import UsageError, require
 
 _HOME = Path(__file__).with_name("ray_home")
@@ -30,9 +31,11 @@ def start_ray(address: str | None = None, **local_options: object) -> ModuleType
     options = {"include_dashboard": False, "logging_level": "ERROR"}
     # Given no address, Ray would join any cluster that runs on this machine.
     if (address := address or os.environ.get("RAY_ADDRESS") or "local") != "local":
-        ray.init(address=address, **options)
+        with own_sigterm_handler():
+            ray.init(address=address, **options)
         return ray
-    with kept_at_home():  # On a machine with TPUs, Ray would ask Google's metadata address for their type.
+    # On a machine with TPUs, Ray would ask Google's metadata address for their type.
+    with kept_at_home(), own_sigterm_handler():
         ray.init(address="local", _node_ip_address="127.0.0.1", resources={"TPU": 0}, **options, **local_options)
     return ray
 
