@@ -113,7 +113,7 @@ class Tolls(gym.Env):
 
 
 def tolls(algorithm: str, label: str, reward_unit: float, cost_unit: float) -> Task:
-    steps = {"dqn": 4000, "redq": 2000, "rnn-sac": 3000}.get(algorithm, 20_000)
+    steps = {"dqn": 4000, "redq": 2000, "rnn-sac": 10_000}.get(algorithm, 20_000)
     make = functools.partial(Tolls, algorithm == "redq", reward_unit, cost_unit)
     return limited(
         algorithm, label, make, steps, 36, lambda run, _: played(run, make, 1)[0] / reward_unit, 2 * cost_unit

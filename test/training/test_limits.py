@@ -51,6 +51,11 @@ def test_units_do_not_matter():
     assert prices[1] == pytest.approx(prices[0], rel=1e-4) == prices[2]
 
 
+def test_a_price_keeps_a_discrete_policy_trying_other_choices():
+    runs = [quick_train("ppo", Tolls, limits={"toll": bound}) for bound in (0.5, 4)]
+    assert [run.metrics()["train/ent_coef"][-1] for run in runs] == [pytest.approx(0.05), 0]
+
+
 def test_a_bound_of_0():
     assert outcome(limited("ppo", bound=0)) == (0, 0)
 

@@ -31,6 +31,7 @@ from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.scales import ReturnsToCome, Scale
 from tianshou_ext.settings.declared import Values, value_at
+from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
 
 _PREDICTION_ELEMENTS = 2**23
@@ -38,6 +39,9 @@ _PREDICTION_ELEMENTS = 2**23
 _STEPS_PER_ESTIMATE = 40
 _NEWEST_SHARE = 0.5
 """Of a collection's targets, in the centre and the unit of the values."""
+
+_ENTROPY_UNDER_A_PRICE = 0.05
+"""A policy that has grown sure of a costly choice tries no other, however high the price."""
 
 
 @dataclass(kw_only=True)
@@ -259,6 +263,8 @@ class PPO(Learner, OnPolicyAlgorithm):
             coefficients["ent_coef"] = value_at(settings.ent_coef_schedule, steps)
         elif settings.ent_coef:
             coefficients["ent_coef"] = settings.ent_coef
+        elif self.way.prices.any() and not Columns(self.policy.action_space).column_is_box.any():
+            coefficients["ent_coef"] = _ENTROPY_UNDER_A_PRICE
         if settings.kl_coef:
             coefficients["kl_coef"] = self.progress["kl_coef"]
         return coefficients
