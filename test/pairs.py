@@ -34,6 +34,7 @@ FEATURES = {
     "limits": [False, True],
     "novelty": [False, True],
     "hindsight": [False, True],
+    "waves": [False, True],
 }
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
@@ -53,6 +54,8 @@ REFUSED = [
     *(({"algorithm": a, "hindsight": True}, f"{a}.*hindsight") for a in ("rnn-sac", "maddpg", *ON_POLICY)),
     *(({"observations": o, "hindsight": True}, "hindsight.*goals") for o in ("box", "dict", "image")),
     *(({"players": p, "hindsight": True}, "hindsight.*goals") for p in ("opponents", "self-play")),
+    *(({"algorithm": a, "waves": True}, f"{a}.*waves") for a in TEAMS),
+    ({"encoder": True, "waves": True}, "waves.*encoder"),
 ]
 IMPOSSIBLE = [{"actions": "box", "param_noise": True}, {"late_pay": True, "hindsight": True}]
 """No algorithm has the first two, which `REFUSED` covers. A goal's reward comes at its step, so it is never late."""
@@ -225,6 +228,7 @@ def settings_of(case):
     settings |= {"opponents": "self"} if case["players"] == "self-play" else {}
     settings |= {"encoder": Encoder} if case["encoder"] else {}
     settings |= {"demonstrations": [episode(case)]} if case["demonstrations"] else {}
+    settings |= {"waves": 3} if case["waves"] else {}
     settings |= {"patience": 50} if case["patience"] else {}
     settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}
     settings |= {"limits": {"cost": 2}} if case["limits"] else {}

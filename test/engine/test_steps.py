@@ -12,6 +12,7 @@ import pytest
 import torch
 from gymnasium.wrappers import TransformObservation
 from helpers import CASES, build, case, collect, recorded_steps, update, weights
+from sparse_envs import Seek
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
@@ -19,6 +20,7 @@ from toy_envs import Counter, image
 import tianshou_ext as tx
 from tianshou_ext.engine import device
 from tianshou_ext.engine.optimizer import decompositions
+from tianshou_ext.envs.goals import goals_of
 from tianshou_ext.spaces.observations import stacker
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
@@ -46,6 +48,19 @@ def test_every_step_runs_on_the_meta_device(name):
         with OneDevice():
             outputs = getattr(meta, step)(tensors)
         assert all(value.is_meta and not value.requires_grad for value in outputs.values())
+
+
+@needs_compiler
+def test_a_batch_with_other_goals_runs_compiled_and_on_the_meta_device():
+    kinds = ({}, {"compile": True}, {"device": "meta"})
+    eager, compiled, meta = (build(tx.DQN, Seek, recipe="auto", hindsight=1.0, **kind) for kind in kinds)
+    eager.way.hindsight.goals = goals_of(Seek().observation_space, [Seek()])
+    batch = recorded_steps(copy.deepcopy(eager), collect(copy.deepcopy(eager), Seek))[0][1]
+    losses = [float(dqn.runner(dqn._step, batch)["loss"]) for dqn in (eager, compiled)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    tensors = meta.runner.tensors(batch)
+    with OneDevice():
+        assert meta._step(tensors)["loss"].is_meta
 
 
 @pytest.mark.parametrize("name", CASES)

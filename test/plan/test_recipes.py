@@ -9,11 +9,13 @@ import pytest
 import torch
 from helpers import assert_same_run, build, quick_train
 from onnx_model import OnnxModel
+from sparse_envs import Corridor
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from toy_envs import UNIT, Aim, Counter, image
 
 import tianshou_ext as tx
 from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.plan.environment import describe
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
@@ -31,6 +33,31 @@ OTHERS |= {"maddpg": {"steps": 1000, "gamma": 0.5}, "mappo": {"steps": 3072}}
 def planned(algorithm, env, *layers):
     plan = Plan.resolve(algorithm, env, *layers)
     return plan.fitted(describe(plan).task)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings", "waves"),
+    [
+        ("ppo", Corridor, {}, 32),
+        ("dqn", "MountainCar-v0", {}, 32),
+        ("dqn", "MountainCar-v0", {"steps": 1000}, 0),  # The trial cannot afford to see an episode end.
+        ("ppo", Corridor, {"encoder": lambda space: torch.nn.Linear(1, 2)}, 0),
+        ("ppo", lambda: Corridor(cells=1), {}, 0),
+        ("ppo", "CartPole-v1", {}, 0),
+        ("ppo", "Pendulum-v1", {}, 0),
+        ("dqn", "Acrobot-v1", {}, 0),
+    ],
+)
+def test_waves_are_for_a_few_fields_where_random_play_is_paid_alike(algorithm, env, settings, waves):
+    assert planned(algorithm, env, settings).config.waves == waves
+
+
+def test_waves_are_sines_and_cosines_of_the_vectors_alone():
+    encoder = Encoder({"a": gym.spaces.Box(-9, 9, (1,)), "b": gym.spaces.Discrete(2)}, waves=4)
+    assert encoder.waves.rates.abs()[0].tolist() == pytest.approx([1, 12 ** (1 / 3), 12 ** (2 / 3), 12])
+    encoder.waves.rates[:] = torch.tensor([0, 0.5, 1, 1.5]) * np.pi
+    found = encoder({"a": torch.ones(1, 1), "b": torch.tensor([1])})
+    assert found[0].tolist() == pytest.approx([1, 0, 1, 0, 1, 0, -1, 1, 0, -1, 0], abs=1e-6)
 
 
 def aiming_pair(**units):

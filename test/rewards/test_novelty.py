@@ -7,9 +7,11 @@ from gymnasium import spaces
 from helpers import assert_identical, build, collect, mean_return, quick_train, update, weights
 from sparse_envs import Corridor
 from tianshou.data import Batch, ReplayBuffer
-from toy_envs import Aim
+from toy_envs import Aim, Counter
 
 import tianshou_ext as tx
+from tianshou_ext.algorithms.base.holds import hold
+from tianshou_ext.collect.acting import Decision
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.cells import cells_of, fit_grids, split
 from tianshou_ext.rewards.novelty import Novelty
@@ -102,6 +104,40 @@ def test_it_finds_a_prize_that_chance_does_not_in_any_units(algorithm, steps):
     env = functools.partial(Corridor, cells=20, prize=1e4, unit=1e-3)
     settings = {"steps": steps, "eval_every": 0, "verdict_episodes": 0, "progress": False, "hidden_sizes": (16,)}
     assert mean_return(tx.train(algorithm, env, **settings), env) == 1e4
+
+
+def test_a_held_action_lasts_its_steps_in_its_own_env():
+    state, acts = {"held": np.array([7, 7]), "held_for": np.array([2, 0])}, []
+    for _ in range(3):
+        decision = Decision(np.array([1, 1]), {}, {}, {}, {})
+        hold(decision, state, 0.0, np.random.default_rng(0), None)
+        state = decision.state
+        acts.append(decision.act.tolist())
+    assert acts == [[7, 1], [7, 1], [1, 1]]
+
+
+def test_the_lengths_of_holds_have_a_heavy_tail():
+    decision = Decision(np.zeros(40_000), {}, {}, {}, {})
+    hold(decision, None, 0.5, np.random.default_rng(0), lambda _: np.ones(40_000))
+    lengths = np.bincount(decision.state["held_for"][decision.act == 1] + 1)
+    assert decision.act.mean() == pytest.approx(0.5, abs=0.01)
+    assert lengths[1] / lengths[4] == pytest.approx(4**1.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "holds"),
+    [
+        ("dqn", Corridor, True),
+        ("ppo", Corridor, False),
+        ("dqn", Aim, False),
+        ("dqn", functools.partial(Counter, masks=True), False),
+    ],
+)
+def test_only_an_off_policy_run_with_a_bonus_and_no_mask_holds_actions(algorithm, env, holds, monkeypatch):
+    chances = []
+    monkeypatch.setattr("tianshou_ext.algorithms.base.policy.hold", lambda *args: chances.append(args[2]))
+    quick_train(algorithm, env, steps=640, novelty="auto" if env is Aim else 2.0)
+    assert max(chances, default=0) == 0.05 * holds
 
 
 def test_logs_and_the_saved_agent_hold_none_of_it():

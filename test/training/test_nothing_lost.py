@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from awkward_envs import Echo, Nim
 from helpers import assert_same_run, quick_settings, quick_train
+from sparse_envs import Corridor
 from toy_envs import Aim
 
 import tianshou_ext as tx
@@ -59,6 +60,7 @@ class Killed(BaseException):
     ("algorithm", "env", "settings"),
     [
         ("dqn", Nim, {"param_noise": True}),
+        ("dqn", Corridor, {"novelty": 1.0, "waves": 3, "num_envs": 8}),
         ("ppo", lambda: Aim(box=True), {"patience": 3, "steps": 320, "eval_every": 32, "eval_episodes": 20}),
     ],
 )

@@ -14,6 +14,8 @@ from tianshou_ext.tree import SpaceTree, Tree, leaves, tree_map
 
 LARGE_IMAGE = 36
 """The shortest side that the convolutions made for Atari can take."""
+_FASTEST_WAVE = 12.0
+"""In radians per unit of a field. Standardised, a maze of 13 cells a side then has two cells to a wave."""
 
 
 def image_axes(space: Space) -> tuple[int, int] | None:
@@ -118,14 +120,31 @@ class _OneHot(_Vector):
         return (x.long().index_select(-1, self.source) == self.category).float()
 
 
+class _Waves(nn.Module):
+    """Sines and cosines along random directions, from slow to fast (Tancik et al. 2020)."""
+
+    rates: Tensor
+
+    def __init__(self, fields: int, count: int) -> None:
+        super().__init__()
+        lengths = torch.logspace(0, 1, count, base=_FASTEST_WAVE)
+        self.register_buffer("rates", F.normalize(torch.randn(fields, count), dim=0) * lengths)
+        self.out_size, self.height = 2 * count, 2 / count**0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        angles = x @ self.rates
+        return self.height * torch.cat([angles.sin(), angles.cos()], -1)
+
+
 class Encoder(nn.Module):
     """Flattens vectors, one-hot encodes categories, convolves images, and joins the results.
 
     Inputs may have any leading axes. With `ensemble_size`, each member has its own convolutions,
     and the first axis of an input is the member, or has length 1 for an input that all share.
+    `waves` adds so many of the vectors, if there are any.
     """
 
-    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None) -> None:
+    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None, waves: int = 0) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         parts: list[_Image | _Vector] = []
@@ -136,14 +155,19 @@ class Encoder(nn.Module):
                 categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
                 parts.append(_OneHot(space) if categorical else _Vector(space))
         self.parts = nn.ModuleList(parts)
-        self.out_size = sum(part.out_size for part in parts)
-        self._passes_through = self.structure is None and type(parts[0]) is _Vector and parts[0].rank == 1
+        self._vectors = [i for i, part in enumerate(parts) if type(part) is _Vector]
+        fields = sum(parts[i].out_size for i in self._vectors)
+        self.waves = _Waves(fields, waves) if waves and fields else None
+        self.out_size = sum(part.out_size for part in (*parts, self.waves) if part is not None)
+        self._passes_through = self.structure is None and type(parts[0]) is _Vector and parts[0].rank == 1 and not waves
 
     def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
         if self._passes_through:
             return cast(Tensor, obs).float()
         inputs = leaves(tree_map(lambda _, x: x, self.structure, obs))
         features = [part.forward(x, members) for part, x in zip(self.parts, inputs, strict=True)]
+        if self.waves is not None:
+            features.append(self.waves.forward(join([features[i] for i in self._vectors])))
         return join(features)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any, cast
@@ -34,6 +35,7 @@ from tianshou_ext.plan.probe import (
     MOST_STEPS,
     is_cooperative,
     longest_random_episode,
+    pays_alike,
     random_observations,
     warn_if_unrepeatable,
 )
@@ -277,6 +279,9 @@ def describe(plan: Plan) -> Description:
         goals = None if game else goals_of(env.observation_space, inner)
         both, self_play = (env.observation_space, env.action_space), bool(game and game.self_play)
         task = Task(*both, limit, measured=measured, self_play=self_play, goals=goals is not None)
+        if "waves" in plan.chosen and task.is_place and playable and not (game or goals):
+            plan.entry.algorithm.check_actions(env.action_space)
+            task = dataclasses.replace(task, flat=pays_alike(cast(gym.Env, env), plan.run.seed, probe_steps(plan)))
         unknown = task.self_play and plan.run.cooperative is None
         cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []

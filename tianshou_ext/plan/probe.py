@@ -22,7 +22,7 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.tree import Raw, Tree
 
 _EPISODES, _LEAST_STEPS, MOST_STEPS = 5, 100, 2000
-_RESETS = 4
+_RESETS, _GLANCE = 4, 10
 
 
 def _random_play(env: gym.Env, seed: int) -> tuple[Players, PlainStepper]:
@@ -41,6 +41,19 @@ def longest_random_episode(env: gym.Env, seed: int, most_steps: int) -> int | No
         cuts += [episode.length] if episode.truncated else []
     equal = len(set(lengths)) == 1 and (len(lengths) > 1 or cuts or most_steps == MOST_STEPS)
     return max(lengths) if equal or (len(cuts) > 1 and set(cuts) == {max(lengths)}) else None
+
+
+def pays_alike(env: gym.Env, seed: int, most_steps: int) -> bool:
+    """Whether random episodes all run to their limit with one reward for every step. Most envs say no at a glance."""
+    playing, paid, left = _random_play(env, seed), set[float](), most_steps
+    for attempt in range(_EPISODES):
+        (episode,) = play_episodes(*playing, [seed + attempt], left if attempt else min(left, _GLANCE))
+        paid, left = paid | set(episode.rewards), left - episode.length
+        if len(paid) > 1 or episode.terminated or (attempt == 1 and episode.cut):
+            return False
+        if left <= 0:
+            return attempt > 0
+    return True
 
 
 def random_observations(env: gym.Env, seed: int, steps: int) -> Tree | None:

@@ -5,6 +5,7 @@ import contextlib
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
+from tianshou_ext.algorithms.base.holds import HOLD_CHANCE
 from tianshou_ext.plan.run import whole_rounds
 from tianshou_ext.training.copying import Lessons, learn_first
 from tianshou_ext.training.holding import held
@@ -69,8 +70,9 @@ class Training:
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * held(self._jobs.marks))
-        if algorithm.way.novelty is not None:
-            algorithm.way.novelty.progress = self.step / run.steps
+        if (novelty := algorithm.way.novelty) is not None:
+            novelty.progress = self.step / run.steps
+            vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)
         for optimizer, rate in self._initial_rates.items():
             optimizer.set_lr(rate * (1 - self.step / run.steps) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.

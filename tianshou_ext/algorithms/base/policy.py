@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 from tianshou.data import Batch, to_numpy
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.holds import hold
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
@@ -42,6 +43,8 @@ class BasePolicy(ArrayPolicy, ABC):
     """The furthest from 0 that it copies a Box action."""
     copied_doubt = 0.1
     """The share of a copied choice that is left to chance."""
+    may_hold, hold_chance = False, 0.0
+    """Whether its learner can use steps with an action that was held, and the chance to start one in training."""
 
     def __init__(
         self,
@@ -168,6 +171,8 @@ class BasePolicy(ArrayPolicy, ABC):
             new_state[name] = outputs.pop(name)
         decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)
         self._finish(decision, state)
+        if training and self.hold_chance and "mask" not in inputs:  # A held action might become illegal.
+            hold(decision, state, self.hold_chance, self.rng, self.random_actions)
         return decision
 
     def _finish(self, decision: Decision, previous_state: Fields | None) -> None:

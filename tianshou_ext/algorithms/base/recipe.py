@@ -15,6 +15,7 @@ from tianshou_ext.tree import leaves
 
 RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
+_PLACE_FIELDS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Task:
     self_play: bool = False
     goals: bool = False
     """Whether the env can say what a step would have earned under another goal."""
+    flat: bool = False
+    """Whether random play is paid alike at every step. Only tried where the observation `is_place`."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -53,6 +56,16 @@ class Task:
         """The shorter side of the largest image among the observations, or 0."""
         sides = (min(part.shape[axis] for axis in axes) for part in self.observed if (axes := image_axes(part)))
         return max(sides, default=0)
+
+    @property
+    def is_place(self) -> bool:
+        """Whether an observation has a few measurements, such as coordinates, and no image."""
+        fields = sum(math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box))
+        return 0 < fields <= _PLACE_FIELDS
+
+    def for_places(self) -> Values:
+        """A way through a maze turns between nearby places, which a small network cannot tell apart by itself."""
+        return {"waves": 32 * (self.flat and self.given.get("encoder") is None)}
 
     @property
     def whole_episode(self) -> int | None:

@@ -131,14 +131,28 @@ class Networks(Settings):
             return self.normalize_obs
         return "unit-free" if self.encoder is None else "unit-free floats"
 
+
+@dataclass(frozen=True, kw_only=True)
+class SoloNetworks(Networks):
+    """Of the algorithms for one agent."""
+
+    waves: int = setting(
+        0,
+        "Show the networks so many sines and cosines of the vector fields too, to tell nearby places apart.",
+        Shapes.NETWORKS,
+        Added(3, 0),
+        ge=0,
+        le=1024,
+    )
+
     def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
         """A new one at each call."""
         tree = network_space(observation_space, action_space)
-        return (
-            Encoder(tree)
-            if self.encoder is None
-            else OwnEncoder(find(self.encoder, "encoder"), observation_space, tree)
-        )
+        if self.encoder is None:
+            return Encoder(tree, waves=self.waves)
+        if self.waves:
+            raise UsageError("waves is a part of the built-in encoder, which your encoder replaces. Choose one.")
+        return OwnEncoder(find(self.encoder, "encoder"), observation_space, tree)
 
 
 @dataclass(frozen=True, kw_only=True)

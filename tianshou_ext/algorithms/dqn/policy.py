@@ -33,7 +33,7 @@ class DQNPolicy(BasePolicy):
     `exploration` takes the `eps_*` and `param_noise*` settings.
     """
 
-    copied_doubt = 0.01
+    copied_doubt, may_hold = 0.01, True
 
     def __init__(
         self,

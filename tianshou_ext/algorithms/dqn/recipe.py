@@ -25,6 +25,7 @@ def auto(task: Task) -> Values:
         "eps_end": 0.02,
         **({"eps_start": 0.3} if task.guided else {}),
         **task.for_goals(),
+        **task.for_places(),
         **task.replaying(1000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }

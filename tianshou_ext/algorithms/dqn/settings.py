@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from tianshou_ext.algorithms.base.settings import GoalLearning, Networks, OffPolicyLearning, Shared
+from tianshou_ext.algorithms.base.settings import GoalLearning, OffPolicyLearning, Shared, SoloNetworks
 from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 
 
@@ -24,8 +24,8 @@ class DQNExploration(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(DQNExploration, DQNLearning, Networks):
-    lr: float = like(Networks, "lr", 1e-3)
+class DQNConfig(DQNExploration, DQNLearning, SoloNetworks):
+    lr: float = like(SoloNetworks, "lr", 1e-3)
     head_sizes: tuple[int, ...] = setting((), "Widths of the Q head's own hidden layers.", Shapes.NETWORKS, ge=1)
     layer_norm: bool = like(Shared, "layer_norm")
     unit_weights: bool = like(Shared, "unit_weights")

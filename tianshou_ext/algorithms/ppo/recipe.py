@@ -22,6 +22,7 @@ def auto(task: Task) -> Values:
         "gae_lambda": "auto" if task.for_any_units()["centered_values"] and not task.self_play else 0.95,
         "bound_coef": 0.1,
         "vf_coef": 0.25,
+        **task.for_places(),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
     if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017

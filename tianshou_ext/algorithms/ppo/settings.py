@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.settings import Learning, Networks, Shared
+from tianshou_ext.algorithms.base.settings import Learning, Shared, SoloNetworks
 from tianshou_ext.nets.layers import Activation
 from tianshou_ext.settings.declared import Added, Schedule, Shapes, like, setting
 
@@ -44,7 +44,7 @@ class PPOLearning(Learning):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(PPOLearning, Networks):
+class PPOConfig(PPOLearning, SoloNetworks):
     deterministic_eval: bool = like(Shared, "deterministic_eval")
     action_scaling: bool = like(Shared, "action_scaling")
     activation: Activation = setting("tanh", "Activation of the hidden layers.", Shapes.NETWORKS)

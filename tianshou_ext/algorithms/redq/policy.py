@@ -23,7 +23,7 @@ class REDQPolicy(BasePolicy):
     from NumPy's global generator, which the algorithm's seed does not control.
     """
 
-    copied_reach = SQUASHED_REACH
+    copied_reach, may_hold = SQUASHED_REACH, True
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.settings import GoalLearning, Networks, Shared
+from tianshou_ext.algorithms.base.settings import GoalLearning, Shared, SoloNetworks
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Added, Shapes, like, setting
 
@@ -29,8 +29,8 @@ class REDQLearning(GoalLearning):
 
 
 @dataclass(frozen=True, kw_only=True)
-class REDQConfig(REDQLearning, Networks):
-    hidden_sizes: tuple[int, ...] = like(Networks, "hidden_sizes", (256, 256))
+class REDQConfig(REDQLearning, SoloNetworks):
+    hidden_sizes: tuple[int, ...] = like(SoloNetworks, "hidden_sizes", (256, 256))
     critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
     actor_lr: float | None = like(Shared, "actor_lr")
     critic_lr: float | None = like(Shared, "critic_lr")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tianshou_ext.algorithms.base.settings import Networks, OffPolicyLearning, Shared
+from tianshou_ext.algorithms.base.settings import OffPolicyLearning, Shared, SoloNetworks
 from tianshou_ext.nets.recurrent import RNNKind
 from tianshou_ext.settings.declared import Added, Shapes, like, setting
 
@@ -32,9 +32,9 @@ class RNNSACLearning(OffPolicyLearning):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RNNSACConfig(RNNSACLearning, Networks):
+class RNNSACConfig(RNNSACLearning, SoloNetworks):
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the layers after the memory.", Shapes.NETWORKS, ge=1)
-    lr: float = like(Networks, "lr", 1e-3)
+    lr: float = like(SoloNetworks, "lr", 1e-3)
     critic_hidden_sizes: tuple[int, ...] | None = like(Shared, "critic_hidden_sizes")
     actor_lr: float | None = like(Shared, "actor_lr")
     critic_lr: float | None = like(Shared, "critic_lr")
