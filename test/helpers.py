@@ -45,7 +45,8 @@ CASES = {
     ),
     "mappo": (tx.MAPPO, lambda: tx.ParallelEnvAdapter(Crowd(turnover=True, masks=True)), {"kl_coef": 0.2}),
     "rnn-sac-auto": (tx.RNNSAC, lambda: Counter(spaces.MultiDiscrete([2, 3])), {**MEMORY, "recipe": "auto"}),
-    "dqn-auto": (tx.DQN, Counter, {"recipe": "auto", "huber_loss_delta": 0.5, "waves": 3, "novelty": 0.5}),
+    "dqn-auto": (tx.DQN, Counter, {"recipe": "auto", "huber_loss_delta": 0.5}),
+    "dqn-sparse": (tx.DQN, Counter, {"recipe": "auto", "waves": 3, "novelty": 0.5}),
     "redq-auto": (tx.REDQ, lambda: Counter(BOX), {"recipe": "auto"}),
     "ppo-auto": (tx.PPO, lambda: Counter(BOX), {"recipe": "auto", "field_decay": 0.1}),
     "maddpg-auto": (

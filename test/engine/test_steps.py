@@ -94,7 +94,7 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dqn-auto", "mappo", "redq", "maddpg", "rnn-sac-auto"])
+@pytest.mark.parametrize("name", ["dqn-auto", "dqn-sparse", "mappo", "redq", "maddpg", "rnn-sac-auto"])
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     short = {"sequence_length": 2, "burn_in": 0, "n_step": 1} if name.startswith("rnn") else {}
     (eager, make), (compiled, _) = case(name, **short), case(name, compile=True, **short)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from awkward_envs import Pair
 from gymnasium import spaces
-from helpers import assert_same_run, mean_return, quick_train, solve, weights
+from helpers import assert_identical, assert_same_run, mean_return, quick_train, solve, weights
 from onnx_model import OnnxModel
 from toy_envs import Aim, Recall
 
@@ -204,6 +204,12 @@ def test_with_no_steps_a_run_only_imitates(algorithm):
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 def test_demonstrations_of_the_worst_play_do_not_hold_a_run_back(algorithm):
     assert mean_return(solve(algorithm, Aim, demonstrations=list(logs(lambda obs: 1 - aim(obs), False)))) > 3.5
+
+
+def test_logs_that_never_earn_do_not_make_an_env_look_sparse():
+    worst = list(logs(lambda obs: 1 - aim(obs), False))
+    runs = [solve("dqn", Aim, demonstrations=worst, steps=400, novelty=novelty) for novelty in (0.0, "auto")]
+    assert_identical(*(tx.load(run, best=False).policy.state_dict() for run in runs))
 
 
 @pytest.mark.parametrize(

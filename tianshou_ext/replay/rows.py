@@ -42,6 +42,10 @@ class Rows:
         self.newest = buffer.last_index
         self.has_obs_next = "obs_next" in self.columns
 
+    def is_logged(self, ring: int) -> bool:
+        """Whether it holds demonstrations."""
+        return isinstance(self.buffer, RowWriter) and self.buffer.kept > 0 and ring == len(self.offsets) - 1
+
     def optional(self, group: str, key: str) -> Any:
         """The column `key` under `info` or `policy`, or None."""
         return vars(self.columns[group]).get(key) if group in self.columns else None

@@ -62,8 +62,9 @@ class Novelty(Reader):
         watch = self.kept["watch"]
         if watch["mode"] == sparsity.DENSE or not (fresh := dict(self.fresh(rows))):
             return False
-        if self.weight == "auto":
-            sparsity.watch_steps(watch, {str(ring): self._steps(rows, index, given) for ring, index in fresh.items()})
+        # Logs that never earn anything may only show poor play.
+        if self.weight == "auto" and (own := [ring for ring in fresh if not rows.is_logged(ring)]):
+            sparsity.watch_steps(watch, {str(ring): self._steps(rows, fresh[ring], given) for ring in own})
         if not self.strength:
             self.kept["counting"] = {}
             return False
