@@ -3,6 +3,7 @@
 Each is imported when it is first used, so that the command answers without waiting for torch.
 """
 
+import gc
 import importlib
 import typing
 
@@ -138,7 +139,13 @@ __all__ = [
 def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names:
-            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+            collecting = gc.isenabled()
+            gc.disable()  # Importing torch and Tianshou makes little garbage, and looking for it takes a second.
+            try:
+                return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+            finally:
+                if collecting:
+                    gc.enable()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,39 +1,28 @@
-"""Compiling a step for the CPU into a shared library, which is kept on disk for later runs."""
+"""Tracing a step into one graph, and running that as a shared library on the CPU."""
 
 import contextlib
-import functools
-import hashlib
-import importlib
 import os
-import platform
 import shutil
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 
+from tianshou_ext.engine import libraries
 from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.engine.optimizer import decompositions
-from tianshou_ext.settings.declared import Values
 
 FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
 Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
-_OPTIONS: Values = {"size_asserts": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
-
-
-_SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
 _THIN, _SMALL_PRODUCT = 8, 2**16
 
 
 def _thin_product(a: Tensor, b: Tensor) -> Tensor:
     """A call to BLAS costs more than a small, thin product, which as a plain sum also fuses with its neighbours."""
-    if min(*a.shape, b.shape[1]) > _THIN or a.numel() * b.shape[1] > _SMALL_PRODUCT:
+    # Over a short inner axis the sum is not vectorised, and nor is the activation that is fused with it.
+    if min(a.shape[0], b.shape[1]) > _THIN or a.numel() * b.shape[1] > _SMALL_PRODUCT:
         return NotImplemented
     return (a.unsqueeze(2) * b).sum(1)
 
@@ -58,11 +47,10 @@ def undone(state: list[Tensor]) -> Iterator[None]:
 def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
     inputs = [torch.tensor(array) for array in examples]
-    with LOCK, undone(state), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About torch's own internals.
+    with _aside(state):
         graph, used, names = _trace(step, state, inputs)
         arguments = [*used, *inputs]
-        library = _library(graph, arguments)
+        library = libraries.library(graph, arguments)
     call, views = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run, [x.numpy() for x in inputs]
 
     def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
@@ -71,6 +59,21 @@ def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) ->
         return dict(zip(names, call(arguments), strict=True))
 
     return run
+
+
+def compile_ahead(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> None:
+    """Start on another core what `compiled` will need."""
+    inputs = [torch.tensor(array) for array in examples]
+    with _aside(state):
+        graph, used, _ = _trace(step, state, inputs)
+        libraries.order(graph, [*used, *inputs])
+
+
+@contextlib.contextmanager
+def _aside(state: list[Tensor]) -> Iterator[None]:
+    with LOCK, undone(state), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About torch's own internals.
+        yield
 
 
 def _trace(
@@ -124,40 +127,6 @@ def _keep_contiguous(graph: torch.fx.Graph) -> None:
                 pinned = graph.call_function(torch.ops.aten.contiguous.default, (node,))
             for user in users:
                 user.replace_input_with(node, pinned)
-
-
-@functools.cache
-def _machine() -> str:
-    """A library is built for one torch and one instruction set."""
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
-
-
-def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
-    """Every setting and every line of code that shapes the step shows in its graph."""
-    layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
-    described = repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine()))
-    return hashlib.sha256(described.encode()).hexdigest()[:32]
-
-
-def _library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
-    """The file is named after its own checksum too, since loading a damaged one would crash the process."""
-    key = _key(graph, arguments)
-    folder = Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext"))
-    for file in folder.glob(f"{key}-*{_SUFFIX}"):
-        if file.stem.endswith(_checksum(file)):
-            return file
-    from torch import _inductor
-
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
-        built = Path(scratch, f"step{_SUFFIX}")
-        _inductor.aot_compile(graph, tuple(arguments), options=_OPTIONS | {"aot_inductor.output_path": str(built)})
-        return built.replace(folder / f"{key}-{_checksum(built)}{_SUFFIX}")
-
-
-def _checksum(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def has_compiler() -> bool:

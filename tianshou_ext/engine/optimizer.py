@@ -2,14 +2,37 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
-from tianshou.algorithm.optim import OptimizerFactory
+from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
 from torch import Tensor, nn
 
 from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import State
+
+
+class _AdamSettings:
+    """What is used of a plain `torch.optim.Adam`. Making a real one imports torch's compiler, which takes seconds."""
+
+    def __init__(self, factory: AdamOptimizerFactory, count: int) -> None:
+        group = {name: getattr(factory, name) for name in ("lr", "betas", "eps", "weight_decay")}
+        group |= dict.fromkeys(("amsgrad", "maximize", "decoupled_weight_decay"), False)
+        self.param_groups = [group | {"params": list(range(count))}]
+
+    @staticmethod
+    def suffices(factory: Any) -> bool:
+        """Settings out of their range are left to torch, which refuses them."""
+        plain = type(factory) is AdamOptimizerFactory and factory.lr_scheduler_factory is None
+        return (
+            plain and min(factory.lr, factory.eps, factory.weight_decay, *factory.betas) >= 0 and max(factory.betas) < 1
+        )
+
+    def state_dict(self) -> State:
+        return {"state": {}, "param_groups": copy.deepcopy(self.param_groups)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.param_groups = state["param_groups"]
 
 
 class Optimizer(nn.Module):
@@ -46,10 +69,15 @@ class Optimizer(nn.Module):
         self.first_layers: list[Any] = [
             part for part in module.modules() if hasattr(part, "output_axis") and part.fields
         ]
-        self.inner, self.scheduler = factory.create_instances(module)
+        self.inner: Any
+        self.inner, self.scheduler = (
+            (_AdamSettings(cast(AdamOptimizerFactory, factory), len(list(module.parameters()))), None)
+            if _AdamSettings.suffices(factory) and self.held
+            else factory.create_instances(module)
+        )
         group = self.inner.param_groups[0]
         self.fused = (
-            type(self.inner) in (torch.optim.Adam, torch.optim.AdamW)
+            type(self.inner) in (_AdamSettings, torch.optim.Adam, torch.optim.AdamW)
             and len(self.inner.param_groups) == 1
             and not (group["amsgrad"] or group["maximize"])
         )
@@ -161,7 +189,8 @@ def _adam_formula(decoupled: bool) -> Callable[..., None]:
     def formula(params: Any, grads: Any, means: Any, squares: Any, _: Any, counts: Any, **given: Any) -> None:
         lr, beta1, beta2, decay = (given[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
         count = counts[0].double()
-        step_size, correction = (lr / (1 - beta1**count)).float(), (1 - beta2**count).rsqrt().float()
+        # Stacked, these are worked out once. Apart, the compiler would repeat the powers for every weight.
+        step_size, correction = torch.stack([lr / (1 - beta1**count), (1 - beta2**count).rsqrt()]).float()
         for parameter, grad, mean, square in zip(params, grads, means, squares, strict=True):
             if decay and decoupled:
                 parameter.mul_(1 - lr * decay)

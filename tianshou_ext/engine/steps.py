@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.engine.compiler import Prepared, compiled, has_compiler
+from tianshou_ext.engine.compiler import Prepared, compile_ahead, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
+from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.engine.purity import side_effect
@@ -22,7 +23,7 @@ from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
 StepFn = Callable[[Fields], dict[str, Tensor]]
-_LONGEST_UNROLLING = 24
+LONGEST_UNROLLING = 24
 
 
 class StepRunner:
@@ -35,6 +36,12 @@ class StepRunner:
         """The steps of memory in a training sequence."""
         self.precision: Precision = "float32"
         self.prepared: dict[Hashable, Prepared] = {}
+        self.defers = False
+        """While set, steps run eagerly, and are built on another core meanwhile."""
+        self.rehearsing = False
+        """The same, but steps do not run at all, and give nothing."""
+        self._ordered: set[Hashable] = set()
+        self._failed: set[Hashable] = set()
         self._device: torch.device | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -75,12 +82,9 @@ class StepRunner:
         if self.compile and (result := self._ready(step, batch)) is not None:
             return result
         with products_in(self.precision, self.device.type == "cuda"):
-            if self.compile and (run := self._prepare(step, batch)) is not None:
-                key, arrays = _flattened(step, batch)
-                self.prepared[key] = run
-                return run(arrays)
-            self.compile = False
-            return step(self.tensors(batch))
+            if self.compile and self._prepare(step, batch):
+                return cast(dict[str, Tensor], self._ready(step, batch))
+            return {} if self.rehearsing else step(self.tensors(batch))
 
     def _ready(self, step: StepFn, batch: Fields) -> dict[str, Tensor] | None:
         """The step's outputs, if it has been compiled for such a batch."""
@@ -99,24 +103,39 @@ class StepRunner:
                 result = step(self.tensors(batch)) if eager else self(step, batch)
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
-    def _prepare(self, step: StepFn, batch: Fields) -> Prepared | None:
-        modules, cuda = list(self.owner.modules()), self.device.type == "cuda"
-        if any(isinstance(module, Optimizer) and not module.fused for module in modules):
-            return _stay_eager("only Adam and AdamW can be compiled")
-        if not cuda and self.unrolls > _LONGEST_UNROLLING:
-            return _stay_eager(f"sequences of over {_LONGEST_UNROLLING} steps would take many minutes to compile")
-        if not (cuda or has_compiler()):
-            return _stay_eager("no C++ compiler was found")
+    def _prepare(self, step: StepFn, batch: Fields) -> bool:
+        """Says whether it now runs compiled."""
+        key, cuda, ahead = _flattened(step, batch)[0], self.device.type == "cuda", self.defers or self.rehearsing
+        if key in self._failed or (ahead and (key in self._ordered or cuda or usable_cores() == 1)):
+            return False
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
-        if effect := side_effect(lambda: step(self.tensors(batch)), self.owner, state):
-            return _stay_eager(f"a network of yours {effect} as it runs, which compiling would freeze")
+        if obstacle := self._obstacle(step, batch, state):
+            self.compile = False
+            return _stay_eager(obstacle)
+        job = lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))
         try:
-            return (captured if cuda else compiled)(
-                lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))
-            )
+            if ahead:
+                self._ordered.add(key)
+                compile_ahead(*job)
+            else:
+                self.prepared[key] = (captured if cuda else compiled)(*job)
         except Exception as error:  # If the step itself is at fault, running it eagerly shows where.
+            if ahead:
+                return False
+            self._failed.add(key)
             kind = "capturing a CUDA graph" if cuda else "compiling"
             return _stay_eager(f"{kind} failed", f" ({type(error).__name__}: {str(error).strip()[:300]})")
+        return not ahead
+
+    def _obstacle(self, step: StepFn, batch: Fields, state: list[Tensor]) -> str:
+        if any(isinstance(module, Optimizer) and not module.fused for module in self.owner.modules()):
+            return "only Adam and AdamW can be compiled"
+        if self.device.type != "cuda" and self.unrolls > LONGEST_UNROLLING:
+            return f"sequences of over {LONGEST_UNROLLING} steps would take many minutes to compile"
+        if not (self.device.type == "cuda" or has_compiler()):
+            return "no C++ compiler was found"
+        effect = side_effect(lambda: step(self.tensors(batch)), self.owner, state)
+        return effect and f"a network of yours {effect} as it runs, which compiling would freeze"
 
 
 @contextlib.contextmanager
@@ -142,6 +161,6 @@ def _flatten(tree: Fields, key: list[Hashable], arrays: list[np.ndarray]) -> Non
             arrays.append(part)
 
 
-def _stay_eager(reason: str, details: str = "") -> Prepared | None:
+def _stay_eager(reason: str, details: str = "") -> bool:
     warn_once(f"compile is on, but {reason}", f"{details}. Running eagerly.")
-    return None
+    return False

@@ -1,7 +1,7 @@
 """Intervals that hold the truth as often as they claim. test/judging/test_intervals.py checks that by simulation."""
 
 import numpy as np
-from scipy import special
+import scipy
 
 _SKEW_MARGIN = 3.0
 """A small sample shows only a part of the skew that it comes from."""
@@ -20,8 +20,8 @@ def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, 
         band = mean_band(np.asarray(values, np.float64), confidence)
         return float(band[0]), float(band[1])
     hits, tail = int((values == levels[1]).sum()), (1 - confidence) / 2
-    low = special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
-    high = special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0
+    low = scipy.special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
+    high = scipy.special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0
     return float(levels[0] + low * np.ptp(levels)), float(levels[0] + high * np.ptp(levels))
 
 
@@ -30,9 +30,9 @@ def mean_band(values: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray,
     count, mean = len(values), values.mean(0)
     if count < 2:
         return mean * np.nan, mean * np.nan
-    spread, t = values.std(0, ddof=1), special.stdtrit(count - 1, (1 + confidence) / 2)
+    spread, t = values.std(0, ddof=1), scipy.special.stdtrit(count - 1, (1 + confidence) / 2)
     skew = (((values - mean) / np.where(spread > 0, spread, 1)) ** 3).mean(0)
-    z = special.ndtri((1 + confidence) / 2)
+    z = scipy.special.ndtri((1 + confidence) / 2)
     reach = _SKEW_MARGIN * skew * (2 * z**2 + 1) / (6 * count**0.5) * t / z
     error = spread / count**0.5
     return mean - (t + np.maximum(-reach, 0)) * error, mean + (t + np.maximum(reach, 0)) * error
@@ -52,7 +52,7 @@ def interquartile_interval(values: np.ndarray) -> tuple[float, float]:
         return float(low), float(high)
     ordered, kept = np.sort(values), count - 2 * cut
     squares = ordered.clip(ordered[cut], ordered[-cut - 1]).var() * count
-    half = special.stdtrit(kept - 1, 0.975) * (squares / (kept * (kept - 1))) ** 0.5
+    half = scipy.special.stdtrit(kept - 1, 0.975) * (squares / (kept * (kept - 1))) ** 0.5
     # With few seeds that is a little narrow, so the plain interval's width is the least.
-    half = max(half, special.stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5 * (count < 12))
+    half = max(half, scipy.special.stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5 * (count < 12))
     return interquartile_mean(values) - half, interquartile_mean(values) + half

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
@@ -17,7 +18,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings, whole_rounds
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
-from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.declared import Shapes, Values
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import leaves
 
@@ -25,6 +26,7 @@ _ROW_OVERHEAD = 32
 _FRAME_OVERHEAD = 200
 _MAX_ENVS = 10_000
 _WORKER_BYTES = 20e6
+_FEW_FIELDS = 2000
 
 
 def _observation_bytes(env: Description) -> int:
@@ -51,17 +53,26 @@ class _OneFeature(nn.Module):
         return torch.zeros(2, 1)
 
 
+def _surely_small(plan: Plan, env: Description) -> bool:
+    """Worth knowing, since the first use of torch's meta device takes seconds."""
+    sized = any(
+        not isinstance(plan.given[name], bool) for name in plan.given.keys() & plan.entry.shaping(Shapes.NETWORKS)
+    )
+    return not sized and sum(map(spaces.flatdim, [*_parts(env), env.interface.policy_spaces()[1]])) <= _FEW_FIELDS
+
+
 def check_sizes(plan: Plan, env: Description) -> None:
-    """Each figure is a lower bound, from networks that have shapes and no storage."""
+    """Each figure is a lower bound. Networks that may be large are built with shapes and no storage."""
     run, kind = plan.run, plan.entry.algorithm
     if run.num_envs > _MAX_ENVS and not env.native_count:
         raise UsageError(f"num_envs is {run.num_envs:,}, and the limit is {_MAX_ENVS:,}. For more, use a vector env.")
     config: Values = plan.config.to_dict() | ({"encoder": _OneFeature} if plan.values()["encoder"] else {})
+    device = "cpu" if _surely_small(plan, env) else "meta"
     try:
-        with torch.device("meta"), warnings.catch_warnings():
+        with torch.device(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             config |= {"orthogonal_init": False} if "orthogonal_init" in config else {}
-            algorithm = kind.from_spaces(*env.interface.policy_spaces(), seed=0, device="meta", **config)
+            algorithm = kind.from_spaces(*env.interface.policy_spaces(), seed=0, device=device, **config)
     except (RuntimeError, TypeError, OverflowError) as error:
         if "overflow" not in str(error).lower():
             raise

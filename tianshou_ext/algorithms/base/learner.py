@@ -232,6 +232,9 @@ class Learner(Algorithm, ABC):
     def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
 
+    def rehearse(self, buffer: ReplayBuffer, batch_size: int) -> None:
+        """Start compiling its steps on other cores, if they are not needed at once. Changes nothing."""
+
     def count_env_steps(self, steps: int) -> None:
         """So many were taken before its first `update`."""
 

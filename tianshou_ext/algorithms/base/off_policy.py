@@ -19,6 +19,7 @@ from tianshou_ext.algorithms.base.advice import Advice, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.settings import GoalLearning, OffPolicyLearning
+from tianshou_ext.engine.compiler import undone
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.envs.goals import Goals
 from tianshou_ext.errors import UsageError
@@ -104,6 +105,18 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         _write_priorities(buffer, pending)
         stats.train_time = time.monotonic() - started
         return stats
+
+    def rehearse(self, buffer: ReplayBuffer, batch_size: int) -> None:
+        if not self.runner.compile or self.runner.device.type != "cpu":
+            return
+        rows, kept = Rows(buffer), (self.rng, self.progress)
+        self.rng, self.progress = copy.deepcopy((self.rng, self.progress | {"updates": 0}))  # Every step is then due.
+        self.runner.rehearsing = True
+        try:
+            with self._learning_mode(), undone([*self.parameters(), *self.buffers()]):
+                self._learn(self._batch(rows, rows.spread_out(self._draws(batch_size)), copy.deepcopy(self.rng)))
+        finally:
+            (self.rng, self.progress), self.runner.rehearsing = kept, False
 
     def _take_goals_from(self, buffer: ReplayBuffer) -> None:
         """Tianshou's HER buffer leaves terminations as they were, so only its function and its share are used."""

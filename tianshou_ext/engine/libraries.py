@@ -1,0 +1,117 @@
+"""The folder of compiled steps. A step is built once, by whichever process asks first, and kept for later runs."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import os
+import pickle
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import filelock
+import platformdirs
+import torch
+from torch import Tensor
+
+from tianshou_ext.settings.declared import Values
+
+MOST_BYTES = 200 * 2**20
+_SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
+_OPTIONS: Values = {
+    "size_asserts": False,
+    "cpp.use_decompose_tanh": True,
+    # These three halve the time of a build, and do not slow its result.
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+    "cpp.vec_isa_ok": True,
+}
+
+
+def library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
+    """Waits if another process is building it."""
+    return _built(_key(graph, arguments), graph, arguments)
+
+
+def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
+    """Build it in a new process. If that fails, `library` tries again and reports why."""
+    if _kept(key := _key(graph, arguments)) is None:
+        layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
+        job = pickle.dumps((key, graph, layout, torch.get_num_threads()))
+        command = [
+            sys.executable,
+            "-c",
+            f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as own; own.serve()",
+        ]
+        options = {"input": job, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        threading.Thread(target=subprocess.run, args=([*command, *sys.path],), kwargs=options, daemon=True).start()
+
+
+def serve() -> None:
+    """The process that `order` starts."""
+    key, graph, layout, threads = pickle.load(sys.stdin.buffer)
+    torch.set_num_threads(threads)
+    _built(key, graph, [torch.empty_strided(shape, stride, dtype=dtype).zero_() for shape, stride, dtype in layout])
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext"))
+
+
+@functools.cache
+def _machine() -> str:
+    """A library is built for one torch and one instruction set."""
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
+
+
+def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
+    """Every setting and every line of code that shapes the step shows in its graph."""
+    layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
+    described = repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine()))
+    return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
+def _kept(key: str) -> Path | None:
+    """The file is named after its own checksum too, since loading a damaged one would crash the process."""
+    for file in _folder().glob(f"{key}-*{_SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):  # Another run is making room.
+            if file.stem.endswith(_checksum(file)):
+                with contextlib.suppress(OSError):
+                    os.utime(file)
+                return file
+    return None
+
+
+def _built(key: str, graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
+    if file := _kept(key):
+        return file
+    (folder := _folder()).mkdir(parents=True, exist_ok=True, mode=0o700)
+    with filelock.FileLock(folder / f"{key[:2]}.lock"):  # Keys share their locks, so that there are only so many.
+        if file := _kept(key):
+            return file
+        from torch import _inductor
+
+        _make_room()
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
+            built = Path(scratch, f"step{_SUFFIX}")
+            _inductor.aot_compile(graph, tuple(arguments), options=_OPTIONS | {"aot_inductor.output_path": str(built)})
+            return built.replace(folder / f"{key}-{_checksum(built)}{_SUFFIX}")
+
+
+def _make_room() -> None:
+    """The libraries that were used longest ago go first. No other file is touched."""
+    with contextlib.suppress(OSError):  # Another run is at it too, or has one open on Windows.
+        files = {file: file.stat() for file in _folder().glob(f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}{_SUFFIX}")}
+        total = 0
+        for file in sorted(files, key=lambda file: -files[file].st_mtime):
+            if (total := total + files[file].st_size) > MOST_BYTES:
+                file.unlink()
