@@ -5,6 +5,7 @@ import typing
 from pathlib import Path
 
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import MAY_BE_AUTO
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.settings.declared import Schedule, Settings, as_text, options
 
@@ -61,8 +62,9 @@ def annotation(hint: object) -> str:
 
 def keyword_lines(parts: list[type[Settings]], leave_out: tuple[str, ...] = ()) -> list[str]:
     fields = {name: (hint, part) for part in parts for name, hint in part.hints().items() if name not in leave_out}
+    or_auto = ' | Literal["auto"]'
     return [
-        f'    {name}: {annotation(hint)}\n    """{part.declarations()[name].help}"""'
+        f'    {name}: {annotation(hint)}{or_auto * (name in MAY_BE_AUTO)}\n    """{part.declarations()[name].help}"""'
         for name, (hint, part) in fields.items()
     ]
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, cast
@@ -14,12 +15,12 @@ import tyro
 from tyro.conf import Positional
 
 import tianshou_ext as tx
-from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings
+from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings, stand_in
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
 from tianshou_ext.settings.literals import read_pairs
-from tianshou_ext.settings.names import check_algorithm
+from tianshou_ext.settings.names import AUTO, check_algorithm
 
 _ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
 
@@ -64,7 +65,7 @@ def _training_arguments(
     flags, wants_help = list(args[len(names) :]), bool({"-h", "--help"} & set(args))
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
     config = next((path for flag, path in itertools.pairwise(words) if flag == "--config"), None)
-    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is one of {', '.join(SETTINGS)}. {_ENV_HELP}"
+    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is auto, or one of {', '.join(SETTINGS)}. {_ENV_HELP}"
     if wants_help and not names:
         print(f"{usage}\n`{prog} ALGORITHM --help` explains every flag.")
         raise SystemExit(0)
@@ -73,10 +74,14 @@ def _training_arguments(
     algorithm, env = [*names, None, None][:2]
     if algorithm is not None:
         check_algorithm(algorithm)
-        flag_names(algorithm, own, flags)
+        flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
     from tianshou_ext.plan.environment import describe
-    from tianshou_ext.store.config_file import load_plan
+    from tianshou_ext.store.config_file import load_plan, read_config
 
+    named = {algorithm, read_config(Path(config)).get("algorithm") if config else None} - {None}
+    if named == {AUTO} and not (wants_help and env):  # The choice depends on the flags.
+        plan = load_plan(stand_in(own, flags), "ENV", {})
+        return algorithm, env, *parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {AUTO} ENV")
     plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
     if wants_help and env:
         plan = plan.fitted(describe(plan).task)
@@ -93,11 +98,12 @@ def _report(run: "tx.Run") -> None:
 
 
 def train_command(args: Sequence[str], prog: str) -> None:
+    began = time.monotonic()
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
     from tianshou_ext.store.config_file import load_plan
     from tianshou_ext.training.train import start
 
-    _report(start(load_plan(algorithm, env, settings, options.config)))
+    _report(start(load_plan(algorithm, env, settings, options.config), began))
 
 
 def sweep_command(args: Sequence[str], prog: str) -> None:

@@ -12,7 +12,7 @@ import tyro
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Hint, Schedule, Values, as_text, options
-from tianshou_ext.settings.names import check_setting_name
+from tianshou_ext.settings.names import AUTO, algorithms_with, check_setting_name
 
 Parsed = TypeVar("Parsed")
 _METAVARS = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", dict: "NAME=VALUE ...", type(None): "none"}
@@ -50,11 +50,20 @@ def _words(metavar: str) -> tyro.constructors.PrimitiveConstructorSpec:
     )
 
 
+def _named(args: Sequence[str]) -> list[str]:
+    flags = [word[2:].partition("=")[0] for word in args if word.startswith("--") and word != "--help"]
+    return [flag.replace("-", "_").removeprefix("no_") for flag in flags]
+
+
+def stand_in(own: type, args: Sequence[str]) -> str:
+    """An algorithm whose flags read `args`, while "auto" has not chosen."""
+    found = algorithms_with(_named(args), list(typing.get_type_hints(own)))
+    return "ppo" if "ppo" in found else found[0]
+
+
 def flag_names(algorithm: str, own: type, args: Sequence[str]) -> set[str]:
     """The settings that `args` name. An unknown one is refused."""
-    own_names = list(typing.get_type_hints(own))
-    flags = [word[2:].partition("=")[0] for word in args if word.startswith("--") and word != "--help"]
-    names = [flag.replace("-", "_").removeprefix("no_") for flag in flags]
+    own_names, names = list(typing.get_type_hints(own)), _named(args)
     for name in names:
         check_setting_name(algorithm, name, own_names)
     return set(names) - set(own_names)
@@ -64,12 +73,15 @@ def parse_settings(
     algorithm: str, defaults: Values, own: type[Parsed], args: Sequence[str], prog: str
 ) -> tuple[Parsed, Values]:
     """The command's `own` options, and the settings that `args` give. `defaults` are shown in the help."""
+    from tianshou_ext.plan.run import MAY_BE_AUTO
     from tianshou_ext.plan.table import entry_for
 
     entry, own_names = entry_for(algorithm), list(typing.get_type_hints(own))
     hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
     args, given = list(args), flag_names(algorithm, own, args)
     forms = {name: entry.declarations()[name].form or _metavar(hint) for name, hint in hints.items()}
+    forms |= {name: f"{forms[name]}|{AUTO}" for name in MAY_BE_AUTO}
+    args, switches = _without_auto_compile(args)
     for i, word in enumerate(args):
         if word.startswith("--") and word != "--help":
             flag, equals, value = word[2:].partition("=")
@@ -80,13 +92,22 @@ def parse_settings(
                 raise UsageError(f"--{dashed} takes no value. Write --{dashed} or --no-{dashed}.")
             if name in hints and hints[name] is not bool and following.startswith("--"):
                 raise UsageError(f"--{flag} needs a value: {forms[name]}.")
-    fields = []
+    fields: list[tuple[str, Any, object]] = []
     for name, hint in hints.items():
         described = tyro.conf.arg(help=entry.declarations()[name].help)
         if hint is bool:
-            fields.append((name, Annotated[bool, described], defaults[name]))
+            fields.append((name, Annotated[bool, described], defaults[name] is True))
         else:
             fields.append((name, Annotated[Any, _words(forms[name]), described], as_text(defaults[name])))
     spec = dataclasses.make_dataclass("Flags", fields, bases=(own,), namespace={"__doc__": own.__doc__})
     parsed = parse(spec, args, prog)
-    return parsed, {name: getattr(parsed, name) for name in given}
+    return parsed, {name: getattr(parsed, name) for name in given} | switches
+
+
+def _without_auto_compile(args: list[str]) -> tuple[list[str], Values]:
+    """--compile is a switch, which also takes this one value."""
+    for words in (["--compile", AUTO], [f"--compile={AUTO}"]):
+        for i in range(len(args)):
+            if args[i : i + len(words)] == words:
+                return args[:i] + args[i + len(words) :], {"compile": AUTO}
+    return args, {}

@@ -83,6 +83,7 @@ class FastCollector(Collector):
         """Gets each decision and the actions about to be taken. It may add to the record, and gives those to take."""
         self.totals: Sequence[str] = ()
         """Keys of `info` that hold an episode's sum so far. What each step adds to them is stored."""
+        self.env_seconds = 0.0
         self._seeded: set[int] = set()
         self.env_changes: dict[tuple[int, str], Raw] = {}
         """By env and attribute, the latest value that `set_env_attr` gave it, which a resumed run sets again."""
@@ -197,7 +198,9 @@ class FastCollector(Collector):
         act = act if self.steer is None else self.steer(decision, act)
         self.collect_step += len(ids)
         check_finite(act, "The policy's action act", ids, self.collect_step)
+        started = time.perf_counter()
         obs_next, rew, terminated, truncated, infos = self.stepper.step(ids, policy.map_action(act))
+        self.env_seconds += time.perf_counter() - started
         check_finite(obs_next, "The observation obs", ids, self.collect_step)
         check_finite(rew, "The reward", ids, self.collect_step)
         done = terminated | truncated

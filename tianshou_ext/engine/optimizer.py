@@ -70,6 +70,7 @@ class Optimizer(nn.Module):
             part for part in module.modules() if hasattr(part, "output_axis") and part.fields
         ]
         self.inner: Any
+        self.scheduler: Any
         self.inner, self.scheduler = (
             (_AdamSettings(cast(AdamOptimizerFactory, factory), len(list(module.parameters()))), None)
             if _AdamSettings.suffices(factory) and self.held

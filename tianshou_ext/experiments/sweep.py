@@ -28,6 +28,7 @@ from tianshou_ext.judging.words import table, with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
+from tianshou_ext.settings.names import AUTO
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.config_file import load_plan, read_config
 from tianshou_ext.store.folder import (
@@ -45,6 +46,7 @@ from tianshou_ext.store.verdict_file import Difference
 from tianshou_ext.training.setup import check_plan
 
 _MAY_CHANGE = ("steps", "out", "device", "threads", "logger")
+_ALIKE = "A sweep's runs must not depend on how fast the machine is,"
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,13 @@ def sweep(
     """
     grid, seeds = dict(grid or {}), list(dict.fromkeys(seeds)) if isinstance(seeds, Iterable) else []
     _check(grid, seeds, settings, min(episodes, 1 if workers is None else workers))
+    if (algorithm or (config and read_config(Path(config)).get("algorithm"))) == AUTO:
+        raise UsageError(f"{_ALIKE} so name the algorithm. `train auto` says which one it would take.")
     progress = load_plan(algorithm, env, {"progress": settings.pop("progress", True)}, config).run.progress
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
+    if any("steps" in plan.open for plan in plans):
+        raise UsageError(f"{_ALIKE} so give steps as a number.")
     if isinstance(plans[0].run.logger, BaseLogger):
         raise UsageError("Each trial has a process of its own, so give logger as a function that makes one.")
     root = Path("runs", f"{default_name(plans[0], exact=True)}-sweep") if out is None else Path(out)
@@ -189,7 +195,7 @@ def _check_same_run(trial: Trial) -> None:
         before, now = saved.stored() | saved.names() | {"env": env}, plan.stored() | plan.names()
         # These followed from the env and from the budget of that time.
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
-        for name in now.keys() - {*_MAY_CHANGE, *derived}:
+        for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:
             if _comparable(before.get(name)) != _comparable(now[name]):
                 unnamed = " The env's code, or data that it uses, is not the same." * is_unnamed(now[name])
                 raise UsageError(

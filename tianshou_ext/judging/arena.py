@@ -6,21 +6,18 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from tianshou_ext.collect.episodes import Episode, Lineup, play_episodes
 from tianshou_ext.collect.stepping import NativeStepper, PlainStepper
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
-from tianshou_ext.envs.make import POOL, EnvSource, build_env
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SeatEnv, seat_partners
-from tianshou_ext.envs.several.teams import is_tuple_team
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluation_of, walks_through_data
@@ -28,8 +25,7 @@ from tianshou_ext.judging.lineups import Trained, found_player, lineup_for
 from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import is_cooperative
-from tianshou_ext.plan.seating import Seating, is_contest
-from tianshou_ext.settings.declared import Values
+from tianshou_ext.plan.seating import Seating
 from tianshou_ext.spaces.joint import AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree
@@ -172,23 +168,3 @@ def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Are
     ):
         check_distinct(envs)
         yield Arena(plan, envs)
-
-
-def plan_for_env(env: EnvSource, settings: Values) -> Plan:
-    """For an env that no run describes. Its agents are a team, unless they compete in turns or have opponents."""
-    settings = {name: value for name, value in settings.items() if value is not None}
-    plan = Plan.resolve("ppo", env, settings)
-    if isinstance(env, str) and env.startswith(POOL):
-        return plan
-    made: Any = build_env(env, copy.deepcopy(plan.run.env_kwargs))
-    with contextlib.closing(made):
-        if isinstance(made, gym.Env | VectorEnv):
-            team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
-        else:
-            team = not is_contest(made) and isinstance(plan.run.opponents, dict | None)
-    return Plan.resolve("mappo", env, settings) if team else plan
-
-
-def _pays_several(env: gym.Env) -> bool:
-    env.reset(seed=0)
-    return np.size(cast(Raw, env.step(env.action_space.sample())[1])) > 1

@@ -18,9 +18,10 @@ from tianshou_ext.errors import TrainingError, UsageError, last_line
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, check_episodes
 from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.judging import findings
-from tianshou_ext.judging.arena import Arena, Played, open_arena, plan_for_env
+from tianshou_ext.judging.arena import Arena, Played, open_arena
 from tianshou_ext.judging.fields import arrays, columns
 from tianshou_ext.judging.words import number, with_interval
+from tianshou_ext.plan.choice import plan_for_env
 from tianshou_ext.plan.environment import describe
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.observations import stacker

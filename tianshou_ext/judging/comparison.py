@@ -10,9 +10,10 @@ from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan, scores_of
 from tianshou_ext.inference.intervals import mean_band, mean_interval
-from tianshou_ext.judging.arena import Arena, Played, open_arena, plan_for_env
+from tianshou_ext.judging.arena import Arena, Played, open_arena
 from tianshou_ext.judging.limits import broken, mean_costs
 from tianshou_ext.judging.words import number, table, with_interval
+from tianshou_ext.plan.choice import plan_for_env
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, total_of

@@ -28,7 +28,7 @@ LOOKS = (10, 20, 40, 80)
 """After so many episodes the answer may be plain already."""
 EARLY, LAST = 0.999, 0.954
 """The confidence of an early look, and of the last. Together they leave at most 5% for a wrong answer."""
-_USUAL_EPISODES, _SHARE_OF_STEPS, _CHOOSING_EPISODES, _FEWEST = 100, 5, 3, 3
+_USUAL_EPISODES, SHARE_OF_STEPS, _CHOOSING_EPISODES, _FEWEST = 100, 5, 3, 3
 NAMES = {"agent": "The agent", "baseline": "The baseline"}
 _WHO = {"agent": "the agent", "baseline": "your baseline", RANDOM: "random play", "constant": "the constant action"}
 
@@ -48,7 +48,7 @@ class Hearing:
         self.run, self.arena, self.plan, self.metrics = run, arena, arena.plan, run.metrics()
         settings, steps = self.plan.run, self.metrics["step"][-1]
         self.most = settings.verdict_episodes or _USUAL_EPISODES
-        self.budget = math.inf if settings.verdict_episodes or not steps else steps // _SHARE_OF_STEPS
+        self.budget = math.inf if settings.verdict_episodes or not steps else steps // SHARE_OF_STEPS
         lengths = self.metrics["train/length"][~np.isnan(self.metrics["train/length"])]
         self.length = min(lengths.max(initial=0) or steps or 1, settings.eval_max_steps)
         if settings.limits and self.budget < 3 * LOOKS[0] * self.length:  # A cost that was not seen is not kept.

@@ -2,19 +2,27 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name
+from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
-from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.plan.run import MAY_BE_AUTO, RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
-from tianshou_ext.settings.names import check_setting_name
+from tianshou_ext.settings.names import AUTO, check_setting_name
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.settings.references import reference_to
+
+
+class StepCost(NamedTuple):
+    seconds: float
+    """Of one step of the env in this process, with its share of the resets."""
+    stays: str
+    """Why its copies should stay in this process, or nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +48,22 @@ class Plan:
     """Those that a run trained against, for the seats that `opponents` now leaves out."""
     trained_on: Interface | None = None
     """What the run's networks were built for, if they exist. The env's parts are put in that order."""
+    cost: StepCost | None = None
+    """If it has been measured."""
+    remarks: tuple[str, ...] = ()
+    """What was settled for the user, and why."""
+
+    @property
+    def open(self) -> set[str]:
+        """The settings that are still "auto". Meanwhile `run` has their defaults."""
+        return {name for name in MAY_BE_AUTO if (self.chosen | self.given).get(name) == AUTO}
+
+    @property
+    def seconds(self) -> float:
+        """The time for the whole run, while its steps are open."""
+        if self.run.max_seconds is None:
+            raise UsageError("steps=auto fits the run into max_seconds, so set that too.")
+        return self.run.max_seconds
 
     @property
     def env_name(self) -> str:
@@ -58,7 +82,9 @@ class Plan:
             for key in layer:
                 if key not in entry.hints():
                     check_setting_name(algorithm, key)
-            layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer)
+            left = {name: AUTO for name in MAY_BE_AUTO if str(layer.get(name)).strip().lower() == AUTO}
+            layer = {name: value for name, value in layer.items() if name not in left}
+            layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer) | left
             given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
         if is_rule(given.get("start_from")) and given.get("baseline") is None:
             given["baseline"] = given["start_from"]
@@ -70,10 +96,10 @@ class Plan:
     @classmethod
     def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
         entry = entry_for(algorithm)
-        task = dataclasses.replace(task, steps=given.get("steps", task.steps) or USUAL_STEPS, given=given)
-        chosen = entry.algorithm.auto(task) if given["recipe"] == "auto" else {}
+        task = dataclasses.replace(task, steps=_settled(given).get("steps", task.steps) or USUAL_STEPS, given=given)
+        chosen = entry.algorithm.auto(task) | {"compile": AUTO} if given["recipe"] == "auto" else {}
         chosen = {name: value for name, value in chosen.items() if name not in given}
-        run, config = entry.run(**entry.run.pick(chosen | given)), entry.algorithm.Config
+        run, config = entry.run(**entry.run.pick(_settled(chosen | given))), entry.algorithm.Config
         return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
 
     def fitted(self, task: Task, **known: object) -> "Plan":
@@ -86,6 +112,9 @@ class Plan:
         """With these run settings changed, except those that are None."""
         given = self.run.converted({name: value for name, value in changes.items() if value is not None})
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **given), given=self.given | given)
+
+    def remarking(self, remark: str) -> "Plan":
+        return dataclasses.replace(self, remarks=(*self.remarks, remark))
 
     def for_env_workers(self) -> "Plan":
         """Without the user's objects that no env needs, which may be large or impossible to send."""
@@ -110,4 +139,8 @@ class Plan:
         }
 
     def stored(self) -> Values:
-        return self.run.stored(self.references) | self.config.stored(self.references)
+        return self.run.stored(self.references) | self.config.stored(self.references) | dict.fromkeys(self.open, AUTO)
+
+
+def _settled(values: Values) -> Values:
+    return {name: value for name, value in values.items() if name not in MAY_BE_AUTO or value != AUTO}

@@ -1,8 +1,11 @@
 """Finding out by trial what an env does not state."""
 
+import contextlib
 import copy
 import random
+import time
 import warnings
+from collections.abc import Sequence
 
 import gymnasium as gym
 import numpy as np
@@ -10,19 +13,21 @@ from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo import AECEnv
 
 from tianshou_ext.collect.episodes import Players, play_episodes
-from tianshou_ext.collect.stepping import PlainStepper
+from tianshou_ext.collect.stepping import PlainStepper, Starts
 from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.envs.generators import Generators
 from tianshou_ext.envs.players import RandomPlayer
-from tianshou_ext.envs.results import checked_reset
+from tianshou_ext.envs.results import Steps, checked_reset
 from tianshou_ext.envs.several.seats import RETURNS, SeatEnv
 from tianshou_ext.envs.wrappers import layers
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.tree import Raw, Tree
 
 _EPISODES, _LEAST_STEPS, MOST_STEPS = 5, 100, 2000
 _RESETS, _GLANCE = 4, 10
+_TIMED_STEPS, _TIMED_SECONDS = 200, 0.3
 
 
 def _random_play(env: gym.Env, seed: int) -> tuple[Players, PlainStepper]:
@@ -54,6 +59,40 @@ def pays_alike(env: gym.Env, seed: int, most_steps: int) -> bool:
         if left <= 0:
             return attempt > 0
     return True
+
+
+class _Timed(PlainStepper):
+    """Counts the time in the env alone, and raises `_Enough` once it has seen enough."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__([env])
+        self.took: list[float] = []
+        self._resetting = 0.0
+
+    def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
+        started, starts = time.perf_counter(), super().reset(ids, kwargs)
+        self._resetting = (time.perf_counter() - started) * bool(self.took)
+        return starts
+
+    def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
+        if len(self.took) > _TIMED_STEPS or sum(self.took[1:]) > _TIMED_SECONDS:
+            raise _Enough
+        started, steps = time.perf_counter(), super().step(ids, actions)
+        self.took.append(time.perf_counter() - started + self._resetting)
+        self._resetting = 0.0
+        return steps
+
+
+class _Enough(Exception):
+    pass
+
+
+def step_seconds(env: gym.Env, seed: int) -> float:
+    """The first step is left out, since an env may set itself up in it."""
+    players, timed = _random_play(env, seed)[0], _Timed(env)
+    with contextlib.suppress(_Enough):
+        play_episodes(players, timed, [seed, *[None] * (_TIMED_STEPS + 1)], MOST_STEPS)
+    return float(np.mean(timed.took[1:]))
 
 
 def random_observations(env: gym.Env, seed: int, steps: int) -> Tree | None:

@@ -7,7 +7,7 @@ from typing import ClassVar, cast
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
 from tianshou_ext.envs.vector import VectorKind
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.declared import Added, Settings, Shapes, like, setting
+from tianshou_ext.settings.declared import Added, Schedule, Settings, Shapes, like, setting
 from tianshou_ext.settings.limits import Limits, limits_setting, total_of
 from tianshou_ext.settings.own import (
     SELF,
@@ -23,6 +23,9 @@ from tianshou_ext.settings.own import (
     wrappers_setting,
 )
 
+MAY_BE_AUTO = ("steps", "compile", "vector_env")
+"""A plan keeps these open while they are "auto", and they are settled before the run begins."""
+
 
 def whole_rounds(steps: int, num_envs: int) -> int:
     """`steps` rounded up so that every env takes the same number."""
@@ -34,13 +37,21 @@ class RunSettings(Settings):
     """Its methods are those of an on-policy run."""
 
     recipe: RecipeName = like(Recipe, "recipe")
-    steps: int = setting(USUAL_STEPS, "Env steps in all, summed over envs, warm-up included. 0: only imitate.", ge=0)
+    steps: int = setting(
+        USUAL_STEPS,
+        "Env steps in all, summed over envs, warm-up included. 0: only imitate. auto: as many as fit in max_seconds.",
+        ge=0,
+    )
     seed: int = setting(
         0, "Decides the weights, the exploration, the batches and the envs.", Shapes.START, ge=0, lt=2**32
     )
     out: str | None = setting(None, "The run folder, new or empty. none: a new one under runs/.", Shapes.NOTHING)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", Shapes.NOTHING)
-    compile: bool = setting(False, "Compile the update and acting. Costs time at the start.", Shapes.NOTHING)
+    compile: bool = setting(
+        False,
+        "Compile the update and acting, which costs time at the start. auto: if the run repays that.",
+        Shapes.NOTHING,
+    )
     threads: int | None = setting(
         None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", Shapes.NOTHING, ge=1
     )
@@ -64,7 +75,9 @@ class RunSettings(Settings):
     seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.", added=Added(2, True))
     num_envs: int = setting(1, "Envs that collect side by side.", Shapes.START, ge=1)
     vector_env: VectorKind = setting(
-        "inline", "Where the envs step: this process, subprocesses or Ray.", Shapes.NOTHING
+        "inline",
+        "Where the envs step: this process, subprocesses or Ray. auto: slow envs in subprocesses.",
+        Shapes.NOTHING,
     )
     collect_steps: int = setting(1, "Env steps between updates, rounded up to a multiple of num_envs.", ge=1)
     batch_size: int = setting(256, "Transitions per gradient step.", ge=1)
@@ -108,7 +121,18 @@ class RunSettings(Settings):
     patience: int | None = setting(
         None, "Stop after this many evaluations without a new best score.", added=Added(2, None), ge=1
     )
-    max_seconds: float | None = setting(None, "Stop after training for this long.", added=Added(2, None), gt=0)
+    max_seconds: float | None = setting(
+        None,
+        "Stop after training for this long. With steps=auto, the time for the whole run.",
+        added=Added(2, None),
+        gt=0,
+    )
+    replanned: Schedule | None = setting(
+        None,
+        "Recorded by steps=auto, so that the run repeats: until each STEP, the total that its schedules aimed at.",
+        added=Added(3, None),
+        ge=1,
+    )
     callbacks: tuple[Code, ...] = functions_setting(
         "Functions of a Progress, called after each row of metrics.csv.", Shapes.LEARNING, Added(2, ())
     )
@@ -190,8 +214,20 @@ class RunSettings(Settings):
 
     @property
     def steps_to_copy(self) -> int:
-        usual = min(max(self.steps // 10, 1000), 20_000, -(-self.steps // 2))
-        return 0 if self.rule is None else min(self.copy_steps or usual, self.steps)
+        steps = self.total_at(0)
+        usual = min(max(steps // 10, 1000), 20_000, -(-steps // 2))
+        return 0 if self.rule is None else min(self.copy_steps or usual, steps)
+
+    def total_at(self, step: int) -> int:
+        """The steps in all, as they were planned at that step."""
+        for until, total in self.replanned or ():
+            if step < until:
+                return int(total)
+        return self.steps
+
+    def replan(self, step: int, total: int) -> None:
+        """The only change to a run's settings while it lasts. All parts of the run share this object."""
+        vars(self).update(replanned=(*(self.replanned or ()), (step, float(self.steps))), steps=total)
 
     @property
     def imitates(self) -> bool:
@@ -211,17 +247,27 @@ class RunSettings(Settings):
             )
         if self.limits and self.opponents == SELF:
             raise UsageError("limits cannot bind self-play, where the policy is also its own opponent.")
+        if any(total <= until for until, total in self.replanned or ()):
+            raise UsageError(
+                "Each total in replanned must lie beyond its step. Set it to none to plan for steps alone."
+            )
         if self.copy_steps and self.rule is None:
             raise UsageError("copy_steps is for copying a rule, so it needs one as start_from.")
 
     def next_collection(self, step: int) -> int:
         """Takes in a small remainder, since many epochs on that alone would harm the final policy."""
-        count, left = (whole_rounds(steps, self.num_envs) for steps in (self.collect_steps, self.steps - step))
+        count, left = (whole_rounds(steps, self.num_envs) for steps in (self.collect_steps, self.total_at(step) - step))
         return left if left < 1.5 * count else count
 
     def updates_by(self, step: int) -> int | None:
         """The gradient steps that are due once `step` is reached. None: each update decides for itself."""
         return None
+
+    @property
+    def total_updates(self) -> float:
+        """About how many gradient steps the run makes."""
+        due = self.updates_by(self.steps)
+        return self.steps * self.passes / min(self.batch_size, self.collect_steps) if due is None else max(due, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,9 +295,11 @@ class OffPolicyRun(RunSettings):
         return self.rule is not None or (self.demonstrations is not None and bool(self.imitation or not self.steps))
 
     def imitation_at(self, step: int) -> float:
+        if not self.imitates:
+            return 0.0
         first, copied = 1.0 if self.imitation is None else self.imitation, self.steps_to_copy
-        left = 1 - max(0, step - copied) / max(1, (self.steps - copied) / 2)
-        return first * max(left, 0) ** 3 * self.imitates
+        left = 1 - max(0, step - copied) / max(1, (self.total_at(step) - copied) / 2)
+        return first * max(left, 0) ** 3
 
     @property
     def buffer_rows(self) -> int:
@@ -270,7 +318,7 @@ class OffPolicyRun(RunSettings):
         return whole_rounds(self.warmup_steps, self.num_envs) if self.rule is None else 0
 
     def next_collection(self, step: int) -> int:
-        return whole_rounds(min(self.collect_steps, self.steps - step), self.num_envs)
+        return whole_rounds(min(self.collect_steps, self.total_at(step) - step), self.num_envs)
 
     def updates_by(self, step: int) -> int:
         return math.floor(self.updates_per_step * (step - self.random_steps) + 1e-6)

@@ -60,5 +60,5 @@ ALGORITHMS = {
 
 def entry_for(name: str) -> Entry:
     if name not in ALGORITHMS:
-        raise unknown("algorithm", str(name), ALGORITHMS, f"Choose from {', '.join(ALGORITHMS)}.")
+        raise unknown("algorithm", str(name), ALGORITHMS, f"Choose from auto, {', '.join(ALGORITHMS)}.")
     return ALGORITHMS[name]

@@ -1,10 +1,11 @@
 """Checks of the names that users type, which need no algorithm to be imported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.settings.keywords import SETTINGS
 
+AUTO = "auto"
 _OTHER_NAMES = {
     "learning_rate": "lr",
     "total_timesteps": "steps",
@@ -17,8 +18,20 @@ _OTHER_NAMES = {
 
 
 def check_algorithm(name: str) -> None:
-    if name not in SETTINGS:
-        raise unknown("algorithm", str(name), SETTINGS, f"Choose from {', '.join(SETTINGS)}.")
+    if name not in (known := [AUTO, *SETTINGS]):
+        raise unknown("algorithm", str(name), known, f"Choose from {', '.join(known)}.")
+
+
+def algorithms_with(names: Iterable[str], also_known: Sequence[str] = ()) -> list[str]:
+    """Those that have all these settings."""
+    found = list(SETTINGS)
+    for name in (name for name in names if name not in also_known):
+        if not (left := [algorithm for algorithm in found if name in SETTINGS[algorithm]]):
+            if any(name in own for own in SETTINGS.values()):
+                raise UsageError(f"No algorithm has both {name!r} and the other settings that were given.")
+            check_setting_name(found[0], name, also_known)
+        found = left
+    return found
 
 
 def check_setting_name(algorithm: str, name: str, also_known: Sequence[str] = ()) -> None:

@@ -10,9 +10,13 @@ import tomli_w
 
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.choice import chosen_plan
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import stored_pairs
+from tianshou_ext.settings.names import AUTO
+from tianshou_ext.settings.own import is_rule
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, is_whole_first_format, upgraded_settings
 
@@ -31,17 +35,31 @@ def load_plan(
     algorithm, env = algorithm or saved_algorithm, env or saved_env
     if not algorithm or not env:
         raise UsageError("Name an algorithm and an env, such as: ppo CartPole-v1.")
-    if saved_algorithm not in (None, algorithm):
+    algorithm = (saved_algorithm or AUTO) if algorithm == AUTO else algorithm
+    if saved_algorithm not in (None, AUTO, algorithm):
         raise UsageError(f"{config} is for {saved_algorithm}, not {algorithm}.")
-    if "format" in saved or of_a_run or is_whole_first_format(algorithm, saved):
+    if algorithm == AUTO and ("format" in saved or of_a_run):
+        raise UsageError(f"{config} was written by a run, so it must go on naming that run's algorithm, not auto.")
+    if "format" in saved or of_a_run or (algorithm != AUTO and is_whole_first_format(algorithm, saved)):
         saved = upgraded_settings(algorithm, saved, check_version(saved.pop("format", 1), config))
     if "opponents" in settings:  # The file's may be a folder that has moved since.
         saved.pop("opponents", None)
+    if settings.get("steps", saved.get("steps")) != saved.get("steps") or saved.get("steps") == AUTO:
+        saved.pop("replanned", None)  # It led up to the file's total.
     if is_unnamed(env):
         raise UsageError(
             f"The env of {config} came from a function that cannot be imported. Give it again, as env= in Python."
         )
+    if algorithm == AUTO:
+        return chosen_plan(env, saved, settings, earlier=_earlier_algorithm((saved | dict(settings)).get("start_from")))
     return Plan.resolve(algorithm, env, saved, settings)
+
+
+def _earlier_algorithm(start: object) -> str | None:
+    from tianshou_ext.store.policy_file import read_policy  # It reads run folders, which read config files.
+
+    start = RunSettings.converted({"start_from": start})["start_from"]
+    return None if start is None or is_rule(start) else read_policy(start)["algorithm"]
 
 
 def config_text(plan: Plan) -> str:

@@ -48,7 +48,7 @@ def earlier_choices(checkpoint: State, settings: type[Settings]) -> Values:
 
 def changed_choices(version: int) -> Values:
     """What the auto recipe of that format gave the settings that it had, where today's differs."""
-    return {"gae_lambda": 0.95, "log_std_init": -0.5, "eps_start": 1.0} if version < 3 else {}
+    return {"gae_lambda": 0.95, "log_std_init": -0.5, "eps_start": 1.0, "compile": False} if version < 3 else {}
 
 
 def aligned_moments(saved: State, algorithm: nn.Module) -> State:

@@ -58,7 +58,7 @@ def learn_first(setup: Setup) -> Lessons:
         imitation.fit(rows := Rows(lessons.buffer), _LAST_EFFORT)
         say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, advised_rows(rows)))}.")
     if collector.collect_step < run.steps:
-        rows_worth = min(len(lessons.buffer), max(run.steps_to_copy, run.steps // 10))
+        rows_worth = min(len(lessons.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
         algorithm.imitation = run.imitation_at(0)
         with policy_within_training_step(algorithm.policy):
             algorithm.catch_up_critic(

@@ -8,6 +8,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
 from tianshou_ext.training import holding
+from tianshou_ext.training.budget import Budget
 from tianshou_ext.training.callbacks import Progress, Watchers
 from tianshou_ext.training.copying import Lessons
 from tianshou_ext.training.pricing import Pricing
@@ -26,7 +27,8 @@ class Stop(Exception):
 
 
 class Jobs:
-    def __init__(self, saver: Saver, watchers: Watchers, signals: list[int]) -> None:
+    def __init__(self, saver: Saver, watchers: Watchers, signals: list[int], budget: Budget | None = None) -> None:
+        self.budget = budget
         self.saver, self.setup, self.run, self.marks = saver, saver.setup, saver.run, saver.marks
         (self._callbacks, logger), self._signals = watchers, signals
         self._started, self._rules = time.monotonic() - self.marks["seconds"], StopRules(self.run, self.marks)
@@ -107,7 +109,10 @@ class Jobs:
     def _evaluate(self) -> dict[str, float]:
         algorithm = self.setup.algorithm
         episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
-        score = score_of(result := episodes(), self.setup.plan)
+        started, result = self.seconds, episodes()
+        score = score_of(result, self.setup.plan)
+        if self.budget:
+            self.budget.evaluated(result, self.seconds - started)
         if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
             holding.note_scores(self.marks, scores_of(result, self.setup.plan), is_copy=self.marks["eval"] < 0)
         excess, self.marks["eval"] = excess_of(self.run.limits, result, *self.pricing.check(episodes)), self.step

@@ -10,11 +10,13 @@ from tianshou_ext.plan.run import whole_rounds
 from tianshou_ext.training.copying import Lessons, learn_first
 from tianshou_ext.training.holding import held
 from tianshou_ext.training.jobs import Jobs, Stop
+from tianshou_ext.training.messages import say, slow_env_hint
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
 from tianshou_ext.training.warm_start import warm_start
 
 _WARMUP_CHUNK = 250
+_HINT_SECONDS = 10
 
 
 class Training:
@@ -47,7 +49,7 @@ class Training:
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
         self._jobs, self.collector.on_end = jobs, jobs.episode_ended
-        self._unnoted = 0
+        self._unnoted, self._first, self._rehearsed, self._may_hint = 0, self.step, False, True
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         trainer = make_trainer(
@@ -71,10 +73,10 @@ class Training:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * held(self._jobs.marks))
         if (novelty := algorithm.way.novelty) is not None:
-            novelty.progress = self.step / run.steps
+            novelty.progress = self.step / run.total_at(self.step)
             vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)
         for optimizer, rate in self._initial_rates.items():
-            optimizer.set_lr(rate * (1 - self.step / run.steps) if run.anneal_lr else rate)
+            optimizer.set_lr(rate * (1 - self.step / run.total_at(self.step)) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.
             self._initial_rates = {}
         self._share_generators(collecting=True)
@@ -82,6 +84,14 @@ class Training:
 
     def _collected(self, stats: CollectStats) -> None:
         self._share_generators(collecting=False)
+        if self._jobs.budget:
+            self._jobs.budget.correct(self.setup, self._jobs.saver.folder)
+        if not self._rehearsed:
+            self._rehearsed = True
+            self.algorithm.rehearse(self.collector.buffer, self.run.batch_size)
+        if self._may_hint and self.collector.env_seconds > _HINT_SECONDS:
+            self._may_hint = False
+            say(self.run.progress, slow_env_hint(self.setup.plan, self.collector.env_seconds, self.step - self._first))
         self._jobs.tally.collected(stats)
         self._jobs.pricing.adapt()
         self._unnoted += stats.n_collected_steps
@@ -93,6 +103,8 @@ class Training:
         self.setup.generators.end_turn()
         self.setup.generators.take_turn()
         self._jobs.run_due()
+        # Until the first update, acting does not wait for its build, so that the update's can run beside it.
+        self.algorithm.policy.runner.defers = not (self.algorithm.progress["updates"] or self.run.imitates)
 
     def _share_generators(self, collecting: bool) -> None:
         """The user's code may draw from a global generator, so runs in parallel threads take turns at running it."""

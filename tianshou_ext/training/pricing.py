@@ -48,7 +48,8 @@ class Pricing:
 
     def adapt(self) -> None:
         """Call between a collection and its update."""
-        kept, step, steps = self._kept, self.setup.collector.collect_step, self.setup.plan.run.steps
+        kept, step = self._kept, self.setup.collector.collect_step
+        steps = self.setup.plan.run.total_at(step)
         if not self.limits or (step - kept["adapted"]) * _ADAPTATIONS < steps:
             return
         if kept["ended"]:

@@ -31,6 +31,7 @@ from tianshou_ext.plan.environment import (
 )
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
+from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.store.policy_file import read_policy
@@ -55,8 +56,11 @@ class Setup:
     generators: OwnGenerators
 
 
-def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
-    """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks."""
+def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Description | None = None) -> Setup:
+    """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks.
+
+    `env` spares probing it again.
+    """
     if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
     if (device := resolve_device(plan.run.device)).type == "cuda":
@@ -66,12 +70,13 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     stack.enter_context(torch_threads(1))
     if plan.run.earlier_run is not None and plan.trained_on is None:
         plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.earlier_run)["interface"])
-    env, load = describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
+    env, load = env or describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
     restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
         raise UsageError(env.problem)
+    plan = with_workers_settled(plan)
     known = _vector_size(plan, env) | ({"cooperative": env.cooperative} if plan.run.cooperative is None else {})
-    plan = plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {}))
+    plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
     run = plan.run
     scored_agents(plan, env.interface.agents)
     check_sizes(plan, env)
@@ -96,7 +101,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True) -> Setup:
     if env.task.self_play:
         if run.eval_every and eval_envs is None:
             raise UsageError("Self-play is evaluated against another opponent, so it needs eval_envs of its own.")
-        every = max(1, run.steps // _SNAPSHOTS)
+        every = max(1, run.total_at(0) // _SNAPSHOTS)
         collector.stepper = SelfPlay(collector.stepper, algorithm.policy, run.seed, run.opponent_pool, every)
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())

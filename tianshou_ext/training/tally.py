@@ -36,6 +36,7 @@ class Tally:
 
     def collected(self, stats: CollectStats) -> None:
         self.note_episodes(stats)
+        self._bar.total = self.run.steps
         self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
 
     def note_episodes(self, stats: CollectStats) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,7 @@ from tianshou_ext.store.folder import (
     write_description,
 )
 from tianshou_ext.store.policy_file import read_policy
+from tianshou_ext.training.budget import Budget, within_time
 from tianshou_ext.training.callbacks import Watchers, watchers
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
@@ -59,18 +61,20 @@ def train(
 ) -> Run:
     """Train `algorithm` on `env`, an id or a function that makes one, and write a run folder.
 
+    "auto" picks the algorithm. With `max_seconds` and no `steps`, it also fits the run into that time.
     Settings come from the defaults, the recipe, the env's preset, the TOML file `config` and the
     keywords, in rising precedence. The file may also name the algorithm and the env.
     """
-    plan = load_plan(algorithm, env, settings, config)
-    run = start(plan)
+    began, plan = time.monotonic(), load_plan(algorithm, env, settings, config)
+    run = start(plan, began)
     say(plan.run.progress, closing(run))
     return run
 
 
 @exit_on_sigterm()
-def start(plan: Plan) -> Run:
-    return _judged(*_start(plan))
+def start(plan: Plan, began: float | None = None) -> Run:
+    """`began` is when the user began to wait, on the clock of `time.monotonic`."""
+    return _judged(*_start(plan, began or time.monotonic()))
 
 
 def _judged(run: Run, plan: Plan) -> Run:
@@ -81,13 +85,14 @@ def _judged(run: Run, plan: Plan) -> Run:
     return run
 
 
-def _start(plan: Plan) -> tuple[Run, Plan]:
+def _start(plan: Plan, began: float) -> tuple[Run, Plan]:
     if plan.run.out is not None:
         check_unused(Path(plan.run.out))
     try_baseline(plan)
     try_limits(plan)
+    plan, env, budget = within_time(plan, began) if "steps" in plan.open else (plan, None, None)
     with contextlib.ExitStack() as stack:
-        setup = build(plan, stack)
+        setup = build(plan, stack, env=env)
         plan = setup.plan
         if plan.run.random_steps >= (steps := plan.run.steps) > 0:
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
@@ -102,7 +107,7 @@ def _start(plan: Plan) -> tuple[Run, Plan]:
         write_description(folder, plan)
         say(plan.run.progress, opening(plan))
         try:
-            return _train(training, saver, watching, save_first=prepared), plan
+            return _train(training, saver, watching, save_first=prepared, budget=budget), plan
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
             if training.step <= plan.run.num_envs and not (saver.marks["log"] or isinstance(error, TrainingError)):
@@ -181,6 +186,8 @@ def resume(
 def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None) -> Run:
     with locked(run.path):  # Fail before the slow part if it is in use.
         pass
+    if "steps" in plan.open:
+        raise UsageError(f"A run that has begun needs a number as its steps, not auto. Mend {run.path / CONFIG}.")
     before: State = {}
     if (run.path / FINAL).exists():
         with contextlib.suppress(DamagedFile):
@@ -202,18 +209,18 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
             plan = dataclasses.replace(plan, references=plan.references | {"env": name})
-        write_description(run.path, plan)
+        write_description(run.path, plan.with_run(**{name: getattr(setup.plan.run, name) for name in plan.open}))
         _train(training, saver, watching, save_first=not saver.restored and training.prepare())
     return _judged(run, setup.plan)
 
 
-def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool) -> Run:
+def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool, budget: Budget | None = None) -> Run:
     command = f"tianshou-ext resume {quoted(saver.folder)}"
     again = [name for name, value in training.setup.plan.stored().items() if name in _NEEDED and "'<" in repr(value)]
     if again := again + ["env"] * (not saved_env_name(saver.folder)):
         command = f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
     try:
-        with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals)).tally):
+        with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals, budget)).tally):
             if save_first:
                 training.begin(jobs)
             training.train(jobs)

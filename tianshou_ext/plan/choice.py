@@ -1,0 +1,126 @@
+"""The algorithm for an env, where the user names none."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+
+from tianshou_ext.engine.global_rng import OwnGenerators
+from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.envs.goals import goals_of
+from tianshou_ext.envs.make import POOL, EnvSource, build_env
+from tianshou_ext.envs.several.teams import is_tuple_team
+from tianshou_ext.envs.wrappers import layers
+from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.environment import interface_of, open_env
+from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.seating import Seating, is_contest
+from tianshou_ext.plan.speed import repays_workers, with_cost
+from tianshou_ext.plan.table import entry_for
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.keywords import SETTINGS
+from tianshou_ext.settings.names import AUTO, algorithms_with
+from tianshou_ext.spaces.team import Team
+from tianshou_ext.tree import Raw
+
+_OF_THE_ENV = ("env_kwargs", "wrappers", "opponents", "seed", "callbacks", "steps", "max_seconds", "demonstrations")
+_ON_POLICY_STEP = 3e-4
+"""About the seconds that PPO adds to each step of the env."""
+_ENOUGH, _ENOUGH_FOR_A_TEAM = 50_000, 500_000
+"""The steps from which PPO learns most small problems, for each action value."""
+_COSTLY_STEP = 2e-3
+"""Seconds. Beside such a step, replaying it many times adds little to the time of a run."""
+_MOST_WORKERS = 8
+
+
+def plan_for_env(env: EnvSource, settings: Values) -> Plan:
+    """For an env that no run describes. Its agents are a team, unless they compete in turns or have opponents."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    plan = Plan.resolve("ppo", env, settings)
+    if isinstance(env, str) and env.startswith(POOL):
+        return plan
+    made: Any = build_env(env, copy.deepcopy(plan.run.env_kwargs))
+    with contextlib.closing(made):
+        if isinstance(made, gym.Env | VectorEnv):
+            team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
+        else:
+            team = not is_contest(made) and isinstance(plan.run.opponents, dict | None)
+    return Plan.resolve("mappo", env, settings) if team else plan
+
+
+def _pays_several(env: gym.Env) -> bool:
+    env.reset(seed=0)
+    return np.size(cast(Raw, env.step(env.action_space.sample())[1])) > 1
+
+
+def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | None = None) -> Plan:
+    """`given` are the user's settings, in rising precedence. `earlier` is the algorithm of a run to start from."""
+    merged = {name: value for layer in given for name, value in layer.items()}
+    allowed, ours = algorithms_with(merged), dict[str, object](vector_env=AUTO)
+    if "steps" not in merged and str(merged.get("max_seconds")).lower() not in ("none", "null"):
+        ours["steps"] = AUTO
+    of_the_env = [{name: layer[name] for name in _OF_THE_ENV if name in layer} for layer in (ours, *given)]
+    with OwnGenerators(0):
+        first = Plan.resolve("ppo", env, *of_the_env)
+        probe = with_cost(plan_for_env(env, {name: first.given.get(name) for name in _OF_THE_ENV}))
+        ranked = [(earlier, "the run that it starts from used it")] if earlier else _ranked(probe)
+    if not (fitting := [(name, why) for name, why in ranked if name in allowed]):
+        odd = [name for name in merged if name not in SETTINGS[ranked[0][0]]]
+        raise UsageError(f"auto would take {ranked[0][0]} for this env, which has no setting {odd[0]!r}.")
+    name, why = fitting[0] if fitting[0] == ranked[0] else (fitting[0][0], "it has the settings that you gave")
+    plan = Plan.resolve(name, env, ours, *given)
+    if plan.run.num_envs == 1 and "num_envs" not in plan.given and "vector_env" in plan.open and repays_workers(probe):
+        plan = plan.with_run(num_envs=min(usable_cores(), _MOST_WORKERS))
+    return dataclasses.replace(plan, cost=probe.cost).remarking(f"Training {name}, as {why}.")
+
+
+def _ranked(probe: Plan) -> list[tuple[str, str]]:
+    """The algorithms that can drive the env, best first, each with its reason."""
+    assert probe.cost is not None
+    team, seconds = probe.entry.algorithm.multi_agent, probe.cost.seconds
+    with contextlib.closing(open_env(probe, Seating())) as env:
+        interface, goals = interface_of(probe, env), goals_of(env.observation_space, list(layers(env)))
+    actions = interface.policy_spaces()[1]
+    merged = dataclasses.replace(interface, one_choice=True)
+    direct = ["mappo"] if team else ["ppo", "recurrent-ppo"]
+    replaying = ["maddpg"] if team else ["dqn", "redq", "rnn-sac"]
+    replaying = [name for name in replaying if _drives(name, merged if name == "dqn" else interface)]
+    if "steps" in probe.open:
+        cores = min(usable_cores(), _MOST_WORKERS) if repays_workers(probe) else 1
+        steps = probe.seconds / (seconds / cores + _ON_POLICY_STEP)
+        budget = f"{probe.seconds:g} s at {1000 * seconds:.2g} ms a step"
+    else:
+        steps, budget = probe.run.steps, f"{probe.run.steps:,} steps"
+    enough = (
+        _ENOUGH_FOR_A_TEAM if team else _ENOUGH * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
+    )
+    if not replaying or replaying == ["rnn-sac"]:
+        order, why = direct + replaying, "only it takes these actions"
+    elif goals is not None:
+        order, why = replaying + direct, "the env has goals, and it also learns from those that were missed"
+    elif steps < enough:
+        order, why = replaying + direct, f"{budget} are little for this env, and it learns from each step many times"
+    elif seconds >= _COSTLY_STEP and "steps" not in probe.open:
+        order, why = replaying + direct, f"a step takes {1000 * seconds:.2g} ms, and it learns from each many times"
+    else:
+        order, why = direct + replaying, f"{budget} are plenty for this env, and it takes the most steps a second"
+    order.sort(key=lambda name: "sequence_length" in SETTINGS[name])  # No probe can tell that memory is needed.
+    return [(name, "the agents act together, " * team + why) for name in order]
+
+
+def _drives(name: str, interface: Interface) -> bool:
+    try:
+        seen, actions = interface.policy_spaces()
+        entry_for(name).algorithm.check_actions(actions)
+        if interface.agents:
+            Team(seen, actions)
+    except UsageError:
+        return False
+    return True

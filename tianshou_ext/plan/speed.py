@@ -1,0 +1,108 @@
+"""Settling `compile="auto"` and `vector_env="auto"`."""
+
+import contextlib
+import dataclasses
+
+from tianshou_ext.engine.compiler import has_compiler
+from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_state
+from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.engine.steps import LONGEST_UNROLLING
+from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.portable import portable
+from tianshou_ext.envs.results import checked_reset
+from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.environment import interface_of, open_env
+from tianshou_ext.plan.plan import Plan, StepCost
+from tianshou_ext.plan.probe import step_seconds
+from tianshou_ext.plan.problems import space_problem
+from tianshou_ext.plan.seating import Seating
+
+SLOW_STEP = 1e-3
+"""Seconds. A message to a subprocess and back takes about a tenth of this."""
+_WORKERS_START = 10.0
+"""Seconds of stepping that it takes to repay starting the subprocesses."""
+_DECISIONS_PER_UPDATE = 10
+"""Compiling saves about as much on one update as on so many calls of the policy."""
+
+
+def repays_compiling(plan: Plan) -> bool:
+    """From the settings alone, since compiled sums round differently and a seed must fix the result.
+
+    The user's own layers may do what a trace cannot follow, and CUDA graphs have never been tried.
+    """
+    run, values = plan.run, plan.values()
+    unrolled = values.get("sequence_length", 0) + values.get("burn_in", 0)
+    if values["encoder"] is not None or resolve_device(run.device).type != "cpu" or unrolled > LONGEST_UNROLLING:
+        return False
+    decisions = (run.steps - run.random_steps) / run.num_envs
+    return run.total_updates + decisions / _DECISIONS_PER_UPDATE >= plan.entry.algorithm.compiling_repaid_after
+
+
+def with_compiling_settled(plan: Plan) -> Plan:
+    if "compile" not in plan.open:
+        return plan
+    if (repays := repays_compiling(plan)) and not has_compiler():
+        plan = plan.remarking("No C++ compiler was found, so this run is not compiled. With one it would end sooner.")
+    return plan.with_run(compile=repays and has_compiler())
+
+
+def with_cost(plan: Plan) -> Plan:
+    """Times a moment of random play, and looks for what would go wrong in another process."""
+    if plan.cost is not None:
+        return plan
+    with OwnGenerators(plan.run.seed):
+        with contextlib.closing(open_env(plan, Seating())) as env:
+            if isinstance(env, NativeEnvs):
+                return dataclasses.replace(plan, cost=StepCost(0.0, "it is a vector already"))
+            untouched = _generators()
+            if problem := space_problem(interface_of(plan, env), checked_reset(env.reset(seed=plan.run.seed))[1]):
+                raise UsageError(problem)
+            plan.entry.algorithm.check_actions(env.action_space)
+            before, seconds = _as_sent(plan), step_seconds(env, plan.run.seed)
+        stays = ""
+        if seconds < SLOW_STEP:
+            stays = "it is fast"
+        elif _generators() != untouched:
+            stays = "it draws from a global random generator, which subprocesses would not share"
+        elif before is None:
+            stays = "it cannot be pickled"
+        elif plan.run.callbacks:
+            stays = "your callbacks may share state with it"
+        else:
+            open_env(plan, Seating()).close()  # Making a copy may leave a trace too.
+            stays = "it changes data that it shares with your script" * (_as_sent(plan) != before)
+    return dataclasses.replace(plan, cost=StepCost(seconds, stays))
+
+
+def _generators() -> str:
+    state = global_rng_state()
+    return repr((state["python"], state["numpy"][1].tolist(), state["numpy"][2:], state["torch"].tolist()))
+
+
+def _as_sent(plan: Plan) -> bytes | None:
+    """What a subprocess would get: the env's code, with the script's data that it can reach."""
+    with contextlib.suppress(UsageError):
+        return portable(plan.for_env_workers())
+    return None
+
+
+def repays_workers(plan: Plan) -> bool:
+    """`plan` comes from `with_cost`."""
+    assert plan.cost is not None
+    seconds = plan.seconds if "steps" in plan.open else plan.run.steps * plan.cost.seconds
+    return not plan.cost.stays and usable_cores() > 1 and seconds >= 2 * _WORKERS_START
+
+
+def with_workers_settled(plan: Plan) -> Plan:
+    if "vector_env" not in plan.open:
+        return plan
+    if min(plan.run.num_envs, usable_cores()) == 1 and plan.cost is None:
+        return plan.with_run(vector_env="inline")
+    plan = with_cost(plan)
+    assert plan.cost is not None
+    if plan.run.num_envs > 1 and repays_workers(plan):
+        return plan.with_run(vector_env="subprocess").remarking(f"Its {plan.run.num_envs} envs step in subprocesses.")
+    if plan.cost.seconds >= SLOW_STEP and plan.cost.stays and usable_cores() > 1:
+        plan = plan.remarking(f"The env is slow, but stays in this process, as {plan.cost.stays}.")
+    return plan.with_run(vector_env="inline")

@@ -1,0 +1,129 @@
+"""`steps="auto"`: a first plan from a short trial, then corrections as the run learns its real speed."""
+
+import contextlib
+import math
+import statistics
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from tianshou.utils.torch_utils import policy_within_training_step
+
+from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.inference.evaluation import Evaluation
+from tianshou_ext.judging.verdict import SHARE_OF_STEPS
+from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import OffPolicyRun, RunSettings, whole_rounds
+from tianshou_ext.plan.speed import with_compiling_settled, with_cost, with_workers_settled
+from tianshou_ext.settings.declared import Values
+from tianshou_ext.store.folder import write_description
+from tianshou_ext.training.setup import Setup, build
+
+_TRIAL_ROWS, _TRIAL_UPDATES, _TRIAL_SHARE = 128, 4, 0.01
+_USUAL_LENGTH, _FEWEST_STEPS = 200, 20
+_EVALUATIONS_SHARE, _ONE_EVALUATION_SHARE = 0.08, 0.03
+_VERDICT_EPISODES = 25
+"""Of all its players, where the answer is plain at the first look."""
+_BUILD_SECONDS, _COMPILED_GAIN = 30, 2
+_SHORTEST_WINDOW, _NEAR_ENOUGH = 0.5, 0.01
+
+
+@dataclass
+class Budget:
+    seconds: float
+    ends: float
+    """On the clock of `time.monotonic`."""
+    playing: float = 0.0
+    """The seconds of one step of an evaluation."""
+    length: float = _USUAL_LENGTH
+    """Of an episode."""
+    _window: tuple[float, int, int] | None = None
+    """Since when the speed is being measured: the time, the step, and how many steps had been compiled."""
+
+    def steps_left(self, run: RunSettings, training: float, delay: float = 0.0) -> float:
+        """Those that leave time for the evaluations and the verdict, if each takes `training` seconds."""
+        evaluation = run.eval_episodes * self.length * self.playing * bool(run.eval_every)
+        judged = _VERDICT_EPISODES * self.length * run.gives_verdict
+        judged = judged if run.verdict_episodes else min(judged, run.steps / SHARE_OF_STEPS)
+        left = self.ends - time.monotonic() - delay - evaluation - judged * self.playing
+        return max(left, 0) / (training + evaluation / (run.eval_every or 1))
+
+    def evaluated(self, result: Evaluation, seconds: float) -> None:
+        self.playing, self.length = seconds / result.lengths.sum(), float(result.lengths.mean())
+        if self._window:
+            self._window = (self._window[0] + seconds, *self._window[1:])
+
+    def correct(self, setup: Setup, folder: Path) -> None:
+        """Call after a collection. The new total is on disk before it has any effect, so a resume follows it."""
+        run, algorithm, step, now = setup.plan.run, setup.algorithm, setup.collector.collect_step, time.monotonic()
+        compiled = len(algorithm.runner.prepared) + len(algorithm.policy.runner.prepared)
+        if self._window is None or self._window[2] != compiled or not algorithm.progress["updates"]:
+            self._window = (now, step, compiled) if algorithm.progress["updates"] else None
+            return
+        since, first, _ = self._window
+        training = (now - since) / max(step - first, 1)
+        wait = max(_SHORTEST_WINDOW, min(self.seconds / 10, (self.ends - now) / 3, (run.steps - step) * training / 2))
+        if now - since < wait or step >= run.steps:
+            return
+        self._window = (now, step, compiled)
+        total = step + whole_rounds(max(1, int(self.steps_left(run, training))), run.num_envs)
+        if abs(total - run.steps) * training > _NEAR_ENOUGH * self.seconds:
+            run.replan(step, total)
+            write_description(folder, setup.plan)
+
+
+def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
+    """The plan with its steps settled, and with no `max_seconds`, so that its config.toml repeats it."""
+    seconds, plan = plan.seconds, with_workers_settled(with_cost(plan))
+    assert plan.cost is not None
+    budget, cost = Budget(seconds, began + seconds), plan.cost.seconds
+    cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
+    most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
+    plan = _with(plan, steps=most, max_seconds=None, replanned=None)
+    with contextlib.ExitStack() as stack:
+        setup = build(plan.with_run(compile=False, vector_env="inline", eval_envs=0, eval_every=0), stack)
+        collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
+    env, acting = setup.env, max(collecting - cost, 0)
+    budget.playing, budget.length = cost + acting, min(env.task.time_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
+    steps = most
+    for _ in range(8):  # The recipe's updates per step depend on the steps, and the steps on them.
+        run = with_compiling_settled(_with(plan, steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
+        ours = (acting + updating * run.total_updates / run.steps) / (_COMPILED_GAIN if run.compile else 1)
+        evaluating = _evaluations(run, budget, training := cost / cores + ours, plan.given)
+        fitting = budget.steps_left(
+            replace(run, **evaluating), training, min(_BUILD_SECONDS, seconds / 2) * run.compile
+        )
+        steps = max(_FEWEST_STEPS, int(math.sqrt(steps * fitting)), min(most, 2 * plan.given.get("warmup_steps", 0)))
+    plan = _with(plan, steps=whole_rounds(steps, run.num_envs), **evaluating)
+    return plan.remarking(f"About {float(f'{steps:.2g}'):,.0f} steps fit in {seconds:g} s."), env, budget
+
+
+def _with(plan: Plan, **changes: Any) -> Plan:
+    """Unlike `with_run`, this can set None."""
+    return replace(plan, run=replace(plan.run, **changes), given=plan.given | changes)
+
+
+def _trial(setup: Setup, seconds: float) -> tuple[float, float]:
+    """The seconds of collecting one step, and of one gradient step."""
+    run, algorithm, collector = setup.plan.run, setup.algorithm, setup.collector
+    algorithm.gradient_steps = _TRIAL_UPDATES
+    passes = () if isinstance(run, OffPolicyRun) else (_TRIAL_UPDATES,)
+    with policy_within_training_step(algorithm.policy):
+        took = [collector.collect(n_step=run.num_envs).collect_time]
+        while collector.collect_step < min(_TRIAL_ROWS, run.batch_size) and sum(took) < seconds:
+            took.append(collector.collect(n_step=run.num_envs).collect_time)
+        batches = math.ceil(len(collector.buffer) / run.batch_size) if passes else 1
+        updates = [cast(Any, algorithm).update(collector.buffer, run.batch_size, *passes).train_time for _ in range(2)]
+    return statistics.median_low(took) / run.num_envs, min(updates) / _TRIAL_UPDATES / batches
+
+
+def _evaluations(run: RunSettings, budget: Budget, training: float, given: Values) -> Values:
+    """Few enough to take a small share of the time. Prices and imitation follow them, and keep their number."""
+    episode = budget.length * budget.playing
+    affordable = max(1, int(_ONE_EVALUATION_SHARE * budget.seconds / episode))
+    episodes = given.get("eval_episodes", min(run.eval_episodes, affordable))
+    every = max(run.eval_every, int(episodes * episode / _EVALUATIONS_SHARE / training))
+    kept = "eval_every" in given or run.limits or run.imitates
+    return {"eval_episodes": episodes} | ({} if kept else {"eval_every": every})
