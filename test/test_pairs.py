@@ -87,3 +87,12 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
 
 def flat_outputs(outputs):
     return np.hstack([np.ravel(part) for part in (outputs if isinstance(outputs, list) else [outputs])]).tolist()
+
+
+@pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 4 else 2], ids=name_of)
+def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case):
+    env, settings = functools.partial(pairs.make, case), quick_settings(case["algorithm"]) | pairs.settings_of(case)
+    del settings["steps"]
+    run = tx.train("auto", env, max_seconds=3, **settings)
+    own = {key: settings[key] for key in ("encoder", "demonstrations", "start_from", "baseline") if key in settings}
+    assert_same_run(run, tx.train(env=env, config=run.path / "config.toml", **own), own.get("encoder"))

@@ -5,20 +5,35 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.wrappers import TransformObservation
-from helpers import CASES, build, case, collect, recorded_steps, update, weights
+from helpers import (
+    CASES,
+    OFF_POLICY,
+    assert_identical,
+    assert_same_run,
+    build,
+    case,
+    collect,
+    quick_train,
+    recorded_steps,
+    snapshot,
+    update,
+    weights,
+)
 from sparse_envs import Seek
 from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.utils.torch_utils import policy_within_training_step
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
 
 import tianshou_ext as tx
-from tianshou_ext.engine import device
+from tianshou_ext.engine import device, libraries
 from tianshou_ext.engine.optimizer import decompositions
 from tianshou_ext.envs.goals import goals_of
 from tianshou_ext.spaces.observations import stacker
@@ -182,3 +197,72 @@ def test_a_compiler_that_fails_costs_one_warning():
     done = subprocess.run([*command, "--no-progress"], env=broken, capture_output=True, text=True, check=True)
     assert done.stderr.count("warning: compile is on, but compiling failed") == 1
     assert "Traceback" not in done.stderr
+
+
+def test_one_step_that_fails_to_build_leaves_the_other_compiled(monkeypatch):
+    def build_all_but_the_first(step, state, examples):
+        if not (tried.append(1) or len(tried) > 1):
+            raise RuntimeError("no luck")
+        return lambda arrays: step([torch.tensor(device.prepare(array, False)) for array in arrays])
+
+    tried = []
+    monkeypatch.setattr("tianshou_ext.engine.steps.compiled", build_all_but_the_first)
+    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
+    algorithm, make = case("maddpg", compile=True)
+    buffer = collect(case("maddpg")[0], make)
+    with pytest.warns(UserWarning, match="no luck"):
+        [update(algorithm, buffer) for _ in range(4)]
+    assert ([key[0] for key in algorithm.runner.prepared], len(tried)) == (["_actor_step"], 2)
+
+
+@pytest.mark.parametrize("name", OFF_POLICY)
+def test_a_rehearsal_orders_the_steps_that_an_update_runs_and_changes_nothing(monkeypatch, name):
+    ordered = []
+    monkeypatch.setattr("tianshou_ext.engine.steps.compile_ahead", lambda *job: ordered.append(job))
+    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
+    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
+    (algorithm, _), (eager, make) = case(name, compile=True), case(name)
+    buffer, before = collect(eager, make), snapshot(algorithm)
+    with policy_within_training_step(algorithm.policy):
+        algorithm.rehearse(buffer, 16)
+    assert_identical(snapshot(algorithm), before)
+    assert len(ordered) == len(dict(recorded_steps(eager, buffer)))
+
+
+@needs_compiler
+def test_another_process_builds_the_steps_of_a_run_and_a_damaged_one_is_built_again(monkeypatch, tmp_path):
+    def then_wait(*job):
+        order(*job)
+        [thread.join() for thread in threading.enumerate() if getattr(thread, "_target", None) is subprocess.run]
+
+    order, settings = libraries.order, {"compile": True, "hidden_sizes": (3,)}
+    monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(cache := tmp_path / "cache"))
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
+    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
+    monkeypatch.setattr(libraries, "order", then_wait)
+    monkeypatch.setattr("torch._inductor.aot_compile", lambda *args, **kwargs: 1 / 0)
+    warnings.filterwarnings("error", "compile is on")
+    run = quick_train("dqn", "CartPole-v1", **settings)
+    assert len(files := list(cache.glob("*.so"))) == 2
+    smaller = min(files, key=lambda file: file.stat().st_size)
+    smaller.unlink()  # It is in use, so it must not be written over.
+    smaller.write_bytes(b"damaged")
+    assert_same_run(run, quick_train("dqn", "CartPole-v1", **settings))
+    assert len([file for file in cache.glob("*.so") if file.stat().st_size > 100]) == 2
+
+
+def test_the_cache_drops_the_libraries_that_were_used_longest_ago(monkeypatch, tmp_path):
+    monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(tmp_path))
+    monkeypatch.setattr(libraries, "MOST_BYTES", 25)
+    names = [*(f"{digit * 32}-{'0' * 16}.so" for digit in "cab"), "the-users.so"]
+    for age, name in enumerate(names):
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (1000 - age, 1000 - age))
+    libraries._make_room()
+    assert [(tmp_path / name).exists() for name in names] == [True, True, False, True]
+
+
+def test_a_short_run_does_not_import_torchs_compiler():
+    code = "import sys, tianshou_ext as tx; tx.train('redq', 'Pendulum-v1', steps=40); print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

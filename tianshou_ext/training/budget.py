@@ -6,7 +6,7 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from tianshou.utils.torch_utils import policy_within_training_step
 
@@ -30,6 +30,13 @@ _BUILD_SECONDS, _COMPILED_GAIN = 30, 2
 _SHORTEST_WINDOW, _NEAR_ENOUGH = 0.5, 0.01
 
 
+class _Reading(NamedTuple):
+    time: float
+    step: int
+    env_seconds: float
+    compiled: int
+
+
 @dataclass
 class Budget:
     seconds: float
@@ -39,8 +46,8 @@ class Budget:
     """The seconds of one step of an evaluation."""
     length: float = _USUAL_LENGTH
     """Of an episode."""
-    _window: tuple[float, int, int] | None = None
-    """Since when the speed is being measured: the time, the step, and how many steps had been compiled."""
+    _window: _Reading | None = None
+    """Since when the speed is being measured."""
 
     def steps_left(self, run: RunSettings, training: float, delay: float = 0.0) -> float:
         """Those that leave time for the evaluations and the verdict, if each takes `training` seconds."""
@@ -53,21 +60,22 @@ class Budget:
     def evaluated(self, result: Evaluation, seconds: float) -> None:
         self.playing, self.length = seconds / result.lengths.sum(), float(result.lengths.mean())
         if self._window:
-            self._window = (self._window[0] + seconds, *self._window[1:])
+            self._window = self._window._replace(time=self._window.time + seconds)
 
     def correct(self, setup: Setup, folder: Path) -> None:
         """Call after a collection. The new total is on disk before it has any effect, so a resume follows it."""
         run, algorithm, step, now = setup.plan.run, setup.algorithm, setup.collector.collect_step, time.monotonic()
         compiled = len(algorithm.runner.prepared) + len(algorithm.policy.runner.prepared)
-        if self._window is None or self._window[2] != compiled or not algorithm.progress["updates"]:
-            self._window = (now, step, compiled) if algorithm.progress["updates"] else None
+        first, reading = self._window, _Reading(now, step, setup.collector.env_seconds, compiled)
+        if first is None or first.compiled != compiled or not algorithm.progress["updates"]:
+            self._window = reading if algorithm.progress["updates"] else None
             return
-        since, first, _ = self._window
-        training = (now - since) / max(step - first, 1)
+        training = (now - first.time) / max(step - first.step, 1)
         wait = max(_SHORTEST_WINDOW, min(self.seconds / 10, (self.ends - now) / 3, (run.steps - step) * training / 2))
-        if now - since < wait or step >= run.steps:
+        if now - first.time < wait or step >= run.steps:
             return
-        self._window = (now, step, compiled)
+        self._window = reading
+        self.playing = max(self.playing, (reading.env_seconds - first.env_seconds) / max(step - first.step, 1))
         total = step + whole_rounds(max(1, int(self.steps_left(run, training))), run.num_envs)
         if abs(total - run.steps) * training > _NEAR_ENOUGH * self.seconds:
             run.replan(step, total)

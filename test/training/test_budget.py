@@ -1,0 +1,97 @@
+"""`steps="auto"`. Time here is a clock that only the env moves, so no test depends on the machine's speed."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import TINY, assert_same_run
+
+import tianshou_ext as tx
+from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.store.config_file import load_plan, read_config
+
+SECONDS = 200
+
+
+class Clock:
+    now, step, slows_by = 0.0, 0.1, 1.0
+
+
+class Costly(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1", max_episode_steps=10))
+
+    def step(self, action):
+        Clock.now += Clock.step * (Clock.slows_by if Clock.now > 0.3 * SECONDS else 1)
+        return super().step(action)
+
+
+@pytest.fixture(autouse=True)
+def _clock(monkeypatch):
+    monkeypatch.setattr(Clock, "now", 1e-9)
+    for name in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, name, lambda: Clock.now)
+
+
+def timed(algorithm, **settings):
+    cheap = (
+        {"collect_steps": 32, "epochs": 1} if algorithm == "ppo" else {"updates_per_step": 0.05, "collect_steps": 20}
+    )
+    settings = cheap | TINY | {"progress": False} | settings
+    return tx.train(algorithm, Costly, steps="auto", max_seconds=SECONDS, **settings)
+
+
+@pytest.mark.parametrize("slows_by", [0.5, 1, 3])
+@pytest.mark.parametrize("algorithm", ["ppo", "redq"])
+def test_it_ends_on_time_annealed_and_judged_though_its_speed_changes(monkeypatch, algorithm, slows_by):
+    monkeypatch.setattr(Clock, "slows_by", slows_by)
+    rates = []
+    run = timed(algorithm, log_every=1, callbacks=[lambda p: rates.append(p.algorithm.optimizers()[0].get_lr())])
+    assert Clock.now == pytest.approx(SECONDS, rel=0.1)
+    assert rates[-1] < 0.1 * rates[0]
+    assert run.verdict.episodes > 0
+    saved = read_config(run.path / "config.toml")
+    assert (saved["steps"], saved["max_seconds"], run.stop_reason) == (run.metrics()["step"][-1], "none", None)
+
+
+class PowerCut(Exception):
+    pass
+
+
+def rule(obs):
+    return np.zeros(1, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [("ppo", {"novelty": 0.5}), ("redq", {"start_from": rule, "verdict_episodes": 0})]
+)
+def test_its_config_repeats_it_on_a_machine_of_another_speed(monkeypatch, algorithm, settings):
+    monkeypatch.setattr(Clock, "slows_by", 2)
+    run = timed(algorithm, **settings)
+    assert read_config(run.path / "config.toml")["replanned"] != "none"
+    monkeypatch.setattr(Clock, "step", 7.0)
+    assert_same_run(run, tx.train(config=run.path / "config.toml"))
+    assert load_plan(None, None, {"steps": 10**6}, run.path / "config.toml").run.replanned is None
+
+
+def test_a_resume_follows_the_plan_on_disk(monkeypatch):
+    def cut(progress):
+        if Clock.now > 0.7 * SECONDS:
+            raise PowerCut
+
+    monkeypatch.setattr(Clock, "slows_by", 2)
+    with pytest.raises(PowerCut):
+        timed("ppo", out="cut", log_every=32, callbacks=[cut])
+    assert read_config(tx.Run("cut").path / "config.toml")["replanned"] != "none"
+    whole = tx.train(config="cut/config.toml", callbacks=[])
+    assert_same_run(whole, tx.resume("cut", callbacks=[]))
+
+
+def test_the_total_at_each_step():
+    run = RunSettings(steps=100)
+    run.replan(20, 300)
+    run.replan(50, 80)
+    assert [run.total_at(step) for step in (0, 19, 20, 49, 50, 80)] == [100, 100, 300, 300, 80, 80]
+    with pytest.raises(tx.UsageError, match="beyond its step"):
+        RunSettings(replanned=[(50, 40)])
