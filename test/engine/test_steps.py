@@ -1,6 +1,7 @@
 """Compiled steps, and the rules that let a step run on a GPU, checked without one."""
 
 import copy
+import importlib
 import os
 import shutil
 import subprocess
@@ -237,6 +238,7 @@ def test_another_process_builds_the_steps_of_a_run_and_a_damaged_one_is_built_ag
         [thread.join() for thread in threading.enumerate() if getattr(thread, "_target", None) is subprocess.run]
 
     order, settings = libraries.order, {"compile": True, "hidden_sizes": (3,)}
+    build_here = importlib.import_module("torch._inductor").aot_compile
     monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(cache := tmp_path / "cache"))
     monkeypatch.setattr("tianshou_ext.errors._warned", set())
     monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
@@ -244,7 +246,9 @@ def test_another_process_builds_the_steps_of_a_run_and_a_damaged_one_is_built_ag
     monkeypatch.setattr("torch._inductor.aot_compile", lambda *args, **kwargs: 1 / 0)
     warnings.filterwarnings("error", "compile is on")
     run = quick_train("dqn", "CartPole-v1", **settings)
-    assert len(files := list(cache.glob("*.so"))) == 2
+    files = list(cache.glob("*.so"))
+    assert len(files) == 2
+    monkeypatch.setattr("torch._inductor.aot_compile", build_here)
     smaller = min(files, key=lambda file: file.stat().st_size)
     smaller.unlink()  # It is in use, so it must not be written over.
     smaller.write_bytes(b"damaged")
@@ -264,5 +268,6 @@ def test_the_cache_drops_the_libraries_that_were_used_longest_ago(monkeypatch, t
 
 
 def test_a_short_run_does_not_import_torchs_compiler():
-    code = "import sys, tianshou_ext as tx; tx.train('redq', 'Pendulum-v1', steps=40); print('torch._dynamo' in sys.modules)"
+    code = "import sys, tianshou_ext as tx; tx.train('redq', 'Pendulum-v1', steps=40)"
+    code += "; print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -232,6 +232,13 @@ class FastCollector(Collector):
             if journal and episode.length <= _MAX_JOURNAL:
                 episode.actions.append(act[row])
 
+    def store_aside(self, rows: Fields, rings: list[int]) -> None:
+        """Rows of other seats. While a rule steers, the policy's moves are not worth keeping."""
+        if self.steer is None:
+            for name in ("obs", "obs_next", "rew"):
+                check_finite(rows[name], f"Another seat's {name}", np.mod(rings, self.env_num), self.collect_step)
+            cast(RowWriter, self.buffer).write(rows, rings)
+
     def _kept(self, infos: list[Info]) -> dict[str, np.ndarray]:
         try:
             kept = {key: np.array([info[key] for info in infos]) for key in self._info_keys}

@@ -8,6 +8,7 @@ import numpy as np
 from tianshou.utils.torch_utils import torch_train_mode
 
 from tianshou_ext.collect.acting import ArrayPolicy
+from tianshou_ext.collect.other_seats import OtherSeats
 from tianshou_ext.collect.stepping import Starts, Stepper, restart_rows
 from tianshou_ext.engine import seeding
 from tianshou_ext.envs.generators import States
@@ -26,8 +27,16 @@ _RANDOM_MOVES = 0.05
 class SelfPlay(Stepper):
     """Shows the collector only the learner's turns. Rivals that share a policy move as one batch."""
 
-    def __init__(self, inner: Stepper, policy: ArrayPolicy, seed: int, pool_size: int, snapshot_every: int) -> None:
-        self.inner, self.policy, self.count = inner, policy, inner.count
+    def __init__(
+        self,
+        inner: Stepper,
+        policy: ArrayPolicy,
+        seed: int,
+        pool_size: int,
+        snapshot_every: int,
+        others: OtherSeats | None = None,
+    ) -> None:
+        self.inner, self.policy, self.count, self.others = inner, policy, inner.count, others
         self.pool: list[ArrayPolicy] = []
         self._pool_size, self._snapshot_every = pool_size, snapshot_every
         self._rng, self._steps, self._snapshots = seeding.generator(seed, seeding.RIVALS), 0, 0
@@ -43,6 +52,8 @@ class SelfPlay(Stepper):
             current = not self.pool or self._rng.random() < _CURRENT_SHARE
             self._rivals[env] = _CURRENT if current else int(self._rng.integers(len(self.pool)))
             self._moves[env], self._memories[env] = [], {}
+            if self.others:
+                self.others.ended(env, {})
         return self._opened(ids, self.inner.reset(ids, kwargs))
 
     def _opened(self, ids: Sequence[int], starts: Starts) -> Starts:
@@ -56,7 +67,11 @@ class SelfPlay(Stepper):
             if self._pool_size and self._steps >= self._snapshot_every:
                 self._remember(self._snapshots % self._pool_size, self.policy.state_dict())
                 self._steps, self._snapshots = 0, self._snapshots + 1
-        return self._answered(ids, self.inner.step(ids, actions))
+        steps = self._answered(ids, self.inner.step(ids, actions))
+        if self.others and not self._replaying:
+            for row in np.flatnonzero(steps[2] | steps[3]):
+                self.others.ended(ids[row], steps[4][row])
+        return steps
 
     def _remember(self, slot: int, weights: State) -> None:
         if slot >= len(self.pool):
@@ -86,12 +101,15 @@ class SelfPlay(Stepper):
             known = [memories.get(seat) for memories, seat in seats]
             blank = next((tree_map(np.zeros_like, state) for state in known if state is not None), None)
             state = blank and stack([state or blank for state in known])
-            masks = info_masks([infos[row] for row in rows], policy.mask_size)
+            seen, told = take(obs, rows), [infos[row] for row in rows]
             with torch_train_mode(policy, False) if policy.mode_matters else contextlib.nullcontext():
-                decision = policy.decide(take(obs, rows), masks, state, self._rng)
+                decision = policy.decide(seen, info_masks(told, policy.mask_size), state, self._rng)
             act, at_random = decision.act, self._rng.random(len(rows)) < _RANDOM_MOVES
-            if at_random.any():
+            others = self.others if rival == _CURRENT else None
+            if at_random.any() and not (others and others.on_policy):
                 act[at_random] = policy.random_actions(decision)[at_random]
+            if others:
+                others.moved([envs[row] for row in rows], seen, told, act, decision.record)
             for i, (row, (memories, seat), move) in enumerate(zip(rows, seats, policy.map_action(act), strict=True)):
                 moves[row], memories[seat] = move, tree_map(np.asarray, take(decision.state, i))
                 self._moves[envs[row]].append(move)
@@ -112,11 +130,14 @@ class SelfPlay(Stepper):
     def state_dict(self) -> State:
         state = {name: getattr(self, f"_{name}") for name in _SAVED}
         state["moves"] = list(map(np.array, self._moves))
+        state |= {"waiting": self.others.waiting} if self.others else {}
         return state | {"rng": seeding.generator_state(self._rng), "pool": [rival.state_dict() for rival in self.pool]}
 
     def load_state_dict(self, state: State) -> None:
         vars(self).update({f"_{name}": state[name] for name in _SAVED}, _moves=list(map(list, state["moves"])))
         seeding.restore_generator(self._rng, state["rng"])
+        if self.others:
+            self.others.waiting = state["waiting"]
         for slot, weights in enumerate(state["pool"]):
             self._remember(slot, weights)
 

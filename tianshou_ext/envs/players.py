@@ -52,6 +52,22 @@ class AgentPlayer:
         return self._trained.act_for(self._agent, obs, reward, info)
 
 
+class Slipping:
+    """Now and then another player makes its move."""
+
+    def __init__(self, player: Player, other: Player, chance: float) -> None:
+        self._player, self._other, self._chance = player, other, chance
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._player.reset(rng)
+        self._other.reset(rng)
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        meant = self._player.act(obs, reward, info)  # Its memory must see every turn.
+        return self._other.act(obs, reward, info) if self._rng.random() < self._chance else meant
+
+
 class RulePlayer:
     """A function of the observation, and perhaps of `info`. One that has `reset()` has state, so it is copied."""
 

@@ -14,6 +14,8 @@ from tianshou_ext.tree import SpaceTree, Tree, leaves, tree_map
 
 LARGE_IMAGE = 36
 """The shortest side that the convolutions made for Atari can take."""
+SMALL_IMAGE = 16
+"""An image with a shorter side is a grid, whose every cell matters."""
 _FASTEST_WAVE = 12.0
 """In radians per unit of a field. Standardised, a maze of 13 cells a side then has two cells to a wave."""
 
@@ -39,7 +41,7 @@ def _conv_plan(side: int) -> list[tuple[int, int, int]]:
     """(channels, kernel, stride) of each layer."""
     if side >= LARGE_IMAGE:
         return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015
-    if side >= 16:
+    if side >= SMALL_IMAGE:
         return [(16, 3, 2), (32, 3, 2)]
     return [(16, 3, 1)]  # Young and Tian 2019, for MinAtar
 
@@ -62,7 +64,7 @@ class EnsembleConv(nn.Module):
 
 
 class _Image(nn.Module):
-    def __init__(self, space: spaces.Box, axes: tuple[int, int], size: int | None) -> None:
+    def __init__(self, space: spaces.Box, axes: tuple[int, int], size: int | None, board: int = 0) -> None:
         super().__init__()
         self.shape, self.size = space.shape, size
         self.order = [axis + 1 for axis in (*(a for a in range(len(self.shape)) if a not in axes), *axes)]
@@ -70,7 +72,10 @@ class _Image(nn.Module):
         self.channels = channels = math.prod(self.shape) // (height * width)
         self.scale = 1 / max(float(space.high.max()), 1.0) if space.dtype == np.uint8 else 1.0
         self.layers = nn.ModuleList()
-        for out, kernel, stride in _conv_plan(min(height, width)):
+        self.framed = board > 0 and min(height, width) < SMALL_IMAGE
+        if self.framed:
+            channels, height, width = channels + 1, height + 3, width + 3
+        for out, kernel, stride in [(board, 4, 1)] if self.framed else _conv_plan(min(height, width)):
             layer = (channels, out, kernel, stride)
             self.layers.append(nn.Conv2d(*layer) if size is None else EnsembleConv(size, *layer))
             channels, height, width = out, (height - kernel) // stride + 1, (width - kernel) // stride + 1
@@ -82,6 +87,8 @@ class _Image(nn.Module):
         x = x.reshape(-1, self.channels, self.height, self.width).float()
         if self.scale != 1:
             x = x * self.scale
+        if self.framed:  # A plane of ones tells an empty cell from one beyond the edge.
+            x = F.pad(torch.cat([x, torch.ones_like(x[:, :1])], 1), (1, 2, 1, 2))
         if self.size is None:
             for layer in self.layers:
                 x = torch.relu_(layer(x))
@@ -141,16 +148,16 @@ class Encoder(nn.Module):
 
     Inputs may have any leading axes. With `ensemble_size`, each member has its own convolutions,
     and the first axis of an input is the member, or has length 1 for an input that all share.
-    `waves` adds so many of the vectors, if there are any.
+    `waves` adds so many of the vectors, if there are any. With `board`, a grid gets so many padded channels.
     """
 
-    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None, waves: int = 0) -> None:
+    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None, waves: int = 0, board: int = 0) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         parts: list[_Image | _Vector] = []
         for space in leaves(space_tree):
             if axes := image_axes(space):
-                parts.append(_Image(space, axes, ensemble_size))
+                parts.append(_Image(space, axes, ensemble_size, board))
             else:
                 categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
                 parts.append(_OneHot(space) if categorical else _Vector(space))

@@ -72,6 +72,8 @@ class Description:
     """Whether random games of self-play paid all the seats alike."""
     goals: Goals | None
     """Of a copy that is closed, so that asking it disturbs no episode, wherever the run's envs live."""
+    own_seats: int = 1
+    """How many the policy may play in one game of self-play."""
 
 
 def open_env(
@@ -285,6 +287,5 @@ def describe(plan: Plan) -> Description:
         unknown = task.self_play and plan.run.cooperative is None
         cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []
-        return Description(
-            interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative, goals
-        )
+        about = interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative
+        return Description(*about, goals, game.own_seats if game else 1)

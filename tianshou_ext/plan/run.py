@@ -66,6 +66,19 @@ class RunSettings(Settings):
     opponent_pool: int = setting(
         10, "Earlier policies that self-play keeps as opponents.", added=Added(2, 10), ge=0, le=1000
     )
+    all_seats: bool = setting(
+        False,
+        "In self-play, also learn from the moves that the current policy makes in the other seats.",
+        Shapes.START,
+        Added(3, False),
+    )
+    duel_episodes: int = setting(
+        0,
+        "In self-play, a policy must match the best so far in twice so many games to replace it. 0: the score decides.",
+        added=Added(3, 0),
+        ge=0,
+        le=10**6,
+    )
     cooperative: bool | None = setting(
         None,
         "In self-play, the seats are partners, and are evaluated together. none: if random games pay them all alike.",
@@ -166,6 +179,10 @@ class RunSettings(Settings):
     def buffer_rows(self) -> int:
         return 2 * whole_rounds(self.collect_steps, self.num_envs)  # Room for a longer last collection.
 
+    def rows_for(self, seats: int) -> int:
+        """Of a buffer that takes the moves of so many seats."""
+        return seats * self.buffer_rows
+
     @property
     def largest_batch(self) -> int:
         """A whole collection passes through the networks at once, but through one at a time."""
@@ -247,6 +264,8 @@ class RunSettings(Settings):
             )
         if self.limits and self.opponents == SELF:
             raise UsageError("limits cannot bind self-play, where the policy is also its own opponent.")
+        if self.limits and (self.all_seats or self.duel_episodes):
+            raise UsageError("limits count the costs of one seat, so they rule out all_seats and duel_episodes.")
         if any(total <= until for until, total in self.replanned or ()):
             raise UsageError(
                 "Each total in replanned must lie beyond its step. Set it to none to plan for steps alone."
@@ -303,6 +322,9 @@ class OffPolicyRun(RunSettings):
 
     @property
     def buffer_rows(self) -> int:
+        return self.buffer_size
+
+    def rows_for(self, seats: int) -> int:
         return self.buffer_size
 
     @property

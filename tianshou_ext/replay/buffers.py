@@ -41,6 +41,8 @@ class RowWriter(ReplayBufferManager):
 
     kept = 0
     """The size of a last ring, beyond the envs' own, whose rows are never overwritten."""
+    env_rings: int | None = None
+    """If set, the rows of later rings count as no steps of the envs."""
 
     def keep(self, size: int) -> None:
         """Add that ring, to a buffer that is still empty."""

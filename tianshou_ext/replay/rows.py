@@ -42,6 +42,10 @@ class Rows:
         self.newest = buffer.last_index
         self.has_obs_next = "obs_next" in self.columns
 
+    @property
+    def env_steps(self) -> int:
+        return int(self.lengths[: self.buffer.env_rings if isinstance(self.buffer, RowWriter) else None].sum())
+
     def is_logged(self, ring: int) -> bool:
         """Whether it holds demonstrations."""
         return isinstance(self.buffer, RowWriter) and self.buffer.kept > 0 and ring == len(self.offsets) - 1

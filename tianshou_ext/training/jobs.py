@@ -13,7 +13,7 @@ from tianshou_ext.training.callbacks import Progress, Watchers
 from tianshou_ext.training.copying import Lessons
 from tianshou_ext.training.pricing import Pricing
 from tianshou_ext.training.saving import Saver
-from tianshou_ext.training.scoring import play
+from tianshou_ext.training.scoring import lead_over_best, play
 from tianshou_ext.training.stopping import StopRules
 from tianshou_ext.training.tally import Tally
 from tianshou_ext.tree import Info
@@ -110,15 +110,15 @@ class Jobs:
         algorithm = self.setup.algorithm
         episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
         started, result = self.seconds, episodes()
-        score = score_of(result, self.setup.plan)
+        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.marks, self._stop_if_signalled)
         if self.budget:
             self.budget.evaluated(result, self.seconds - started)
         if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
             holding.note_scores(self.marks, scores_of(result, self.setup.plan), is_copy=self.marks["eval"] < 0)
         excess, self.marks["eval"] = excess_of(self.run.limits, result, *self.pricing.check(episodes)), self.step
-        if self._rules.note_score(score, excess, has_learnt=bool(algorithm.progress["updates"])):
+        if self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
             self.saver.save_best(score, excess)
-        return self.tally.evaluated(result, score)
+        return self.tally.evaluated(result, score) | ({} if lead is None else {"eval/lead_over_best": lead})
 
     def _write_row(self, evaluation: dict[str, float]) -> str:
         """Gives a reason to stop if a callback asks for that."""

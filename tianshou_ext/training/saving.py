@@ -1,6 +1,7 @@
 """A run's whole state on disk: its checkpoints, and its best and final policies."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import os
@@ -22,7 +23,7 @@ from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
 from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
 from tianshou_ext.store.migrations import upgraded_generators
 from tianshou_ext.store.policy_file import SavedPolicy, read_policy
-from tianshou_ext.training.scoring import play, saved_policy
+from tianshou_ext.training.scoring import has_duels, play, saved_policy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.stopping import standing
 from tianshou_ext.tree import State, Tree, is_data, leaves
@@ -130,7 +131,9 @@ class Saver:
         saved_policy(self.setup, None, self.marks["ranges"]).write(self.folder / COPY)
 
     def save_best(self, score: float, excess: float) -> None:
-        if standing(score, excess) >= self._best_on_disk:
+        if duels := has_duels(self.setup):
+            self.marks["champion"] = copy.deepcopy(self.setup.algorithm.policy.state_dict())
+        if duels or standing(score, excess) >= self._best_on_disk:
             with unless_in_use():
                 policy = saved_policy(self.setup, score, self.note_observations())
                 dataclasses.replace(policy, excess=excess).write(self.folder / BEST)

@@ -1,5 +1,6 @@
 """Evaluating a policy in the middle of its run, and keeping it."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -11,12 +12,16 @@ from tianshou_ext.collect.stepping import stepper_for
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.envs.several.seats import seat_partners
 from tianshou_ext.inference.agent import Agent
-from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match
+from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of
 from tianshou_ext.inference.ranges import Ranges
 from tianshou_ext.plan.environment import local_envs
+from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import State
+
+_SLIPS = 0.1
+"""The share of random moves in a duel, without which two policies would play one game over and over."""
 
 
 def play(
@@ -25,18 +30,17 @@ def play(
     marks: State,
     on_step: Callable[[], None] = lambda: None,
     stream: int = DURING_TRAINING,
+    episodes: int | None = None,
 ) -> Evaluation:
     """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
     run, collector = setup.plan.run, setup.collector
     envs = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper
     if run.cooperative and setup.eval_envs:
-        seat_partners(
-            local_envs(setup.eval_envs), Agent(dataclasses.replace(saved_policy(setup, None, {}), policy=policy))
-        )
+        seat_partners(local_envs(setup.eval_envs), _agent(setup, policy))
     before, seeds = setup.generators.state(), "unreplayable" not in marks
     try:
         match = Match(policy, envs, setup.plan, setup.env.interface.agents, (run.seed, stream), on_step)
-        result = match.play(run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
+        result = match.play(episodes or run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
     finally:
         restore_global_rng(before)
     if setup.eval_envs is None and not seeds:
@@ -49,6 +53,35 @@ def play(
             stacklevel=2,
         )
     return result
+
+
+def _agent(setup: Setup, policy: BasePolicy) -> Agent:
+    """It plays as it would once saved, also if it is made within a training step."""
+    policy = copy.deepcopy(policy)
+    policy.is_within_training_step = False
+    return Agent(dataclasses.replace(saved_policy(setup, None, {}), policy=policy))
+
+
+def lead_over_best(setup: Setup, marks: State, on_step: Callable[[], None]) -> float | None:
+    """The policy's score against the best so far, less that one's against it. None if no duel decides."""
+    run, policy = setup.plan.run, setup.algorithm.policy
+    if "champion" not in marks or not has_duels(setup):
+        return None
+    assert setup.eval_envs is not None
+    envs, best, scores = local_envs(setup.eval_envs), copy.deepcopy(policy), []
+    best.load_state_dict(marks["champion"])
+    try:
+        for one, other in ((policy, best), (best, policy)):
+            seat_partners(envs, _agent(setup, other), _SLIPS)
+            scores.append(score_of(play(setup, one, marks, on_step, episodes=run.duel_episodes), setup.plan))
+    finally:
+        seat_partners(envs, RANDOM)
+    return scores[0] - scores[1]
+
+
+def has_duels(setup: Setup) -> bool:
+    run = setup.plan.run
+    return bool(run.duel_episodes and setup.env.task.self_play and not run.cooperative)
 
 
 def summary(result: Evaluation, info_defaults: dict[str, float]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.collect.collector import FastCollector
+from tianshou_ext.collect.other_seats import OtherSeats
 from tianshou_ext.collect.self_play import SelfPlay
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.global_rng import OwnGenerators, restore_global_rng, seeded_state
@@ -101,8 +102,9 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     if env.task.self_play:
         if run.eval_every and eval_envs is None:
             raise UsageError("Self-play is evaluated against another opponent, so it needs eval_envs of its own.")
-        every = max(1, run.total_at(0) // _SNAPSHOTS)
-        collector.stepper = SelfPlay(collector.stepper, algorithm.policy, run.seed, run.opponent_pool, every)
+        every, policy, on_policy = max(1, run.total_at(0) // _SNAPSHOTS), algorithm.policy, run.updates_by(0) is None
+        others = OtherSeats(run.num_envs, policy.mask_size, collector.store_aside, on_policy) if run.all_seats else None
+        collector.stepper = SelfPlay(collector.stepper, policy, run.seed, run.opponent_pool, every, others)
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
     return Setup(plan, env, algorithm, collector, envs, eval_envs, generators)

@@ -13,10 +13,12 @@ class StopRules:
     def __init__(self, run: RunSettings, marks: State) -> None:
         self.run, self.marks = run, marks
 
-    def note_score(self, score: float, excess: float, has_learnt: bool) -> bool:
-        """Says whether it is the best so far. Only an improvement restores the patience."""
+    def note_score(self, score: float, excess: float, has_learnt: bool, lead: float | None = None) -> bool:
+        """Says whether it is the best so far, by its `lead` in a duel if any. Only a gain restores the patience."""
         marks, now = self.marks, standing(score, excess)
         best = None if marks["best"] is None else standing(marks["best"], marks["best_excess"])
+        if lead is not None:
+            now, best = standing(lead, 0), standing(0, 0)
         marks["stale"] = marks["stale"] + 1 if has_learnt and best is not None and now <= best else 0
         marks["excess"] = excess
         if is_best := best is None or now >= best:

@@ -16,7 +16,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.environment import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings, whole_rounds
-from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
+from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
 from tianshou_ext.settings.declared import Shapes, Values
 from tianshou_ext.spaces.observations import space_tree
@@ -82,12 +82,9 @@ def check_sizes(plan: Plan, env: Description) -> None:
     trained = [(name, p) for name, p in algorithm.named_parameters() if p.requires_grad]
     units = sum(p.numel() for name, p in trained if "bias" in name)
     sizes = " or ".join(name for name, value in config.items() if name.endswith(("_size", "_sizes")) and value)
-    on_host = resolve_device(run.device).type == "cpu"
+    on_host, stored = resolve_device(run.device).type == "cpu", run.rows_for(_seats(run, env))
     needs = {
-        f"A buffer of {run.buffer_rows:,} transitions ({per_row:,} bytes each)": (
-            run.buffer_rows * per_row,
-            run.sized_by,
-        ),
+        f"A buffer of {stored:,} transitions ({per_row:,} bytes each)": (stored * per_row, run.sized_by),
         "The networks, with their optimizers,": (weights, sizes),
         f"An update on {rows:,} rows": (
             rows * (_observation_bytes(env) + 4 * units * on_host),
@@ -103,11 +100,20 @@ def check_sizes(plan: Plan, env: Description) -> None:
         )
 
 
+def _seats(run: RunSettings, env: Description) -> int:
+    return env.own_seats if run.all_seats else 1
+
+
 def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
+    sizes = run.rows_for(seats := _seats(run, env)), seats * run.num_envs
+    buffer: RowWriter
     if run.priorities:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
-        return prioritized(run.buffer_rows, run.num_envs, **run.priorities)
-    return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(run.buffer_rows, run.num_envs)
+        buffer = prioritized(*sizes, **run.priorities)
+    else:
+        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(*sizes)
+    buffer.env_rings = run.num_envs
+    return buffer
 
 
 def lesson_buffer(plan: Plan, env: Description) -> ReplayBuffer:

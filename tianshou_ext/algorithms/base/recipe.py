@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
-from tianshou_ext.nets.encoders import image_axes
+from tianshou_ext.nets.encoders import SMALL_IMAGE, image_axes
 from tianshou_ext.rewards.late_pay import MOST_FIELDS
 from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
@@ -117,6 +117,19 @@ class Task:
             "field_decay": 0.0 if self.image_side or sensors <= 24 else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
+        }
+
+    def for_self_play(self) -> Values:
+        """More seats leave each a smaller part of a replay buffer, which must not undercut what the user planned."""
+        given = self.given
+        if not self.self_play:
+            return {}
+        return {
+            "all_seats": not (given.get("buffer_size") or given.get("limits")) and given.get("demonstrations") is None,
+            "duel_episodes": 0
+            if given.get("cooperative") or given.get("limits")
+            else int(self.by_budget(10, 1, 10, 50)),
+            "board_channels": 64 * (0 < self.image_side < SMALL_IMAGE and given.get("encoder") is None),
         }
 
     def for_goals(self) -> Values:

@@ -144,14 +144,22 @@ class SoloNetworks(Networks):
         ge=0,
         le=1024,
     )
+    board_channels: int = setting(
+        0,
+        "For a grid of 5 to 15 cells a side, so many 4 x 4 filters that see its edges. 0: 16 of 3 x 3 that do not.",
+        Shapes.NETWORKS,
+        Added(3, 0),
+        ge=0,
+        le=1024,
+    )
 
     def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
         """A new one at each call."""
         tree = network_space(observation_space, action_space)
         if self.encoder is None:
-            return Encoder(tree, waves=self.waves)
-        if self.waves:
-            raise UsageError("waves is a part of the built-in encoder, which your encoder replaces. Choose one.")
+            return Encoder(tree, waves=self.waves, board=self.board_channels)
+        if part := "waves" if self.waves else "board_channels" if self.board_channels else "":
+            raise UsageError(f"{part} is a part of the built-in encoder, which your encoder replaces. Choose one.")
         return OwnEncoder(find(self.encoder, "encoder"), observation_space, tree)
 
 

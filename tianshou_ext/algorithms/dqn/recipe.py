@@ -26,6 +26,7 @@ def auto(task: Task) -> Values:
         **({"eps_start": 0.3} if task.guided else {}),
         **task.for_goals(),
         **task.for_places(),
+        **task.for_self_play(),
         **task.replaying(1000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }

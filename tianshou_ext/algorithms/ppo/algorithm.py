@@ -328,7 +328,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         if settings.gae_lambda == "auto" and settings.use_gae:
             stats["gae_lambda"] = lambda_for(self.progress["luck"])
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
-        self.progress["env_steps"] += rows.count
+        self.progress["env_steps"] += rows.env_steps
         if self.policy.normalizer is not None and not self.policy.priming:
             self.policy.update_normalizer(rollout.observations)
         self.policy.priming = False

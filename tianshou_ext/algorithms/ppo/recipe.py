@@ -23,6 +23,7 @@ def auto(task: Task) -> Values:
         "bound_coef": 0.1,
         "vf_coef": 0.25,
         **task.for_places(),
+        **task.for_self_play(),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
     if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017
@@ -30,5 +31,7 @@ def auto(task: Task) -> Values:
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
     if task.self_play:  # A policy that stops varying its play forgets every other line (Rudolph et al. 2025).
         values |= {"hidden_sizes": (128, 128), "activation": "relu", "ent_coef": 0.2, "lr": 1e-3, "epochs": 4}
-        values |= {"batch_size": 256, "recompute_advantage": False}
+        values |= {"batch_size": 256, "recompute_advantage": False, "gae_lambda": 0.8}
+        if task.image_side:
+            values |= {"hidden_sizes": (128,), "share_layers": True}
     return values

@@ -36,6 +36,7 @@ def auto(task: Task) -> Values:
         "updates_per_step": updates,
         "actor_delay": max(2, round(updates)),
         **task.for_goals(),
+        **task.for_self_play(),
         **task.replaying(2000),
         **task.reporting(task.guided, eval_every=1000, checkpoint_every=2000),
     }

@@ -34,6 +34,7 @@ def auto(task: Task) -> Values:
         "centered_entropy": given.get("alpha", "auto") == "auto",
         "collect_steps": 16,
         "updates_per_step": task.by_budget(0.15, -1, 1 / 16, 0.5),
+        **task.for_self_play(),
         **task.replaying(2000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=20_000),
     }

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import AECEnv
 
-from tianshou_ext.envs.players import opponent_for
+from tianshou_ext.envs.players import Slipping, opponent_for
 from tianshou_ext.envs.results import scalars
 from tianshou_ext.envs.wrappers import PreviousActionReward, Step, layers
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.own import SELF
+from tianshou_ext.settings.own import RANDOM, SELF
 from tianshou_ext.tree import Info, Raw
 
 SEAT = "tianshou_ext/seat"
@@ -25,7 +25,9 @@ OUTCOME = "tianshou_ext/outcome"
 """Once the game is over: -1 if another seat's return is higher, 0 if all are equal, and else 1."""
 RETURNS = "tianshou_ext/returns"
 """With it, the returns of all who took part."""
-SEAT_INFO_KEYS = (SEAT, RIVAL, SEAT_REWARD, OUTCOME)
+LAST_REWARDS = "tianshou_ext/last_rewards"
+"""At the learner's end in self-play, what each other seat whose game has terminated got since its last move."""
+SEAT_INFO_KEYS = (SEAT, RIVAL, SEAT_REWARD, OUTCOME, LAST_REWARDS)
 _MOST_MOVES_AFTER = 100_000
 
 
@@ -56,6 +58,8 @@ class SeatEnv(gym.Env):
                     f"them, as in opponents={{{str(agent)!r}: 'random'}}."
                 )
         self.self_play = len(ours) > 1 and any(agent not in self.players for agent in ours)
+        self.own_seats = len(ours) if self.self_play else 1
+        """How many the learner's policy may play in one game."""
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
 
@@ -65,6 +69,7 @@ class SeatEnv(gym.Env):
         self.env.reset(seed=seed, options=options)
         self.seat = self.seats[self.np_random.integers(len(self.seats))]
         self._returns: dict[Hashable, float] = {}
+        self._left: dict[Hashable, float] = {}
         self._owed, self._ending = 0.0, cast(Step | None, None)
         for player in self.players.values():
             player.reset(self.np_random)
@@ -112,8 +117,11 @@ class SeatEnv(gym.Env):
                 reward, self._owed = reward + self._owed, 0.0
                 if (terminated or truncated) and self.plays_out:
                     obs, info = copy.deepcopy(obs), info | self._result()
+                elif (terminated or truncated) and self.self_play:
+                    info = info | {LAST_REWARDS: self._last_rewards()}
                 return obs, reward, terminated, truncated, info
             if terminated or truncated:
+                self._left |= {agent: reward} if terminated else {}
                 self.env.step(None)
             elif agent in self.players:
                 self._move(self.players[agent].act(obs, reward, info))
@@ -122,6 +130,11 @@ class SeatEnv(gym.Env):
         if self.seat in self._returns or not self._returns:
             raise UsageError(f"The game ended without a last turn for {self.seat}, in which it would learn of the end.")
         return self._last[0], 0.0, True, False, self._last[1]  # Its seat never joined this game.
+
+    def _last_rewards(self) -> dict[str, float]:
+        env = self.env
+        unread = {agent: env._cumulative_rewards.get(agent, 0.0) for agent in env.agents if env.terminations.get(agent)}
+        return {str(agent): np.asarray(reward, float).item() for agent, reward in (self._left | unread).items()}
 
     def _result(self) -> Info:
         """The learner has left. The others play on, since any of them may yet pass it."""
@@ -148,11 +161,12 @@ class SeatEnv(gym.Env):
         self.env.close()
 
 
-def seat_partners(envs: Iterable[object], who: object) -> None:
-    """Give `who` the seats that self-play would fill, each with a copy of its own."""
+def seat_partners(envs: Iterable[object], who: object, slips: float = 0.0) -> None:
+    """Give `who` the seats that self-play would fill, each with a copy of its own. `slips` of its moves are random."""
     for game in (layer for env in envs for layer in layers(env) if isinstance(layer, SeatEnv)):
         for agent in game.partners:
-            game.players[agent] = opponent_for(copy.deepcopy(who) if hasattr(who, "act_for") else who, game.env, agent)
+            player = opponent_for(copy.deepcopy(who) if hasattr(who, "act_for") else who, game.env, agent)
+            game.players[agent] = Slipping(player, opponent_for(RANDOM, game.env, agent), slips) if slips else player
 
 
 class PreviousBySeat(PreviousActionReward):
