@@ -29,6 +29,8 @@ benchmark: .venv/.dev
 	$(INSTALL) -e '.[benchmark]'
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/sooner.py
+	$(BIN)/python benchmarks/in_time.py
+	$(BIN)/python benchmarks/in_time.py --cores
 	$(BIN)/python benchmarks/scaling.py
 
 # Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco and mpe2.

@@ -2,8 +2,9 @@
 
     python benchmarks/sooner.py ['ppo/*'] [--seeds 0 1 2] [--cap 3600]
 
-Each run is a new process on one core. Its clock holds the start-up and stops while the agent is judged, on 10
-episodes at fixed intervals. Ours gets only the step budget of the no-tuning table. Needs an idle machine.
+Each run is a new process on one core, with nothing compiled yet. Its clock holds the start-up and stops while the
+agent is judged, on 10 episodes at fixed intervals. Ours gets only the step budget of the no-tuning table. The second
+peer is given up once it is slower than the first. Needs an idle machine.
 """
 
 import argparse
@@ -56,7 +57,7 @@ JOBS = {
     ),
     "redq/Hopper-v5": Job(2500, 100_000, 5000, 1, {"steps": 1_000_000, "learning_starts": 10_000}),
 }
-LIBRARIES = ("ours", "stable_baselines3", "sbx")
+LIBRARIES = ("ours", "sbx", "stable_baselines3")
 
 
 class Judge:
@@ -87,11 +88,13 @@ def train(name: str, library: str, seed: int, judge: Judge) -> None:
     (algorithm, env), job = name.split("/"), JOBS[name]
     if library == "ours":
         import tianshou_ext as tx
+        from tianshou_ext.plan.plan import Plan
 
         def watch(progress: tx.Progress) -> None:
             judge(progress.step, progress.algorithm.policy.compute_action)
 
-        watching = {"callbacks": [watch], "log_every": job.every, "eval_every": 0, "progress": False}
+        unwatched = Plan.resolve(algorithm, "", {"steps": job.steps}).run  # A callback would bring more evaluations.
+        watching = {"callbacks": [watch], "log_every": job.every, "eval_every": unwatched.eval_every, "progress": False}
         tx.train(algorithm, lambda: tx.make_env(env), steps=job.steps, seed=seed, **watching)
         return
     kind = getattr(__import__(library), {"redq": "SAC"}.get(algorithm, algorithm.upper()))
@@ -111,11 +114,23 @@ def train(name: str, library: str, seed: int, judge: Judge) -> None:
 def timed(name: str, library: str, seed: int, cap: float) -> tuple[float, bool]:
     """Seconds, and whether the agent became good in them."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"OMP_NUM_THREADS": "1"}
+        variables = {"OMP_NUM_THREADS": "1", "TIANSHOU_EXT_CACHE": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
         command = [sys.executable, os.path.abspath(__file__), name, "--seeds", str(seed), "--cap", str(cap), "--child"]
         output = subprocess.check_output([*command, library, str(time.time())], cwd=folder, env=os.environ | variables)
     seconds, good = output.split()[-2:]
     return float(seconds), good == b"True"
+
+
+def median(name: str, library: str, seeds: list[int], cap: float) -> tuple[bool, float]:
+    """Whether it failed, and the seconds. Once most seeds have failed, the others cannot change that."""
+    runs: list[tuple[bool, float]] = []
+    for seed in seeds:
+        seconds, good = timed(name, library, seed, cap)
+        print(f"{name}, {library}, seed {seed}: {'over ' * (not good)}{seconds}", file=sys.stderr, flush=True)
+        runs.append((not good, seconds))
+        if 2 * sum(failed for failed, _ in runs) > len(seeds):
+            return min(run for run in runs if run[0])
+    return statistics.median_high(runs)
 
 
 def main() -> None:
@@ -132,16 +147,15 @@ def main() -> None:
         train(args.pattern, args.child[0], args.seeds[0], judge)
         print(f"\n{time.time() - judge.started:.1f} False")
         return
-    print("| job | good |", " | ".join(LIBRARIES), "|\n|---|--:|" + "--:|" * len(LIBRARIES))
+    print("| job | good |", " | ".join(LIBRARIES), "| faster peer / ours |\n|---|--:|--:|" + "--:|" * len(LIBRARIES))
     ratios = []
     for name in fnmatch.filter(JOBS, args.pattern):
-        runs = [[timed(name, library, seed, args.cap) for library in LIBRARIES] for seed in args.seeds]
-        medians = [statistics.median_high((not good, time) for time, good in own) for own in zip(*runs, strict=True)]
-        cells = [f"{'over ' * failed}{seconds:.1f}" for failed, seconds in medians]
-        print("|", " | ".join([name, f"{JOBS[name].good:g}", *cells]), "|", flush=True)
-        ratios.append([seconds / medians[0][1] for _, seconds in medians])
-    means = (f"{statistics.geometric_mean(own):.2f}" for own in zip(*ratios, strict=True))
-    print("| over ours, geometric mean | |", " | ".join(means), "|")
+        ours, first = (median(name, library, args.seeds, args.cap) for library in LIBRARIES[:2])
+        second = median(name, LIBRARIES[2], args.seeds, args.cap if first[0] else first[1])
+        ratios.append(min(first, second)[1] / ours[1])
+        cells = [f"{'over ' * failed}{seconds:.1f}" for failed, seconds in (ours, first, second)]
+        print("|", " | ".join([name, f"{JOBS[name].good:g}", *cells, f"{ratios[-1]:.1f}"]), "|", flush=True)
+    print(f"| geometric mean | | | | | {statistics.geometric_mean(ratios):.1f} |")
 
 
 if __name__ == "__main__":

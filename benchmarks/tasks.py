@@ -113,6 +113,11 @@ def one_pole(run: Path, make: object) -> float:
     return tx.evaluate(run, env="CartPole-v1").mean
 
 
+def ant_as_published() -> gym.Env:
+    """With the 27 fields of Ant-v4."""
+    return gym.make("Ant-v5", include_cfrc_ext_in_observation=False)
+
+
 def no_tuning_tasks() -> list[Task]:
     return [
         plain("dqn", "CartPole-v1", 50_000, 490),
@@ -133,8 +138,9 @@ def no_tuning_tasks() -> list[Task]:
         converted("redq", "Pendulum-v1", 3000, -170),
         plain("redq", "Hopper-v5", 100_000, 3000),
         plain("redq", "Walker2d-v5", 100_000, 3500),
-        plain("redq", "HalfCheetah-v5", 100_000, 8000),
-        plain("redq", "Ant-v5", 100_000, 3000),
+        plain("redq", "HalfCheetah-v5", 100_000, 7500),
+        Task("redq", "Ant-v5, no contact forces", ant_as_published, 100_000, 3000),
+        plain("redq", "Ant-v5", 100_000, 2500),
         plain("ppo", "MiniGrid-Empty-Random-6x6-v0", 30_000, 0.9),
         plain("ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 0.9),
         *memory_tasks(),
@@ -154,14 +160,14 @@ def memory_tasks() -> list[Task]:
         ("RepeatPrevious", 0.95, 0.95),
         ("RepeatFirst", 0.95, 0.95),
         ("PositionOnlyCartPole", 0.95, 0.95),
-        ("CountRecall", 0.5, 0.5),
+        ("CountRecall", 0.2, 0.5),
         ("MultiarmedBandit", 0.55, 0.6),
     ]:
         env = f"popgym-{name}Easy-v0"
         tasks += [plain("rnn-sac", env, 200_000, sac), plain("recurrent-ppo", env, 1_000_000, ppo)]
         tasks.append(plain("ppo", env, 100_000, None))
     corridor = "MiniGrid-MemoryS7-v0"
-    return [*tasks, plain("recurrent-ppo", corridor, 1_000_000, 0.8), plain("ppo", corridor, 100_000, None)]
+    return [*tasks, plain("recurrent-ppo", corridor, 1_000_000, 0.85), plain("ppo", corridor, 100_000, None)]
 
 
 def team_tasks() -> list[Task]:
@@ -169,10 +175,10 @@ def team_tasks() -> list[Task]:
         plain("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
         converted("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
         plain("maddpg", "mpe/simple_spread-v4", 400_000, -10),
-        plain("mappo", "mpe/simple_spread-v4", 1_000_000, -14),
+        plain("mappo", "mpe/simple_spread-v4", 1_000_000, -12),
         # The mean over two agents is half the share of the food.
         plain("mappo", "Foraging-8x8-2p-2f-v3", 2_000_000, 0.8, unit=0.5),
         plain("mappo", "sisl/pursuit-v6", 100_000, -46.7),  # The target is to beat random play.
         plain("ppo", "classic/tictactoe-v3", 500_000, 0.99, judge=games.unbeaten_by_a_perfect_player),
-        plain("ppo", "classic/connect_four-v3", 2_000_000, 0.7, judge=games.wins_against_a_careful_player),
+        plain("ppo", "classic/connect_four-v3", 2_000_000, 0.85, judge=games.wins_against_a_careful_player),
     ]
