@@ -172,6 +172,12 @@ class ObservationNormalizer(nn.Module):
         """The rows seen so far. Infinite if there is nothing to learn from them."""
         return max((part.count for part in self.parts if isinstance(part, _Standardize)), default=math.inf)
 
+    def leave(self, key: str) -> None:
+        """Let that entry pass unchanged, if there is one."""
+        places = rebuild(self.structure, range(len(self.parts)))
+        for place in leaves(places.get(key, {})) if isinstance(places, dict) else ():
+            self.parts[cast(int, place)] = nn.Identity()
+
     def _paired(self, obs: Tree) -> "zip[tuple[nn.Module, Any]]":
         parts = self._modules["parts"]._modules.values()  # type: ignore[union-attr]
         return zip(parts, leaves(tree_map(lambda _, x: x, self.structure, obs)), strict=True)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Acting with memory."""
 
 from abc import ABC
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -26,6 +27,12 @@ class RecurrentPolicy(BasePolicy, ABC):
         They stay the algorithm's modules: a saved policy does not hold them.
         """
         self._recorded = critics
+
+    def with_plain_prev_action(self) -> Self:
+        """Standardised, a choice among n would be about as long as n measurements, and longer while it is rare."""
+        if self.normalizer is not None and not self.actions.is_box:
+            self.normalizer.leave("prev_action")
+        return self
 
     def memory_sizes(self) -> dict[str, int]:
         return {name: net.state_size for name, net in {"actor": self.actor, **(self._recorded or {})}.items()}

@@ -216,6 +216,9 @@ class Shared(Settings):
         Shapes.NETWORKS,
         Added(2, False),
     )
+    plain_prev_action: bool = setting(
+        False, "normalize_obs leaves a one-hot previous action as it is.", Shapes.NETWORKS, Added(3, False)
+    )
     episode_length: int | None = setting(
         None,
         "The longest episode that the recipe plans for. none: the time limit, or else measured.",

@@ -5,18 +5,23 @@ from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
+_USUAL_ENVS = 8
+
 
 def auto(task: Task) -> Values:
     length = task.given.get("sequence_length", task.whole_episode or 16)
+    usual = 512 if task.steps < 200_000 else 1024 if task.steps < 400_000 else 2048
+    one_each = length * task.given.get("num_envs", _USUAL_ENVS)  # A sequence ends where its collection does.
     values = recipe.auto(task) | {
         "gamma": task.discount(0.99),
         "sequence_length": length,
-        "collect_steps": 512 if task.steps < 200_000 else 1024 if task.steps < 400_000 else 2048,
+        "collect_steps": one_each * max(1, round(usual / one_each)),
         "batch_size": max(256, 8 * length),
         "epochs": 4 if task.steps >= 400_000 else 8,
         "recompute_advantage": False,
         "skip_memory": not task.image_side,
         "memory_norm": True,
+        "plain_prev_action": True,
         "lr": task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
     }
     if task.image_side >= LARGE_IMAGE:

@@ -21,3 +21,4 @@ class RecurrentPPOConfig(RecurrentPPOLearning, PPOConfig):
     rnn_layers: int = like(Shared, "rnn_layers")
     memory_norm: bool = like(Shared, "memory_norm")
     skip_memory: bool = like(Shared, "skip_memory")
+    plain_prev_action: bool = like(Shared, "plain_prev_action")

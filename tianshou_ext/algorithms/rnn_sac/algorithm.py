@@ -98,7 +98,7 @@ class RNNSAC(SoftLearner):
         head = (GaussianHead if isinstance(distribution, Gaussian) else MLP)(
             memory.out_size, config.hidden_sizes, distribution.size
         )
-        return RNNSACPolicy(
+        policy = RNNSACPolicy(
             actor=memory.with_head(head),
             action_space=action_space,
             observation_space=observation_space,
@@ -106,6 +106,7 @@ class RNNSAC(SoftLearner):
             action_scaling=config.action_scaling,
             normalize_obs=config.obs_scaling,
         )
+        return policy.with_plain_prev_action() if config.plain_prev_action else policy
 
     @classmethod
     def _build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:

@@ -24,6 +24,7 @@ def auto(task: Task) -> Values:
         "hidden_sizes": (128, 128) if box else (128,),
         "skip_memory": not task.image_side,
         "memory_norm": True,
+        "plain_prev_action": True,
         "shared_critic_memory": True,
         "layer_norm": True,
         "lr": 1e-3,

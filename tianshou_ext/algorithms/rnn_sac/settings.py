@@ -46,6 +46,7 @@ class RNNSACConfig(RNNSACLearning, SoloNetworks):
     rnn_layers: int = like(Shared, "rnn_layers")
     memory_norm: bool = like(Shared, "memory_norm")
     skip_memory: bool = like(Shared, "skip_memory")
+    plain_prev_action: bool = like(Shared, "plain_prev_action")
     twin_critics: bool = setting(True, "Learn two critics and use the lower.", Shapes.NETWORKS)
     shared_critic_memory: bool = setting(
         False, "The two critics are two heads on one encoder and memory.", Shapes.NETWORKS, Added(2, False)
