@@ -72,9 +72,10 @@ class GaussianHead(nn.Module):
         actions: int,
         activation: Activation = "relu",
         log_std_init: float | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
-        self.mlp = MLP(in_size, hidden, actions * (2 if log_std_init is None else 1), activation)
+        self.mlp = MLP(in_size, hidden, actions * (2 if log_std_init is None else 1), activation, layer_norm=layer_norm)
         self.log_std = None if log_std_init is None else nn.Parameter(torch.full((actions,), log_std_init))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -106,6 +106,9 @@ class Task:
         sensors = sum(
             math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box) and part.dtype.kind == "f"
         )
+        if isinstance(self.observation_space, spaces.Dict) and not isinstance(self.action_space, spaces.Box):
+            one_hot = self.observation_space.spaces.get("prev_action")
+            sensors -= spaces.flatdim(one_hot) if isinstance(one_hot, spaces.Box) else 0
         scaled = self.given.get("return_scaling", not self.given.get("reward_scaling"))
         small = self.observation_space is not None and sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS
         return {

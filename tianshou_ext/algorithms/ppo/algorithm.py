@@ -67,6 +67,8 @@ class PPO(Learner, OnPolicyAlgorithm):
     Config: ClassVar[type[PPOLearning]] = PPOConfig
     Stats = PPOStats
     auto = staticmethod(recipe.auto)
+    _guesses: ClassVar[bool] = False
+    """Whether it must infer what it cannot see, so that its rewards hold the luck of its own guesses."""
     policy: PPOPolicy
     settings: PPOLearning
 
@@ -236,7 +238,8 @@ class PPO(Learner, OnPolicyAlgorithm):
         if gae_lambda == "auto":
             if first:
                 errors = (rewards + settings.gamma * next_values - values) / scale
-                self.progress["luck"] = luck_in(errors, rollout.linked, self.progress.get("luck", 0.0))
+                paid = rewards / scale if self._guesses else None
+                self.progress["luck"] = luck_in(errors, rollout.linked, self.progress.get("luck", 0.0), paid)
             gae_lambda = lambda_for(self.progress["luck"])
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage

@@ -3,6 +3,9 @@
 A high lambda corrects a poor critic with the rewards that really came, and takes in all their luck too. Luck shows as
 TD errors that are large at most steps and say nothing about the next one. A poor critic's errors follow on each other,
 and a rare reward's are large at few steps.
+
+Where a step's surprise is all in its own reward, an action has no later effect. The rewards to come are then only the
+luck of later guesses, however small each is.
 """
 
 import numpy as np
@@ -11,20 +14,32 @@ HIGH, LOW = 0.95, 0.3
 _SIZES = (0.1, 0.3)
 """The typical error, in spreads of the values, at which luck begins to count and at which it is all."""
 _CORRELATIONS = (0.1, 0.3)
+_AT_ONCE = (0.35, 0.6)
+"""The share of the errors' variance that is the step's own reward."""
+_UNUSUAL_REWARDS = (0.02, 0.1)
+"""The share of steps whose reward is not the usual one. Where few are, the critic may just not foresee them yet."""
 _NEWEST_SHARE = 0.2
 _NORMAL_MEDIAN = 0.6745
 
 
-def luck_in(errors: np.ndarray, linked: np.ndarray, before: float) -> float:
-    """From 0 to 1, as a running mean. `errors` are in time order, and in units of the values' spread."""
+def luck_in(errors: np.ndarray, linked: np.ndarray, before: float, rewards: np.ndarray | None = None) -> float:
+    """From 0 to 1, as a running mean. `errors` and `rewards` are in time order, and in units of the values' spread."""
     errors, pairs = errors - np.median(errors), linked[:-1]
     if pairs.sum() < 2 or not errors.any():
         return before
     size = np.median(np.abs(errors)) / _NORMAL_MEDIAN
     centred = errors - errors.mean()
     correlation = (centred[:-1] * centred[1:])[pairs].mean() / centred.var()
-    luck = np.interp(size, _SIZES, (0, 1)) * np.interp(abs(correlation), _CORRELATIONS, (1, 0))
-    return before + _NEWEST_SHARE * (float(luck) - before)
+    luck = max(
+        float(np.interp(size, _SIZES, (0, 1))), 0 if rewards is None else _at_once(errors[linked], rewards[linked])
+    )
+    return before + _NEWEST_SHARE * (luck * float(np.interp(abs(correlation), _CORRELATIONS, (1, 0))) - before)
+
+
+def _at_once(errors: np.ndarray, rewards: np.ndarray) -> float:
+    unusual = np.mean(rewards != np.median(rewards))
+    share = np.mean((errors - errors.mean()) * rewards) / (errors.var() or np.inf)
+    return float(np.interp(share, _AT_ONCE, (0, 1)) * np.interp(unusual, _UNUSUAL_REWARDS, (0, 1)))
 
 
 def lambda_for(luck: float) -> float:

@@ -31,16 +31,19 @@ def initialized(module: Module, config: Layers, last_gain: float | None = None) 
     return module
 
 
-def actor_head(in_size: int, hidden: tuple[int, ...], action_space: Space, config: PPOConfig) -> nn.Module:
+def actor_head(
+    in_size: int, hidden: tuple[int, ...], action_space: Space, config: PPOConfig, layer_norm: bool = False
+) -> nn.Module:
     check_action_space(action_space, "PPO", ACTION_SPACES)
     distribution = distribution_for(action_space)
     layers = (in_size, hidden, distribution.size, config.activation)
-    head = GaussianHead(*layers, config.log_std_init) if isinstance(distribution, Gaussian | Mixed) else MLP(*layers)
-    return initialized(head, config, last_gain=0.01)
+    if isinstance(distribution, Gaussian | Mixed):
+        return initialized(GaussianHead(*layers, config.log_std_init, layer_norm), config, last_gain=0.01)
+    return initialized(MLP(*layers, layer_norm=layer_norm), config, last_gain=0.01)
 
 
-def value_head(in_size: int, hidden: tuple[int, ...], config: Layers) -> nn.Module:
-    return initialized(MLP(in_size, hidden, 1, config.activation), config, last_gain=1.0)
+def value_head(in_size: int, hidden: tuple[int, ...], config: Layers, layer_norm: bool = False) -> nn.Module:
+    return initialized(MLP(in_size, hidden, 1, config.activation, layer_norm=layer_norm), config, last_gain=1.0)
 
 
 def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> Values:

@@ -30,8 +30,13 @@ def auto(task: Task) -> Values:
         values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
     if task.self_play:  # A policy that stops varying its play forgets every other line (Rudolph et al. 2025).
-        values |= {"hidden_sizes": (128, 128), "activation": "relu", "ent_coef": 0.2, "lr": 1e-3, "epochs": 4}
-        values |= {"batch_size": 256, "recompute_advantage": False, "gae_lambda": 0.8}
+        values |= {"hidden_sizes": (128, 128), "activation": "relu", "lr": 1e-3, "epochs": 4}
+        values |= {"batch_size": 256, "recompute_advantage": False, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
         if task.image_side:
             values |= {"hidden_sizes": (128,), "share_layers": True}
     return values
+
+
+def falling_entropy(task: Task, first: float) -> Values:
+    """A schedule would override the user's own weight, and would undo a copy of their rule."""
+    return {} if "ent_coef" in task.given or task.guided else {"ent_coef_schedule": ((0, first), (task.steps, 0.0))}

@@ -29,6 +29,7 @@ class RecurrentPPO(PPO):
 
     Learning, Config = RecurrentPPOLearning, RecurrentPPOConfig
     auto = staticmethod(recipe.auto)
+    _guesses = True
     policy: RecurrentPPOPolicy
     settings: RecurrentPPOLearning
 
@@ -59,7 +60,9 @@ class RecurrentPPO(PPO):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> RecurrentPPOPolicy:
         memory = cls._memory(observation_space, action_space, config)
-        actor = memory.with_head(actor_head(memory.out_size, config.hidden_sizes, action_space, config))
+        actor = memory.with_head(
+            actor_head(memory.out_size, config.hidden_sizes, action_space, config, config.layer_norm)
+        )
         policy = RecurrentPPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
         return policy.with_plain_prev_action() if config.plain_prev_action else policy
 
@@ -68,7 +71,7 @@ class RecurrentPPO(PPO):
         memory, actor = cls._memory(policy.observation_space, policy.action_space, config), policy.actor
         if config.share_layers:
             memory.trunk, memory.rnn, memory.norm = actor.encoder, actor.rnn, actor.norm
-        return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config))
+        return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config, config.layer_norm))
 
     def _arrange(self, rows: Rows) -> Rollout:
         index, linked = rows.ordered()

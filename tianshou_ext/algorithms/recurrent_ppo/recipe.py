@@ -1,5 +1,7 @@
 """What `recipe="auto"` chooses for recurrent PPO. docs/recipes.md gives the reasons."""
 
+from gymnasium import spaces
+
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.nets.encoders import LARGE_IMAGE
@@ -24,6 +26,10 @@ def auto(task: Task) -> Values:
         "plain_prev_action": True,
         "lr": task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
     }
+    # Choices are blind guesses until the memory works. A shared one lets the critic teach it, but shakes a Box's mean.
+    if isinstance(task.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        values |= {"share_layers": True, "hidden_sizes": (128,), "activation": "relu", "layer_norm": True}
+        values |= {"lr": task.by_budget(4e-3, -0.3, 3e-4, 2e-3), **recipe.falling_entropy(task, 0.1)}
     if task.image_side >= LARGE_IMAGE:
         values |= {"encoder_sizes": (512,), "hidden_sizes": (), "rnn_size": 256, "lr": 2.5e-4}
     return values
