@@ -114,3 +114,15 @@ def test_ppo_measures_an_episode_that_the_env_does_not_declare():
 def test_a_budget_that_is_too_small_for_the_envs_is_named_at_the_start():
     with pytest.warns(UserWarning, match="on 512 envs leave each only 2, which allows too few updates"):
         quick_train("ppo", lambda: gym.make_vec("CartPole-v1", 512), steps=1024, num_envs=512, batch_size=512)
+
+
+@pytest.mark.parametrize(
+    ("chance", "later", "expected"),
+    [(0.3, 0, 0.2), (0.3, 4, 0.0), (0.005, 0, 0.0)],
+    ids=["a guess is paid at once", "a reward also tells of later ones", "a rare reward"],
+)
+def test_small_surprises_count_as_luck_where_they_are_all_in_their_own_reward(chance, later, expected):
+    rewards, linked = 0.01 * (np.random.default_rng(0).random(4000) < chance), np.ones(4000, bool)
+    errors = (1 + later) * (rewards - 0.01 * chance)
+    assert luck_in(errors, linked, 0.0) == 0
+    assert luck_in(errors, linked, 0.0, rewards) == pytest.approx(expected)

@@ -187,3 +187,35 @@ def test_redqs_critics_get_about_as_many_inputs_from_the_action_as_from_the_obse
     critic.mlp.forward = lambda inputs, *_: seen.append(inputs)
     critic(torch.zeros(1, fields), torch.ones(1, actions))
     assert seen[0].tolist() == [[0] * fields + [1] * (copies * actions)]
+
+
+@pytest.mark.parametrize(("steps", "num_envs"), [(10_000, 8), (10_000, 64), (10**6, 8), (10**6, 3)])
+def test_a_collection_of_recurrent_ppo_holds_whole_episodes_of_every_env(steps, num_envs):
+    plan = planned("recurrent-ppo", "popgym-CountRecallEasy-v0", {"steps": steps, "num_envs": num_envs})
+    assert (plan.config.sequence_length, plan.run.collect_steps % (51 * num_envs)) == (51, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["rnn-sac", "recurrent-ppo"])
+def test_a_one_hot_previous_action_is_neither_standardised_nor_taken_for_sensors(algorithm):
+    run = quick_train(algorithm, "popgym-CountRecallEasy-v0")
+    obs = {"obs": torch.zeros(1, 2), "prev_action": torch.eye(27)[:1], "prev_reward": torch.ones(1, 1)}
+    seen = tx.load(run).policy.normalized(obs)
+    assert torch.equal(seen["prev_action"], obs["prev_action"])
+    assert seen["prev_reward"] != 1
+    assert planned(algorithm, "popgym-CountRecallEasy-v0").config.field_decay == 0
+
+
+def test_the_entropy_bonus_falls_unless_the_user_gave_one():
+    for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/tictactoe-v3")]:
+        assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, 0.1), (900, 0))
+        assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None
+
+
+def test_redqs_first_layers_tell_an_input_from_twice_that_input():
+    def change(**settings):
+        spaces = gym.spaces.Box(-9, 9, (100,)), gym.spaces.Box(-1, 1, (2,))
+        trunk = tx.REDQ.from_spaces(*spaces, seed=0, device="cpu", recipe="auto", **settings).policy.actor.trunk
+        obs = torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
+        return (trunk(2 * obs) - trunk(obs)).abs().mean().item()
+
+    assert change() > 5 * change(first_bias=0)
