@@ -120,11 +120,12 @@ def test_compiling_follows_from_the_settings_alone(monkeypatch, algorithm, setti
     monkeypatch.setattr("tianshou_ext.plan.speed.has_compiler", lambda: True)
     plan = with_compiling_settled(Plan.resolve(algorithm, "an env", settings | {"device": "cpu"}))
     assert (plan.run.compile, plan.open, plan.remarks) == (expected, set(), ())
+    assert (0 < plan.run.compile_after < plan.run.steps / 2) == expected
 
 
 def test_with_no_compiler_it_says_so_in_one_line_and_does_not_warn(monkeypatch, capsys, recwarn):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(tx.PPO, "compiling_repaid_after", 1)
+    monkeypatch.setattr("tianshou_ext.plan.speed._REPAID_AFTER", 1)
     run = quick_train("ppo", "CartPole-v1", progress=True)
     assert capsys.readouterr().err.count("No C++ compiler") == 1
     assert read_config(run.path / "config.toml")["compile"] is False
@@ -179,3 +180,16 @@ def test_a_named_algorithm_keeps_a_slow_env_inline_and_gives_a_hint(monkeypatch,
     run = quick_train("ppo", with_effect(functools.partial(time.sleep, 0.002)), progress=True)
     assert read_config(run.path / "config.toml")["vector_env"] == "inline"
     assert capsys.readouterr().err.count("With vector_env=auto, its copies could use 2 cores.") == 1
+
+
+def test_nothing_waits_for_a_build_before_compile_after(monkeypatch):
+    def built(step, state, examples):
+        asked.append(rows[-1])
+        raise RuntimeError("not needed")
+
+    asked, rows = [], [0]
+    monkeypatch.setattr("tianshou_ext.engine.steps.compiled", built)
+    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 1)
+    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
+    quick_train("ppo", "CartPole-v1", compile=True, compile_after=64, callbacks=[lambda at: rows.append(at.step)])
+    assert asked == [64, 64]

@@ -48,7 +48,7 @@ def test_a_huge_budget_is_saved_by_the_clock(monkeypatch):
             progress.stop()
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    quick_train("ppo", Echo, steps=10**9, out="run", callbacks=[an_hour_passes])
+    quick_train("ppo", Echo, steps=10**9, compile=False, out="run", callbacks=[an_hour_passes])
     assert saved == [32, 64]
 
 

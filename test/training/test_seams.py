@@ -141,7 +141,7 @@ def test_a_teams_info_is_the_mean_over_its_agents():
 
 def test_stop_at_ends_a_long_run_and_the_callback_sees_every_row(capsys):
     rows = []
-    run = tx.train("ppo", Echo, steps=10**6, stop_at=3, callbacks=[lambda at: rows.append(at.metrics)])
+    run = tx.train("ppo", Echo, steps=10**6, stop_at=3, compile=False, callbacks=[lambda at: rows.append(at.metrics)])
     metrics = run.metrics()
     assert [row["step"] for row in rows] == metrics["step"].tolist()
     assert metrics["step"][-1] <= 12_288

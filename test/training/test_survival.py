@@ -114,7 +114,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signals_leave_no_worker_and_a_second_process_is_kept_out(number):
     flags = "train ppo CartPole-v1 --steps 1e8 --out a --vector-env subprocess --num-envs 2"
-    flags += " --collect-steps 64 --log-every 64"
+    flags += " --collect-steps 64 --log-every 64 --no-compile"
     with child(lambda: main(flags.split())) as process:
         wait_for(lambda: Path("a/config.toml").exists() and len(tx.Run("a").metrics().get("step", ())) > 1)
         workers = psutil.Process(process.pid).children(recursive=True)

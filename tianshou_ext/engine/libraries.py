@@ -53,6 +53,7 @@ def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
 
 def serve() -> None:
     """The process that `order` starts."""
+    importlib.import_module("torch._dynamo")  # Unpickling traces the graph again, and assumes that this is loaded.
     key, graph, layout, threads = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)
     _built(key, graph, [torch.empty_strided(shape, stride, dtype=dtype).zero_() for shape, stride, dtype in layout])

@@ -195,7 +195,7 @@ def _check_same_run(trial: Trial) -> None:
         before, now = saved.stored() | saved.names() | {"env": env}, plan.stored() | plan.names()
         # These followed from the env and from the budget of that time.
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
-        for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:
+        for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.unsettled}:
             if _comparable(before.get(name)) != _comparable(now[name]):
                 unnamed = " The env's code, or data that it uses, is not the same." * is_unnamed(now[name])
                 raise UsageError(

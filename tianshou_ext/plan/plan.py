@@ -59,6 +59,11 @@ class Plan:
         return {name for name in MAY_BE_AUTO if (self.chosen | self.given).get(name) == AUTO}
 
     @property
+    def unsettled(self) -> set[str]:
+        """Those, and what is chosen along with them."""
+        return self.open | ({"compile_after"} - self.given.keys() if "compile" in self.open else set())
+
+    @property
     def seconds(self) -> float:
         """The time for the whole run, while its steps are open."""
         if self.run.max_seconds is None:

@@ -52,6 +52,13 @@ class RunSettings(Settings):
         "Compile the update and acting, which costs time at the start. auto: if the run repays that.",
         Shapes.NOTHING,
     )
+    compile_after: int = setting(
+        0,
+        "With compile, the env steps that still run eagerly, while a free core builds. compile=auto chooses them.",
+        Shapes.NOTHING,
+        Added(3, 0),
+        ge=0,
+    )
     threads: int | None = setting(
         None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", Shapes.NOTHING, ge=1
     )

@@ -16,12 +16,15 @@ from tianshou_ext.plan.environment import interface_of, open_env
 from tianshou_ext.plan.plan import Plan, StepCost
 from tianshou_ext.plan.probe import step_seconds
 from tianshou_ext.plan.problems import space_problem
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.plan.seating import Seating
 
 SLOW_STEP = 1e-3
 """Seconds. A message to a subprocess and back takes about a tenth of this."""
 _WORKERS_START = 10.0
 """Seconds of stepping that it takes to repay starting the subprocesses."""
+_REPAID_AFTER, _EAGER_FIRST = 40_000, 15_000
+"""In updates. The first take about as long as a build, so a run that learns early or is stopped never waits for one."""
 _DECISIONS_PER_UPDATE = 10
 """Compiling saves about as much on one update as on so many calls of the policy."""
 
@@ -35,8 +38,12 @@ def repays_compiling(plan: Plan) -> bool:
     unrolled = values.get("sequence_length", 0) + values.get("burn_in", 0)
     if values["encoder"] is not None or resolve_device(run.device).type != "cpu" or unrolled > LONGEST_UNROLLING:
         return False
-    decisions = (run.steps - run.random_steps) / run.num_envs
-    return run.total_updates + decisions / _DECISIONS_PER_UPDATE >= plan.entry.algorithm.compiling_repaid_after
+    return _work(run) >= _REPAID_AFTER
+
+
+def _work(run: RunSettings) -> float:
+    """In updates."""
+    return run.total_updates + (run.steps - run.random_steps) / run.num_envs / _DECISIONS_PER_UPDATE
 
 
 def with_compiling_settled(plan: Plan) -> Plan:
@@ -44,6 +51,8 @@ def with_compiling_settled(plan: Plan) -> Plan:
         return plan
     if (repays := repays_compiling(plan)) and not has_compiler():
         plan = plan.remarking("No C++ compiler was found, so this run is not compiled. With one it would end sooner.")
+    if repays and has_compiler() and "compile_after" not in plan.given:
+        plan = plan.with_run(compile_after=int(plan.run.steps * _EAGER_FIRST / _work(plan.run)))
     return plan.with_run(compile=repays and has_compiler())
 
 

@@ -89,7 +89,8 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     budget, cost = Budget(seconds, began + seconds), plan.cost.seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
-    plan = _with(plan, steps=most, max_seconds=None, replanned=None)
+    # A build that came later could take the time that is left.
+    plan = _with(plan, steps=most, max_seconds=None, replanned=None, compile_after=plan.run.compile_after)
     with contextlib.ExitStack() as stack:
         setup = build(plan.with_run(compile=False, vector_env="inline", eval_envs=0, eval_every=0), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)

@@ -103,8 +103,9 @@ class Training:
         self.setup.generators.end_turn()
         self.setup.generators.take_turn()
         self._jobs.run_due()
+        self.algorithm.runner.defers = early = self.step < self.run.compile_after
         # Until the first update, acting does not wait for its build, so that the update's can run beside it.
-        self.algorithm.policy.runner.defers = not (self.algorithm.progress["updates"] or self.run.imitates)
+        self.algorithm.policy.runner.defers = early or not (self.algorithm.progress["updates"] or self.run.imitates)
 
     def _share_generators(self, collecting: bool) -> None:
         """The user's code may draw from a global generator, so runs in parallel threads take turns at running it."""

@@ -52,8 +52,6 @@ class Learner(Algorithm, ABC):
     multi_agent: ClassVar[bool] = False
     too_large: ClassVar[str] = ""
     """What else to try when a run cannot fit in memory."""
-    compiling_repaid_after: ClassVar[int] = 40_000
-    """The gradient steps that save about one and a half times what it takes to build them, on one core."""
     one_choice: ClassVar[bool] = False
     """Whether the choices in a Tuple or Dict action must merge into one."""
     observation_fields: ClassVar[tuple[str, ...]] = ("obs", "obs_next")
