@@ -3,6 +3,7 @@
 import copy
 import importlib
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -229,6 +230,20 @@ def test_a_rehearsal_orders_the_steps_that_an_update_runs_and_changes_nothing(mo
         algorithm.rehearse(buffer, 16)
     assert_identical(snapshot(algorithm), before)
     assert len(ordered) == len(dict(recorded_steps(eager, buffer)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_graph_arrives_in_another_process_as_it_was_sent(monkeypatch, name):
+    graphs = []
+    monkeypatch.setattr(libraries, "order", lambda graph, arguments: graphs.append(graph))
+    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
+    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
+    algorithm, make = case(name, compile=True)
+    algorithm.runner.defers = True
+    update(algorithm, collect(case(name)[0], make))
+    assert graphs
+    for graph in graphs:
+        assert libraries._graph_of(pickle.loads(pickle.dumps(libraries._nodes_of(graph)))).code == graph.code
 
 
 @needs_compiler

@@ -182,6 +182,7 @@ def test_a_named_algorithm_keeps_a_slow_env_inline_and_gives_a_hint(monkeypatch,
     assert capsys.readouterr().err.count("With vector_env=auto, its copies could use 2 cores.") == 1
 
 
+@pytest.mark.filterwarnings("ignore:compile is on")
 def test_nothing_waits_for_a_build_before_compile_after(monkeypatch):
     def built(step, state, examples):
         asked.append(rows[-1])

@@ -69,7 +69,7 @@ class SelfPlay(Stepper):
                 self._steps, self._snapshots = 0, self._snapshots + 1
         steps = self._answered(ids, self.inner.step(ids, actions))
         if self.others and not self._replaying:
-            for row in np.flatnonzero(steps[2] | steps[3]):
+            for row in np.flatnonzero(steps[2] | steps[3]).tolist():
                 self.others.ended(ids[row], steps[4][row])
         return steps
 

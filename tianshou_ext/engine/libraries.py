@@ -1,9 +1,11 @@
 """The folder of compiled steps. A step is built once, by whichever process asks first, and kept for later runs."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
+import operator
 import os
 import pickle
 import platform
@@ -12,11 +14,13 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any, cast
 
 import filelock
 import platformdirs
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate, map_arg
 
 from tianshou_ext.settings.declared import Values
 
@@ -41,7 +45,7 @@ def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
     """Build it in a new process. If that fails, `library` tries again and reports why."""
     if _kept(key := _key(graph, arguments)) is None:
         layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
-        job = pickle.dumps((key, graph, layout, torch.get_num_threads()))
+        job = pickle.dumps((key, _nodes_of(graph), layout, torch.get_num_threads()))
         command = [
             sys.executable,
             "-c",
@@ -53,10 +57,40 @@ def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
 
 def serve() -> None:
     """The process that `order` starts."""
-    importlib.import_module("torch._dynamo")  # Unpickling traces the graph again, and assumes that this is loaded.
-    key, graph, layout, threads = pickle.load(sys.stdin.buffer)
+    key, nodes, layout, threads = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)
-    _built(key, graph, [torch.empty_strided(shape, stride, dtype=dtype).zero_() for shape, stride, dtype in layout])
+    arguments = [torch.empty_strided(shape, stride, dtype=dtype).zero_() for shape, stride, dtype in layout]
+    _built(key, _graph_of(nodes), arguments)
+
+
+@dataclasses.dataclass
+class _Result:
+    of: str
+
+
+def _nodes_of(module: torch.fx.GraphModule) -> list[tuple]:
+    """As plain data. Unpickling a module would trace it again, and turn some of its nodes into constants."""
+
+    def plain(node: torch.fx.Node) -> tuple:
+        target = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target
+        return (
+            node.name,
+            node.op,
+            target,
+            map_arg((node.args, node.kwargs), lambda given: cast(Any, _Result(given.name))),
+        )
+
+    return list(map(plain, module.graph.nodes))
+
+
+def _graph_of(nodes: list[tuple]) -> torch.fx.GraphModule:
+    graph, made = torch.fx.Graph(), dict[str, torch.fx.Node]()
+    for name, op, target, given in nodes:
+        if op == "call_function" and isinstance(target, str):
+            target = operator.attrgetter(target)(torch.ops)
+        args, kwargs = map_aggregate(given, lambda part: made[part.of] if isinstance(part, _Result) else part)
+        made[name] = graph.create_node(op, target, args, kwargs, name)
+    return torch.fx.GraphModule({}, graph)
 
 
 def _folder() -> Path:

@@ -105,13 +105,13 @@ def _seats(run: RunSettings, env: Description) -> int:
 
 
 def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
-    sizes = run.rows_for(seats := _seats(run, env)), seats * run.num_envs
+    rows, rings = run.rows_for(seats := _seats(run, env)), seats * run.num_envs
     buffer: RowWriter
     if run.priorities:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
-        buffer = prioritized(*sizes, **run.priorities)
+        buffer = prioritized(rows, rings, **run.priorities)
     else:
-        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(*sizes)
+        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, rings)
     buffer.env_rings = run.num_envs
     return buffer
 
