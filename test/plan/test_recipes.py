@@ -209,13 +209,3 @@ def test_the_entropy_bonus_falls_unless_the_user_gave_one():
     for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/tictactoe-v3")]:
         assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, 0.1), (900, 0))
         assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None
-
-
-def test_redqs_first_layers_tell_an_input_from_twice_that_input():
-    def change(**settings):
-        spaces = gym.spaces.Box(-9, 9, (100,)), gym.spaces.Box(-1, 1, (2,))
-        trunk = tx.REDQ.from_spaces(*spaces, seed=0, device="cpu", recipe="auto", **settings).policy.actor.trunk
-        obs = torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
-        return (trunk(2 * obs) - trunk(obs)).abs().mean().item()
-
-    assert change() > 5 * change(first_bias=0)

@@ -72,7 +72,6 @@ class Style(TypedDict, total=False):
 
     layer_norm: bool
     unit_weights: bool
-    first_bias: float
 
 
 class Linear(nn.Linear):
@@ -103,7 +102,6 @@ class MLP(nn.Module):
         ensemble_size: int | None = None,
         layer_norm: bool = False,
         unit_weights: bool = False,
-        first_bias: float = 0.0,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -116,8 +114,6 @@ class MLP(nn.Module):
         self.hidden, self.out_size, self.activation, self.dropout = tuple(hidden), sizes[-1], activation, dropout
         self.layer_norm, self.unit_weights = layer_norm, layer_norm and unit_weights
         self._input_axis = -1 if ensemble_size is None else -2
-        if first_bias and hidden:
-            nn.init.normal_(cast(Linear, self.layers[0]).bias, std=first_bias)
         self.after_step()
 
     @torch.no_grad()

@@ -74,7 +74,6 @@ class REDQ(SoftLearner):
             config.hidden_sizes,
             layer_norm=config.actor_layer_norm,
             unit_weights=config.unit_weights,
-            first_bias=config.first_bias,
         )
         return REDQPolicy(
             actor=Network(trunk, GaussianHead(trunk.out_size, (), ActionMap(action_space).size)),
@@ -98,7 +97,6 @@ class REDQ(SoftLearner):
                 config.action_copies,
                 layer_norm=config.layer_norm,
                 unit_weights=config.unit_weights,
-                first_bias=config.first_bias,
             ),
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }

@@ -22,7 +22,6 @@ def auto(task: Task) -> Values:
         "layer_norm": True,
         "actor_layer_norm": True,
         "unit_weights": True,
-        "first_bias": float(observed > _FEW_FIELDS),  # Torch's own shrink as the fields grow in number.
         "lr": 1e-3,
         "cut_n_step": True,
         "anneal_lr": True,

@@ -39,13 +39,6 @@ class REDQConfig(REDQLearning, SoloNetworks):
     layer_norm: bool = like(Shared, "layer_norm", added=None)
     actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.", Shapes.NETWORKS, Added(2, False))
     unit_weights: bool = like(Shared, "unit_weights")
-    first_bias: float = setting(
-        0.0,
-        "Spread of the first layers' initial biases, without which LayerNorm hides an input's size. 0: torch's own.",
-        Shapes.START,
-        Added(3, 0.0),
-        ge=0,
-    )
     action_copies: int = like(Shared, "action_copies")
     dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)
     exploration_noise: float = setting(0.0, "Standard deviation of extra noise on training actions.", ge=0)
