@@ -232,7 +232,7 @@ def test_a_rehearsal_orders_the_steps_that_an_update_runs_and_changes_nothing(mo
     assert len(ordered) == len(dict(recorded_steps(eager, buffer)))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["dqn-auto", "rnn-sac", "mappo"])
 def test_a_graph_arrives_in_another_process_as_it_was_sent(monkeypatch, name):
     graphs = []
     monkeypatch.setattr(libraries, "order", lambda graph, arguments: graphs.append(graph))

@@ -20,7 +20,7 @@ import filelock
 import platformdirs
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from tianshou_ext.settings.declared import Values
 
@@ -64,31 +64,33 @@ def serve() -> None:
 
 
 @dataclasses.dataclass
-class _Result:
-    of: str
+class _Name:
+    """Of a node, or with a dot, of a part of torch."""
+
+    text: str
 
 
 def _nodes_of(module: torch.fx.GraphModule) -> list[tuple]:
     """As plain data. Unpickling a module would trace it again, and turn some of its nodes into constants."""
 
-    def plain(node: torch.fx.Node) -> tuple:
-        target = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target
-        return (
-            node.name,
-            node.op,
-            target,
-            map_arg((node.args, node.kwargs), lambda given: cast(Any, _Result(given.name))),
-        )
+    def plain(part: Any) -> Any:
+        if isinstance(part, torch._ops.OpOverload):
+            return _Name(f"torch.ops.{part}")
+        # Pickle would find a memory format in any module that imports torch, and import that.
+        return _Name(str(part)) if isinstance(part, torch.fx.Node | torch.memory_format) else part
 
-    return list(map(plain, module.graph.nodes))
+    return [(n.name, n.op, map_aggregate(cast(Any, (n.target, n.args, n.kwargs)), plain)) for n in module.graph.nodes]
 
 
 def _graph_of(nodes: list[tuple]) -> torch.fx.GraphModule:
+    def found(part: Any) -> Any:
+        if not isinstance(part, _Name):
+            return part
+        return made[part.text] if part.text in made else operator.attrgetter(part.text.removeprefix("torch."))(torch)
+
     graph, made = torch.fx.Graph(), dict[str, torch.fx.Node]()
-    for name, op, target, given in nodes:
-        if op == "call_function" and isinstance(target, str):
-            target = operator.attrgetter(target)(torch.ops)
-        args, kwargs = map_aggregate(given, lambda part: made[part.of] if isinstance(part, _Result) else part)
+    for name, op, call in nodes:
+        target, args, kwargs = map_aggregate(call, found)
         made[name] = graph.create_node(op, target, args, kwargs, name)
     return torch.fx.GraphModule({}, graph)
 
