@@ -206,6 +206,6 @@ def test_a_one_hot_previous_action_is_neither_standardised_nor_taken_for_sensors
 
 
 def test_the_entropy_bonus_falls_unless_the_user_gave_one():
-    for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/tictactoe-v3")]:
+    for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/connect_four-v3")]:
         assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, 0.1), (900, 0))
         assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None

@@ -31,9 +31,9 @@ def auto(task: Task) -> Values:
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}
     if task.self_play:  # A policy that stops varying its play forgets every other line (Rudolph et al. 2025).
         values |= {"hidden_sizes": (128, 128), "activation": "relu", "lr": 1e-3, "epochs": 4}
-        values |= {"batch_size": 256, "recompute_advantage": False, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
-        if task.image_side:
-            values |= {"hidden_sizes": (128,), "share_layers": True}
+        values |= {"batch_size": 256, "recompute_advantage": False}
+        board = {"hidden_sizes": (128,), "share_layers": True, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
+        values |= board if task.image_side else {"ent_coef": 0.2}  # A small game's policy would soon stop varying.
     return values
 
 
