@@ -17,6 +17,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import step_seconds
 from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.store.config_file import load_plan, read_config
+from tianshou_ext.store.folder import saved_plan
 
 USUAL = {name: values[0] for name, values in pairs.FEATURES.items()}
 
@@ -79,7 +80,7 @@ def test_the_folder_records_the_real_algorithm_and_a_run_from_it_takes_that_one(
         main(["train", "auto", "CartPole-v1", "--steps", "64", "--epochs", "1", "--compile", "auto", "--out", "a"]) == 0
     )
     saved = read_config(tx.Run("a").path / "config.toml")
-    assert (saved["algorithm"], saved["compile"], saved["vector_env"]) == ("ppo", False, "inline")
+    assert (saved["algorithm"], saved["compile"], saved["vector_env"]) == ("ppo", True, "inline")
     assert "Training ppo, as it has the settings that you gave." in capsys.readouterr().err
     assert load_plan("auto", "CartPole-v1", {"steps": 64, "start_from": "a"}).algorithm == "ppo"
     assert load_plan("auto", None, {}, "a/config.toml").algorithm == "ppo"
@@ -106,21 +107,23 @@ def test_refusals(call, words):
 @pytest.mark.parametrize(
     ("algorithm", "settings", "expected"),
     [
-        ("ppo", {"steps": 50_000}, False),
-        ("ppo", {"steps": 10**6}, True),
-        ("ppo", {"steps": 10**6, "compile": False}, False),
-        ("ppo", {"steps": 10**6, "recipe": "classic"}, False),
-        ("ppo", {"steps": 10**6, "recipe": "classic", "compile": "auto"}, True),
-        ("ppo", {"steps": 10**6, "encoder": pairs.Encoder}, False),
-        ("redq", {"steps": 3000}, False),
-        ("redq", {"steps": 100_000}, True),
+        ("ppo", {"steps": 50_000}, "taped"),
+        ("ppo", {"steps": 2 * 10**6}, "built"),
+        ("ppo", {"steps": 2 * 10**6, "compile": False}, "eager"),
+        ("ppo", {"steps": 2 * 10**6, "recipe": "classic"}, "eager"),
+        ("ppo", {"steps": 2 * 10**6, "recipe": "classic", "compile": "auto"}, "built"),
+        ("ppo", {"steps": 2 * 10**6, "encoder": pairs.Encoder}, "eager"),
+        ("recurrent-ppo", {"steps": 10**8, "sequence_length": 25}, "taped"),
+        ("redq", {"steps": 3000}, "taped"),
+        ("redq", {"steps": 100_000}, "built"),
     ],
 )
 def test_compiling_follows_from_the_settings_alone(monkeypatch, algorithm, settings, expected):
     monkeypatch.setattr("tianshou_ext.plan.speed.has_compiler", lambda: True)
     plan = with_compiling_settled(Plan.resolve(algorithm, "an env", settings | {"device": "cpu"}))
-    assert (plan.run.compile, plan.open, plan.remarks) == (expected, set(), ())
-    assert (0 < plan.run.compile_after < plan.run.steps / 2) == expected
+    assert (plan.open, plan.remarks) == (set(), ())
+    assert (plan.run.compile, plan.run.builds) == (expected != "eager", expected == "built")
+    assert (0 < (plan.run.compile_after or 0) <= plan.run.steps / 2) == (expected == "built")
 
 
 def test_with_no_compiler_it_says_so_in_one_line_and_does_not_warn(monkeypatch, capsys, recwarn):
@@ -128,7 +131,7 @@ def test_with_no_compiler_it_says_so_in_one_line_and_does_not_warn(monkeypatch, 
     monkeypatch.setattr("tianshou_ext.plan.speed._REPAID_AFTER", 1)
     run = quick_train("ppo", "CartPole-v1", progress=True)
     assert capsys.readouterr().err.count("No C++ compiler") == 1
-    assert read_config(run.path / "config.toml")["compile"] is False
+    assert not saved_plan(run, None).run.builds
     assert not [warning for warning in recwarn if "compile" in str(warning.message)]
 
 

@@ -1,10 +1,11 @@
 """Tracing a step into one graph, and running that as a shared library on the CPU."""
 
 import contextlib
+import functools
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -47,16 +48,22 @@ def undone(state: list[Tensor]) -> Iterator[None]:
 def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
     inputs = [torch.tensor(array) for array in examples]
-    with _aside(state):
+    with aside(state):
         graph, used, names = _trace(step, state, inputs)
         arguments = [*used, *inputs]
         library = libraries.library(graph, arguments)
-    call, views = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run, [x.numpy() for x in inputs]
+    call = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+    return fed(functools.partial(call, arguments), inputs, names)
+
+
+def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[str]) -> Prepared:
+    """`call` reads `inputs`, so each batch is copied into those."""
+    views = [x.numpy() for x in inputs]
 
     def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
-        return dict(zip(names, call(arguments), strict=True))
+        return dict(zip(names, call(), strict=True))
 
     return run
 
@@ -64,13 +71,13 @@ def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) ->
 def compile_ahead(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> None:
     """Start on another core what `compiled` will need."""
     inputs = [torch.tensor(array) for array in examples]
-    with _aside(state):
+    with aside(state):
         graph, used, _ = _trace(step, state, inputs)
         libraries.order(graph, [*used, *inputs])
 
 
 @contextlib.contextmanager
-def _aside(state: list[Tensor]) -> Iterator[None]:
+def aside(state: list[Tensor]) -> Iterator[None]:
     with LOCK, undone(state), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About torch's own internals.
         yield

@@ -1,4 +1,4 @@
-"""Running a step function eagerly, compiled, or as a CUDA graph.
+"""Running a step function eagerly, from a tape, compiled, or as a CUDA graph.
 
 A step is a method that takes a tree of fixed-shape tensors and returns a dict of detached ones.
 All that it changes must be a parameter or a buffer of the module that owns it.
@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.engine.compiler import Prepared, compile_ahead, compiled, has_compiler
+from tianshou_ext.engine.compiler import FlatStep, Prepared, compile_ahead, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.engine.purity import side_effect
+from tianshou_ext.engine.tape import taped
 from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
@@ -36,11 +37,13 @@ class StepRunner:
         """The steps of memory in a training sequence."""
         self.precision: Precision = "float32"
         self.prepared: dict[Hashable, Prepared] = {}
+        self.tapes: dict[Hashable, Prepared | None] = {}
+        """What runs while a step is not built. None where it cannot be recorded."""
         self.defers = False
-        """While set, steps run eagerly, and are built on another core meanwhile."""
+        """While set, no step waits for its build. If the run `builds`, another core does that meanwhile."""
         self.rehearsing = False
-        """The same, but steps do not run at all, and give nothing."""
-        self._ordered: set[Hashable] = set()
+        """The same, but for steps whose result is of no use."""
+        self.builds = True
         self._failed: set[Hashable] = set()
         self._device: torch.device | None = None
 
@@ -54,6 +57,8 @@ class StepRunner:
     def forget(self) -> None:
         """Call when the owner's tensors are replaced."""
         self.prepared.clear()
+        self.tapes.clear()
+        self._failed.clear()
         self._device = None
 
     @property
@@ -82,14 +87,18 @@ class StepRunner:
         if self.compile and (result := self._ready(step, batch)) is not None:
             return result
         with products_in(self.precision, self.device.type == "cuda"):
-            if self.compile and self._prepare(step, batch):
-                return cast(dict[str, Tensor], self._ready(step, batch))
+            if self.compile:
+                self._prepare(step, batch)
+            if self.compile and (result := self._ready(step, batch)) is not None:
+                return result
             return {} if self.rehearsing else step(self.tensors(batch))
 
     def _ready(self, step: StepFn, batch: Fields) -> dict[str, Tensor] | None:
-        """The step's outputs, if it has been compiled for such a batch."""
+        """The step's outputs, if it has been prepared for such a batch."""
         key, arrays = _flattened(step, batch)
-        return None if (run := self.prepared.get(key)) is None else run(arrays)
+        if (run := self.prepared.get(key)) is None and (self.defers or key in self._failed):
+            run = self.tapes.get(key)
+        return None if run is None else run(arrays)
 
     def predicting(self) -> contextlib.AbstractContextManager[object]:
         """For running the networks outside a step: no gradient, and plain float32."""
@@ -103,37 +112,48 @@ class StepRunner:
                 result = step(self.tensors(batch)) if eager else self(step, batch)
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
-    def _prepare(self, step: StepFn, batch: Fields) -> bool:
-        """Says whether it now runs compiled."""
+    def _prepare(self, step: StepFn, batch: Fields) -> None:
         key, cuda, ahead = _flattened(step, batch)[0], self.device.type == "cuda", self.defers or self.rehearsing
-        if key in self._failed or (ahead and (key in self._ordered or cuda or usable_cores() == 1)):
-            return False
+        if key in self._failed or (ahead and (key in self.tapes or cuda)):
+            return
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
         if obstacle := self._obstacle(step, batch, state):
             self.compile = False
-            return _stay_eager(obstacle)
+            _warn(obstacle)
+            return
         job = lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))
-        try:
-            if ahead:
-                self._ordered.add(key)
+        if not ahead:
+            self._build(key, job)
+        elif self.builds and usable_cores() > 1 and not self._unbuildable():
+            with contextlib.suppress(Exception):  # `_build` tries again, and says why.
                 compile_ahead(*job)
-            else:
+        if not (cuda or key in self.prepared or key in self.tapes):
+            self.tapes[key] = None
+            try:
+                self.tapes[key] = taped(*job)
+            except Exception as error:  # If the step itself is at fault, running it eagerly shows where.
+                _warn("recording a step failed", error)
+
+    def _build(self, key: Hashable, job: tuple[FlatStep, list[Tensor], list[np.ndarray]]) -> None:
+        cuda = self.device.type == "cuda"
+        if not cuda and (reason := self._unbuildable()):
+            _warn(reason)
+        else:
+            try:
                 self.prepared[key] = (captured if cuda else compiled)(*job)
-        except Exception as error:  # If the step itself is at fault, running it eagerly shows where.
-            if ahead:
-                return False
-            self._failed.add(key)
-            kind = "capturing a CUDA graph" if cuda else "compiling"
-            return _stay_eager(f"{kind} failed", f" ({type(error).__name__}: {str(error).strip()[:300]})")
-        return not ahead
+                return
+            except Exception as error:
+                _warn("capturing a CUDA graph failed" if cuda else "compiling failed", error)
+        self._failed.add(key)
+
+    def _unbuildable(self) -> str:
+        if self.unrolls > LONGEST_UNROLLING:
+            return f"sequences of over {LONGEST_UNROLLING} steps would take many minutes to compile"
+        return "" if has_compiler() else "no C++ compiler was found"
 
     def _obstacle(self, step: StepFn, batch: Fields, state: list[Tensor]) -> str:
         if any(isinstance(module, Optimizer) and not module.fused for module in self.owner.modules()):
             return "only Adam and AdamW can be compiled"
-        if self.device.type != "cuda" and self.unrolls > LONGEST_UNROLLING:
-            return f"sequences of over {LONGEST_UNROLLING} steps would take many minutes to compile"
-        if not (self.device.type == "cuda" or has_compiler()):
-            return "no C++ compiler was found"
         effect = side_effect(lambda: step(self.tensors(batch)), self.owner, state)
         return effect and f"a network of yours {effect} as it runs, which compiling would freeze"
 
@@ -161,6 +181,6 @@ def _flatten(tree: Fields, key: list[Hashable], arrays: list[np.ndarray]) -> Non
             arrays.append(part)
 
 
-def _stay_eager(reason: str, details: str = "") -> bool:
-    warn_once(f"compile is on, but {reason}", f"{details}. Running eagerly.")
-    return False
+def _warn(reason: str, error: Exception | None = None) -> None:
+    details = "" if error is None else f" ({type(error).__name__}: {str(error).strip()[:300]})"
+    warn_once(f"compile is on, but {reason}", f"{details}. The run goes on, more slowly.")

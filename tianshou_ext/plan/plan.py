@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
@@ -115,8 +115,11 @@ class Plan:
 
     def with_run(self, **changes: object) -> "Plan":
         """With these run settings changed, except those that are None."""
-        given = self.run.converted({name: value for name, value in changes.items() if value is not None})
-        return dataclasses.replace(self, run=dataclasses.replace(self.run, **given), given=self.given | given)
+        return self.setting(**self.run.converted({name: value for name, value in changes.items() if value is not None}))
+
+    def setting(self, **changes: Any) -> "Plan":
+        """With these run settings, which are of the right types. Unlike `with_run`, this can set None."""
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes), given=self.given | changes)
 
     def remarking(self, remark: str) -> "Plan":
         return dataclasses.replace(self, remarks=(*self.remarks, remark))

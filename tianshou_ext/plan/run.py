@@ -49,12 +49,12 @@ class RunSettings(Settings):
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", Shapes.NOTHING)
     compile: bool = setting(
         False,
-        "Compile the update and acting, which costs time at the start. auto: if the run repays that.",
+        "Compile the update and acting, which costs time at the start. auto: as far as the run repays that.",
         Shapes.NOTHING,
     )
-    compile_after: int = setting(
+    compile_after: int | None = setting(
         0,
-        "With compile, the env steps that still run eagerly, while a free core builds. compile=auto chooses them.",
+        "With compile, the env steps before machine code replaces the recorded operations. none: never.",
         Shapes.NOTHING,
         Added(3, 0),
         ge=0,
@@ -219,6 +219,11 @@ class RunSettings(Settings):
         """The keys of `info` that must be there at an episode's end."""
         scored = [self.score.removeprefix("info/")] if self.score.startswith("info/") else []
         return tuple(dict.fromkeys([*self.log_info, *scored, *map(total_of, self.limits)]))
+
+    @property
+    def builds(self) -> bool:
+        """Whether its steps become machine code at some point."""
+        return self.compile and self.compile_after is not None
 
     @property
     def gives_verdict(self) -> bool:

@@ -23,22 +23,17 @@ SLOW_STEP = 1e-3
 """Seconds. A message to a subprocess and back takes about a tenth of this."""
 _WORKERS_START = 10.0
 """Seconds of stepping that it takes to repay starting the subprocesses."""
-_REPAID_AFTER, _EAGER_FIRST = 40_000, 15_000
-"""In updates. The first take about as long as a build, so a run that learns early or is stopped never waits for one."""
+_REPAID_AFTER, _TAPED_FIRST = 80_000, 40_000
+"""In updates. Over the first, a build would save about its own time, so a run that is stopped early never waits."""
 _DECISIONS_PER_UPDATE = 10
-"""Compiling saves about as much on one update as on so many calls of the policy."""
+"""A build saves about as much on one update as on so many calls of the policy."""
 
 
-def repays_compiling(plan: Plan) -> bool:
-    """From the settings alone, since compiled sums round differently and a seed must fix the result.
-
-    The user's own layers may do what a trace cannot follow, and CUDA graphs have never been tried.
-    """
-    run, values = plan.run, plan.values()
+def _repays_building(plan: Plan) -> bool:
+    """From the settings alone, since compiled sums round differently and a seed must fix the result."""
+    values = plan.values()
     unrolled = values.get("sequence_length", 0) + values.get("burn_in", 0)
-    if values["encoder"] is not None or resolve_device(run.device).type != "cpu" or unrolled > LONGEST_UNROLLING:
-        return False
-    return _work(run) >= _REPAID_AFTER
+    return unrolled <= LONGEST_UNROLLING and _work(plan.run) >= _REPAID_AFTER
 
 
 def _work(run: RunSettings) -> float:
@@ -47,13 +42,17 @@ def _work(run: RunSettings) -> float:
 
 
 def with_compiling_settled(plan: Plan) -> Plan:
+    """The user's own layers may do what a trace cannot follow, and CUDA graphs have never been tried."""
     if "compile" not in plan.open:
         return plan
-    if (repays := repays_compiling(plan)) and not has_compiler():
-        plan = plan.remarking("No C++ compiler was found, so this run is not compiled. With one it would end sooner.")
-    if repays and has_compiler() and "compile_after" not in plan.given:
-        plan = plan.with_run(compile_after=int(plan.run.steps * _EAGER_FIRST / _work(plan.run)))
-    return plan.with_run(compile=repays and has_compiler())
+    if plan.values()["encoder"] is not None or resolve_device(plan.run.device).type != "cpu":
+        return plan.with_run(compile=False)
+    if (repays := _repays_building(plan)) and not has_compiler():
+        plan = plan.remarking("No C++ compiler was found. With one, this run would end sooner.")
+    if not (repays and has_compiler()):
+        return plan.setting(compile=True, compile_after=None)
+    after = int(plan.run.steps * _TAPED_FIRST / _work(plan.run))
+    return plan.setting(compile=True, compile_after=plan.given.get("compile_after", after))
 
 
 def with_cost(plan: Plan) -> Plan:

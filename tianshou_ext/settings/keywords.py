@@ -228,9 +228,9 @@ class TrainKeywords(_AlgorithmSettings, total=False):
     device: str
     """auto, cpu, cuda or cuda:N."""
     compile: bool | Literal["auto"]
-    """Compile the update and acting, which costs time at the start. auto: if the run repays that."""
-    compile_after: int
-    """With compile, the env steps that still run eagerly, while a free core builds. compile=auto chooses them."""
+    """Compile the update and acting, which costs time at the start. auto: as far as the run repays that."""
+    compile_after: int | None
+    """With compile, the env steps before machine code replaces the recorded operations. none: never."""
     threads: int | None
     """Torch's CPU threads. none: 1, or up to 8 for large networks."""
     progress: bool

@@ -26,7 +26,7 @@ _USUAL_LENGTH, _FEWEST_STEPS = 200, 20
 _EVALUATIONS_SHARE, _ONE_EVALUATION_SHARE = 0.08, 0.03
 _VERDICT_EPISODES = 25
 """Of all its players, where the answer is plain at the first look."""
-_BUILD_SECONDS, _COMPILED_GAIN = 30, 2
+_BUILD_SECONDS, _COMPILED_GAIN = 40, 1.5
 _SHORTEST_WINDOW, _NEAR_ENOUGH = 0.5, 0.01
 
 
@@ -90,28 +90,22 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
     # A build that came later could take the time that is left.
-    plan = _with(plan, steps=most, max_seconds=None, replanned=None, compile_after=plan.run.compile_after)
+    plan = plan.setting(steps=most, max_seconds=None, replanned=None, compile_after=plan.run.compile_after)
     with contextlib.ExitStack() as stack:
-        setup = build(plan.with_run(compile=False, vector_env="inline", eval_envs=0, eval_every=0), stack)
+        unbuilt = with_compiling_settled(plan).setting(compile_after=None)
+        setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env, acting = setup.env, max(collecting - cost, 0)
     budget.playing, budget.length = cost + acting, min(env.task.time_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
     steps = most
     for _ in range(8):  # The recipe's updates per step depend on the steps, and the steps on them.
-        run = with_compiling_settled(_with(plan, steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
-        ours = (acting + updating * run.total_updates / run.steps) / (_COMPILED_GAIN if run.compile else 1)
+        run = with_compiling_settled(plan.setting(steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
+        ours = (acting + updating * run.total_updates / run.steps) / (_COMPILED_GAIN if run.builds else 1)
         evaluating = _evaluations(run, budget, training := cost / cores + ours, plan.given)
-        fitting = budget.steps_left(
-            replace(run, **evaluating), training, min(_BUILD_SECONDS, seconds / 2) * run.compile
-        )
+        fitting = budget.steps_left(replace(run, **evaluating), training, min(_BUILD_SECONDS, seconds / 2) * run.builds)
         steps = max(_FEWEST_STEPS, int(math.sqrt(steps * fitting)), min(most, 2 * plan.given.get("warmup_steps", 0)))
-    plan = _with(plan, steps=whole_rounds(steps, run.num_envs), **evaluating)
+    plan = plan.setting(steps=whole_rounds(steps, run.num_envs), **evaluating)
     return plan.remarking(f"About {float(f'{steps:.2g}'):,.0f} steps fit in {seconds:g} s."), env, budget
-
-
-def _with(plan: Plan, **changes: Any) -> Plan:
-    """Unlike `with_run`, this can set None."""
-    return replace(plan, run=replace(plan.run, **changes), given=plan.given | changes)
 
 
 def _trial(setup: Setup, seconds: float) -> tuple[float, float]:

@@ -103,7 +103,7 @@ class Training:
         self.setup.generators.end_turn()
         self.setup.generators.take_turn()
         self._jobs.run_due()
-        self.algorithm.runner.defers = early = self.step < self.run.compile_after
+        self.algorithm.runner.defers = early = self.run.compile_after is None or self.step < self.run.compile_after
         # Until the first update, acting does not wait for its build, so that the update's can run beside it.
         self.algorithm.policy.runner.defers = early or not (self.algorithm.progress["updates"] or self.run.imitates)
 

@@ -209,7 +209,7 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
             plan = dataclasses.replace(plan, references=plan.references | {"env": name})
-        write_description(run.path, plan.with_run(**{name: getattr(setup.plan.run, name) for name in plan.unsettled}))
+        write_description(run.path, plan.setting(**{name: getattr(setup.plan.run, name) for name in plan.unsettled}))
         _train(training, saver, watching, save_first=not saver.restored and training.prepare())
     return _judged(run, setup.plan)
 
