@@ -21,10 +21,10 @@ from contenders import CONTENDERS
 JOBS = {
     # (steps before timing, steps per round, peers)
     "dqn": (1200, 3000, ["Tianshou", "Stable-Baselines3", "SBX"]),
-    "ppo": (2048, 6144, ["Tianshou", "Stable-Baselines3", "SBX"]),
-    "recurrent-ppo": (2048, 2048, ["sb3-contrib"]),
-    "envpool": (8192, 16384, ["Stable-Baselines3"]),
-    "mappo": (1000, 1000, ["TorchRL", "the env alone"]),
+    "ppo": (4096, 6144, ["Tianshou", "Stable-Baselines3", "SBX"]),
+    "recurrent-ppo": (4096, 2048, ["sb3-contrib"]),
+    "envpool": (16384, 16384, ["Stable-Baselines3"]),
+    "mappo": (2000, 1000, ["TorchRL", "the env alone"]),
     "redq": (301, 4, ["Tianshou"]),
     "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
 }

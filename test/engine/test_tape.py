@@ -1,11 +1,15 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
 from helpers import CASES, assert_same_run, case, collect, quick_train, update, weights
 
+import tianshou_ext as tx
 from tianshou_ext.engine.tape import taped
+
+WATCHED = {"steps": 256, "collect_steps": 64, "log_every": 64, "eval_every": 256, "verdict_episodes": 0, "seed": 0}
 
 
 def with_tapes(name):
@@ -54,3 +58,38 @@ def test_a_run_that_cannot_record_warns_and_ends_the_same(monkeypatch):
     monkeypatch.delattr(torch._C, "_create_function_from_graph")
     with pytest.warns(UserWarning, match="recording a step failed"):
         assert_same_run(run, quick_train("ppo", "CartPole-v1"))
+
+
+def other_settings(algorithm):
+    algorithm.settings = dataclasses.replace(algorithm.settings, eps_clip=0.001)
+
+
+def hooked(algorithm):
+    algorithm.policy.actor.register_forward_hook(lambda module, inputs, output: output * 0.5)
+
+
+def clipped(algorithm):
+    algorithm.optim.max_grad_norm = 1e-7
+
+
+@pytest.mark.parametrize("change", [other_settings, hooked, clipped])
+def test_what_a_callback_changes_in_the_algorithm_takes_effect(change, monkeypatch):
+    def trained(**settings):
+        callbacks = [lambda progress: progress.step == 128 and change(progress.algorithm)]
+        return tx.train("ppo", "CartPole-v1", callbacks=callbacks, **WATCHED, **settings)
+
+    monkeypatch.setattr("tianshou_ext.errors._warned", set())
+    with pytest.warns(UserWarning, match="a callback changes the algorithm"):
+        assert_same_run(trained(), trained(compile=False))
+
+
+@pytest.mark.filterwarnings("error:compile is on")
+def test_a_callback_that_only_acts_keeps_the_tape():
+    def act(progress):
+        progress.algorithm.policy.compute_action(np.zeros(4, np.float32))
+        seen.append(progress.algorithm.runner)
+
+    seen = []
+    tx.train("ppo", "CartPole-v1", callbacks=[act], **WATCHED)
+    assert seen[-1].compile
+    assert all(seen[-1].tapes.values())

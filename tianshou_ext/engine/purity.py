@@ -57,3 +57,24 @@ def side_effect(run: Callable[[], object], owner: nn.Module, state: list[Tensor]
                 found = f"changes {type(module).__name__}.{name}"
                 setattr(module, name, copies.get(name, own[name]))
     return found
+
+
+def outline(owner: nn.Module) -> list[object]:
+    """What a recording takes for granted: the modules, their hooks and plain attributes, and where the weights lie."""
+    return [
+        (
+            id(module),
+            [*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks],
+            [
+                (p.data_ptr(), p.requires_grad, list(p._backward_hooks or ()))
+                for p in module._parameters.values()
+                if p is not None
+            ],
+            {
+                k: v
+                for k, v in vars(module).items()
+                if isinstance(v, int | float | str | None) or k in ("settings", "forward")
+            },
+        )
+        for module in owner.modules()
+    ]

@@ -61,6 +61,11 @@ class StepRunner:
         self._failed.clear()
         self._device = None
 
+    def stay_eager(self, reason: str) -> None:
+        if self.compile:
+            self.compile = False
+            _warn(reason)
+
     @property
     def device(self) -> torch.device:
         if self._device is None:
@@ -118,8 +123,7 @@ class StepRunner:
             return
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
         if obstacle := self._obstacle(step, batch, state):
-            self.compile = False
-            _warn(obstacle)
+            self.stay_eager(obstacle)
             return
         job = lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))
         if not ahead:

@@ -6,6 +6,7 @@ import time
 
 from tianshou.utils.torch_utils import policy_within_training_step
 
+from tianshou_ext.engine.purity import outline
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
 from tianshou_ext.training import holding
 from tianshou_ext.training.budget import Budget
@@ -127,5 +128,8 @@ class Jobs:
         progress = Progress(self.step, row, algorithm, self.setup.envs)
         with policy_within_training_step(algorithm.policy, False):
             for callback in self._callbacks:
+                before = outline(algorithm)
                 callback(progress)
+                for runner in (algorithm.runner, algorithm.policy.runner) if outline(algorithm) != before else ():
+                    runner.stay_eager("a callback changes the algorithm in a way that a recorded step would miss")
         return "a callback asked for it" if progress.stopping else ""
