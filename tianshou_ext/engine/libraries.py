@@ -44,8 +44,7 @@ def library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
 def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
     """Build it in a new process. If that fails, `library` tries again and reports why."""
     if _kept(key := _key(graph, arguments)) is None:
-        layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
-        job = pickle.dumps((key, _nodes_of(graph), layout, torch.get_num_threads()))
+        job = pickle.dumps((key, _nodes_of(graph), _layout(arguments), torch.get_num_threads()))
         command = [
             sys.executable,
             "-c",
@@ -106,10 +105,13 @@ def _machine() -> str:
     return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
 
 
+def _layout(arguments: list[Tensor]) -> list[tuple]:
+    return [(x.shape, x.stride(), x.dtype) for x in arguments]
+
+
 def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
     """Every setting and every line of code that shapes the step shows in its graph."""
-    layout = [(x.shape, x.stride(), x.dtype) for x in arguments]
-    described = repr((graph.code, layout, _OPTIONS, torch.get_num_threads(), _machine()))
+    described = repr((graph.code, _layout(arguments), _OPTIONS, torch.get_num_threads(), _machine()))
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
