@@ -75,7 +75,12 @@ def test_only_large_errors_that_say_nothing_about_the_next_count_as_luck():
     rare, smooth = 50.0 * (np.arange(4000) % 100 == 0), np.sin(np.arange(4000) / 20)
     assert luck_in(noise, linked, 0.5) == pytest.approx(0.6)
     assert [luck_in(errors, linked, 0.5) for errors in (noise / 100, rare, smooth)] == pytest.approx([0.4] * 3)
-    assert [lambda_for(luck) for luck in (0, 0.5, 1)] == pytest.approx([0.95, 1 - (0.05 * 0.7) ** 0.5, 0.3])
+    assert [lambda_for(luck, 0.99) for luck in (0, 0.5, 1)] == pytest.approx([0.95, 1 - (0.05 * 0.7) ** 0.5, 0.3])
+
+
+def test_lambda_follows_a_long_horizon_unless_all_is_luck():
+    assert [lambda_for(0, gamma) for gamma in (0.5, 0.995, 1)] == pytest.approx([0.95, 0.975, 0.98])
+    assert lambda_for(1, 0.995) == pytest.approx(0.3)
 
 
 def test_only_a_mean_beyond_the_bounds_costs():

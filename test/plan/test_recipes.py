@@ -121,6 +121,7 @@ def test_the_discount_follows_the_time_limit(limit, gamma):
         return gym.Wrapper(Counter() if limit is None else gym.wrappers.TimeLimit(Counter(), limit))
 
     assert planned("dqn", make).config.gamma == gamma
+    assert planned("ppo", make).config.gamma == gamma
 
 
 def test_it_fits_itself_around_what_the_user_sets():

@@ -77,11 +77,10 @@ class Task:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
         return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
-    @property
-    def affordable_discount(self) -> float:
+    def affordable_discount(self, highest: float) -> float:
         """A longer horizon than `discount`'s, where a short episode leaves the budget enough of them to learn it."""
         horizon = min(self.time_limit or 0, self.by_budget(35, 0.5, 0, 100)) * self.given.get("centered_values", True)
-        return self.discount(0.99, lowest=1 - 1 / max(horizon, 20))
+        return self.discount(highest, lowest=1 - 1 / max(horizon, 20))
 
     def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
         """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""

@@ -10,7 +10,7 @@ luck of later guesses, however small each is.
 
 import numpy as np
 
-HIGH, LOW = 0.95, 0.3
+_LOWEST, _WITHOUT_LUCK = 0.3, (0.95, 0.98)
 _SIZES = (0.1, 0.3)
 """The typical error, in spreads of the values, at which luck begins to count and at which it is all."""
 _CORRELATIONS = (0.1, 0.3)
@@ -42,6 +42,7 @@ def _at_once(errors: np.ndarray, rewards: np.ndarray) -> float:
     return float(np.interp(share, _AT_ONCE, (0, 1)) * np.interp(unusual, _UNUSUAL_REWARDS, (0, 1)))
 
 
-def lambda_for(luck: float) -> float:
-    """The horizon 1 / (1 - lambda) shrinks by the same factor with each share of luck."""
-    return 1 - (1 - HIGH) * ((1 - LOW) / (1 - HIGH)) ** luck
+def lambda_for(luck: float, gamma: float) -> float:
+    """The horizon 1 / (1 - lambda) follows a long one of gamma, and each share of luck shrinks it by one factor."""
+    high = _WITHOUT_LUCK[0] if gamma <= 0.99 else min(1 - 5 * (1 - gamma), _WITHOUT_LUCK[1])
+    return 1 - (1 - high) * ((1 - _LOWEST) / (1 - high)) ** luck

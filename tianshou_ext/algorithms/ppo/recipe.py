@@ -10,7 +10,7 @@ from tianshou_ext.settings.declared import Values
 def auto(task: Task) -> Values:
     few_actions = task.action_space is not None and spaces.flatdim(task.action_space) <= 2
     values = task.for_any_units() | {
-        "gamma": task.affordable_discount,
+        "gamma": task.affordable_discount(0.99 if task.image_side >= LARGE_IMAGE else 0.995),
         "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
         "anneal_lr": True,
         "collect_steps": 512 if task.steps < 100_000 else 1024 if task.steps < 400_000 else 2048,
