@@ -240,7 +240,7 @@ class PPO(Learner, OnPolicyAlgorithm):
                 errors = (rewards + settings.gamma * next_values - values) / scale
                 paid = rewards / scale if self._guesses else None
                 self.progress["luck"] = luck_in(errors, rollout.linked, self.progress.get("luck", 0.0), paid)
-            gae_lambda = lambda_for(self.progress["luck"], self.settings.gamma)
+            gae_lambda = lambda_for(self.progress["luck"], settings.gamma)
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage
         if first and settings.centered_values:
@@ -329,7 +329,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         if self.critic is not None and returns.var() > 0:
             stats["explained_variance"] = float(1 - (returns - values).var() / returns.var())
         if settings.gae_lambda == "auto" and settings.use_gae:
-            stats["gae_lambda"] = lambda_for(self.progress["luck"], self.settings.gamma)
+            stats["gae_lambda"] = lambda_for(self.progress["luck"], settings.gamma)
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
         self.progress["env_steps"] += rows.env_steps
         if self.policy.normalizer is not None and not self.policy.priming:

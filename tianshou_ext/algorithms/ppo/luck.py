@@ -43,6 +43,6 @@ def _at_once(errors: np.ndarray, rewards: np.ndarray) -> float:
 
 
 def lambda_for(luck: float, gamma: float) -> float:
-    """The horizon 1 / (1 - lambda) follows a long one of gamma, and each share of luck shrinks it by one factor."""
+    """The horizon 1 / (1 - lambda) is a fifth of gamma's, within limits. Luck shrinks it geometrically."""
     high = _WITHOUT_LUCK[0] if gamma <= 0.99 else min(1 - 5 * (1 - gamma), _WITHOUT_LUCK[1])
     return 1 - (1 - high) * ((1 - _LOWEST) / (1 - high)) ** luck
