@@ -11,7 +11,7 @@ from helpers import assert_same_run, build, quick_train
 from onnx_model import OnnxModel
 from sparse_envs import Corridor
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from toy_envs import UNIT, Aim, Counter, image
+from toy_envs import UNIT, Aim, Counter, Strict, image
 
 import tianshou_ext as tx
 from tianshou_ext.algorithms.base.recipe import Task
@@ -58,6 +58,34 @@ def test_waves_are_sines_and_cosines_of_the_vectors_alone():
     encoder.waves.rates[:] = torch.tensor([0, 0.5, 1, 1.5]) * np.pi
     found = encoder({"a": torch.ones(1, 1), "b": torch.tensor([1])})
     assert found[0].tolist() == pytest.approx([1, 0, 1, 0, 1, 0, -1, 1, 0, -1, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("algorithm", ["recurrent-ppo", "rnn-sac"])
+@pytest.mark.parametrize(
+    ("space", "given", "bits"),
+    [
+        (image(7, 7, 3), {}, True),
+        (image(7, 7, 3), {"encoder": lambda space: torch.nn.Flatten()}, False),
+        (image(16, 16, 3), {}, False),
+        (gym.spaces.Box(0, 1, (7, 7, 3), np.uint8), {}, False),
+        (gym.spaces.Box(0, 9, (7, 7, 3)), {}, False),
+    ],
+)
+def test_a_memory_reads_the_bits_of_a_small_grid_of_bytes(algorithm, space, given, bits):
+    assert planned(algorithm, lambda: Strict(space, gym.spaces.Discrete(2)), given).config.cell_bits is bits
+
+
+def test_the_first_layer_gets_each_bit_of_a_cell_whatever_the_normaliser_has_seen():
+    space = gym.spaces.Dict(grid=gym.spaces.Box(0, 6, (5, 5, 2), np.uint8), size=gym.spaces.Box(0, 9, (1,), np.int64))
+    policy = tx.PPO.from_spaces(space, gym.spaces.Discrete(2), recipe="auto", cell_bits=True).policy
+    grid, seen = np.zeros((2, 5, 5, 2), np.uint8), []
+    grid[0, 1, 2] = 6, 3
+    policy.update_normalizer(obs := {"grid": grid, "size": np.array([[1], [3]])})
+    encoder = next(part for part in policy.actor.modules() if isinstance(part, Encoder))
+    encoder.parts[0].layers[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    features = encoder(policy.normalized({key: torch.tensor(value) for key, value in obs.items()}))
+    assert seen[0][0, :, 1, 2].tolist() == [0, 1, 1, 1, 1, 0]  # Ones, twos and fours, of both channels.
+    assert (seen[0].sum(), features[:, -1].tolist()) == (4, [-1, 1])
 
 
 def aiming_pair(**units):

@@ -37,6 +37,13 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     return axes if min(shape[axis] for axis in axes) >= 5 else None
 
 
+def is_byte_grid(space: Space) -> bool:
+    """Whether it is a grid whose cells can hold more than a flag, such as codes for what stands there."""
+    if not (isinstance(space, spaces.Box) and space.dtype == np.uint8 and (axes := image_axes(space))):
+        return False
+    return min(space.shape[axis] for axis in axes) < SMALL_IMAGE and bool(space.high.max() > 1)
+
+
 def _conv_plan(side: int) -> list[tuple[int, int, int]]:
     """(channels, kernel, stride) of each layer."""
     if side >= LARGE_IMAGE:
@@ -64,13 +71,18 @@ class EnsembleConv(nn.Module):
 
 
 class _Image(nn.Module):
-    def __init__(self, space: spaces.Box, axes: tuple[int, int], size: int | None, board: int = 0) -> None:
+    powers: Tensor | None
+
+    def __init__(self, space: spaces.Box, axes: tuple[int, int], size: int | None, board: int, bits: bool) -> None:
         super().__init__()
         self.shape, self.size = space.shape, size
         self.order = [axis + 1 for axis in (*(a for a in range(len(self.shape)) if a not in axes), *axes)]
         self.height, self.width = height, width = self.shape[axes[0]], self.shape[axes[1]]
         self.channels = channels = math.prod(self.shape) // (height * width)
         self.scale = 1 / max(float(space.high.max()), 1.0) if space.dtype == np.uint8 else 1.0
+        digits = int(space.high.max()).bit_length() if bits and is_byte_grid(space) else 0
+        self.register_buffer("powers", 0.5 ** torch.arange(digits).view(-1, 1, 1, 1) if digits else None, False)
+        channels *= max(digits, 1)
         self.layers = nn.ModuleList()
         self.framed = board > 0 and min(height, width) < SMALL_IMAGE
         if self.framed:
@@ -85,7 +97,10 @@ class _Image(nn.Module):
         lead = x.shape[: x.ndim - len(self.shape)]
         x = x.reshape(-1, *self.shape).permute(0, *self.order)
         x = x.reshape(-1, self.channels, self.height, self.width).float()
-        if self.scale != 1:
+        if self.powers is not None:
+            halved = (x.unsqueeze(1) * self.powers).floor().flatten(1, 2)
+            x = halved - 2 * (halved * 0.5).floor()
+        elif self.scale != 1:
             x = x * self.scale
         if self.framed:  # A plane of ones tells an empty cell from one beyond the edge.
             x = F.pad(torch.cat([x, torch.ones_like(x[:, :1])], 1), (1, 2, 1, 2))
@@ -149,15 +164,23 @@ class Encoder(nn.Module):
     Inputs may have any leading axes. With `ensemble_size`, each member has its own convolutions,
     and the first axis of an input is the member, or has length 1 for an input that all share.
     `waves` adds so many of the vectors, if there are any. With `board`, a grid gets so many padded channels.
+    With `bits`, a grid of bytes must come as it is, and each bit becomes a channel.
     """
 
-    def __init__(self, space_tree: SpaceTree, ensemble_size: int | None = None, waves: int = 0, board: int = 0) -> None:
+    def __init__(
+        self,
+        space_tree: SpaceTree,
+        ensemble_size: int | None = None,
+        waves: int = 0,
+        board: int = 0,
+        bits: bool = False,
+    ) -> None:
         super().__init__()
         self.structure = tree_map(lambda _: None, space_tree)
         parts: list[_Image | _Vector] = []
         for space in leaves(space_tree):
             if axes := image_axes(space):
-                parts.append(_Image(space, axes, ensemble_size, board))
+                parts.append(_Image(space, axes, ensemble_size, board, bits))
             else:
                 categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
                 parts.append(_OneHot(space) if categorical else _Vector(space))

@@ -10,10 +10,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes
+from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes, is_byte_grid
 from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 
-ObsScaling = bool | Literal["unit-free", "unit-free floats"]
+ObsScaling = bool | Literal["unit-free", "unit-free floats", "unit-free but grids"]
 _CLIP = 10.0
 _EPS = 1e-8
 _OTHER_UNIT = 30.0
@@ -150,7 +150,7 @@ def _scaler(space: Space, scaling: ObsScaling) -> nn.Module:
     pixels = axes and space.dtype in (np.uint8, np.bool_)
     if scaling is True:
         return nn.Identity() if pixels else _Standardize(space.shape)
-    if within_one and (space.dtype.kind != "f" or axes):
+    if (within_one and (space.dtype.kind != "f" or axes)) or (scaling == "unit-free but grids" and is_byte_grid(space)):
         return nn.Identity()
     if axes and pixels:
         return _PerChannel(space, axes) if min(space.shape[axis] for axis in axes) < LARGE_IMAGE else nn.Identity()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
-from tianshou_ext.nets.encoders import SMALL_IMAGE, image_axes
+from tianshou_ext.nets.encoders import SMALL_IMAGE, image_axes, is_byte_grid
 from tianshou_ext.rewards.late_pay import MOST_FIELDS
 from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
@@ -119,6 +119,15 @@ class Task:
             "field_decay": 0.0 if self.image_side or sensors <= 24 else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
+        }
+
+    def for_memory(self) -> Values:
+        """A memory is slow to keep a cue that differs only a little from the others, as neighbouring codes do."""
+        return {
+            "skip_memory": not self.image_side,
+            "memory_norm": True,
+            "plain_prev_action": True,
+            "cell_bits": any(map(is_byte_grid, self.observed)) and self.given.get("encoder") is None,
         }
 
     def for_self_play(self) -> Values:

@@ -152,13 +152,24 @@ class SoloNetworks(Networks):
         ge=0,
         le=1024,
     )
+    cell_bits: bool = setting(
+        False,
+        "Read a grid of bytes, of 5 to 15 cells a side, bit by bit, so that codes such as 5 and 6 look unlike.",
+        Shapes.NETWORKS,
+        Added(3, False),
+    )
+
+    @property
+    def obs_scaling(self) -> ObsScaling:
+        usual = super().obs_scaling
+        return "unit-free but grids" if self.cell_bits and usual == "unit-free" else usual
 
     def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
         """A new one at each call."""
         tree = network_space(observation_space, action_space)
         if self.encoder is None:
-            return Encoder(tree, waves=self.waves, board=self.board_channels)
-        if part := "waves" if self.waves else "board_channels" if self.board_channels else "":
+            return Encoder(tree, waves=self.waves, board=self.board_channels, bits=self.cell_bits)
+        if part := next((name for name in ("waves", "board_channels", "cell_bits") if getattr(self, name)), ""):
             raise UsageError(f"{part} is a part of the built-in encoder, which your encoder replaces. Choose one.")
         return OwnEncoder(find(self.encoder, "encoder"), observation_space, tree)
 

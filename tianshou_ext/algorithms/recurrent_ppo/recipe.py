@@ -21,9 +21,7 @@ def auto(task: Task) -> Values:
         "batch_size": max(256, 8 * length),
         "epochs": 4 if task.steps >= 400_000 else 8,
         "recompute_advantage": False,
-        "skip_memory": not task.image_side,
-        "memory_norm": True,
-        "plain_prev_action": True,
+        **task.for_memory(),
         "lr": task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
     }
     # Choices are blind guesses until the memory works. A shared one lets the critic teach it, but shakes a Box's mean.

@@ -20,11 +20,9 @@ def auto(task: Task) -> Values:
         "burn_in": 0 if whole else min(length, 8),
         "stored_state": (task.measured or not whole) and _memory_width(given) <= 128,  # Or the buffer would be huge.
         "batch_size": max(128, 16 * length if length <= 16 else 8 * length),
-        "n_step": 3,
+        "n_step": 3 if box or task.discount(0.99) >= 0.99 else 1,  # Later choices add their luck to a sum.
         "hidden_sizes": (128, 128) if box else (128,),
-        "skip_memory": not task.image_side,
-        "memory_norm": True,
-        "plain_prev_action": True,
+        **task.for_memory(),
         "shared_critic_memory": True,
         "layer_norm": True,
         "lr": 1e-3,
@@ -44,7 +42,7 @@ def auto(task: Task) -> Values:
         values |= {"action_copies": max(1, 16 // size), "target_entropy": -size / 2}
     room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
     if (
-        given.get("burn_in", values["burn_in"]) + length + given.get("n_step", 3) > room
+        given.get("burn_in", values["burn_in"]) + length + given.get("n_step", values["n_step"]) > room
     ):  # A small buffer must still hold a sequence.
         values = {name: value for name, value in values.items() if name not in ("sequence_length", "burn_in", "n_step")}
     return values
