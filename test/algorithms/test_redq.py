@@ -121,6 +121,45 @@ def test_only_termination_stops_bootstrapping(terminates, value):
     assert update(algorithm, buffer).q_mean == pytest.approx(value, abs=0.05)
 
 
+def test_optimism_takes_the_mean_until_an_episode_terminates_and_never_after():
+    def endless():
+        return Constant(BOX, False)
+
+    def target_of(algorithm):
+        """The critics say 1 and 3 everywhere, and a step pays 1."""
+        last = algorithm.target.net.mlp.layers[-1]
+        last.weight.data.zero_()
+        last.bias.data[:, 0, 0] = torch.tensor([1.0, 3.0])
+        return algorithm._target(batch_of(algorithm, buffer, [0]), torch.tensor(0.0)).item()
+
+    algorithm, resumed = (build(tx.REDQ, endless, optimism=True, ensemble_size=2, gamma=0.5) for _ in range(2))
+    buffer = collect(algorithm, endless)
+    update(algorithm, buffer)
+    assert target_of(algorithm) == 1 + 0.5 * 2
+    update(algorithm, collect(algorithm, lambda: Constant(BOX, True)))
+    resumed.load_state_dict(algorithm.state_dict())
+    update(resumed, buffer)
+    assert target_of(resumed) == 1 + 0.5 * 1
+
+
+@pytest.mark.parametrize(
+    ("terminates", "settings", "alpha"),
+    [
+        (False, {}, 0.3),
+        (True, {}, 0.01),
+        (False, {"optimism": False}, 0.01),
+        (False, {"initial_alpha": 0.01}, 0.01),
+        (False, {"alpha": 0.01}, 0.01),
+    ],
+)
+def test_optimism_starts_a_temperature_high_unless_it_was_given(terminates, settings, alpha):
+    algorithm = build(
+        tx.REDQ, lambda: Constant(BOX, terminates), **{"optimism": True, "initial_alpha": None} | settings
+    )
+    stats = update(algorithm, collect(algorithm, lambda: Constant(BOX, terminates)))
+    assert stats.alpha == pytest.approx(alpha, rel=0.01)
+
+
 @pytest.mark.parametrize("centered", [False, True])
 def test_a_soft_n_step_target_holds_the_entropy_of_every_state_passed(centered):
     """With no noise and a standard normal actor, each state's -log pi is log(2 pi) / 2 per action value."""

@@ -234,6 +234,31 @@ def test_a_one_hot_previous_action_is_neither_standardised_nor_taken_for_sensors
     assert planned(algorithm, "popgym-CountRecallEasy-v0").config.field_decay == 0
 
 
+@pytest.mark.parametrize(("fields", "actions", "decay"), [(24, 1, 0), (25, 1, 0.1), (105, 8, 0), (49, 2, 0.1)])
+def test_fields_decay_only_where_there_are_many_for_each_action_value(fields, actions, decay):
+    task = Task(gym.spaces.Box(-1, 1, (fields,)), gym.spaces.Box(-1, 1, (actions,)))
+    assert tx.REDQ.auto(task)["field_decay"] == decay
+
+
+@pytest.mark.parametrize("algorithm", ["mappo", "maddpg"])
+def test_a_teams_fields_are_counted_against_all_its_agents(algorithm):
+    assert planned(algorithm, "mpe/simple_spread-v4").config.field_decay == 0
+
+
+@pytest.mark.parametrize(
+    ("known", "optimism"),
+    [
+        ({}, True),
+        ({"time_limit": 200}, False),
+        ({"steps": 20_000}, False),
+        ({"given": {"target_mode": "min"}}, False),
+        ({"given": {"start_from": "runs/earlier"}}, False),
+    ],
+)
+def test_optimism_is_for_a_long_run_from_nothing_with_a_long_horizon(known, optimism):
+    assert tx.REDQ.auto(Task(UNIT, UNIT, **{"time_limit": 1000} | known))["optimism"] is optimism
+
+
 def test_the_entropy_bonus_falls_unless_the_user_gave_one():
     for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/connect_four-v3")]:
         assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, 0.1), (900, 0))

@@ -16,6 +16,8 @@ from tianshou_ext.tree import leaves
 RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
 _PLACE_FIELDS = 4
+_FIELDS_PER_ACTION = 24
+"""A body with many motors, or a team, needs many sensors, and decay would take them away."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,12 @@ class Task:
         """The shorter side of the largest image among the observations, or 0."""
         sides = (min(part.shape[axis] for axis in axes) for part in self.observed if (axes := image_axes(part)))
         return max(sides, default=0)
+
+    @property
+    def action_values(self) -> int:
+        """How many things are decided at a step, by all agents together. A choice is one."""
+        own = [agent.space for agent in getattr(self.action_space, "agents", ())] or [self.action_space]
+        return sum(math.prod(getattr(space, "shape", None) or ()) for space in own)
 
     @property
     def is_place(self) -> bool:
@@ -116,7 +124,7 @@ class Task:
             "return_scaling": scaled,
             "centered_values": scaled and self.given.get("use_gae", True),
             "share_late_pay": small and not (self.image_side or self.self_play),
-            "field_decay": 0.0 if self.image_side or sensors <= 24 else 0.1,
+            "field_decay": 0.0 if self.image_side or sensors <= _FIELDS_PER_ACTION * self.action_values else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
         }

@@ -18,7 +18,7 @@ from tianshou_ext.losses.td import temperature_loss
 from tianshou_ext.rewards.scales import Move
 from tianshou_ext.tree import Fields
 
-_RELATIVE_START = 0.01
+_RELATIVE_START, _HIGH_START = 0.01, 0.3
 
 
 @dataclass(kw_only=True)
@@ -67,6 +67,12 @@ class Temperature(nn.Module):
         """Call before the first step, once the unit of the values is known."""
         if self._initial_in_env_units:
             self.log_alpha.data.sub_(math.log(scale))
+
+    def start_high(self) -> None:
+        """Call before the first step. A temperature that was given, or loaded, stays."""
+        untouched = self.log_alpha.eq(math.log(_RELATIVE_START)).item()
+        if self.optim is not None and untouched and not self._initial_in_env_units:
+            self.log_alpha.data.fill_(math.log(_HIGH_START))
 
     def tune(self, entropy: Tensor, target: Tensor | float, weight: Tensor) -> dict[str, Tensor]:
         """One step towards the target entropy, unless the temperature is fixed."""

@@ -101,11 +101,24 @@ class REDQ(SoftLearner):
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
+    def _catch_up(self, rows: Rows) -> None:
+        super()._catch_up(rows)
+        if self._optimistic:
+            self.progress["terminated"] = bool(rows.columns["terminated"].any())
+        if self._optimistic and not self.progress["updates"]:
+            self.temperature.start_high()
+
+    @property
+    def _optimistic(self) -> bool:
+        return self.settings.optimism and not self.progress.get("terminated")
+
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, count = self.settings, len(index)
         batch = self._transitions(rows, index, rng, soft=True)
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
+        if settings.optimism:
+            batch["optimistic"] = np.array(self._optimistic, np.float32)
         if "discount_passed" in batch:
             batch["noise_passed"] = self.policy.distribution.noise(rng, batch["discount_passed"].size)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
@@ -156,6 +169,8 @@ class REDQ(SoftLearner):
         act_next, log_prob = policy.distribution.squashed(params, batch["noise"])
         drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
         q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
+        if "optimistic" in batch:
+            q_next = q_next.lerp(drawn.mean(0), batch["optimistic"])
         unpaid = self._target_entropy if settings.centered_entropy else 0.0
         target = td_target(reward, discount, soft_value(q_next, log_prob + unpaid, alpha))
         if discount_passed is None:

@@ -17,6 +17,12 @@ class REDQLearning(GoalLearning):
     ensemble_size: int = setting(10, "Number of critics.", Shapes.NETWORKS, ge=1)
     subset_size: int = setting(2, "Critics drawn for each target.", ge=1)
     target_mode: Literal["min", "mean"] = setting("min", "How the drawn critics are combined.")
+    optimism: bool = setting(
+        False,
+        "Until an episode terminates, targets take the critics' mean. An unset initial_alpha is 30 times higher.",
+        Shapes.START,
+        Added(3, False),
+    )
     actor_delay: int = setting(20, "Critic steps per step of the actor and the temperature.", ge=1)
     reward_scaling: bool = setting(False, "Divide rewards by their running standard deviation.")
 
