@@ -7,14 +7,16 @@ from tianshou_ext.settings.declared import Values
 
 _FEW_FIELDS = 8
 """Among so few, a critic does not lose sight of the action, and copies of it only add noise."""
+_FEW_ACTIONS = 3
+"""With more action values, there is more to learn from each step."""
 _AFFORDS_OPTIMISM = 50_000
 """A high temperature takes about 10,000 steps to fall."""
 
 
 def auto(task: Task) -> Values:
-    given, shape = task.given, task.action_space and task.action_space.shape
-    actions, observed = math.prod(shape or ()), sum(math.prod(part.shape) for part in task.observed)
-    updates = given.get("updates_per_step", task.by_budget(1, -0.3, 1, 3))
+    given, actions = task.given, task.action_values
+    observed = sum(math.prod(part.shape) for part in task.observed)
+    updates = given.get("updates_per_step", task.by_budget(1 if actions <= _FEW_ACTIONS else 2, -0.3, 1, 3))
     long_horizon = task.discount(0.99) >= 0.99
     from_nothing = given.get("start_from") is None and not task.guided
     return task.for_any_units() | {
