@@ -15,18 +15,20 @@ def auto(task: Task) -> Values:
     large_images = task.image_side >= LARGE_IMAGE
     return task.for_any_units() | {
         "gamma": task.discount(0.99),
-        "hidden_sizes": (256,) if large_images else (128, 128),
+        "hidden_sizes": (256,) if large_images else (128, 128, 128),
         "activation": "relu",
         # A team's advantages hold every agent's noise, and at the usual rate that undoes a copied policy.
         "lr": 2.5e-4 if large_images else 3e-4 if task.guided else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
         "anneal_lr": True,
         "collect_steps": max(8, min(512 if task.steps < 100_000 else 1024, int(_COLLECTION_BYTES / row))),
         "batch_size": max(2, min(768 // agents, 256, int(_BATCH_BYTES / row))),
-        "epochs": 2 if large_images else 5,
+        "epochs": 2 if large_images else 8,
+        "recompute_advantage": not large_images,
         "log_std_init": -0.5,
         "separate_grad_clip": True,
         "prime_normalizer": True,
-        "gae_lambda": "auto" if task.for_any_units()["centered_values"] else 0.95,
+        # The rewards to come hold every teammate's exploring. A low lambda needs a critic that keeps up.
+        "gae_lambda": 0.95 if large_images else 0.5,
         "bound_coef": 0.1,
         "vf_coef": 0.25,
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
