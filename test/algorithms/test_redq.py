@@ -152,12 +152,15 @@ def test_optimism_takes_the_mean_until_an_episode_terminates_and_never_after():
         (False, {"alpha": 0.01}, 0.01),
     ],
 )
-def test_optimism_starts_a_temperature_high_unless_it_was_given(terminates, settings, alpha):
+def test_optimism_starts_a_temperature_high_unless_it_was_given_and_a_termination_ends_that(
+    terminates, settings, alpha
+):
     algorithm = build(
         tx.REDQ, lambda: Constant(BOX, terminates), **{"optimism": True, "initial_alpha": None} | settings
     )
     stats = update(algorithm, collect(algorithm, lambda: Constant(BOX, terminates)))
     assert stats.alpha == pytest.approx(alpha, rel=0.01)
+    assert update(algorithm, collect(algorithm, lambda: Constant(BOX, True))).alpha == pytest.approx(0.01, rel=0.01)
 
 
 @pytest.mark.parametrize("centered", [False, True])

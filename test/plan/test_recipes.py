@@ -259,7 +259,14 @@ def test_optimism_is_for_a_long_run_from_nothing_with_a_long_horizon(known, opti
     assert tx.REDQ.auto(Task(UNIT, UNIT, **{"time_limit": 1000} | known))["optimism"] is optimism
 
 
+def test_a_board_games_horizon_is_the_length_of_a_random_game():
+    """Random connect four lasts about 21 moves, of which the first seat makes 11."""
+    assert planned("ppo", "classic/connect_four-v3").config.gamma == pytest.approx(1 - 1 / 11, abs=0.012)
+    tasks = [Task(image(9, 9, 2), gym.spaces.Discrete(9), self_play=True, game_moves=moves) for moves in (2, 40, 900)]
+    assert [tx.PPO.auto(task)["gamma"] for task in tasks] == [0.9, 0.975, 0.99]
+
+
 def test_the_entropy_bonus_falls_unless_the_user_gave_one():
-    for algorithm, env in [("recurrent-ppo", "CartPole-v1"), ("ppo", "classic/connect_four-v3")]:
-        assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, 0.1), (900, 0))
+    for algorithm, env, first in [("recurrent-ppo", "CartPole-v1", 0.1), ("ppo", "classic/connect_four-v3", 0.3)]:
+        assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, first), (900, 0))
         assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None

@@ -19,7 +19,8 @@ from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, State, Tree, stack, take, tree_map
 
 _CURRENT = -1
-_CURRENT_SHARE = 0.5
+_CURRENT_SHARE, _CURRENT_SHARE_ALL_SEATS = 0.5, 0.8
+"""Of the games. Where every seat is learnt from, one against the current policy gives twice the rows."""
 _RANDOM_MOVES = 0.05
 """Of a rival's moves. They lead the learner into positions that its own habits would never reach."""
 
@@ -48,8 +49,9 @@ class SelfPlay(Stepper):
         self._replaying = False
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
+        share = _CURRENT_SHARE_ALL_SEATS if self.others else _CURRENT_SHARE
         for env in ids:
-            current = not self.pool or self._rng.random() < _CURRENT_SHARE
+            current = not self.pool or self._rng.random() < share
             self._rivals[env] = _CURRENT if current else int(self._rng.integers(len(self.pool)))
             self._moves[env], self._memories[env] = [], {}
             if self.others:

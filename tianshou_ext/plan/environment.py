@@ -33,6 +33,7 @@ from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import (
     MOST_STEPS,
+    game_moves,
     is_cooperative,
     longest_random_episode,
     pays_alike,
@@ -284,6 +285,8 @@ def describe(plan: Plan) -> Description:
         if "waves" in plan.chosen and task.is_place and playable and not (game or goals):
             plan.entry.algorithm.check_actions(env.action_space)
             task = dataclasses.replace(task, flat=pays_alike(cast(gym.Env, env), plan.run.seed, probe_steps(plan)))
+        if game and playable and task.is_board and "gamma" in plan.chosen:
+            task = dataclasses.replace(task, game_moves=game_moves(game.env, plan.run.seed))
         unknown = task.self_play and plan.run.cooperative is None
         cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
         seats = list(map(str, game.seats)) if game else []

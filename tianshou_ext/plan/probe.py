@@ -26,7 +26,7 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.tree import Raw, Tree
 
 _EPISODES, _LEAST_STEPS, MOST_STEPS = 5, 100, 2000
-_RESETS, _GLANCE = 4, 10
+_RESETS, _GLANCE, _GAMES = 4, 10, 30
 _TIMED_STEPS, _TIMED_SECONDS = 200, 0.3
 
 
@@ -103,10 +103,21 @@ def random_observations(env: gym.Env, seed: int, steps: int) -> Tree | None:
     return stacker(env.observation_space)(seen) if seen else None
 
 
+def _first_seat(game: AECEnv) -> SeatEnv:
+    return SeatEnv(game, game.possible_agents[:1], dict.fromkeys(game.possible_agents[1:], RANDOM), plays_out=True)
+
+
+def game_moves(game: AECEnv, seed: int) -> float:
+    """How many one seat makes in a random game, on average."""
+    playing, lengths = _random_play(_first_seat(game), seed), list[int]()
+    while len(lengths) < _GAMES and sum(lengths) < MOST_STEPS:
+        lengths.append(play_episodes(*playing, [None if lengths else seed], MOST_STEPS)[0].length)
+    return float(np.mean(lengths))
+
+
 def is_cooperative(game: AECEnv, seed: int) -> bool:
     """Whether random games pay all the seats alike, and sometimes pay at all. One that does not settles it."""
-    env = SeatEnv(game, game.possible_agents[:1], dict.fromkeys(game.possible_agents[1:], RANDOM), plays_out=True)
-    playing, steps, paid = _random_play(env, seed), 0, set[float]()
+    playing, steps, paid = _random_play(_first_seat(game), seed), 0, set[float]()
     while steps < MOST_STEPS and len(paid) < 3:
         (episode,) = play_episodes(*playing, [None if steps else seed], MOST_STEPS - steps)
         if len(returns := set(episode.info.get(RETURNS, ()))) > 1:

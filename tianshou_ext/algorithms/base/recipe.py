@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
-from tianshou_ext.nets.encoders import SMALL_IMAGE, image_axes, is_byte_grid
+from tianshou_ext.nets.encoders import LARGE_IMAGE, SMALL_IMAGE, image_axes, is_byte_grid
 from tianshou_ext.rewards.late_pay import MOST_FIELDS
 from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
@@ -41,6 +41,8 @@ class Task:
     measured: bool = False
     """Whether `time_limit` only comes from random play, which a better policy may outlast."""
     self_play: bool = False
+    game_moves: float = 100.0
+    """Of one seat in a random game. Only measured where the task `is_board`."""
     goals: bool = False
     """Whether the env can say what a step would have earned under another goal."""
     flat: bool = False
@@ -58,6 +60,10 @@ class Task:
         """The shorter side of the largest image among the observations, or 0."""
         sides = (min(part.shape[axis] for axis in axes) for part in self.observed if (axes := image_axes(part)))
         return max(sides, default=0)
+
+    @property
+    def is_board(self) -> bool:
+        return self.self_play and 0 < self.image_side < LARGE_IMAGE
 
     @property
     def action_values(self) -> int:

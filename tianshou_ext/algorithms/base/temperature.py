@@ -74,6 +74,10 @@ class Temperature(nn.Module):
         if self.optim is not None and untouched and not self._initial_in_env_units:
             self.log_alpha.data.fill_(math.log(_HIGH_START))
 
+    def end_high(self) -> None:
+        if self.optim is not None and not self._initial_in_env_units:
+            self.log_alpha.data.clamp_(max=math.log(_RELATIVE_START))
+
     def tune(self, entropy: Tensor, target: Tensor | float, weight: Tensor) -> dict[str, Tensor]:
         """One step towards the target entropy, unless the temperature is fixed."""
         stats = {"entropy": weighted_mean(entropy.detach(), weight)}

@@ -32,8 +32,11 @@ def auto(task: Task) -> Values:
     if task.self_play:  # A policy that stops varying its play forgets every other line (Rudolph et al. 2025).
         values |= {"hidden_sizes": (128, 128), "activation": "relu", "lr": 1e-3, "epochs": 4}
         values |= {"batch_size": 256, "recompute_advantage": False}
-        board = {"hidden_sizes": (128,), "share_layers": True, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
-        values |= board if task.image_side else {"ent_coef": 0.2}  # A small game's policy would soon stop varying.
+        shared = {"hidden_sizes": (128,), "share_layers": True, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
+        values |= shared if task.image_side else {"ent_coef": 0.2}  # A small game's policy would soon stop varying.
+    if task.is_board:  # Later moves are mostly others' luck, so a quick win is the clearest lesson.
+        values |= {"gamma": round(1 - 1 / min(max(task.game_moves, 10), 100), 3), "gae_lambda": 0.5}
+        values |= {"lr": task.by_budget(3e-3, -0.15, 1e-3, 3e-3), **falling_entropy(task, 0.3)}
     return values
 
 

@@ -103,9 +103,11 @@ class REDQ(SoftLearner):
 
     def _catch_up(self, rows: Rows) -> None:
         super()._catch_up(rows)
-        if self._optimistic:
-            self.progress["terminated"] = bool(rows.columns["terminated"].any())
-        if self._optimistic and not self.progress["updates"]:
+        if self._optimistic and rows.columns["terminated"].any():
+            self.progress["terminated"] = True
+            if self.progress["updates"]:  # Its bonus would now pay for staying alive.
+                self.temperature.end_high()
+        elif self._optimistic and not self.progress["updates"]:
             self.temperature.start_high()
 
     @property
