@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import numpy as np
@@ -11,6 +12,7 @@ from tianshou.utils.net.common import Net
 from toy_envs import Counter, Recall
 
 import tianshou_ext as tx
+from tianshou_ext.losses.td import matching_loss
 from tianshou_ext.nets.distributions import MultiCategorical
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequences_around
@@ -225,3 +227,30 @@ def test_the_head_sees_the_observation_and_a_normalised_memory():
     torch.testing.assert_close(net.step(obs[:, 0], state)[0], features)
     assert torch.equal(features[:, :2], obs[:, 0])
     assert features[:, -5:].var(1, correction=0).tolist() == pytest.approx([1, 1, 1], abs=0.01)
+
+
+@pytest.mark.parametrize(("alpha", "best"), [(2.0, [0.25, 0.75, 0]), (0.0, [0, 1, 0])])
+def test_matching_pulls_even_a_saturated_actor_to_the_softmax_of_the_legal_values(alpha, best):
+    logits, legal = torch.tensor([200.0, 0, 0], requires_grad=True), torch.tensor([True, True, False])
+    q, log_probs = torch.tensor([5, 5 + 2 * np.log(3), 99]).float(), logits.where(legal, -1e9).log_softmax(0)
+    (loss := matching_loss(q, log_probs, torch.tensor(alpha), legal)).backward()
+    assert loss.item() == pytest.approx(200 * best[1])
+    assert logits.grad.tolist() == pytest.approx([1 - best[0], -best[1], 0])
+
+
+def test_an_actor_that_matches_the_critics_reaches_the_highest_soft_value():
+    algorithm, _, batch = prepared(False, match_critics=True, alpha=0.5, critic_lr=1e-12, actor_lr=0.05)
+    for net, values in zip(algorithm.critics.values(), ([0.0, 2, 1], [1.0, 0.5, 1]), strict=True):
+        net.head.layers[-1].weight.data.zero_()
+        net.head.layers[-1].bias.data[:] = torch.tensor(values)
+    for _ in range(150):
+        algorithm._step(batch)
+    algorithm.settings = dataclasses.replace(algorithm.settings, match_critics=False)
+    legal = batch["mask"][:, : batch["weight"].shape[1]]
+    highest = 0.5 * torch.tensor([0.0, 1, 2]).where(legal, -1e9).logsumexp(-1)
+    assert -algorithm._losses(batch)[1].item() == pytest.approx((highest * batch["weight"]).sum().item(), abs=0.005)
+
+
+def test_matching_is_refused_for_a_box():
+    with pytest.raises(tx.UsageError, match="match_critics needs a Discrete action"):
+        prepared(True, match_critics=True)

@@ -48,6 +48,13 @@ def expected_soft_value(q: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
     return (log_probs.exp() * soft_value(q, log_probs, alpha)).sum(-1)
 
 
+def matching_loss(q: Tensor, log_probs: Tensor, alpha: Tensor, legal: Tensor | None) -> Tensor:
+    """The cross-entropy to softmax(q / alpha), the policy with the highest `expected_soft_value`."""
+    q = q if legal is None else q.where(legal, torch.finfo(q.dtype).min)
+    best = ((q - q.amax(-1, keepdim=True)) / alpha.clamp(min=1e-20)).softmax(-1)
+    return -(best * log_probs).sum(-1)
+
+
 def entropy_bonus(entropy: Tensor, discount: Tensor, alpha: Tensor) -> Tensor:
     """What a soft n-step return earns in the states that it passes, which lie on the last axis."""
     return alpha * (discount * entropy).sum(-1)

@@ -22,6 +22,7 @@ from tianshou_ext.losses.td import (
     UNLIKELY,
     entropy_bonus,
     expected_soft_value,
+    matching_loss,
     near_gaussian,
     soft_value,
     steps_followed,
@@ -69,6 +70,8 @@ class RNNSAC(SoftLearner):
         for name, net in critics.items():
             check_recurrent(net, name, "REDQ")
         super().__init__(policy, settings, seed, compile, gradient_steps)
+        if self.settings.match_critics and not policy.actions.is_index:
+            raise UsageError(f"match_critics needs a Discrete action, not {policy.action_space}.")
         self.critics: Any = nn.ModuleDict(critics)
         self.target: Any = Target(self.critics)
         self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm)
@@ -185,6 +188,11 @@ class RNNSAC(SoftLearner):
         own = {name: self._unroll(net, name, batch) for name, net in critics.items() if name in self._memory_sizes}
         return {name: own.get(name, own["critic"]) for name in critics}
 
+    @torch.no_grad()
+    def _lowest(self, critics: Any, features: dict[str, Tensor]) -> Tensor:
+        """Of each discrete action's values."""
+        return functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
+
     def _soft_values(
         self,
         critics: Any,
@@ -195,9 +203,9 @@ class RNNSAC(SoftLearner):
     ) -> Tensor:
         """Under the lowest critic: for the sampled (action, log-probability), or for all actions exactly."""
         if sample is None:
-            with torch.no_grad():
-                q = functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
-            return expected_soft_value(q, self.policy.distribution.joint_log_probs(params), alpha)
+            return expected_soft_value(
+                self._lowest(critics, features), self.policy.distribution.joint_log_probs(params), alpha
+            )
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
@@ -259,10 +267,16 @@ class RNNSAC(SoftLearner):
         params = {name: value[:, :steps] for name, value in params.items()}
         sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
         fixed = {name: value.detach() for name, value in features.items()}
-        actor_loss = -weighted_mean(self._soft_values(self.critics, fixed, params, sample, alpha), weight)
+        if settings.match_critics:
+            legal = batch["mask"][:, :steps] if "mask" in batch else None
+            losses = matching_loss(self._lowest(self.critics, fixed), params["log_probs"], alpha, legal)
+        else:
+            losses = -self._soft_values(self.critics, fixed, params, sample, alpha)
+        actor_loss = weighted_mean(losses, weight)
         if "advice" in batch:
             leaning = policy.leaning(output)[:, :steps]
-            actor_loss = actor_loss + self._imitation_loss(leaning, batch, weight, spread_of(target, weight))
+            unit = torch.ones_like(alpha) if settings.match_critics else spread_of(target, weight)
+            actor_loss = actor_loss + self._imitation_loss(leaning, batch, weight, unit)
 
         q, valid = q.detach(), weight > 0
         td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share

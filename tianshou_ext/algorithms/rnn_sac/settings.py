@@ -20,6 +20,11 @@ class RNNSACLearning(OffPolicyLearning):
         0.5, "For Discrete actions, the target entropy as a share of log(legal actions).", ge=0, lt=1
     )
     centered_entropy: bool = like(Shared, "centered_entropy")
+    match_critics: bool = setting(
+        False,
+        "For a Discrete action, the actor copies the softmax of Q / alpha, so it learns where it is sure and wrong.",
+        added=Added(3, False),
+    )
     priority_max_share: float = setting(
         0.9,
         "A sequence's priority is this share of its largest TD error, and the rest of its mean.",
