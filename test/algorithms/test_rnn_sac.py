@@ -168,8 +168,8 @@ def test_critics_have_their_own_sizes_and_one_priority_per_sequence():
 def test_impossible_settings_are_refused():
     with pytest.raises(tx.UsageError, match="burn_in must be at least 0"):
         build(tx.RNNSAC, Counter, burn_in=-1)
-    with pytest.raises(tx.UsageError, match=r"holds 10 steps per env.*needs 24"):
-        tx.train("rnn-sac", Recall, buffer_size=20, num_envs=2)
+    with pytest.raises(tx.UsageError, match=r"holds 8 steps per env.*needs 24"):
+        tx.train("rnn-sac", Recall, buffer_size=16, num_envs=2)
     with pytest.raises(tx.UsageError, match="has no memory"):
         tx.RNNSACPolicy(actor=Net(state_shape=2, action_shape=2), action_space=spaces.Discrete(2))
     algorithm = build(tx.RNNSAC, Counter)

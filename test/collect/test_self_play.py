@@ -60,7 +60,7 @@ def test_the_other_seats_rows_are_the_other_half_of_each_game(set_up, algorithm)
 
 
 def test_an_earlier_policys_moves_are_not_learnt_from(set_up, monkeypatch):
-    monkeypatch.setattr("tianshou_ext.collect.self_play._CURRENT_SHARE", 0)
+    monkeypatch.setattr("tianshou_ext.collect.self_play._CURRENT_SHARE_ALL_SEATS", 0)
     setup = set_up("ppo", functools.partial(Nim, (7,)), opponent_pool=1)
     setup.collector.stepper._remember(0, setup.algorithm.policy.state_dict())
     setup.collector.collect(n_step=40)
