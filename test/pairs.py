@@ -35,6 +35,7 @@ FEATURES = {
     "novelty": [False, True],
     "hindsight": [False, True],
     "waves": [False, True],
+    "optimism": [False, True],
 }
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
@@ -56,9 +57,14 @@ REFUSED = [
     *(({"players": p, "hindsight": True}, "hindsight.*goals") for p in ("opponents", "self-play")),
     *(({"algorithm": a, "waves": True}, f"{a}.*waves") for a in TEAMS),
     ({"encoder": True, "waves": True}, "waves.*encoder"),
+    *(({"algorithm": a, "optimism": True}, f"{a}.*optimism") for a in FEATURES["algorithm"] if a != "redq"),
 ]
-IMPOSSIBLE = [{"actions": "box", "param_noise": True}, {"late_pay": True, "hindsight": True}]
-"""No algorithm has the first two, which `REFUSED` covers. A goal's reward comes at its step, so it is never late."""
+IMPOSSIBLE = [
+    # No algorithm has both, which `REFUSED` covers.
+    {"actions": "box", "param_noise": True},
+    *({"optimism": True} | other for other in ({"actions": "discrete"}, {"masks": True}, {"param_noise": True})),
+    {"late_pay": True, "hindsight": True},  # A goal's reward comes at its step, so it is never late.
+]
 
 
 def allowed(case):
@@ -222,7 +228,7 @@ class Encoder(nn.Module):
 
 
 def settings_of(case):
-    settings = {key: True for key in ("param_noise", "prioritized") if case[key]}
+    settings = {key: True for key in ("param_noise", "prioritized", "optimism") if case[key]}
     settings |= {"vector_env": "subprocess"} if case["vector"] == "subprocess" else {}
     settings |= {"opponents": {"p_1": "random"}} if case["players"] == "opponents" else {}
     settings |= {"opponents": "self"} if case["players"] == "self-play" else {}

@@ -91,6 +91,11 @@ class Task:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
         return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
+    @property
+    def long_horizon(self) -> bool:
+        """Whether `discount` looks 100 steps ahead, or more."""
+        return self.discount(0.99) >= 0.99
+
     def affordable_discount(self, highest: float) -> float:
         """A longer horizon than `discount`'s, where a short episode leaves the budget enough of them to learn it."""
         horizon = min(self.time_limit or 0, self.by_budget(35, 0.5, 0, 100)) * self.given.get("centered_values", True)

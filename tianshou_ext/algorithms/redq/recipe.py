@@ -17,11 +17,11 @@ def auto(task: Task) -> Values:
     given, actions = task.given, task.action_values
     observed = sum(math.prod(part.shape) for part in task.observed)
     updates = given.get("updates_per_step", task.by_budget(1 if actions <= _FEW_ACTIONS else 2, -0.3, 1, 3))
-    long_horizon = task.discount(0.99) >= 0.99
+    explores_long = task.long_horizon and task.steps >= _AFFORDS_OPTIMISM
     from_nothing = given.get("start_from") is None and not task.guided
     return task.for_any_units() | {
         "gamma": task.discount(0.99),
-        "n_step": 3 if long_horizon else 1,  # A long horizon takes many single steps to cross.
+        "n_step": 3 if task.long_horizon else 1,  # A long horizon takes many single steps to cross.
         "ensemble_size": max(2, given.get("subset_size", 2)),
         "hidden_sizes": (128, 128),
         "critic_hidden_sizes": None if "hidden_sizes" in given else (128, 128, 128),
@@ -33,7 +33,7 @@ def auto(task: Task) -> Values:
         "anneal_lr": True,
         "tau": 0.01,
         "initial_alpha": None,
-        "optimism": long_horizon and from_nothing and task.steps >= _AFFORDS_OPTIMISM and "target_mode" not in given,
+        "optimism": explores_long and from_nothing and "target_mode" not in given,
         # The usual entropy would force a copy off a bound at which its rule rests.
         "target_entropy": -actions / 2 - 2 * task.guided,
         "centered_entropy": given.get("alpha", "auto") == "auto",

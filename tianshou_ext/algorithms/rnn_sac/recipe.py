@@ -20,7 +20,7 @@ def auto(task: Task) -> Values:
         "burn_in": 0 if whole else min(length, 8),
         "stored_state": (task.measured or not whole) and _memory_width(given) <= 128,  # Or the buffer would be huge.
         "batch_size": max(128, 16 * length if length <= 16 else 8 * length),
-        "n_step": 3 if box or task.discount(0.99) >= 0.99 else 1,  # Later choices add their luck to a sum.
+        "n_step": 3 if box or task.long_horizon else 1,  # Later choices add their luck to a sum.
         "hidden_sizes": (128, 128) if box else (128,),
         **task.for_memory(),
         "shared_critic_memory": True,
