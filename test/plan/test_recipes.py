@@ -149,6 +149,17 @@ def test_the_discount_follows_the_time_limit(limit, gamma):
         return gym.Wrapper(Counter() if limit is None else gym.wrappers.TimeLimit(Counter(), limit))
 
     assert planned("dqn", make).config.gamma == gamma
+
+
+@pytest.mark.parametrize(
+    ("length", "reward", "gamma"), [(20, 1, 0.99), (20, 1e-9, 0.99), (20, 0, 0.995), (20, -1, 0.995), (900, 1, 0.995)]
+)
+def test_ppo_looks_far_ahead_unless_steps_are_paid_until_an_early_end(length, reward, gamma):
+    def make():
+        env = Counter()
+        env.step = lambda action: (Counter.step(env, action)[0], reward, env.t == length, False, {})
+        return gym.wrappers.TimeLimit(env, 1000)
+
     assert planned("ppo", make).config.gamma == gamma
 
 
@@ -270,3 +281,9 @@ def test_the_entropy_bonus_falls_unless_the_user_gave_one():
     for algorithm, env, first in [("recurrent-ppo", "CartPole-v1", 0.1), ("ppo", "classic/connect_four-v3", 0.3)]:
         assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, first), (900, 0))
         assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None
+
+
+@pytest.mark.parametrize(("limit", "matches"), [(200, True), (500, False), (None, False)])
+def test_recurrent_sac_copies_its_critics_only_over_a_short_horizon(limit, matches):
+    chosen = tx.RNNSAC.auto(Task(UNIT, gym.spaces.Discrete(2), limit))
+    assert (chosen.get("match_critics", False), chosen["lr"]) == (matches, 3e-3 if matches else 1e-3)

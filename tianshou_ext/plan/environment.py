@@ -37,6 +37,7 @@ from tianshou_ext.plan.probe import (
     is_cooperative,
     longest_random_episode,
     pays_alike,
+    pays_for_living,
     random_observations,
     warn_if_unrepeatable,
 )
@@ -285,6 +286,10 @@ def describe(plan: Plan) -> Description:
         if "waves" in plan.chosen and task.is_place and playable and not (game or goals):
             plan.entry.algorithm.check_actions(env.action_space)
             task = dataclasses.replace(task, flat=pays_alike(cast(gym.Env, env), plan.run.seed, probe_steps(plan)))
+        if plan.algorithm == "ppo" and "gamma" in plan.chosen and task.discount(1) > 0.99 and playable and not game:
+            plan.entry.algorithm.check_actions(env.action_space)
+            living_pays = pays_for_living(cast(gym.Env, env), plan.run.seed, probe_steps(plan))
+            task = dataclasses.replace(task, living_pays=living_pays)
         if game and playable and task.is_board and "gamma" in plan.chosen:
             task = dataclasses.replace(task, game_moves=game_moves(game.env, plan.run.seed))
         unknown = task.self_play and plan.run.cooperative is None

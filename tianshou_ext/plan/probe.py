@@ -26,7 +26,7 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.tree import Raw, Tree
 
 _EPISODES, _LEAST_STEPS, MOST_STEPS = 5, 100, 2000
-_RESETS, _GLANCE, _GAMES = 4, 10, 30
+_RESETS, _GLANCE, _SOON, _GAMES = 4, 10, 100, 30
 _TIMED_STEPS, _TIMED_SECONDS = 200, 0.3
 
 
@@ -59,6 +59,15 @@ def pays_alike(env: gym.Env, seed: int, most_steps: int) -> bool:
         if left <= 0:
             return attempt > 0
     return True
+
+
+def pays_for_living(env: gym.Env, seed: int, most_steps: int) -> bool:
+    """Whether random play soon ends an episode, and most of its steps until then are paid."""
+    playing, paid, ended = _random_play(env, seed), list[float](), False
+    while (left := min(most_steps, _EPISODES * _SOON) - len(paid)) > 0:
+        (episode,) = play_episodes(*playing, [seed + len(paid)], min(left, _SOON))
+        paid, ended = paid + episode.rewards, ended or episode.terminated
+    return ended and bool(np.median(paid) > 0)
 
 
 class _Timed(PlainStepper):

@@ -47,6 +47,8 @@ class Task:
     """Whether the env can say what a step would have earned under another goal."""
     flat: bool = False
     """Whether random play is paid alike at every step. Only tried where the observation `is_place`."""
+    living_pays: bool = True
+    """Whether steps are paid until a mistake ends the episode. Only tried for `ppo`, in long episodes."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 

@@ -9,8 +9,10 @@ from tianshou_ext.settings.declared import Values
 
 def auto(task: Task) -> Values:
     few_actions = task.action_space is not None and spaces.flatdim(task.action_space) <= 2
+    # Where living pays, a long horizon makes standing still the first thing worth learning, and the policy stays there.
+    longest = 0.99 if task.living_pays or task.image_side >= LARGE_IMAGE else 0.995
     values = task.for_any_units() | {
-        "gamma": task.affordable_discount(0.99 if task.image_side >= LARGE_IMAGE else 0.995),
+        "gamma": task.affordable_discount(longest),
         "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
         "anneal_lr": True,
         "collect_steps": 512 if task.steps < 100_000 else 1024 if task.steps < 400_000 else 2048,

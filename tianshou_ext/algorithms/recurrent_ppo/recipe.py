@@ -22,7 +22,7 @@ def auto(task: Task) -> Values:
         "epochs": 4 if task.steps >= 400_000 else 8,
         "recompute_advantage": False,
         **task.for_memory(),
-        "lr": task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
+        "lr": task.by_budget(1e-3, -0.6, 3e-4, 2e-3),  # Any faster, and a good policy is lost again and again.
     }
     # Choices are blind guesses until the memory works. A shared one lets the critic teach it, but shakes a Box's mean.
     if isinstance(task.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):

@@ -40,7 +40,8 @@ def auto(task: Task) -> Values:
     if box:
         size = math.prod(cast(spaces.Box, task.action_space).shape)
         values |= {"action_copies": max(1, 16 // size), "target_entropy": -size / 2}
-    if isinstance(task.action_space, spaces.Discrete) and not task.guided:
+    # Over a long horizon most choices differ by less than the critics' errors, and the actor would copy those too.
+    if isinstance(task.action_space, spaces.Discrete) and not (task.guided or task.long_horizon):
         values |= {"match_critics": True}
         if given.get("match_critics", True) and not task.image_side:  # Without it, this rate can freeze a softmax.
             values |= {"lr": task.by_budget(3.7e-3, -0.3, 1e-3, 3e-3)}
