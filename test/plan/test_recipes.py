@@ -149,6 +149,7 @@ def test_the_discount_follows_the_time_limit(limit, gamma):
         return gym.Wrapper(Counter() if limit is None else gym.wrappers.TimeLimit(Counter(), limit))
 
     assert planned("dqn", make).config.gamma == gamma
+    assert planned("ppo", make).config.gamma == min(gamma, 0.99)  # Counter pays for living.
 
 
 @pytest.mark.parametrize(
