@@ -279,9 +279,18 @@ def test_a_board_games_horizon_is_the_length_of_a_random_game():
 
 
 def test_the_entropy_bonus_falls_unless_the_user_gave_one():
-    for algorithm, env, first in [("recurrent-ppo", "CartPole-v1", 0.1), ("ppo", "classic/connect_four-v3", 0.3)]:
+    for algorithm, env, first in [
+        ("recurrent-ppo", "CartPole-v1", 0.1),
+        ("ppo", "classic/connect_four-v3", 0.3),
+        ("mappo", "mpe/simple_spread-v4", 0.1),
+    ]:
         assert planned(algorithm, env, {"steps": 900}).config.ent_coef_schedule == ((0, first), (900, 0))
         assert planned(algorithm, env, {"ent_coef": 0.0}).config.ent_coef_schedule is None
+
+
+def test_a_team_with_a_box_action_keeps_its_small_entropy_bonus():
+    config = planned("mappo", "mpe/simple_spread-v4", {"env_kwargs": {"continuous_actions": True}}).config
+    assert (config.ent_coef, config.ent_coef_schedule) == (0.01, None)
 
 
 @pytest.mark.parametrize(("limit", "matches"), [(200, True), (500, False), (None, False)])
