@@ -293,6 +293,21 @@ def test_a_team_with_a_box_action_keeps_its_small_entropy_bonus():
     assert (config.ent_coef, config.ent_coef_schedule) == (0.01, None)
 
 
+@pytest.mark.parametrize(("continuous", "penalty"), [(False, 0.012), (True, 0.001)])
+def test_only_a_team_of_choices_gets_the_larger_logit_penalty(continuous, penalty):
+    settings = {"env_kwargs": {"continuous_actions": continuous}}
+    assert planned("maddpg", "mpe/simple_spread-v4", settings).config.logit_penalty == penalty
+
+
+@pytest.mark.parametrize(
+    ("actions", "limit", "cuts"),
+    [(gym.spaces.Discrete(2), 500, False), (gym.spaces.Discrete(2), 200, True), (UNIT, 500, True)],
+)
+def test_recurrent_sac_keeps_long_sums_of_choices_whole_but_not_after_logs(actions, limit, cuts):
+    assert tx.RNNSAC.auto(Task(UNIT, actions, limit))["cut_n_step"] is cuts
+    assert tx.RNNSAC.auto(Task(UNIT, actions, limit, given={"demonstrations": "logs.npz"}))["cut_n_step"] is True
+
+
 @pytest.mark.parametrize(("limit", "matches"), [(200, True), (500, False), (None, False)])
 def test_recurrent_sac_copies_its_critics_only_over_a_short_horizon(limit, matches):
     chosen = tx.RNNSAC.auto(Task(UNIT, gym.spaces.Discrete(2), limit))

@@ -26,7 +26,8 @@ def auto(task: Task) -> Values:
         "shared_critic_memory": True,
         "layer_norm": True,
         "lr": 1e-3,
-        "cut_n_step": True,
+        # A policy over choices never stops trying the others, and a long horizon needs its sums whole.
+        "cut_n_step": box or task.guided or not task.long_horizon,
         "anneal_lr": True,
         "tau": 0.02,
         "initial_alpha": None,
