@@ -44,7 +44,7 @@ def train(task: Task, seed: int, root: Path) -> dict[str, float | str]:
 
 
 def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
-    """By task, then "ours", "peer", "earlier" or another figure, then seed. "earlier" is an older recipe's."""
+    """By task, then "ours", "peer" or another figure, then seed."""
     return json.loads(file.read_text()) if file.exists() else {}
 
 
@@ -61,8 +61,6 @@ def measure(task: Task, seed: int, args: argparse.Namespace) -> None:
         results = train(task, seed, args.out) | {"seconds": round(time.process_time() - started)}
     with filelock.FileLock(args.out / "scores.lock"):
         scores = read(args.scores)
-        if not args.peer:
-            scores.get(task.name, {}).pop("earlier", None)
         for column, value in results.items():
             scores.setdefault(task.name, {}).setdefault(column, {})[str(seed)] = value
         lines = [f"{json.dumps(name)}: {json.dumps(row, sort_keys=True)}" for name, row in sorted(scores.items())]
@@ -77,12 +75,9 @@ def number(value: float) -> str:
 def table(tasks: list[Task], file: Path) -> str:
     lines = ["| algorithm | env | steps | median | target | each seed | CPU minutes | Stable-Baselines3 |"]
     lines, scores = [*lines, "|---|---|--:|--:|--:|---|--:|--:|"], read(file)
-    for task in (task for task in tasks if scores.get(task.name, {}).keys() & {"ours", "earlier"}):
-        ours, earlier, peer, seconds = (
-            scores[task.name].get(key, {}).values() for key in ("ours", "earlier", "peer", "seconds")
-        )
-        cells, ours = [f"`{task.algorithm}`", task.env, f"{task.steps:,}"], ours or earlier
-        cells += [f"**{number(statistics.median(ours))}**" + " †" * bool(earlier)]
+    for task in (task for task in tasks if "ours" in scores.get(task.name, {})):
+        ours, peer, seconds = (scores[task.name].get(key, {}).values() for key in ("ours", "peer", "seconds"))
+        cells = [f"`{task.algorithm}`", task.env, f"{task.steps:,}", f"**{number(statistics.median(ours))}**"]
         cells += ["control" if task.target is None else number(task.target), "; ".join(map(number, ours))]
         cells += [f"{statistics.median(seconds) / 60:.1f}" if seconds else "", "; ".join(map(number, peer))]
         lines.append(f"| {' | '.join(cells)} |")

@@ -293,10 +293,9 @@ def test_a_team_with_a_box_action_keeps_its_small_entropy_bonus():
     assert (config.ent_coef, config.ent_coef_schedule) == (0.01, None)
 
 
-@pytest.mark.parametrize(("continuous", "penalty"), [(False, 0.012), (True, 0.001)])
-def test_only_a_team_of_choices_gets_the_larger_logit_penalty(continuous, penalty):
-    settings = {"env_kwargs": {"continuous_actions": continuous}}
-    assert planned("maddpg", "mpe/simple_spread-v4", settings).config.logit_penalty == penalty
+def test_a_teams_sums_are_cut_only_after_a_rule_or_logs():
+    assert tx.MADDPG.auto(Task())["cut_n_step"] is False
+    assert tx.MADDPG.auto(Task(given={"demonstrations": "logs.npz"}))["cut_n_step"] is True
 
 
 @pytest.mark.parametrize(

@@ -74,12 +74,6 @@ class Task:
         return sum(math.prod(getattr(space, "shape", None) or ()) for space in own)
 
     @property
-    def team_of_choices(self) -> bool:
-        """Whether there are several agents, none of which has a continuous action value."""
-        agents = getattr(self.action_space, "agents", ())
-        return bool(agents) and not any(agent.box_size for agent in agents)
-
-    @property
     def is_place(self) -> bool:
         """Whether an observation has a few measurements, such as coordinates, and no image."""
         fields = sum(math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box))

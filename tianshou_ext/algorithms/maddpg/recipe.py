@@ -12,14 +12,12 @@ def auto(task: Task) -> Values:
         "agent_index": True,
         "hidden_sizes": (128, 128),
         "lr": 3e-3,
-        "cut_n_step": True,
+        "cut_n_step": task.guided,  # Any one agent's exploring would cut the whole team's sum.
         "anneal_lr": True,
         "tau": 0.02,
         "batch_size": 256,
         "collect_steps": 25,
         "updates_per_step": task.by_budget(0.08, -0.5, 0.02, 0.25),
-        # Small logits keep the agents trying other ways to share the work. They would blur a copy of a rule.
-        **({"logit_penalty": 0.012} if task.team_of_choices and not task.guided else {}),
         **task.replaying(2000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }

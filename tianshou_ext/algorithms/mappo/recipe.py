@@ -11,7 +11,8 @@ _COLLECTION_BYTES, _BATCH_BYTES = 2e8, 2e7
 
 
 def auto(task: Task) -> Values:
-    agents = len(getattr(task.action_space, "agents", [None]))
+    agents = getattr(task.action_space, "agents", [])
+    only_choices = bool(agents) and not any(agent.box_size for agent in agents)
     row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in task.observed))
     large_images = task.image_side >= LARGE_IMAGE
     return task.for_any_units() | {
@@ -22,7 +23,7 @@ def auto(task: Task) -> Values:
         "lr": 2.5e-4 if large_images else 3e-4 if task.guided else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
         "anneal_lr": True,
         "collect_steps": max(8, min(512 if task.steps < 100_000 else 1024, int(_COLLECTION_BYTES / row))),
-        "batch_size": max(2, min(768 // agents, 256, int(_BATCH_BYTES / row))),
+        "batch_size": max(2, min(768 // max(len(agents), 1), 256, int(_BATCH_BYTES / row))),
         "epochs": 2 if large_images else 8,
         "recompute_advantage": not large_images,
         "log_std_init": -0.5,
@@ -33,6 +34,6 @@ def auto(task: Task) -> Values:
         "bound_coef": 0.1,
         "vf_coef": 0.25,
         # Agents that settle early never try another way to share the work. So large a bonus would widen a Box's noise.
-        **(falling_entropy(task, 0.1) if task.team_of_choices else {}),
+        **(falling_entropy(task, 0.1) if only_choices else {}),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
