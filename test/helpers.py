@@ -52,7 +52,7 @@ CASES = {
     "maddpg-auto": (
         tx.MADDPG,
         lambda: tx.ParallelEnvAdapter(Crowd(turnover=True)),
-        {"recipe": "auto", "n_step": 3, "field_decay": 0.1},
+        {"recipe": "auto", "n_step": 3, "cut_n_step": True, "field_decay": 0.1},
     ),
 }
 OFF_POLICY = [name for name in CASES if "ppo" not in name]
