@@ -19,8 +19,8 @@ class Clock:
 
 
 class Costly(gym.Wrapper):
-    def __init__(self):
-        super().__init__(gym.make("Pendulum-v1", max_episode_steps=10))
+    def __init__(self, name="Pendulum-v1"):
+        super().__init__(gym.make(name, max_episode_steps=10))
 
     def step(self, action):
         Clock.now += Clock.step * (Clock.slows_by if Clock.now > 0.3 * SECONDS else 1)
@@ -36,7 +36,7 @@ def _clock(monkeypatch):
 
 def timed(algorithm, **settings):
     cheap = (
-        {"collect_steps": 32, "epochs": 1} if algorithm == "ppo" else {"updates_per_step": 0.05, "collect_steps": 20}
+        {"collect_steps": 32, "epochs": 1} if "ppo" in algorithm else {"updates_per_step": 0.05, "collect_steps": 20}
     )
     settings = cheap | TINY | {"progress": False} | settings
     return tx.train(algorithm, Costly, steps="auto", max_seconds=SECONDS, **settings)
@@ -53,6 +53,34 @@ def test_it_ends_on_time_annealed_and_judged_though_its_speed_changes(monkeypatc
     assert run.verdict.episodes > 0
     saved = read_config(run.path / "config.toml")
     assert (saved["steps"], saved["max_seconds"], run.stop_reason) == (run.metrics()["step"][-1], "none", None)
+
+
+def entropy_weights(monkeypatch, slows_by, **settings):
+    monkeypatch.setattr(Clock, "slows_by", slows_by)
+    used, update = [], tx.RecurrentPPO.update
+
+    def spy(self, *args, **kwargs):
+        step, stats = self.progress["env_steps"], update(self, *args, **kwargs)
+        used.append((step, stats.ent_coef))
+        return stats
+
+    monkeypatch.setattr(tx.RecurrentPPO, "update", spy)
+    run = timed("recurrent-ppo", env_kwargs={"name": "CartPole-v1"}, verdict_episodes=0, **settings)
+    assert read_config(run.path / "config.toml")["replanned"] != "none"
+    return run, *np.array(used[2:]).T  # The first two are the trial's.
+
+
+@pytest.mark.parametrize("slows_by", [0.3, 3])
+def test_the_recipes_entropy_bonus_runs_out_with_the_run(monkeypatch, slows_by):
+    run, _, weights = entropy_weights(monkeypatch, slows_by)
+    assert weights[0] == pytest.approx(0.1)
+    assert 0 < weights[-1] < 0.01
+    assert_same_run(run, tx.train(config=run.path / "config.toml"))
+
+
+def test_a_users_own_schedule_stays_on_its_steps(monkeypatch):
+    _, steps, weights = entropy_weights(monkeypatch, 3, ent_coef_schedule=[(0, 0.1), (5001, 0.0)])
+    assert weights == pytest.approx(0.1 * (1 - steps / 5001))
 
 
 class PowerCut(Exception):

@@ -72,6 +72,7 @@ class Training:
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * held(self._jobs.marks))
+        algorithm.totals = run.total_at(0), run.total_at(self.step)
         if (novelty := algorithm.way.novelty) is not None:
             novelty.progress = self.step / run.total_at(self.step)
             vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)

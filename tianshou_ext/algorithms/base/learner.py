@@ -101,6 +101,8 @@ class Learner(Algorithm, ABC):
         """How many an off-policy `update` makes."""
         self.imitation = 0.0
         """How much an off-policy `update` imitates the advice in its rows."""
+        self.totals = (1, 1)
+        """The steps of the run as first planned, and as planned now."""
         self._scheduled: list[Optimizer] | None = None
         self._take_way(self._make_way())
         reuse_large_blocks()

@@ -263,7 +263,9 @@ class PPO(Learner, OnPolicyAlgorithm):
         if settings.lr_schedule:
             self.optim.set_lr(value_at(settings.lr_schedule, steps))
         if settings.ent_coef_schedule:
-            coefficients["ent_coef"] = value_at(settings.ent_coef_schedule, steps)
+            first, now = self.totals  # A schedule that ends with the run follows that end when it moves.
+            follows = settings.ent_coef_schedule[-1][0] == first
+            coefficients["ent_coef"] = value_at(settings.ent_coef_schedule, steps * first // now if follows else steps)
         elif settings.ent_coef:
             coefficients["ent_coef"] = settings.ent_coef
         elif self.way.prices.any() and not Columns(self.policy.action_space).column_is_box.any():
