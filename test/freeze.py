@@ -21,6 +21,7 @@ import tianshou_ext as tx
 
 FORMATS = Path(__file__).with_name("formats")
 STEPS = 64
+WALK = "frozen_envs:Walk"
 RUNS = {
     "dqn-prioritized": ("dqn", "CartPole-v1", {"prioritized": True, "dueling": True}),
     "dqn-masked-dict": ("dqn", "frozen_envs:masked_dict", {"normalize_obs": True}),
@@ -43,7 +44,18 @@ RUNS = {
     "ppo-dict-action": ("ppo", "frozen_envs:dict_actions", {}),
     "dqn-dict-action": ("dqn", "frozen_envs:dict_choices", {}),
     "redq-demonstrations": ("redq", "Pendulum-v1", {"demonstrations": "frozen_envs:demonstrations"}),
+    "ppo-logs": ("ppo", "Pendulum-v1", {"demonstrations": "frozen_envs:demonstrations"}),
+    "dqn-rule": ("dqn", WALK, {"start_from": "frozen_envs:towards_zero", "verdict_episodes": 3}),
+    "redq-rule": ("redq", "Pendulum-v1", {"start_from": "frozen_envs:gentle_torque", "verdict_episodes": 3}),
+    "ppo-limits": ("ppo", WALK, {"limits": {"cost": 2}, "steps": 192}),
+    "ppo-late-pay": ("ppo", WALK, {"env_kwargs": {"pay": "late"}, "steps": 320}),
+    "dqn-late-pay": ("dqn", WALK, {"env_kwargs": {"pay": "late"}, "steps": 320}),
+    "dqn-novelty": ("dqn", WALK, {"env_kwargs": {"pay": "never"}, "steps": 320}),
+    "dqn-hindsight": ("dqn", "frozen_envs:Reach", {}),
 }
+RUNS |= {f"{name}-classic": (name, env, {"recipe": "classic"}) for key, (name, env, _) in RUNS.items() if key == name}
+PLAIN = {name: (name, {}) for name in CASES}
+PLAIN |= {f"{name}-auto": (name, {"recipe": "auto"}) for name in ("recurrent-ppo", "mappo")}
 SWEEP = {"seeds": [0, 1], "grid": {"lr": [0.01]}, "episodes": 2, "steps": STEPS, "hidden_sizes": (8,), "num_envs": 2}
 SWEEP |= {"collect_steps": 32, "epochs": 1, "eval_episodes": 2, "progress": False, "device": "cpu"}
 
@@ -78,20 +90,27 @@ def episode_actions(folder, env, steps=5):
     return taken
 
 
+def plain_case(name, **settings):
+    base, own = PLAIN[name]
+    return case(base, **own | settings)
+
+
 def plain_buffer():
     return PrioritizedVectorReplayBuffer(40, 2, alpha=0.6, beta=0.4)
 
 
 def freeze(root):
     for name, (algorithm, env, settings) in RUNS.items():
-        run = quick_train(algorithm, env, out=root / name, steps=STEPS, checkpoint_every=0, lr=0.01, **settings)
-        (run.path / "episode.json").write_text(json.dumps(episode_actions(run, tx.make_env(env))))
+        settings = {"steps": STEPS, "checkpoint_every": 0, "lr": 0.01} | settings
+        run = quick_train(algorithm, env, out=root / name, **settings)
+        actions = episode_actions(run, tx.make_env(env, **settings.get("env_kwargs", {})))
+        (run.path / "episode.json").write_text(json.dumps(actions))
     tx.sweep("ppo", "CartPole-v1", out=root / "sweep", **SWEEP)
     for litter in [*root.rglob("tensorboard"), *root.rglob(".lock"), *root.rglob("curves.png")]:
         shutil.rmtree(litter) if litter.is_dir() else litter.unlink()
     (root / "surface.json").write_text(json.dumps(surface.whole(), indent=1))
-    for name in CASES:
-        (algorithm, make), file = case(name), root / "plain" / f"{name}.npz"
+    for name in PLAIN:
+        (algorithm, make), file = plain_case(name), root / "plain" / f"{name}.npz"
         buffer = collect(algorithm, make, 40, plain_buffer())
         update(algorithm, buffer)
         update(algorithm, buffer)

@@ -45,3 +45,54 @@ def demonstrations():
     observations = np.stack([np.cos(angles), np.sin(angles), angles], 1).astype(np.float32)
     steps = {"actions": angles[1:, None], "rewards": -angles[1:], "terminations": [False] * 12}
     return [steps | {"observations": observations, "truncations": np.arange(12) == 11}]
+
+
+class Walk(gym.Env):
+    """16 steps along a line. `pay` is "now", "late" for the sum at the end, or "never"."""
+
+    observation_space, action_space = spaces.Box(-20, 20, (2,)), spaces.Discrete(2)
+
+    def __init__(self, pay="now"):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.x, self.total = 0, self.np_random.uniform(-1, 1), 0.0
+        return np.float32([self.x, 0]), {}
+
+    def step(self, action):
+        self.t, self.x = self.t + 1, self.x + 0.3 * (2 * action - 1)
+        self.total -= abs(self.x)
+        over = self.t == 16
+        reward = {"now": -abs(self.x), "late": self.total * over, "never": 0.0}[self.pay]
+        return np.float32([self.x, self.t / 16]), reward, False, over, {"cost": float(action)}
+
+
+def towards_zero(obs):
+    return int(obs[0] < 0)
+
+
+def gentle_torque(obs):
+    return np.float32([0.1 * obs[1]])
+
+
+class Reach(gym.Env):
+    """Step along a line to a goal, which ends the episode."""
+
+    observation_space = spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(-9, 9, (1,))))
+    action_space = spaces.Discrete(2)
+
+    def see(self):
+        return {"achieved_goal": np.float32([self.at]), "desired_goal": np.float32([self.goal])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.at, self.goal = 0, 0, self.np_random.choice([-7, -6, 6, 7])
+        return self.see(), {}
+
+    def step(self, action):
+        self.t, self.at = self.t + 1, self.at + 2 * int(action) - 1
+        return self.see(), float(self.at == self.goal), bool(self.at == self.goal), self.t == 8, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return 1.0 * (achieved == desired).all(-1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from freeze import FORMATS, STEPS, SWEEP, episode_actions, plain_buffer
+from freeze import FORMATS, STEPS, SWEEP, episode_actions, plain_buffer, plain_case
 from gymnasium import spaces
 from helpers import assert_identical, case, collect, snapshot, update, weights
 from onnx_model import OnnxModel
@@ -54,9 +54,10 @@ def test_an_old_run_acts_as_it_did_and_resumes(old):
         warnings.filterwarnings("error", ".*could not be replayed")
         tx.resume(folder)  # It is at its end, so this only loads and saves.
     assert_identical(saved_state(old), saved_state(folder))
-    before, after = tx.Run(old).metrics(), tx.resume(folder, steps=2 * STEPS).metrics()
+    before = tx.Run(old).metrics()
+    after = tx.resume(folder, steps=before["step"][-1] + STEPS).metrics()
     assert_identical(before, {name: after[name][: len(before["step"])] for name in before})
-    assert after["step"][-1] == 2 * STEPS
+    assert after["step"][-1] == before["step"][-1] + STEPS
 
 
 @each_run
@@ -88,12 +89,12 @@ def test_an_old_sweep_keeps_its_scores_and_goes_on():
 
 @pytest.mark.parametrize("file", CHECKPOINTS, ids=lambda path: f"{path.parent.parent.name}/{path.stem}")
 def test_an_old_checkpoint_learns_on_as_it_did(file):
-    (algorithm, _), buffer = case(file.stem, seed=5), plain_buffer()
+    (algorithm, _), buffer = plain_case(file.stem, seed=5), plain_buffer()
     assert tx.load_checkpoint(file, algorithm, buffer) == {"epoch": (1, None)}
     for expected in json.loads(file.with_suffix(".json").read_text()):
         assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-3, abs=1e-5)
     tx.save_checkpoint("again.npz", algorithm)
-    tx.load_checkpoint("again.npz", later := case(file.stem, seed=6)[0])
+    tx.load_checkpoint("again.npz", later := plain_case(file.stem, seed=6)[0])
     assert later.settings == algorithm.settings
 
 
