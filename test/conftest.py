@@ -24,3 +24,10 @@ def pytest_collection_modifyitems(items):
 def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _verdicts_by_steps_alone(request, monkeypatch):
+    """A verdict may take ten seconds, which most tests do not need. It then does not depend on the machine either."""
+    if not request.node.get_closest_marker("full_verdict"):
+        monkeypatch.setattr("tianshou_ext.judging.verdict.SECONDS", 0.0)

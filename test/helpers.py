@@ -18,6 +18,7 @@ import tianshou_ext as tx
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.archive import read_archive
+from tianshou_ext.store.policy_file import read_policy
 
 BOX = spaces.Box(-2, 2, (2,))
 TINY = {"hidden_sizes": (8,)}
@@ -167,12 +168,12 @@ def recorded_steps(algorithm, buffer):
     return calls
 
 
-def assert_same_run(a, b, encoder=None):
+def assert_same_run(a, b):
     metrics = [tx.Run(path).metrics() for path in (a, b)]
     assert all(columns.pop("seconds").size for columns in metrics)
     assert_identical(*metrics)
-    for best in (False, True):
-        assert_identical(*(tx.load(path, best=best, encoder=encoder).policy.state_dict() for path in (a, b)))
+    for file in ("final.npz", "best.npz"):
+        assert_identical(*(read_policy(Path(path, file))["policy"] for path in (a, b)))
     with (
         read_archive(Path(a, "checkpoint.npz"), "checkpoint") as one,
         read_archive(Path(b, "checkpoint.npz"), "checkpoint") as two,

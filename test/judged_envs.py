@@ -83,3 +83,36 @@ class Fork(gym.Env):
         right = action == self.turn
         self.turn ^= int(right)
         return float(right)
+
+
+class Market(gym.Env):
+    """Bet on the next move of a random walk, from a random start in a record of it. With `rows=0` it is drawn afresh.
+
+    With `leak`, the observation gives the move away, as it does for an agent that knows the record by heart.
+    """
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
+
+    def __init__(self, record=0, rows=600, leak=False):
+        self.moves, self.leak = np.random.default_rng(record).normal(size=rows), leak
+
+    def look(self):
+        return np.float32([self.own[self.t], self.leak * np.sign(self.own[self.t + 1])])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        first = self.np_random.integers(len(self.moves) - 22) if len(self.moves) else None
+        self.t, self.own = 0, self.np_random.normal(size=22) if first is None else self.moves[first : first + 22]
+        return self.look(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.look(), (2 * action - 1) * self.own[self.t], False, self.t == 20, {}
+
+
+def insider(obs):
+    return int(obs[1] > 0)
+
+
+def always_long(obs):
+    return 1

@@ -36,6 +36,8 @@ FEATURES = {
     "hindsight": [False, True],
     "waves": [False, True],
     "optimism": [False, True],
+    "held_out": [False, True],
+    "finite_horizon": [False, True],
 }
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
@@ -136,12 +138,19 @@ def rule(obs, info, space):
 class Task(gym.Env):
     def __init__(self, case):
         self.case, (self.observation_space, self.action_space) = case, spaces_of(case)
+        self.length = 16 if case["late_pay"] else 5
         if case["hindsight"] and case["observations"] == "goals":
             self.compute_reward = lambda achieved, desired, info: -1.0 * (abs(achieved - desired).max(-1) > 3)
 
+    def draw_mask(self):
+        return self.np_random.permutation([1, 1, 0]).astype(np.int8)
+
+    def earn(self, action):
+        return first_value(action) + self.np_random.random()
+
     def look(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
-        self.legal, info = self.np_random.permutation([1, 1, 0]).astype(np.int8), {"cost": float(self.t % 3)}
+        self.legal, info = self.draw_mask(), {"cost": float(self.t % 3)}
         if self.case["masks"]:
             is_dict = isinstance(self.action_space, spaces.Dict)
             masks = {"a": self.legal, "b": np.ones(2, np.int8)}
@@ -155,8 +164,8 @@ class Task(gym.Env):
 
     def step(self, action):
         assert not self.case["masks"] or self.legal[int(first_value(action))]
-        reward, self.t = first_value(action) + self.np_random.random(), self.t + 1
-        over = self.t == (16 if self.case["late_pay"] else 5)
+        reward, self.t = self.earn(action), self.t + 1
+        over = self.t == self.length
         self.owed += reward
         obs, info = self.look()
         if hasattr(self, "compute_reward"):
@@ -164,15 +173,47 @@ class Task(gym.Env):
         return obs, self.owed * over if self.case["late_pay"] else reward, False, over, info
 
 
+class Cue(Task):
+    """One step, which costs 1 unless the action is high just when the cue is. Late pay sums 16 of them."""
+
+    def __init__(self, case):
+        super().__init__(case)
+        self.length, self.was_high = 16 if case["late_pay"] else 1, False
+
+    def look(self):
+        obs, info = super().look()
+        self.cue = bool(self.np_random.integers(2))
+        level, kind = np.float32([4 * self.cue - 2, 0]), self.case["observations"]
+        if kind == "goals":
+            self.goal = level if self.t == 0 or self.length > 1 else self.goal
+            obs = {"achieved_goal": np.float32([4 * self.was_high - 2, 0]) * (self.t > 0), "desired_goal": self.goal}
+        else:
+            obs = (
+                obs | {"level": level}
+                if kind == "dict"
+                else obs // 4 + np.uint8(150 * self.cue)
+                if kind == "image"
+                else level
+            )
+        return obs, info | {"cost": 0.1}
+
+    def draw_mask(self):
+        return np.int8([1, *self.np_random.permutation([0, 1])])
+
+    def earn(self, action):
+        self.was_high = first_value(action) > 0.5
+        return -1.0 * (self.was_high != self.cue)
+
+
 class Table(ParallelEnv):
-    """Two agents with a `Task` each."""
+    """Two agents with a task each."""
 
     metadata: ClassVar = {"name": "table"}
     possible_agents: ClassVar = ["p_0", "p_1"]
     render_mode = None
 
-    def __init__(self, case):
-        self.own, self.other = Task(case), Task(case)
+    def __init__(self, case, task):
+        self.own, self.other = task(case), task(case)
 
     def observation_space(self, agent):
         return self.own.observation_space
@@ -191,18 +232,19 @@ class Table(ParallelEnv):
         return tuple(dict(zip(self.possible_agents, part, strict=True)) for part in zip(*steps, strict=True))
 
 
-def make(case):
+def make(case, task=Task, part="training"):
+    assert part == "training" or case["held_out"]
     if case["vector"] == "native":
-        return gym.vector.SyncVectorEnv([functools.partial(Task, case)] * 2)
+        return gym.vector.SyncVectorEnv([functools.partial(task, case)] * 2)
     if case["players"] == "self-play":
-        game = parallel_to_aec(Table(case))
+        game = parallel_to_aec(Table(case, task))
         game.metadata = {"name": "game"}
         return game
-    return Table(case) if case["players"] == "opponents" or case["algorithm"] in TEAMS else Task(case)
+    return Table(case, task) if case["players"] == "opponents" or case["algorithm"] in TEAMS else task(case)
 
 
-def episode(case):
-    env, space = Task(case), spaces_of(case)[1]
+def episode(case, task):
+    env, space = task(case), spaces_of(case)[1]
     (obs, info), steps = env.reset(seed=0), []
     observations, infos = [obs], [info]
     while not (steps and steps[-1][3]):
@@ -223,17 +265,20 @@ class Encoder(nn.Module):
         self.layer, self.fixed = nn.Linear(sum(int(np.prod(part.shape)) for part in parts), 4), torch.randn(4, 4)
 
     def forward(self, obs):
-        rows = torch.cat([part.reshape(part.shape[0], -1).float() for part in leaves(obs)], 1)
-        return self.layer(rows / 100).tanh() @ self.fixed
+        rows = torch.cat(
+            [part.reshape(part.shape[0], -1) / (100 if part.dtype == torch.uint8 else 1) for part in leaves(obs)], 1
+        )
+        return self.layer(rows).tanh() @ self.fixed
 
 
-def settings_of(case):
-    settings = {key: True for key in ("param_noise", "prioritized", "optimism") if case[key]}
+def settings_of(case, task=Task):
+    settings = {key: True for key in ("param_noise", "prioritized", "optimism", "finite_horizon") if case[key]}
+    settings |= {"eval_env_kwargs": {"part": "test"}} if case["held_out"] else {}
     settings |= {"vector_env": "subprocess"} if case["vector"] == "subprocess" else {}
     settings |= {"opponents": {"p_1": "random"}} if case["players"] == "opponents" else {}
     settings |= {"opponents": "self"} if case["players"] == "self-play" else {}
     settings |= {"encoder": Encoder} if case["encoder"] else {}
-    settings |= {"demonstrations": [episode(case)]} if case["demonstrations"] else {}
+    settings |= {"demonstrations": [episode(case, task)]} if case["demonstrations"] else {}
     settings |= {"waves": 3} if case["waves"] else {}
     settings |= {"patience": 50} if case["patience"] else {}
     settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}

@@ -95,7 +95,7 @@ def short_runs(monkeypatch):
     ("name", "outcome"),
     [
         ("own_env", r"(?s)Nothing is wrong.*Open \S+report.html\nOn a Friday .* \[\[\d+"),
-        ("pid", r"(?s)less pid.*its copy.*the agent"),
+        ("pid", r"(?s)pid less this.*its copy.*the agent"),
         ("encoder", "at rest: [01]"),
         ("curriculum", r"full gravity: -\d"),
         ("optuna_study", "Best: {'lr'"),

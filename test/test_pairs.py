@@ -10,7 +10,7 @@ import numpy as np
 import pairs
 import pytest
 from freeze import flat
-from helpers import assert_same_run, quick_settings
+from helpers import MEMORY, assert_same_run, quick_settings, solve
 from onnx_model import OnnxModel
 
 import tianshou_ext as tx
@@ -72,7 +72,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
     if case["vector"] == "native":  # Its episodes start anew.
         assert resumed.metrics()["step"][-1] >= settings["steps"]
     else:
-        assert_same_run(whole, resumed, again.get("encoder"))
+        assert_same_run(whole, resumed)
     assert np.isfinite(tx.evaluate(whole, episodes=2, **again).mean)
 
     agent, task = tx.load(whole, encoder=again.get("encoder")), pairs.Task(case)
@@ -85,14 +85,34 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
         obs, reward, _, _, info = task.step(action)
 
 
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_learns_a_task_of_one_step(case):
+    algorithm, env = case["algorithm"], functools.partial(pairs.make, case, pairs.Cue)
+    settings = pairs.settings_of(case, pairs.Cue) | {"lr": 3e-3, "verdict_episodes": 0}
+    steps = (2048 if "ppo" in algorithm else 640) * (3 if case["late_pay"] else 1)
+    settings |= {} if "ppo" in algorithm else {"updates_per_step": 0.5, "collect_steps": 8}
+    settings |= MEMORY if algorithm in ("rnn-sac", "recurrent-ppo") else {}
+    settings |= {"steps": steps, "eval_every": steps // 2, "eval_episodes": 2}
+    if case["start_from"] == "run":
+        settings["start_from"] = solve(algorithm, env, **settings | {"steps": 48, "vector_env": "inline", "seed": 1})
+    agent, task = tx.load(solve(algorithm, env, **settings), encoder=settings.get("encoder")), pairs.Cue(case)
+    mistakes = 0
+    for seed in range(40):
+        agent.reset()
+        obs, info = task.reset(seed=seed)
+        mistakes -= task.earn(agent.act_for("p_0", obs, 0.0, info))
+    assert mistakes <= 4
+
+
 def flat_outputs(outputs):
     return np.hstack([np.ravel(part) for part in (outputs if isinstance(outputs, list) else [outputs])]).tolist()
 
 
 @pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 4 else 2], ids=name_of)
-def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case):
+def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case, monkeypatch):
+    monkeypatch.setattr("tianshou_ext.training.jobs._LEAST_GRACE", np.inf)  # Starting subprocesses takes all the time.
     env, settings = functools.partial(pairs.make, case), quick_settings(case["algorithm"]) | pairs.settings_of(case)
     del settings["steps"]
     run = tx.train("auto", env, max_seconds=3, **settings)
     own = {key: settings[key] for key in ("encoder", "demonstrations", "start_from", "baseline") if key in settings}
-    assert_same_run(run, tx.train(env=env, config=run.path / "config.toml", **own), own.get("encoder"))
+    assert_same_run(run, tx.train(env=env, config=run.path / "config.toml", **own))

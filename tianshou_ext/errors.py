@@ -52,5 +52,5 @@ def last_line(error: BaseException) -> str:
     return [type(error).__name__, *str(error).strip().splitlines()][-1]
 
 
-STOPPED_AT = "The run stopped at env step"
+RUN_STOPPED = "The run stopped"
 """How the note begins that a run adds to an exception from the user's code."""

@@ -43,6 +43,10 @@ def leaves(tree: Tree | SpaceTree) -> list[Any]:
     return [leaf for value in tree.values() for leaf in leaves(value)]
 
 
+def row_count(tree: Tree) -> int:
+    return len(leaves(tree)[0])
+
+
 def named_leaves(tree: Tree | SpaceTree, name: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path, which starts with `name`."""
     if isinstance(tree, dict):
@@ -64,6 +68,22 @@ def take(tree: Tree, index: Any) -> Any:
         return tree[index]
     items = tree if isinstance(tree, dict) else vars(tree)
     return {key: take(value, index) for key, value in items.items()}
+
+
+def to_array(value: object) -> np.ndarray:
+    """A tensor may be on any device, and may require a gradient."""
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def map_nested(fn: Callable[[Raw], Raw], value: Raw) -> Raw:
+    """Apply `fn` to all that the dicts, lists and tuples of an env's observation or `info` hold."""
+    if isinstance(value, dict):
+        return {key: map_nested(fn, part) for key, part in value.items()}
+    return type(value)(map_nested(fn, part) for part in value) if type(value) in (list, tuple) else fn(value)
+
+
+def without_tensors(value: Raw) -> Raw:
+    return map_nested(lambda part: to_array(part) if isinstance(part, Tensor) else part, value)
 
 
 def stack(trees: Sequence[Tree]) -> Any:

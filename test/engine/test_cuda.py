@@ -13,7 +13,9 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("name", CASES)
 def test_cuda_agrees_with_cpu_and_the_graph_with_eager(name):
-    (cpu, make), (eager, _), (graph, _) = case(name), case(name, device="cuda"), case(name, device="cuda", compile=True)
+    alike = {"dropout": 0.0} if name == "redq" else {}  # A GPU makes its masks from a hash, and a CPU draws them.
+    cpu, make = case(name, **alike)
+    eager, graph = (case(name, device="cuda", compile=compile, **alike)[0] for compile in (False, "auto"))
     buffer = collect(case(name)[0], make)
     for _ in range(4):
         expected = update(cpu, buffer).get_loss_stats_dict()
@@ -24,9 +26,18 @@ def test_cuda_agrees_with_cpu_and_the_graph_with_eager(name):
     torch.testing.assert_close(weights(eager), weights(cpu), atol=1e-3, rtol=1e-2)
 
 
+def test_the_graph_drops_the_units_that_the_eager_step_drops():
+    (eager, make), (graph, _) = (case("redq", device="cuda", compile=compile) for compile in (False, True))
+    buffer = collect(case("redq")[0], make)
+    for _ in range(4):
+        update(eager, buffer)
+        update(graph, buffer)
+    torch.testing.assert_close(weights(graph), weights(eager), atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_never_waits_for_the_device(name):
-    algorithm, make = case(name, device="cuda")
+    algorithm, make = case(name, device="cuda", compile=False)
     calls = recorded_steps(algorithm, collect(algorithm, make))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -54,7 +65,7 @@ def test_a_step_never_waits_for_the_device(name):
     ],
 )
 def test_learns_from_a_graph(algorithm, env, settings, least):
-    run = tx.train(algorithm, env, device="cuda", compile=True, progress=False, eval_every=0, **settings)
+    run = tx.train(algorithm, env, progress=False, eval_every=0, **settings)
     assert tx.evaluate(run, episodes=20, env=env).mean > least
 
 

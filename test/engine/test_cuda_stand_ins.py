@@ -20,7 +20,10 @@ import tianshou_ext as tx
 from tianshou_ext.engine import device, global_rng, graphs, precision
 from tianshou_ext.experiments import workers
 from tianshou_ext.nets.layers import MLP
+from tianshou_ext.nets.own_encoder import loose_tensors
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.speed import with_compiling_settled
+from tianshou_ext.store.archive import read_archive
 
 BACKENDS = torch.backends
 
@@ -132,6 +135,32 @@ def test_a_sweep_opens_one_context_per_gpu_and_spreads_over_them_on_ray(monkeypa
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
         workers._choose_gpu(trials[name], number)
         assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.parametrize("settings", [{}, {"recipe": "classic"}, {"encoder": "frozen_envs:Features"}])
+def test_with_nothing_set_a_run_on_cuda_gets_graphs(settings, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert with_compiling_settled(Plan.resolve("ppo", "CartPole-v1", settings)).run.compile
+    assert not with_compiling_settled(Plan.resolve("ppo", "CartPole-v1", settings, {"compile": False})).run.compile
+
+
+def test_an_encoders_plain_tensors_follow_it_to_its_device_and_are_saved():
+    class Fixed(nn.Linear):
+        def __init__(self, space):
+            super().__init__(space.shape[0], 3)
+            self.mix, self.shifts = torch.randn(3, 3), {"first": [torch.randn(3)]}
+
+        def forward(self, obs):
+            return super().forward(obs) @ self.mix + self.shifts["first"][0]
+
+    algorithm = case("dqn", encoder=Fixed, device="meta")[0]
+    held = loose_tensors(algorithm).values()
+    tensors = [value["first"][0] if isinstance(value, dict) else value for value in held]
+    assert [tensor.device.type for tensor in tensors] == ["meta"] * 4
+    run = quick_train("dqn", "CartPole-v1", encoder=Fixed)
+    first, second = (loose_tensors(tx.load(run, encoder=Fixed).policy) for _ in range(2))
+    with read_archive(run.path / "final.npz", "policy") as content:
+        torch.testing.assert_close([first, second], [content["loose"]] * 2)
 
 
 def test_the_cuda_tests_need_none_of_the_extras():

@@ -43,7 +43,10 @@ def test_an_env_is_seeded_once_in_training_and_in_evaluation():
     assert Ledger.visited == set(range(33))
     Ledger.visited.clear()
     tx.evaluate(run, episodes=50)
-    assert Ledger.visited == set(range(10))
+    assert Ledger.visited == set(range(50))
+    Ledger.visited.clear()
+    quick_train("dqn", Ledger, num_envs=1, eval_episodes=40, verdict_episodes=0)
+    assert Ledger.visited == set(range(40))
 
 
 @pytest.mark.parametrize("vector_env", ["inline", "subprocess"])
@@ -72,8 +75,11 @@ def test_env_kwargs_keep_their_types():
     assert load_plan(None, None, {}, run.path / "config.toml").run.env_kwargs == KEYWORDS
     with pytest.raises(tx.UsageError, match="plain data"):
         quick_train("ppo", Particular, env_kwargs={"table": np.zeros(2)})
-    with pytest.warns(UserWarning, match="holds a OrderedDict"):
-        quick_train("ppo", Particular, env_kwargs=KEYWORDS | {"costs": collections.OrderedDict(KEYWORDS["costs"])})
+    ordered = KEYWORDS | {"costs": collections.OrderedDict(KEYWORDS["costs"])}
+    run = quick_train("ppo", Particular, env_kwargs=ordered)
+    with pytest.raises(tx.UsageError, match="env_kwargs"):
+        tx.resume(run, steps=128)
+    assert tx.resume(run, steps=128, env_kwargs=ordered).metrics()["step"][-1] == 128
 
 
 @pytest.mark.parametrize(

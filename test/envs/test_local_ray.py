@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tianshou_ext as tx
-from tianshou_ext.envs.local_ray import kept_at_home, start_ray
+from tianshou_ext.envs.local_ray import borrowed_ray, kept_at_home, running_ray, start_ray
 
 services = pytest.importorskip("ray._private.services")
 
@@ -58,7 +58,26 @@ def test_every_local_ray_is_kept_at_home(started, monkeypatch):
     start_ray("head:6379")
     monkeypatch.setenv("RAY_ADDRESS", "local")
     start_ray()
-    assert started == [("local", True), ("head:6379", False), ("local", True)]
+    start_ray("auto")
+    assert started == [("local", True), ("head:6379", False), ("local", True), ("local", True)]
+
+
+@pytest.mark.parametrize("also_for_envs", [False, True])
+def test_ray_stays_up_until_its_last_user_is_done(started, monkeypatch, also_for_envs):
+    monkeypatch.setattr("ray.is_initialized", lambda: bool(started))
+    monkeypatch.setattr("ray.shutdown", started.clear)
+    first, second = borrowed_ray(None), borrowed_ray(None)
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert started == [("local", True)]
+    if also_for_envs:
+        start_ray()
+    second.__exit__(None, None, None)
+    assert bool(started) == also_for_envs
+
+
+def test_a_ray_that_was_shut_down_is_not_called(started):
+    with pytest.raises(tx.TrainingError, match="shut down"):
+        running_ray()
 
 
 def test_a_ray_that_cannot_be_kept_at_home_is_not_started(started, monkeypatch):

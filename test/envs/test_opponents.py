@@ -147,3 +147,27 @@ def test_an_opponent_given_by_prefix_replaces_the_one_trained_against():
     rival.path.rename("moved")
     tx.evaluate(run, env=make, episodes=3, opponents={"foe": lambda obs: calls.append(obs) or 0})
     assert len(calls) == 3
+
+
+class HeadStart(Pair):
+    """Ten steps. The hider is alone for three, and the seeker then earns 1 a step."""
+
+    def __init__(self):
+        super().__init__(names=("hider", "seeker"))
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["hider"]
+        return {"hider": np.float32([0])}, {"hider": {}}
+
+    def step(self, actions):
+        self.t += 1
+        there = self.possible_agents[: 1 + (self.t >= 3)]
+        self.agents = there * (self.t < 10)
+        seen, ended, cut, infos = (dict.fromkeys(there, x) for x in (np.float32([0]), False, self.t == 10, {}))
+        return seen, {agent: float(agent in actions) for agent in there}, ended, cut, infos
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "maddpg", "mappo"])
+def test_a_learner_that_joins_late_plays_its_part(algorithm):
+    run = quick_train(algorithm, HeadStart, opponents={"hider": "random"}, verdict_episodes=0)
+    assert (run.metrics()["train/return"][-1], tx.evaluate(run, episodes=2).mean) == (7, 7)

@@ -58,3 +58,14 @@ def test_maddpg_gives_one_model_per_agent():
         for name, expected in agent.act(obs, info=infos).items():
             np.testing.assert_allclose(actions[name], expected, atol=1e-4)
         obs, _, _, _, infos = env.step(actions)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions"), [("dqn", spaces.Discrete(3)), ("redq", LOPSIDED), ("recurrent-ppo", spaces.Discrete(3))]
+)
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_broken_sensor_gives_no_ordinary_action(algorithm, actions, fault):
+    model = OnnxModel(tx.export(quick_train(algorithm, lambda: Strict(UNIT, actions), verdict_episodes=0))[0], 2)
+    good, bad = model.act([[0.5], [fault]], [0, 0], None)
+    assert (actions.contains(good), actions.contains(bad)) == (True, False)
+    assert model.state is None or (model.state[0].any(), model.state[1].any()) == (True, False)

@@ -26,7 +26,7 @@ def test_pairing_removes_the_luck_and_the_seeds_repeat_the_episodes():
             steps.append(reward)
         own.append(sum(steps))
     assert result["half"].returns == pytest.approx(own)
-    assert "less perfect" in str(result)
+    assert "perfect less this" in str(result)
 
 
 @pytest.mark.parametrize(

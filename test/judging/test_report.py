@@ -1,9 +1,13 @@
 import re
 import shutil
+import sys
+import zipfile
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from awkward_envs import Nim, variant
+from awkward_envs import Echo, Nim, variant
 from gymnasium import spaces
 from helpers import quick_train
 from toy_envs import Crowd, Strict
@@ -76,3 +80,32 @@ def test_images_teams_and_games_get_a_page(algorithm, env, part):
 def test_the_command_refuses_another_kind_of_file():
     run = quick_train("ppo", "CartPole-v1", verdict_episodes=0)
     assert main(["report", str(run.path), "--out", str(run.path / "final.npz")]) == 2
+
+
+def test_only_a_report_is_overwritten(tmp_path):
+    run, page = quick_train("ppo", "CartPole-v1", verdict_episodes=0), tmp_path / "index.html"
+    page.write_text("mine")
+    with pytest.raises(tx.UsageError, match="is no report"):
+        tx.report(run, page, episodes=2)
+    assert page.read_text() == "mine"
+    assert tx.report(run, episodes=2) == tx.report(run, episodes=2)
+
+
+def test_files_that_are_handed_on_hold_no_arguments_and_no_paths(tmp_path):
+    def make(key):
+        return Echo()
+
+    earlier = quick_train("ppo", Echo, out=tmp_path / "earlier", verdict_episodes=0)
+    secret = {"env_kwargs": {"key": "hunter2"}, "eval_env_kwargs": {"key": "hunter2!"}}
+    paths = {"out": tmp_path / "run", "baseline": earlier, "start_from": earlier}
+    run = quick_train("ppo", make, wrappers=[(Keyed, {"key": "hunter2"})], verdict_episodes=3, **secret, **paths)
+    assert "hunter2" in (run.path / "config.toml").read_text()
+    for file in (tx.report(run, env=make, episodes=2), *tx.export(run), run.path / "final.npz", run.path / "best.npz"):
+        content = zipfile.ZipFile(file).read("tree.json") if file.suffix == ".npz" else file.read_bytes()
+        for word in ("hunter2", str(tmp_path), sys.prefix, str(Path(tx.__file__).parent)):
+            assert word.encode() not in content, file.name
+
+
+class Keyed(gym.Wrapper):
+    def __init__(self, env, key):
+        super().__init__(env)

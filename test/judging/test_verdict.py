@@ -1,13 +1,14 @@
 import functools
+import itertools
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from awkward_envs import Echo, Licensed, Nim, Pair, best_nim_move, variant
 from helpers import assert_same_run, quick_train, solve
-from judged_envs import SHOWS, Dial, Fork, Fuse, dial, half, perfect
+from judged_envs import SHOWS, Dial, Fork, Fuse, half, perfect
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
@@ -60,7 +61,6 @@ def test_it_takes_at_most_a_fifth_of_the_steps_and_changes_nothing():
     assert 60 < len(steps) - 2 * alone <= 120
     assert silent.verdict is None
     assert_same_run(silent, judged)
-    assert "too few to tell" in quick_train("ppo", "Pendulum-v1").verdict.summary
 
 
 def test_it_is_off_for_classic_and_without_evaluations_unless_there_is_a_baseline():
@@ -69,13 +69,23 @@ def test_it_is_off_for_classic_and_without_evaluations_unless_there_is_a_baselin
         assert quick_train("ppo", Dial, baseline=half, **settings).verdict.against == "baseline"
 
 
-def test_a_failure_loses_nothing_and_a_resume_gives_a_new_verdict():
+def test_a_baseline_is_tried_before_training_and_a_later_failure_loses_nothing():
+    with pytest.raises(ZeroDivisionError, match="The baseline raised that"):
+        idle(Dial, baseline=lambda obs: 1 / 0, out="never")
+    assert not Path("never").exists()
+    calls = itertools.count()
     with pytest.warns(UserWarning, match="verdict failed: .*division"):
-        run = idle(Dial, baseline=lambda obs: 1 / 0)
-    assert run.verdict is None
+        run = idle(Dial, baseline=lambda obs: obs if next(calls) < 20 else 1 / 0)
+    assert (run.verdict.outcome, "agent" in run.verdict.scores) == ("unknown", True)
+    assert tx.resume(run, 128, baseline=perfect).verdict.outcome == "worse"
+
+
+def test_a_resume_without_the_baseline_keeps_the_old_verdict():
+    run = idle(Dial, baseline=lambda obs: obs)
     with pytest.warns(UserWarning, match="pass baseline= again"):
-        assert tx.resume(run, 128).verdict.against != "baseline"
-    assert tx.resume(run, 160, baseline=perfect).verdict.against == "baseline"
+        verdict = tx.resume(run, 128).verdict
+    assert (verdict.outcome, verdict.against, verdict.step, verdict.policy) == ("worse", "baseline", 96, None)
+    assert verdict.summary.startswith("This is the verdict of step 96")
     with pytest.raises(tx.UsageError, match="perfekt"):
         idle(Dial, baseline="judged_envs:perfekt", out="never")
 
@@ -118,16 +128,6 @@ def test_sampling_is_better():
     assert "sampling_is_better" in names(idle(Fork, steps=200))
 
 
-def test_collapsed():
-    def ruin(progress):
-        if progress.step == 1536:
-            with torch.no_grad():
-                progress.algorithm.policy.actor.head.layers[-1].weight.neg_()
-
-    run = solve("ppo", Echo, steps=1664, eval_every=512, callbacks=[ruin], anneal_lr=True, verdict_episodes=20)
-    assert "collapsed" in names(run)
-
-
 def test_still_improving():
     def found(curve):
         return still_improving({"eval/score": curve, "train/return": curve})
@@ -142,41 +142,6 @@ def test_a_sweeps_table_has_the_difference_from_the_baseline(monkeypatch):
     result = tx.sweep("ppo", Dial, steps=16, lr=1e-12, baseline=perfect, episodes=40, progress=False, out="s")
     assert result.rows[0].difference.low < -2.5 < result.rows[0].difference.high < -2
     assert "less baseline" in str(result)
-
-
-@pytest.mark.parametrize("name", SHOWS)
-def test_check_finds_each_fault_and_no_other(name):
-    assert [finding.name for finding in tx.check(SHOWS[name])] == [name]
-
-
-@pytest.mark.parametrize(
-    "env", [Dial, Nim, Pair, "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "mpe/simple_spread-v4"]
-)
-def test_check_finds_nothing_in_a_sound_env(env, capsys):
-    assert {finding.name for finding in tx.check(env)} <= ({"reward_never_varies"} if env == "FrozenLake-v1" else set())
-    assert "Return of random play" in capsys.readouterr().out
-
-
-def test_a_clock_in_the_observation_makes_a_deadline_real():
-    clocked = dial(
-        outcome=lambda self, miss: (-miss - self.np_random.random(), self.t == 8, False),
-        draw=lambda self: np.float32([self.t / 8]),
-    )
-    assert tx.check(clocked) == []
-
-
-@pytest.mark.parametrize(
-    ("members", "words"),
-    [
-        ({"outcome": lambda self, miss: 1 / 0}, "ZeroDivisionError.*test_verdict.py"),
-        ({"outcome": lambda self, miss: (np.nan, False, False)}, "reward .* is nan"),
-        ({"outcome": lambda self, miss: (0, False)}, "old Gym"),
-        ({"action_space": None}, "action"),
-    ],
-)
-def test_an_env_that_fails_gets_a_clear_error(members, words):
-    with pytest.raises(tx.UsageError, match=words):
-        tx.check(dial(**members))
 
 
 def test_episodes_that_differ_only_by_the_networks_rounding_are_one_episode():

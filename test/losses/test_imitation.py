@@ -37,7 +37,7 @@ def test_choices_become_one_hot_columns():
 
 def test_a_focus_has_the_scale_of_the_advice_and_still_reaches_the_bounds():
     every = np.ones(3, bool)
-    focus = Focus.around(np.array([-0.95, 0.0, -1.0]), np.array([0.01, 0.5, 0.0]), every, every)
+    focus = Focus.around(np.array([-0.95, 0.0, -1.0]), np.array([0.01, 0.5, 0.0]), every, every, np.zeros((2, 3), bool))
     assert focus.width.tolist() == [0.02, 0, 0], "wide advice, and a constant at a bound, keep the declared scale"
     assert focus.outward(np.array([[-1.0] * 3, [1.0] * 3])) == pytest.approx(np.array([[-1.0] * 3, [1.0] * 3]))
     inner = np.random.default_rng(0).uniform(-1, 1, (50, 3))

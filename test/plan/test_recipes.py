@@ -16,7 +16,7 @@ from toy_envs import UNIT, Aim, Counter, Strict, image
 import tianshou_ext as tx
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.plan.environment import describe
+from tianshou_ext.plan.description import describe
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
 
@@ -161,7 +161,7 @@ def test_ppo_looks_far_ahead_unless_steps_are_paid_until_an_early_end(length, re
         env.step = lambda action: (Counter.step(env, action)[0], reward, env.t == length, False, {})
         return gym.wrappers.TimeLimit(env, 1000)
 
-    assert planned("ppo", make).config.gamma == gamma
+    assert planned("ppo", make, finite_horizon=False).config.gamma == gamma
 
 
 def test_it_fits_itself_around_what_the_user_sets():

@@ -12,6 +12,7 @@ from toy_envs import Counter
 import tianshou_ext as tx
 from tianshou_ext.envs.goals import OverRows, goals_of
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.rewards.hindsight import Hindsight
 
 
 def played(env, *episodes):
@@ -57,6 +58,15 @@ def test_compute_terminated_is_believed_before_any_goal_was_reached():
             return self.compute_reward(achieved, desired, info) == 0
 
     assert redrawn(Says(2, length=3), AWAY, row=2) == {(-3, 0, 0)}
+
+
+@pytest.mark.parametrize("says", [False, True])
+def test_a_compute_terminated_that_step_contradicts_is_not_believed(says):
+    class Wrong(Seek):
+        def compute_terminated(self, achieved, desired, info):
+            return says
+
+    assert redrawn(Wrong(2, length=3), AWAY, THERE) == redrawn(Seek(2, length=3), AWAY, THERE)
 
 
 def test_a_fall_ends_the_episode_under_any_goal():
@@ -126,6 +136,33 @@ def test_subprocesses_give_the_same_run(algorithm):
     env = functools.partial(Seek, box=algorithm == "redq")
     runs = [quick_train(algorithm, env, vector_env=kind, verdict_episodes=0) for kind in ("inline", "subprocess")]
     assert_same_run(*runs)
+
+
+class Nested(Seek):
+    """Its goals are Dicts."""
+
+    def __init__(self):
+        super().__init__()
+        flat = self.observation_space
+        self.observation_space = gym.spaces.Dict({key: gym.spaces.Dict(x=part) for key, part in flat.items()})
+
+    def see(self):
+        return {key: {"x": value} for key, value in super().see().items()}
+
+    def compute_reward(self, achieved, desired, info):
+        return super().compute_reward(achieved["x"], desired["x"], info)
+
+
+@pytest.mark.filterwarnings("error:.*hindsight is off")
+@pytest.mark.parametrize(
+    "env",
+    [Nested, *(functools.partial(kind, [Seek] * 2) for kind in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv))],
+)
+def test_goals_are_found_as_dicts_and_inside_vector_envs(env, monkeypatch):
+    rewards, redraw = [], Hindsight.redraw
+    monkeypatch.setattr(Hindsight, "redraw", lambda *args: rewards.append(drawn := redraw(*args)) or drawn)
+    quick_train("dqn", env, eval_every=0)
+    assert np.mean([drawn.reward.mean() for drawn in rewards]) > -0.8, "a real goal is reached at one step in ten"
 
 
 def her_buffer():

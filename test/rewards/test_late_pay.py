@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
-from helpers import build, collect, update
+from gymnasium import spaces
+from helpers import build, collect, quick_train, update, vector
+from tianshou.data import VectorReplayBuffer
 from toy_envs import Aim
 
 import tianshou_ext as tx
@@ -22,8 +24,11 @@ class Invoiced(Aim):
 
 
 def learnt_rewards(env):
-    dqn = build(tx.DQN, env, share_late_pay=True)
-    update(dqn, buffer := collect(dqn, env, 960))
+    dqn, buffer = build(tx.DQN, env, share_late_pay=True), VectorReplayBuffer(4000, 2)
+    collector = tx.FastCollector(dqn, vector(env), buffer, seed=0)
+    for _ in range(10):
+        collector.collect(n_step=320, random=True)
+        update(dqn, buffer)
     index = buffer.sample_indices(0)
     return dqn.way.read(Rows(buffer), index), buffer[index]
 
@@ -31,14 +36,49 @@ def learnt_rewards(env):
 def test_each_step_gets_what_it_earned_and_the_buffer_keeps_what_was_paid():
     rewards, rows = learnt_rewards(Invoiced)
     assert np.corrcoef(rewards, rows.obs[:, 0] + 2 * rows.act)[0, 1] > 0.9
-    assert rewards.sum() == pytest.approx(rows.rew.sum(), rel=0.01)
+    assert rewards.reshape(-1, 20).sum(1) == pytest.approx(rows.rew[rows.done]), "each episode keeps its return"
     assert not rows.rew[~rows.done].any()
 
 
-@pytest.mark.parametrize("env", [lambda: Invoiced(late=False), lambda: Invoiced(lambda owed: float(owed > 20))])
-def test_rewards_at_every_step_and_wins_stay_as_they_are(env):
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: Invoiced(late=False),
+        lambda: Invoiced(lambda owed: float(owed > 20)),
+        lambda: Invoiced(lambda owed: np.sin(3 * owed)),
+    ],
+)
+def test_rewards_at_every_step_wins_and_pay_that_the_fit_cannot_predict_stay_as_they_are(env):
     rewards, rows = learnt_rewards(env)
     assert rewards.tolist() == rows.rew.tolist()
+
+
+def test_many_actions_add_few_features():
+    class Many(Invoiced):
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Discrete(2000)
+
+    dqn = build(tx.DQN, Many, share_late_pay=True)
+    update(dqn, collect(dqn, Many, 400))
+    assert len(dqn.way.late_pay.kept["xx"]) < 250
+
+
+def test_a_run_that_starts_from_another_learns_its_own_envs_rewards(monkeypatch):
+    read, update_ = [], tx.DQN.update
+
+    def spy(self, buffer, size):
+        stats, index = update_(self, buffer, size), buffer.sample_indices(0)
+        read.append(self.way.read(Rows(buffer), index).tolist() == buffer.rew[index].tolist())
+        return stats
+
+    monkeypatch.setattr(tx.DQN, "update", spy)
+    settings = {"steps": 3200, "collect_steps": 160, "updates_per_step": 0.01, "buffer_size": 4000, "eval_every": 0}
+    first = quick_train("dqn", Invoiced, **settings)
+    assert not read[-1]
+    read.clear()
+    quick_train("dqn", lambda: Invoiced(late=False), start_from=first, **settings | {"steps": 640})
+    assert set(read) == {True}
 
 
 def test_the_regression_finds_an_exact_law_and_ignores_noise():

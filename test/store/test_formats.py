@@ -60,9 +60,9 @@ def test_an_old_run_acts_as_it_did_and_resumes(old):
     assert after["step"][-1] == before["step"][-1] + STEPS
 
 
-@each_run
+@pytest.mark.parametrize("old", [run for run in RUNS if "late-pay" not in run.name], ids=lambda path: str(path)[-30:])
 def test_an_old_config_repeats_its_run(old):
-    """Up to rounding, which differs between processors."""
+    """Up to rounding, which differs between processors. Late pay is shared in another way now."""
     before, again = tx.Run(old).metrics(), tx.train(config=old / "config.toml").metrics()
     for name in before.keys() - {"seconds"}:
         np.testing.assert_allclose(again[name], before[name], rtol=1e-2, atol=1e-3, err_msg=name)

@@ -55,6 +55,33 @@ def test_it_ends_on_time_annealed_and_judged_though_its_speed_changes(monkeypatc
     assert (saved["steps"], saved["max_seconds"], run.stop_reason) == (run.metrics()["step"][-1], "none", None)
 
 
+class Endless(gym.Wrapper):
+    """Its episodes never end, and it reports a cost only if it is asked to."""
+
+    def __init__(self, cost=None):
+        super().__init__(gym.make("Pendulum-v1").unwrapped)
+        self.info = {cost: 1.0} if cost else {}
+
+    def step(self, action):
+        Clock.now += Clock.step
+        assert Clock.now < 1.1 * SECONDS
+        return *super().step(action)[:4], self.info
+
+
+@pytest.mark.parametrize("given", [{}, {"limits": {"wear": 1e9}, "baseline": lambda obs: [0]}])
+def test_the_time_holds_on_endless_episodes(given):
+    settings = {"collect_steps": 32, "epochs": 1, "progress": False, "env_kwargs": {"cost": "wear"}}
+    run = tx.train("ppo", Endless, steps="auto", max_seconds=SECONDS, **settings | TINY | given)
+    assert run.metrics()["step"][-1] > 0.4 * SECONDS / Clock.step
+    assert run.verdict is not None
+
+
+def test_the_search_for_a_cost_has_a_bound():
+    with pytest.raises(tx.UsageError, match="never held it"):
+        tx.train("ppo", Endless, steps="auto", max_seconds=SECONDS, limits={"wear": 1})
+    assert Clock.now < 0.2 * SECONDS
+
+
 def entropy_weights(monkeypatch, slows_by, **settings):
     monkeypatch.setattr(Clock, "slows_by", slows_by)
     used, update = [], tx.RecurrentPPO.update

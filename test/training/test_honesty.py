@@ -230,10 +230,11 @@ def test_a_containers_limits(files, tmp_path, monkeypatch):
 
 
 def test_an_inline_envs_exception_says_where_the_run_stopped(capsys):
-    assert main(["train", "dqn", "toy_envs:Faulty", "--out", "a", "--no-progress"]) == 1
-    said = capsys.readouterr().err
-    assert re.search(r"toy_envs.py.*own bug.*stopped at env step 60.*tianshou-ext resume a", said, re.DOTALL)
-    assert "Traceback" not in said
+    for step, where in [(5, "before it began"), (600, "at env step 600.*tianshou-ext resume a")]:
+        assert main(["train", "dqn", "toy_envs:Faulty", "--env-kwargs", f"at={step}", "--out", "a"]) == 1
+        said = capsys.readouterr().err
+        assert re.search(rf"toy_envs.py.*own bug.*stopped {where}", said, re.DOTALL)
+        assert "Traceback" not in said
 
 
 @pytest.mark.parametrize("command", ["plot", "record", "export"])

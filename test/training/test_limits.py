@@ -72,7 +72,7 @@ def test_a_limit_that_no_policy_can_keep_is_said_plainly_and_stops_nothing():
     assert not run.verdict.within_limits
     assert run.verdict.outcome != "better"
     assert "It breaks the limits" in run.verdict.summary
-    assert "No policy of this run met the limits" in str(run.verdict)
+    assert "over_the_limit" in str(run.verdict)
     with pytest.warns(UserWarning, match="No evaluation of this run kept the limits"):
         quick_train("ppo", Tolls, limits={"toll": -1}, verdict_episodes=0)
 
@@ -87,7 +87,7 @@ def test_an_agent_over_its_limit_is_never_better_and_every_table_shows_the_costs
     settings = {"start_from": lambda obs: 1, "copy_steps": 96, "baseline": lambda obs: 0, "verdict_episodes": 12}
     run = quick_train("ppo", Gusty, limits={"toll": 1}, **settings)
     assert run.verdict.difference.low > 0
-    assert (run.verdict.outcome, run.verdict.within_limits) == ("level", False)
+    assert (run.verdict.outcome, run.verdict.within_limits) == ("worse", False)
     assert "For your baseline, toll is 0 (0 to" in run.verdict.summary
     rows = tx.compare({"agent": run, "rule": lambda obs: 0}, env=Gusty, episodes=5).rows()
     assert [row[3] for row in rows][:2] == ["toll, at most 1", "4 (4 to 4), over"]
@@ -130,7 +130,7 @@ def test_the_flag_keeps_a_key_as_it_is_typed():
 @pytest.mark.parametrize(
     ("env", "settings", "words"),
     [
-        (Tolls, {"limits": {"tol": 1}}, "names 'tol', but info never held it.*It held 'road', 'toll'"),
+        (Tolls, {"limits": {"tol": 1}}, "names 'tol', but info never held it.*It held 'toll'"),
         (functools.partial(Tolls, toll=np.nan), {"limits": {"toll": 1}}, r"info\['toll'\].*nan"),
         (Tolls, {"limits": {"toll": np.nan}}, "finite number"),
         (Tolls, {"limits": "toll"}, "finite number"),

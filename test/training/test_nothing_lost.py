@@ -1,7 +1,9 @@
 """Work survives errors beside training, long budgets, and the ways of Windows."""
 
 import builtins
+import errno
 import os
+import signal
 import stat
 import sys
 import time
@@ -25,7 +27,7 @@ def saved_step(folder):
 
 def test_a_failed_evaluation_leaves_a_checkpoint_that_resumes_exactly(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(jobs, "play", lambda *_: 1 / 0)
+        patch.setattr(jobs, "play", lambda *_, **__: 1 / 0)
         quick_train("dqn", Echo, out="run")
     assert saved_step("run") == 48
     assert_same_run(tx.resume("run"), quick_train("dqn", Echo))
@@ -120,3 +122,53 @@ def test_files_that_another_program_holds_for_a_while_cost_nothing(monkeypatch):
 def test_the_resume_command_is_quoted_for_the_systems_shell(platform, quoted, monkeypatch):
     monkeypatch.setattr(sys, "platform", platform)
     assert messages.quoted(Path("my run")) == quoted
+
+
+def aim(obs):
+    return int(obs[0] > obs[1])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_a_run_that_is_stopped_while_it_copies_a_rule_resumes_exactly(algorithm, monkeypatch):
+    settings, steps, step = {"start_from": aim, "steps": 256, "copy_steps": 160, "verdict_episodes": 0}, [], Aim.step
+
+    def counted(self, action):
+        steps.append(1)
+        if len(steps) == 120:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, action)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Aim, "step", counted)
+        quick_train(algorithm, Aim, out="run", **settings)
+    assert 0 < saved_step("run") < 160
+    assert_same_run(tx.resume("run"), quick_train(algorithm, Aim, **settings))
+
+
+@pytest.mark.parametrize("start", [None, aim])
+def test_a_failed_first_save_leaves_no_dead_end(start, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    advice = "The same out will do" if start else r"device\)\. Free some space, then run: tianshou-ext resume"
+    with monkeypatch.context() as patch, pytest.raises(tx.TrainingError, match=advice):
+        patch.setattr("tianshou_ext.training.saving.Saver.save", full)
+        quick_train("ppo", Aim, out="run", start_from=start)
+    run = quick_train("ppo", Aim, out="run", start_from=start) if start else tx.resume("run")
+    assert run.metrics()["step"][-1] == 96
+
+
+def test_a_resume_needs_its_callbacks_or_the_word_to_do_without():
+    run = quick_train("ppo", Echo, callbacks=[lambda progress: None], verdict_episodes=0)
+    with pytest.raises(tx.UsageError, match=r"callbacks=\[\]"):
+        tx.resume(run, 128)
+    assert tx.resume(run, 128, callbacks=[]).metrics()["step"][-1] == 128
+
+
+def test_a_resume_on_a_changed_env_must_be_asked_for():
+    run = quick_train("ppo", Corridor, env_kwargs={"prize": 1.5}, verdict_episodes=0)
+    config = run.path / "config.toml"
+    config.write_text(config.read_text().replace("1.5", "2.5"))
+    with pytest.raises(tx.UsageError, match="env_kwargs was changed"):
+        tx.resume(run, 128)
+    assert tx.resume(run, 128, env_kwargs={"prize": 2.5}).metrics()["step"][-1] == 128

@@ -98,7 +98,13 @@ class Order(gym.Env):
 @pytest.mark.parametrize("algorithm", ["ppo", "redq"])
 def test_it_explores_at_the_scale_of_the_rule_and_improves_on_it(algorithm):
     orders = []
-    settings = {"verdict_episodes": 30, "episode_length": 1, "eval_every": 0, "progress": False}
+    settings = {
+        "verdict_episodes": 30,
+        "episode_length": 1,
+        "finite_horizon": False,
+        "eval_every": 0,
+        "progress": False,
+    }
     small = {"steps": 700, "copy_steps": 200, "updates_per_step": 1.5, "hidden_sizes": (32, 32), "batch_size": 32}
     train = functools.partial(solve, lr=3e-3) if algorithm == "ppo" else functools.partial(tx.train, **small)
     run = train(algorithm, lambda: Order(orders), start_from=lambda obs: 25 * obs, **settings)
@@ -172,11 +178,11 @@ def test_a_command_takes_a_rule_by_name(monkeypatch):
     assert mean_return("run") > 3.5
 
 
-@pytest.mark.parametrize(("every", "words"), [(0, "Use copy.npz"), (768, "best.npz, the copy that the run started")])
-def test_the_verdict_names_the_copy_when_learning_spoils_it(every, words):
+@pytest.mark.parametrize("every", [0, 768])
+def test_the_copy_is_delivered_when_learning_spoils_it(every):
     run = solve("ppo", Aim, start_from=aim, lr=1.0, ent_coef=50.0, eval_every=every, verdict_episodes=40)
-    assert run.verdict.outcome == "worse"
-    assert words in str(run.verdict)
+    assert run.verdict.policy == "copy.npz"
+    assert "copy.npz, the copy that the run started from, beats the final policy" in str(run.verdict)
 
 
 def logs(rule, box, count=60):
@@ -190,6 +196,7 @@ def logs(rule, box, count=60):
         yield {"observations": seen, **dict(columns)}
 
 
+@pytest.mark.full_verdict
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo", "redq"])
 def test_with_no_steps_a_run_only_imitates(algorithm):
     env, rule = task(algorithm)

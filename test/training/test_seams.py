@@ -183,8 +183,7 @@ def test_a_curriculum_survives_a_callback_that_stops_or_raises(vector_env):
     with pytest.raises(KeyError, match="pruned"):
         tx.resume(cut, callbacks=[failing])
     assert read_policy(cut)["step"] == 96
-    with pytest.warns(UserWarning, match="goes on without <failing"):
-        assert_same_run(whole, tx.resume(cut))
+    assert_same_run(whole, tx.resume(cut, callbacks=[]))
     assert cut.stop_reason is None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tianshou_ext.cli.commands import COMMANDS
-from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError, unknown
+from tianshou_ext.errors import RUN_STOPPED, TrainingError, UsageError, unknown
 from tianshou_ext.store.version import __version__
 
 _PROG = "tianshou-ext"
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if not any(note.startswith(STOPPED_AT) for note in getattr(error, "__notes__", ())):
+        if not any(note.startswith(RUN_STOPPED) for note in getattr(error, "__notes__", ())):
             raise
         frames = traceback.extract_tb(error.__traceback__)
         last_own = max(i for i, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE))

@@ -46,7 +46,7 @@ class SweepOptions:
     grid: tyro.conf.UseAppendAction[list[list[str]]] = dataclasses.field(default_factory=list)
     """Values to try, such as lr=1e-3,3e-4 hidden-sizes=[64,64],[256]."""
     episodes: int = 100
-    """Episodes that score each final policy."""
+    """Episodes that score each run's policy."""
     workers: int | None = None
     """Local processes. Default: one per core, or per GPU."""
     ray: tuple[str, ...] | None = None
@@ -75,7 +75,7 @@ def _training_arguments(
     if algorithm is not None:
         check_algorithm(algorithm)
         flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
-    from tianshou_ext.plan.environment import describe
+    from tianshou_ext.plan.description import describe
     from tianshou_ext.store.config_file import load_plan, read_config
 
     named = {algorithm, read_config(Path(config)).get("algorithm") if config else None} - {None}
@@ -128,6 +128,8 @@ def _resume(
     env: str | None = None,
     device: str | None = None,
     progress: bool = True,
+    env_kwargs: tuple[str, ...] | None = None,
+    callbacks: tuple[str, ...] | None = None,
 ) -> None:
     """Continue a run from its checkpoint.
 
@@ -137,12 +139,15 @@ def _resume(
         env: The env, if the run's own name for it no longer finds it.
         device: Continue on another device.
         progress: Show a progress bar.
+        env_kwargs: Go on with a changed env: NAME=VALUE arguments over those in config.toml.
+        callbacks: MODULE:NAME functions in place of the run's own. With none, go on without them.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
     from tianshou_ext.store.folder import saved_plan
     from tianshou_ext.training.train import continue_run
 
-    _report(continue_run(tx.Run(run), saved_plan(tx.Run(run), env).with_run(steps=total), device, progress))
+    plan = saved_plan(tx.Run(run), env, env_kwargs=_pairs(env_kwargs or ()), callbacks=callbacks).with_run(steps=total)
+    _report(continue_run(tx.Run(run), plan, device, progress, may_change_env=env_kwargs is not None))
 
 
 def _pairs(words: Sequence[str]) -> Values:
@@ -178,7 +183,7 @@ def _eval(
         run: The run folder.
         episodes: How many episodes to play.
         seed: Decides the episodes.
-        best: Use the best evaluated policy, not the final one.
+        best: Use the best evaluated policy, not the one that the run delivers.
         env: Another env with the same spaces.
         as_json: Print one JSON object.
         sample: Act as in training, not by the likeliest action.
@@ -244,7 +249,7 @@ def _compare(
         env_kwargs: NAME=VALUE arguments for the env.
         episodes: How many episodes each plays.
         seed: Decides the episodes.
-        best: Use each run's best evaluated policy, not the final one.
+        best: Use each run's best evaluated policy, not the one that it delivers.
         log_info: Keys of info to report, such as cost:sum.
         opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
         as_json: Print one JSON object.
@@ -322,7 +327,7 @@ def _record(
         out: A .gif or .mp4 file. Default: agent.gif in the run folder.
         episodes: How many episodes to play.
         seed: Decides the episodes.
-        best: Use the best evaluated policy, not the final one.
+        best: Use the best evaluated policy, not the one that the run delivers.
         max_frames: Stop after this many frames.
         env: Another env with the same spaces.
     """
@@ -335,7 +340,7 @@ def _export(run: Positional[Path], out: Path | None = None, best: bool = False, 
     Args:
         run: The run folder.
         out: The model's file. Default: policy.onnx in the run folder.
-        best: Use the best evaluated policy, not the final one.
+        best: Use the best evaluated policy, not the one that the run delivers.
         encoder: MODULE:NAME of the run's own encoder, if it has one.
     """
     for file in tx.export(run, out, best=best, encoder=encoder):

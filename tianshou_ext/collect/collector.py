@@ -24,6 +24,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
 from tianshou_ext.replay.rows import COSTS
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.spaces.joint import ABSENT, JointActionSpace
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
 
@@ -42,6 +43,15 @@ class _Episode:
     """The env's, from just before the episode began. None if it began with a seed."""
     changes: list[tuple[int, str, Raw, Raw]] = field(default_factory=list)
     """Attributes of the env that were set on the way: (after how many steps, name, old value, new value)."""
+
+
+def ended_for_good(rows: Fields, team: bool) -> Fields:
+    """The columns that change where no value may follow a time limit. A team's agents each have their own end."""
+    changed = {"terminated": rows["terminated"] | rows["truncated"]}
+    if team:
+        status = np.where(rows["truncated"][:, None], np.int8(ABSENT), rows["obs_next"]["status"])
+        changed["obs_next"] = rows["obs_next"] | {"status": status}
+    return changed
 
 
 class FastCollector(Collector):
@@ -83,6 +93,8 @@ class FastCollector(Collector):
         """Gets each decision and the actions about to be taken. It may add to the record, and gives those to take."""
         self.totals: Sequence[str] = ()
         """Keys of `info` that hold an episode's sum so far. What each step adds to them is stored."""
+        self.finite_horizon = False
+        """Whether a time limit ends the task. Its rows are then stored as terminated too."""
         self.env_seconds = 0.0
         self._seeded: set[int] = set()
         self.env_changes: dict[tuple[int, str], Raw] = {}
@@ -206,6 +218,8 @@ class FastCollector(Collector):
         done = terminated | truncated
         rows = {"obs": self._obs, "act": act, "rew": rew, "obs_next": obs_next, "policy": decision.record}
         rows.update(terminated=terminated, truncated=truncated, done=done, info=self._kept(infos))
+        if self.finite_horizon and truncated.any():
+            rows |= ended_for_good(rows, isinstance(policy.action_space, JointActionSpace))
         if (idle := self.stepper.idle) is None:
             self._record(rows, ids)
         else:
@@ -278,19 +292,19 @@ class FastCollector(Collector):
             self.stepper.load_state_dict(state["stepper"])
         return self.replay()
 
-    def replay(self) -> list[int]:
+    def replay(self, before_step: Callable[[int, int], None] = lambda env, step: None) -> list[int]:
         """Bring the envs back to where this collector left them, after a restart or after another's use."""
         self._seeded.clear()
         if self._obs is None:
             return []
         self._infos = [{} for _ in self._episodes]
-        cut = [env for env in range(self.env_num) if not self._replay(env)]
+        cut = [env for env in range(self.env_num) if not self._replay(env, before_step)]
         self._seeded.update(set(range(self.env_num)) - set(cut))
         if cut:
             self._restart(range(self.env_num), cut, {})
         return cut
 
-    def _replay(self, env: int) -> bool:
+    def _replay(self, env: int, before_step: Callable[[int, int], None]) -> bool:
         episode, total = self._episodes[env], 0.0
         if self._seed is None or self.stepper.lockstep or episode.length != len(episode.actions):
             return False
@@ -307,6 +321,7 @@ class FastCollector(Collector):
             with self.stepper.replaying(env, self._seed_for(env), episode.generators) as (obs, infos):
                 for step, act in enumerate(episode.actions):
                     change_until(step)
+                    before_step(env, step)
                     obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
                     total += rew.item()
                     if terminated[0] or truncated[0]:

@@ -36,7 +36,12 @@ class Episode:
 
 
 Watch = Callable[[Episode, Raw, Raw, Info], object]
-"""Gets the observation, the action and the info that came with the observation, before each step of an episode."""
+"""Gets the observation, the action and the info that came with the observation, before each step of an episode.
+
+After the last step it gets the last observation and its info, with None as the action.
+"""
+Cut = Callable[[int], bool]
+"""Whether to cut the episodes that have taken so many steps."""
 
 
 class Lineup(Protocol):
@@ -96,14 +101,15 @@ def play_episodes(
     lineup: Lineup,
     envs: Stepper,
     seeds: Sequence[int | None],
-    max_steps: int,
+    max_steps: int | Cut,
     on_step: Callable[[], None] = lambda: None,
     watch: Watch | None = None,
 ) -> list[Episode]:
     """An episode for each seed, side by side in as many envs as there are."""
     episodes = [Episode(seed) for seed in seeds]
+    cut = max_steps if callable(max_steps) else lambda steps: steps >= max_steps
     for first in range(0, len(episodes), envs.count):
-        _play_round(lineup, envs, episodes[first : first + envs.count], max_steps, on_step, watch)
+        _play_round(lineup, envs, episodes[first : first + envs.count], cut, on_step, watch)
     return episodes
 
 
@@ -111,7 +117,7 @@ def _play_round(
     lineup: Lineup,
     envs: Stepper,
     episodes: list[Episode],
-    max_steps: int,
+    cut: Cut,
     on_step: Callable[[], None],
     watch: Watch | None,
 ) -> None:
@@ -136,9 +142,11 @@ def _play_round(
             episodes[ids[row]].length += 1
             episodes[ids[row]].rewards.append(rewards[row])
         done = terminated | truncated
-        for row in np.flatnonzero(live & (done | (steps >= max_steps))):
+        for row in np.flatnonzero(live & (done | cut(steps))):
             episode, live[row] = episodes[ids[row]], False
             episode.info, episode.terminated, episode.truncated = dict(infos[row]), terminated[row], truncated[row]
+            if watch:
+                watch(episode, take(obs, row), None, infos[row])
         if not envs.lockstep and not live.all():
             rows = np.flatnonzero(live)
             ids, live, obs, rewards, infos = (

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tianshou_ext.engine import libraries
+from tianshou_ext.engine.cache import compiler_path
 from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.engine.optimizer import decompositions
 
@@ -53,7 +52,35 @@ def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) ->
         arguments = [*used, *inputs]
         library = libraries.library(graph, arguments)
     call = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    return fed(functools.partial(call, arguments), inputs, names)
+    run = functools.partial(call, arguments)
+    # Inductor draws other random numbers than the eager kernels do.
+    if not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
+        check_agreement(lambda: list(step(inputs).values()), run, state)
+    return fed(run, inputs, names)
+
+
+def check_agreement(
+    eager: Callable[[], Sequence[Tensor]], fast: Callable[[], Sequence[Tensor]], state: list[Tensor]
+) -> None:
+    """Raise unless `fast` does what `eager` does. It rests on torch's private names, whose meaning may change.
+
+    Rounding can flip a choice between equals, or Adam's step for a gradient near 0, so a few tensors may differ.
+    """
+    before = [tensor.detach().clone() for tensor in state]
+
+    def effects(call: Callable[[], Sequence[Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+        with aside(state):
+            outputs = [output.detach().clone() for output in call()]
+            return outputs, [now.detach().double() - old.double() for now, old in zip(state, before, strict=True)]
+
+    def differs(expected: Tensor, found: Tensor, floor: float) -> bool:
+        return bool((expected.double() - found.double()).norm() > 0.25 * expected.double().norm() + floor)
+
+    (outputs, changes), (fast_outputs, fast_changes) = effects(eager), effects(fast)
+    moved = [differs(*pair, 0.0) for pair in zip(changes, fast_changes, strict=True) if pair[0].any() or pair[1].any()]
+    values = [pair for pair in zip(outputs, fast_outputs, strict=True) if pair[0].is_floating_point()]
+    if 4 * sum(moved) > len(moved) or any(differs(*pair, 1e-2) for pair in values):
+        raise ValueError("its result is not that of the eager step")
 
 
 def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[str]) -> Prepared:
@@ -137,4 +164,4 @@ def _keep_contiguous(graph: torch.fx.Graph) -> None:
 
 
 def has_compiler() -> bool:
-    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
+    return compiler_path() is not None

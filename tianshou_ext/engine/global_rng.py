@@ -26,6 +26,12 @@ def global_rng_state() -> State:
     return state | ({"cuda": torch.cuda.get_rng_state_all()} if torch.cuda.is_initialized() else {})
 
 
+def global_rng_text() -> str:
+    """Equal as long as nothing draws from a global generator."""
+    state = global_rng_state()
+    return repr((state["python"], state["numpy"][1].tolist(), state["numpy"][2:], state["torch"].tolist()))
+
+
 def seeded_state(seed: int) -> State:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     cuda = [torch.Generator(f"cuda:{gpu}").manual_seed(seed).get_state() for gpu in gpus]

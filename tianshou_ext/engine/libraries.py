@@ -2,26 +2,24 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
-import importlib
 import operator
 import os
 import pickle
-import platform
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import filelock
-import platformdirs
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from tianshou_ext.engine.cache import INDUCTOR_CACHE, cache_folder, is_private, toolchain
 from tianshou_ext.settings.declared import Values
 
 MOST_BYTES = 200 * 2**20
@@ -50,7 +48,8 @@ def order(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> None:
             "-c",
             f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as own; own.serve()",
         ]
-        options = {"input": job, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        options: Values = {"input": job, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        options["env"] = os.environ | {"TIANSHOU_EXT_CACHE": str(cache_folder())}
         threading.Thread(target=subprocess.run, args=([*command, *sys.path],), kwargs=options, daemon=True).start()
 
 
@@ -94,24 +93,13 @@ def _graph_of(nodes: list[tuple]) -> torch.fx.GraphModule:
     return torch.fx.GraphModule({}, graph)
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext"))
-
-
-@functools.cache
-def _machine() -> str:
-    """A library is built for one torch and one instruction set."""
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return repr((torch.__version__, torch.__file__, platform.platform(), platform.python_version(), features))
-
-
 def _layout(arguments: list[Tensor]) -> list[tuple]:
     return [(x.shape, x.stride(), x.dtype) for x in arguments]
 
 
 def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
     """Every setting and every line of code that shapes the step shows in its graph."""
-    described = repr((graph.code, _layout(arguments), _OPTIONS, torch.get_num_threads(), _machine()))
+    described = repr((graph.code, _layout(arguments), _OPTIONS, torch.get_num_threads(), toolchain()))
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
@@ -121,9 +109,9 @@ def _checksum(file: Path) -> str:
 
 def _kept(key: str) -> Path | None:
     """The file is named after its own checksum too, since loading a damaged one would crash the process."""
-    for file in _folder().glob(f"{key}-*{_SUFFIX}"):
+    for file in cache_folder().glob(f"{key}-*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):  # Another run is making room.
-            if file.stem.endswith(_checksum(file)):
+            if is_private(file) and file.stem.endswith(_checksum(file)):
                 with contextlib.suppress(OSError):
                     os.utime(file)
                 return file
@@ -133,7 +121,7 @@ def _kept(key: str) -> Path | None:
 def _built(key: str, graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
     if file := _kept(key):
         return file
-    (folder := _folder()).mkdir(parents=True, exist_ok=True, mode=0o700)
+    folder = cache_folder()
     with filelock.FileLock(folder / f"{key[:2]}.lock"):  # Keys share their locks, so that there are only so many.
         if file := _kept(key):
             return file
@@ -142,14 +130,18 @@ def _built(key: str, graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Pa
         _make_room()
         with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
             built = Path(scratch, f"step{_SUFFIX}")
-            _inductor.aot_compile(graph, tuple(arguments), options=_OPTIONS | {"aot_inductor.output_path": str(built)})
+            options = _OPTIONS | {"aot_inductor.output_path": str(built)}
+            # Inductor would take object files from a folder in /tmp, which another user may have made.
+            with mock.patch.dict(os.environ, {INDUCTOR_CACHE: scratch}):
+                _inductor.aot_compile(graph, tuple(arguments), options=options)
+            built.chmod(0o700)
             return built.replace(folder / f"{key}-{_checksum(built)}{_SUFFIX}")
 
 
 def _make_room() -> None:
     """The libraries that were used longest ago go first. No other file is touched."""
     with contextlib.suppress(OSError):  # Another run is at it too, or has one open on Windows.
-        files = {file: file.stat() for file in _folder().glob(f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}{_SUFFIX}")}
+        files = {file: file.stat() for file in cache_folder().glob(f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}{_SUFFIX}")}
         total = 0
         for file in sorted(files, key=lambda file: -files[file].st_mtime):
             if (total := total + files[file].st_size) > MOST_BYTES:

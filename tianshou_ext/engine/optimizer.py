@@ -1,6 +1,7 @@
 """Optimizers and target networks that can run inside a step."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
@@ -82,6 +83,8 @@ class Optimizer(nn.Module):
             and len(self.inner.param_groups) == 1
             and not (group["amsgrad"] or group["maximize"])
         )
+        for name in _SPELT_OUT:  # They are tried here, since a step that is being recorded cannot read a value.
+            _kernel(name)
         device = self.held[0].device
         self.register_buffer("lr", torch.tensor(float(group["lr"]), device=device))
         if self.fused:
@@ -215,9 +218,32 @@ _SPELT_OUT: dict[str, Callable[..., Any]] = {
 
 
 def _kernel(name: str) -> Callable[..., Any]:
-    if (kernel := getattr(torch, name, None)) is None:
+    kernel = getattr(torch, name, None)
+    if kernel is None or not _works_as_spelt_out(name, kernel):
         warn_once(f"torch {torch.__version__} lacks a kernel that speeds up the optimizers", f" ({name}).")
-    return kernel or _SPELT_OUT[name]
+        return _SPELT_OUT[name]
+    return kernel
+
+
+@functools.cache
+def _works_as_spelt_out(name: str, kernel: Callable[..., Any]) -> bool:
+    """A later torch may give a private name other arguments, or another meaning."""
+
+    def outcome(function: Callable[..., Any]) -> Tensor:
+        a, b, c, d = ([row] for row in torch.linspace(0.1, 0.8, 8, device="cpu").view(4, 2).clone())
+        two = torch.tensor(2.0, device="cpu")
+        if name.startswith("_fused"):
+            options = {"beta1": 0.5, "beta2": 0.75, "weight_decay": 0.1, "eps": 0.01, "amsgrad": False}
+            function(a, b, c, d, [], [two], lr=two / 4, maximize=False, **options)
+            return torch.cat(a + c + d)
+        arguments = {"_foreach_norm": (), "_foreach_mul": (two,), "_foreach_lerp_": (b, 0.25)}[name]
+        return (function(a, *arguments) or a)[0]
+
+    try:
+        with torch.no_grad():
+            return torch.allclose(outcome(kernel), outcome(_SPELT_OUT[name]))
+    except Exception:
+        return False
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -19,7 +19,6 @@ from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.engine.purity import side_effect
-from tianshou_ext.engine.tape import taped
 from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
@@ -118,7 +117,8 @@ class StepRunner:
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
     def _prepare(self, step: StepFn, batch: Fields) -> None:
-        key, cuda, ahead = _flattened(step, batch)[0], self.device.type == "cuda", self.defers or self.rehearsing
+        key, cuda = _flattened(step, batch)[0], self.device.type == "cuda"
+        ahead = self.rehearsing or (self.defers and not cuda)  # Capturing a graph takes too little time to put off.
         if key in self._failed or (ahead and (key in self.tapes or cuda)):
             return
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
@@ -134,6 +134,8 @@ class StepRunner:
         if not (cuda or key in self.prepared or key in self.tapes):
             self.tapes[key] = None
             try:
+                from tianshou_ext.engine.tape import taped  # It needs TorchScript, which a later torch may lack.
+
                 self.tapes[key] = taped(*job)
             except Exception as error:  # If the step itself is at fault, running it eagerly shows where.
                 _warn("recording a step failed", error)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tianshou_ext.engine.compiler import FlatStep, Prepared, aside, fed
+from tianshou_ext.engine.compiler import FlatStep, Prepared, aside, check_agreement, fed
 
 _TENSOR = torch._C.TensorType.get()
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
@@ -88,6 +88,5 @@ def taped(step: FlatStep, state: list[Tensor], examples: list[Any]) -> Prepared:
         ):
             return function(*arguments)
 
-    with aside(state):
-        call()
+    check_agreement(lambda: list(step(inputs).values()), call, state)
     return fed(call, inputs, list(outputs))

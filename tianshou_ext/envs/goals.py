@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from tianshou_ext.spaces.observations import space_tree, under_own_keys
+from tianshou_ext.tree import Raw, Tree, leaves, named_leaves, row_count, take, tree_map
+
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-INTERFACE = f"a Dict observation with arrays {ACHIEVED!r} and {DESIRED!r} of one shape, and a method compute_reward"
+INTERFACE = f"a Dict observation with entries {ACHIEVED!r} and {DESIRED!r} of one form, and a method compute_reward"
 _TRIAL_ROWS = 37
 """Unlike any likely size of a goal, so that a function for one row cannot mistake rows for fields."""
 
@@ -16,27 +19,36 @@ _TRIAL_ROWS = 37
 class OverRows:
     """A function of (achieved, desired, info), for many rows. It may have been written for one row or for many."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], space: Space | None = None) -> None:
+        """A goal that is a tree reaches the function under the keys that it has in `space`."""
+        self._function, self._space = function, space
         self.takes_many: bool | None = None
 
-    def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    def __call__(self, achieved: Tree, desired: Tree) -> np.ndarray:
         if self.takes_many is None:
             self.takes_many = self._try_many(achieved, desired)
         return (self._at_once if self.takes_many else self._one_by_one)(achieved, desired)
 
-    def _at_once(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        infos = np.full(len(achieved), {})
-        return np.asarray(self._function(achieved.copy(), desired.copy(), infos), np.float64).reshape(len(achieved))
+    def _given(self, goals: Tree) -> Raw:
+        goals = tree_map(np.copy, goals) if isinstance(goals, dict | np.ndarray) else goals
+        return goals if self._space is None else under_own_keys(self._space, goals)
 
-    def _one_by_one(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        results = [self._function(*pair, {}) for pair in zip(achieved.copy(), desired.copy(), strict=True)]
-        return np.asarray(results, np.float64).reshape(len(achieved))
+    def _at_once(self, achieved: Tree, desired: Tree) -> np.ndarray:
+        count = row_count(achieved)
+        results = self._function(self._given(achieved), self._given(desired), np.full(count, {}))
+        return np.asarray(results, np.float64).reshape(count)
 
-    def _try_many(self, achieved: np.ndarray, desired: np.ndarray) -> bool:
+    def _one_by_one(self, achieved: Tree, desired: Tree) -> np.ndarray:
+        pairs = ((take(achieved, row), take(desired, row)) for row in range(row_count(achieved)))
+        results = [self._function(*map(self._given, pair), {}) for pair in pairs]
+        return np.asarray(results, np.float64).reshape(len(results))
+
+    def _try_many(self, achieved: Tree, desired: Tree) -> bool:
         """Every other goal of the trial is reached, so that a sparse reward varies."""
-        achieved, desired = (part[np.arange(_TRIAL_ROWS) % len(part)] for part in (achieved, desired))
-        desired[::2] = achieved[::2]
+        rows = np.arange(_TRIAL_ROWS) % row_count(achieved)
+        achieved, desired = take(achieved, rows), take(desired, rows)
+        for wanted, reached in zip(leaves(desired), leaves(achieved), strict=True):
+            wanted[::2] = reached[::2]
         try:
             together = self._at_once(achieved, desired)
         except Exception:
@@ -47,8 +59,10 @@ class OverRows:
 
 
 class Goals:
-    def __init__(self, reward: Callable[..., Any], terminated: Callable[..., Any] | None = None) -> None:
-        self.reward, self.terminated = OverRows(reward), terminated and OverRows(terminated)
+    def __init__(
+        self, reward: Callable[..., Any], terminated: Callable[..., Any] | None = None, space: Space | None = None
+    ) -> None:
+        self.reward, self.terminated = OverRows(reward, space), terminated and OverRows(terminated, space)
 
     @classmethod
     def of_batches(cls, reward: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> "Goals":
@@ -61,14 +75,15 @@ class Goals:
 def has_goals(space: Space | None) -> bool:
     if not isinstance(space, spaces.Dict) or not {ACHIEVED, DESIRED} <= space.keys():
         return False
-    return space[ACHIEVED].shape is not None and space[ACHIEVED].shape == space[DESIRED].shape
+    achieved, desired = (named_leaves(space_tree(space[key]), "") for key in (ACHIEVED, DESIRED))
+    return [(name, part.shape) for name, part in achieved] == [(name, part.shape) for name, part in desired]
 
 
-def goals_of(space: Space, layers: Iterable[object]) -> Goals | None:
+def goals_of(space: Any, layers: Iterable[object]) -> Goals | None:
     """From the outermost of an env's layers that has `compute_reward`."""
     layers = list(layers)
     reward, terminated = (
         next((method for layer in layers if callable(method := getattr(layer, name, None))), None)
         for name in ("compute_reward", "compute_terminated")
     )
-    return Goals(reward, terminated) if has_goals(space) and reward else None
+    return Goals(reward, terminated, space[ACHIEVED]) if has_goals(space) and reward else None

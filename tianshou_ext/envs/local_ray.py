@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import os
 import site
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -16,21 +17,62 @@ from typing import Any
 from unittest import mock
 
 from tianshou_ext.engine.process import own_sigterm_handler
-from tianshou_ext.errors import UsageError, require
+from tianshou_ext.errors import TrainingError, UsageError, require
 
 _HOME = Path(__file__).with_name("ray_home")
 """Not a temporary folder, which could be removed before the server has looked."""
 _API_SERVER = "dashboard"
+_LOCK = threading.Lock()
+_borrowers, _ours = 0, False
+"""How many are inside `borrowed_ray`, and whether the last of them is to shut Ray down."""
 
 
 def start_ray(address: str | None = None, **local_options: object) -> ModuleType:
-    """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or else a new local one."""
+    """Use the Ray that this process has, or the one at `address` or RAY_ADDRESS, or else a new local one.
+
+    It stays up until the process ends.
+    """
+    global _ours
+    with _LOCK:
+        _ours = False
+        return _started(address, local_options)
+
+
+@contextlib.contextmanager
+def borrowed_ray(address: str | None) -> Iterator[ModuleType]:
+    """As `start_ray`, but a Ray that was started for this is shut down once no thread needs it."""
+    global _borrowers, _ours
+    with _LOCK:
+        was_up = require("ray", "ray").is_initialized()
+        ray = _started(address, {})
+        _ours = _ours or not was_up
+        _borrowers += 1
+    try:
+        yield ray
+    finally:
+        with _LOCK:
+            _borrowers -= 1
+            if _ours and not _borrowers:
+                _ours = False
+                ray.shutdown()
+
+
+def running_ray() -> ModuleType:
+    """Ask for this before each call to Ray, since most of its functions would start a Ray without the guard."""
+    ray = require("ray", "ray")
+    if not ray.is_initialized():
+        raise TrainingError("Ray was shut down while this run was using it.")
+    return ray
+
+
+def _started(address: str | None, local_options: dict[str, object]) -> ModuleType:
     ray = require("ray", "ray")
     if ray.is_initialized():
         return ray
     options = {"include_dashboard": False, "logging_level": "ERROR"}
-    # Given no address, Ray would join any cluster that runs on this machine.
-    if (address := address or os.environ.get("RAY_ADDRESS") or "local") != "local":
+    if address in (None, "", "auto"):  # As in ray.init, except that with no address Ray would join any cluster here.
+        address = os.environ.get("RAY_ADDRESS") or address or "local"
+    if address != "local":
         with own_sigterm_handler():
             ray.init(address=address, **options)
         return ray

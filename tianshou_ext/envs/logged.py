@@ -8,7 +8,7 @@ import numpy as np
 
 from tianshou_ext.envs.results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
-from tianshou_ext.tree import Info, Raw
+from tianshou_ext.tree import Info, Raw, to_array
 
 UNASKED = ("is_success", "success")
 """Logged wherever an env gives them. An episode that ends without one has failed."""
@@ -90,7 +90,7 @@ def last_values(info: Info, keys: Sequence[str], cut: bool = False) -> dict[str,
 def is_number(value: Raw) -> bool:
     """In any form with one element."""
     try:
-        array = np.asarray(value)
+        array = to_array(value)
     except (TypeError, ValueError, RuntimeError):
         return False
     return array.size == 1 and array.dtype.kind in "biuf" and bool(np.isfinite(array).all())

@@ -18,6 +18,7 @@ from pettingzoo.env_registry.exceptions import FailedToImport
 from tianshou_ext.envs.results import OLD_API
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.literals import check_restored
 from tianshou_ext.settings.references import call_problem, import_name, import_user_module
 
 EnvSource = str | Callable[..., object]
@@ -61,11 +62,19 @@ def make_env(env: EnvSource, **env_kwargs: object) -> AnyEnv:
 def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
     if isinstance(env, gym.Env | VectorEnv | ParallelEnv | AECEnv):
         raise UsageError("env must be an id or a function that makes the env, since several copies are needed.")
+    check_restored(env_kwargs)
     source = _resolve(env) if isinstance(env, str) else env
-    if isinstance(source, str):
-        return _make_registered(source, env_kwargs)
+    made = _make_registered(source, env_kwargs) if isinstance(source, str) else _call_factory(source, env_kwargs)
+    if call_problem(made.unwrapped.reset, seed=0):
+        raise UsageError(
+            f"The env's reset() must take a seed. Define it as reset(self, seed=None, options=None). {OLD_API}"
+        )
+    return made
+
+
+def _call_factory(source: Callable[..., object], env_kwargs: Values) -> AnyEnv:
     if not callable(source):
-        raise UsageError(f"env must be an id or a function that makes the env, not {env!r}.")
+        raise UsageError(f"env must be an id or a function that makes the env, not {source!r}.")
     if problem := call_problem(source, **env_kwargs):
         raise UsageError(f"The env factory cannot be called with {env_kwargs}: {problem}.")
     made = source(**env_kwargs)
@@ -73,10 +82,6 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
         raise UsageError(
             f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
             f"{OLD_API * hasattr(made, 'step')}".strip()
-        )
-    if call_problem(made.unwrapped.reset, seed=0):
-        raise UsageError(
-            f"The env's reset() must take a seed. Define it as reset(self, seed=None, options=None). {OLD_API}"
         )
     return made
 
@@ -157,6 +162,8 @@ def _make_registered(name: str, kwargs: Values) -> AnyEnv:
         extra = next((extra for extra in extras if extra in str(error).lower()), None)
         raise UsageError(f"{name} cannot be loaded. {install_hint(extra) if extra else error}") from error
     except TypeError as error:
+        if "gymnasium.Env" in str(error):
+            raise UsageError(f"{name} is not a Gymnasium env. {OLD_API}") from error
         if "unexpected keyword argument" not in str(error):
             raise
         raise UsageError(f"{name} does not accept env_kwargs {kwargs}: {error}") from error

@@ -1,9 +1,10 @@
 """Envs that come as one vector: Gymnasium's `VectorEnv`, and EnvPool."""
 
+import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,12 +13,30 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from tianshou_ext.envs.logged import Totals
 from tianshou_ext.envs.results import checked_reset, checked_step
-from tianshou_ext.envs.wrappers import PreviousFormat
+from tianshou_ext.envs.wrappers import PreviousFormat, layers
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.masks import INFO_KEYS
 from tianshou_ext.spaces.observations import unbatched, unbatched_infos
 from tianshou_ext.spaces.structured import ActionFormat
-from tianshou_ext.tree import Info, Raw
+from tianshou_ext.tree import Info, Raw, without_tensors
+
+_LAST_OBS = ("final_obs", "final_observation")
+_DECLARE = "Set its metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it follows."
+
+
+def _keep_info_types(envs: Any) -> None:
+    """Gymnasium casts a key's values to the type that the first copy gave, so beside an int 0, a cost of 0.5 is 0."""
+    add = envs._add_info
+
+    def widening(gathered: Info, own: Info, env: int) -> Info:
+        for key, value in own.items():
+            column = gathered.get(key)
+            numbers = isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+            if numbers and isinstance(value, int | float | np.number | np.ndarray):
+                gathered[key] = gathered[key].astype(np.result_type(column, np.asarray(value)), copy=False)
+        return add(gathered, own, env)
+
+    envs._add_info = widening
 
 
 class NativeEnvs:
@@ -30,10 +49,16 @@ class NativeEnvs:
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
             self.own_spaces = envs.single_observation_space, envs.single_action_space
         self.observation_space, self.action_space = self.own_spaces
-        # Gymnasium's own vectors write their mode into a metadata dict that all envs of a class share.
-        stated = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self.mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", stated))
         self._pool = getattr(envs.unwrapped, "config", None) if hasattr(envs.unwrapped, "async_reset") else None
+        # Gymnasium's own vectors write their mode into a metadata dict that all envs of a class share.
+        stated = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
+        self._declared = stated is not None or bool(self._pool)
+        usual = AutoresetMode.NEXT_STEP if self._pool else AutoresetMode.SAME_STEP
+        self.mode = usual if stated is None else AutoresetMode(stated)
+        """One that is not declared can only be told if it gives the last observation."""
+        self._is_gymnasiums = isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        if self._is_gymnasiums:
+            _keep_info_types(envs.unwrapped)
         if self._pool and (self._pool["batch_size"] != self.count or self._pool["max_num_players"] > 1):
             raise UsageError("An EnvPool must step all its envs together, with one player each. Leave out batch_size.")
         self._call = getattr(envs.unwrapped, "call", None)
@@ -57,7 +82,17 @@ class NativeEnvs:
         limit = self._pool["max_episode_steps"] if self._pool else stated
         return limit if isinstance(limit, int) and limit < 2**31 - 1 else None
 
+    def layers_of_copies(self) -> list[object]:
+        """The envs that it holds, with their wrappers. For those in other processes, a closed one stands in."""
+        inner = self.envs.unwrapped
+        if isinstance(inner, AsyncVectorEnv):
+            with contextlib.closing(inner.env_fns[0]()) as env:
+                return list(layers(env))
+        held = getattr(inner, "envs", ())
+        return [layer for env in held for layer in layers(env)] if isinstance(held, list | tuple) else []
+
     def _rows(self, obs: Raw) -> Raw:
+        obs = without_tensors(obs)
         return obs if isinstance(obs, np.ndarray) else unbatched(obs, self.own_spaces[0], "obs")
 
     def _infos(self, info: Info, ask: bool = True, over: np.ndarray | None = None) -> list[Info]:
@@ -114,14 +149,22 @@ class NativeEnvs:
             each = list(actions if self.actions is None else map(self.actions.restore, actions))
             sent = concatenate(self.own_spaces[1], each, cast(Any, create_empty_array(self.own_spaces[1], self.count)))
         obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
+        reward, terminated, truncated = without_tensors((reward, terminated, truncated))
         over = np.asarray(terminated, bool) & (self.mode != AutoresetMode.SAME_STEP)
         rows, infos, done = self._rows(obs), self._infos(info, over=over), np.logical_or(terminated, truncated)
         self._next, self._last_step = (rows, infos), (reward, done)
+        last_obs = next((info[key] for key in _LAST_OBS if key in info), None) if done.any() else None
+        if self.mode != AutoresetMode.SAME_STEP and (last_obs is not None or (done & idle).any()):
+            raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {_DECLARE}")
         if done.any() and self.mode == AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
-                raise UsageError("A vector env that resets in the same step must give info['final_obs'].")
-            last = self._infos(info.get("final_info", {}), ask=False)
-            rows = [info["final_obs"][env] if done[env] else row for env, row in enumerate(rows)]
+            if last_obs is None:
+                raise UsageError(
+                    "A vector env that resets in the same step must give info['final_obs']."
+                    if self._declared
+                    else f"The vector env does not say when it starts a new episode. {_DECLARE}"
+                )
+            last, last_rows = self._last_infos(info), self._rows(last_obs)
+            rows = [last_rows[env] if done[env] else row for env, row in enumerate(rows)]
             infos = [last[env] if done[env] else own for env, own in enumerate(infos)]
         elif done.any() and self.mode == AutoresetMode.DISABLED:
             rows = copy.deepcopy(rows)
@@ -137,6 +180,15 @@ class NativeEnvs:
             taken = [None if starts else action for starts, action in zip(idle, actions, strict=True)]
             rows = self._extended(rows, taken, np.where(idle, 0.0, reward).tolist())
         return rows, reward, terminated, truncated, infos
+
+    def _last_infos(self, info: Info) -> list[Info]:
+        """Of a step that has also begun new episodes. Gymnasium's `info` is then the reset's, and a mask always is."""
+        final = info.get("final_info", {})
+        last = self._infos(dict(final), ask=False) if isinstance(final, Mapping) else [dict(x or {}) for x in final]
+        if self._is_gymnasiums:
+            return last
+        unmasked = self._infos({key: value for key, value in info.items() if key not in INFO_KEYS}, ask=False)
+        return [own | given for own, given in zip(unmasked, last, strict=True)]
 
     def starts(self, ids: Sequence[int]) -> tuple[Sequence[Raw], list[Info]]:
         """What these envs show now that their episodes have ended. Under NEXT_STEP that is still the end."""

@@ -1,7 +1,6 @@
 """Whoever plays an episode, behind one protocol: random play, a trained agent, or the user's rule."""
 
 import copy
-import inspect
 import reprlib
 import warnings
 from collections.abc import Callable, Hashable
@@ -10,12 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import Space, spaces
 
+from tianshou_ext.envs.rules import Rule, SharedState, own_copy, resets_of, takes_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.joint import AgentActions, legal_options, random_action
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.structured import is_structured, parts_of
-from tianshou_ext.tree import Info, Raw
+from tianshou_ext.tree import Info, Raw, map_nested
 
 
 class Player(Protocol):
@@ -69,29 +69,36 @@ class Slipping:
 
 
 class RulePlayer:
-    """A function of the observation, and perhaps of `info`. One that has `reset()` has state, so it is copied."""
+    """A function of the observation, and perhaps of `info`. It gets copies, which it may write into."""
 
-    def __init__(self, rule: Callable[..., Raw]) -> None:
-        self._has_state = callable(getattr(rule, "reset", None))
-        self._rule: Any = copy.deepcopy(rule) if self._has_state else rule
-        self._takes_info = takes_info(rule)
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._resets, self._takes_info = rule, resets_of(rule), takes_info(rule)
 
     def reset(self, rng: np.random.Generator) -> None:
-        if self._has_state:
-            self._rule.reset()
+        for reset in self._resets:
+            reset()
 
     def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
-        return self._rule(obs, info) if self._takes_info else self._rule(obs)
+        if self._takes_info:
+            return self._rule(copy.deepcopy(obs), map_nested(_copied_if_array, info))
+        return self._rule(copy.deepcopy(obs))
 
 
-def takes_info(rule: Callable[..., Raw]) -> bool:
-    """A second parameter with a default, as in `rule(obs, level=4500)`, is left alone unless it is called info."""
+def _copied_if_array(value: Raw) -> Raw:
+    """Whatever else `info` holds may be large, or impossible to copy."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def rule_player(rule: Rule, observation_space: Space | None, name: str, alone: bool) -> RulePlayer:
+    """A class gives a new rule. One that plays `alone` is never in two episodes at once, so it need not be copied."""
+    if isinstance(rule, type):
+        return RulePlayer(rule())
     try:
-        parameters = inspect.signature(rule).parameters.values()
-    except ValueError:  # It is built in.
-        return False
-    second = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][1:2]
-    return any(p.default is p.empty or p.name in ("info", "infos") for p in second)
+        return RulePlayer(own_copy(rule, None if alone else observation_space, name))
+    except SharedState:
+        if not alone:
+            raise
+        return RulePlayer(rule)
 
 
 class LegalActions:
@@ -160,12 +167,18 @@ class CheckedPlayer:
 
 
 def player_for(
-    who: Any, observation_space: Space, action_space: Space, name: str, clipped: set[str], agent: Hashable = None
+    who: Any,
+    observation_space: Space,
+    action_space: Space,
+    name: str,
+    clipped: set[str],
+    agent: Hashable = None,
+    alone: bool = False,
 ) -> Player:
     """`who` is "random", an `Agent` or a rule. `name` starts a sentence about it."""
     if isinstance(who, str) and who == RANDOM:
         return RandomPlayer(observation_space, action_space)
-    player = AgentPlayer(who, agent) if hasattr(who, "act_for") else RulePlayer(who)
+    player = AgentPlayer(who, agent) if hasattr(who, "act_for") else rule_player(who, observation_space, name, alone)
     return CheckedPlayer(player, LegalActions(observation_space, action_space, name, clipped), name)
 
 

@@ -20,6 +20,7 @@ from tianshou.env.worker import DummyEnvWorker, EnvWorker
 
 from tianshou_ext.engine.global_rng import restore_global_rng, seeded_state
 from tianshou_ext.envs.generators import Generators, States
+from tianshou_ext.envs.local_ray import running_ray
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import TrainingError, UsageError
@@ -206,20 +207,22 @@ def _serve(connection: Connection, payload: bytes | Callable[[], Hosted], enviro
 
 class RayWorker(RemoteWorker):
     def __init__(self, make: Make, payload: bytes) -> None:
-        self._actor = sys.modules["ray"].remote(num_cpus=0)(_Server).remote(payload)
+        self._actor = running_ray().remote(num_cpus=0)(_Server).remote(payload)
         super().__init__(make)
 
     def _post(self, name: str, *args: Raw) -> None:
+        running_ray()
         self._pending = self._actor.answer.remote(name, args)
 
     def _fetch(self) -> Raw:
-        ray = sys.modules["ray"]
+        ray = running_ray()
         try:
             return ray.get(self._pending)
         except ray.exceptions.RayError as error:
             return TrainingError(f"An env's Ray worker died: {error}")
 
     def close_env(self) -> None:
-        self._post("close")
-        sys.modules["ray"].wait([self._pending], timeout=_CLOSE_SECONDS)
-        sys.modules["ray"].kill(self._actor)
+        with contextlib.suppress(TrainingError):  # The worker ended with Ray.
+            self._post("close")
+            running_ray().wait([self._pending], timeout=_CLOSE_SECONDS)
+            running_ray().kill(self._actor)

@@ -22,15 +22,14 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.workers import Trial, default_workers, run_locally, run_on_ray
 from tianshou_ext.inference.intervals import interquartile_interval, interquartile_mean, mean_band
 from tianshou_ext.judging.curves import plot
-from tianshou_ext.judging.limits import try_limits
-from tianshou_ext.judging.verdict import try_baseline
+from tianshou_ext.judging.preflight import try_out
 from tianshou_ext.judging.words import table, with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.settings.references import is_unnamed
-from tianshou_ext.store.config_file import load_plan, read_config
+from tianshou_ext.store.config_file import listed, load_plan, read_config
 from tianshou_ext.store.folder import (
     CONFIG,
     Run,
@@ -51,7 +50,7 @@ _ALIKE = "A sweep's runs must not depend on how fast the machine is,"
 
 @dataclass(frozen=True)
 class SweepRow:
-    """One point of the grid. `scores` maps each finished seed to its final policy's score."""
+    """One point of the grid. `scores` maps each finished seed to the score of the policy that it delivers."""
 
     settings: Values
     scores: dict[int, float]
@@ -104,12 +103,13 @@ def sweep(
     config: str | os.PathLike | None = None,
     **settings: object,
 ) -> Sweep:
-    """Train every seed at every point of `grid`, and score each final policy on `episodes` episodes.
+    """Train every seed at every point of `grid`, and score each delivered policy on `episodes` episodes.
 
     Called again with the same `out`, it finishes only what is missing. `ray` is True for a local
     Ray, or a cluster's address.
     """
     grid, seeds = dict(grid or {}), list(dict.fromkeys(seeds)) if isinstance(seeds, Iterable) else []
+    settings = listed(settings)
     _check(grid, seeds, settings, min(episodes, 1 if workers is None else workers))
     if (algorithm or (config and read_config(Path(config)).get("algorithm"))) == AUTO:
         raise UsageError(f"{_ALIKE} so name the algorithm. `train auto` says which one it would take.")
@@ -142,8 +142,7 @@ def sweep(
         resolve_device(trial.plan.run.device)
     if missing := [trial for trial in everything if trial.score() is None]:
         check_plan(missing[0].plan)
-        try_baseline(missing[0].plan)
-        try_limits(missing[0].plan)
+        try_out(missing[0].plan)
 
     root.mkdir(parents=True, exist_ok=True)
     with locked(root):

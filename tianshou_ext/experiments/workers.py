@@ -22,18 +22,19 @@ import torch
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import deferred_signals, interruption
-from tianshou_ext.envs.local_ray import start_ray
+from tianshou_ext.envs.local_ray import borrowed_ray, running_ray
 from tianshou_ext.envs.portable import portable
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, costs_of, replay_run, scores_of
 from tianshou_ext.judging.arena import open_arena
-from tianshou_ext.judging.verdict import NAMES
+from tianshou_ext.judging.contest import NAMES, Contest
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.archive import atomic_write
-from tianshou_ext.store.folder import CONFIG, Run, saved_plan
+from tianshou_ext.store.folder import CONFIG, Run, never_began, saved_plan
 from tianshou_ext.training.train import continue_run, start
 
 _SCORE = "score.json"
+_GIVEN_AGAIN = ("env_kwargs", "eval_env", "eval_env_kwargs", "callbacks", "logger", "baseline")
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.05
 _ORPHAN_SECONDS, _PARENT_POLL_SECONDS, _SAVING_SECONDS = 5, 0.5, 120
@@ -65,34 +66,35 @@ class Trial:
         """What was saved of each episode beside its score: "less_baseline", "costs" or "baseline_costs". Or None."""
         return json.loads((self.folder / _SCORE).read_text("utf-8")).get(what)
 
-    def _baseline(self) -> Evaluation:
-        plan, stream = self.plan, (0, AFTER_TRAINING)
-        with open_arena(plan, min(self.episodes, plan.run.eval_envs), stream) as arena:
-            player = arena.player(plan.run.baseline, NAMES["baseline"], plan.values()["encoder"])
-            return arena.evaluation(arena.play(player, NAMES["baseline"], arena.seeds(stream, self.episodes)))
+    def _beside_baseline(self) -> dict[str, Evaluation]:
+        plan, stream = self.plan.held_out(), (0, AFTER_TRAINING)
+        with open_arena(plan, min(self.episodes + 1, plan.run.eval_envs), stream) as arena:
+            baseline = arena.player(plan.run.baseline, NAMES["baseline"])
+            contest = Contest(
+                arena, {"agent": arena.own_player(self.folder), "baseline": baseline}, stream, self.episodes
+            )
+            contest.play_up_to(self.episodes)
+            return dict(zip(("costs", "baseline_costs"), map(arena.evaluation, contest.played.values()), strict=True))
 
     def run(self) -> None:
         """Do what is missing. A failure is written down, not raised."""
         plan = self.plan
         try:
-            values = plan.values()
-            again: dict[str, Any] = {name: values.get(name) for name in ("encoder", "wrappers", "opponents")} | {
-                "env": plan.env,
-                "env_kwargs": plan.run.env_kwargs,
-            }
-            if not (self.folder / CONFIG).exists():
+            again: dict[str, Any] = {name: plan.values()[name] for name in ("encoder", "wrappers", "opponents")}
+            if not (self.folder / CONFIG).exists() or never_began(self.folder):
                 start(plan)
             elif not (run := Run(self.folder)).stop_reason:
-                saved = saved_plan(
-                    run, **again, callbacks=plan.run.callbacks, logger=plan.run.logger, baseline=plan.run.baseline
-                )
-                saved = dataclasses.replace(saved, references=plan.references)
-                continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False)
-            played = {"costs": replay_run(self.folder, self.episodes, 0, False, again)}
+                given = {name: plan.values()[name] for name in _GIVEN_AGAIN}
+                saved = dataclasses.replace(saved_plan(run, plan.env, **again, **given), references=plan.references)
+                continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False, plan.run.rule)
+            if plan.run.baseline is None:
+                again |= {"env": plan.held_out().env, "env_kwargs": plan.held_out().run.env_kwargs}
+                played = {"costs": replay_run(self.folder, self.episodes, 0, False, again)}
+            else:
+                played = self._beside_baseline()
             scores = scores_of(played["costs"], plan)
             result: dict[str, object] = {"score": scores.mean(), "steps": plan.run.steps, "episodes": self.episodes}
             if plan.run.baseline is not None:
-                played["baseline_costs"] = self._baseline()
                 result["less_baseline"] = (scores - scores_of(played["baseline_costs"], plan)).tolist()
             for name, own in played.items() if plan.run.limits else ():
                 result[name] = {key: costs.tolist() for key, costs in costs_of(own, plan.run.limits).items()}
@@ -205,27 +207,24 @@ def _choose_gpu(trial: Trial, number: int) -> None:
 
 def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: float) -> Iterator[Trial]:
     """Ray starts a trial again if its worker dies, and the trial resumes from its checkpoint."""
-    owned = "ray" not in sys.modules or not sys.modules["ray"].is_initialized()
-    ray = start_ray(address)
-    running: dict[object, Trial] = {}
-    try:
+    new = address is None and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    with borrowed_ray(address) as ray:
         have = ray.cluster_resources()
-        if owned and address is None and (cpus > have.get("CPU", 0) or gpus > have.get("GPU", 0)):
+        if new and (cpus > have.get("CPU", 0) or gpus > have.get("GPU", 0)):
             raise UsageError(
                 f"Each trial asks for {cpus} CPUs and {gpus} GPUs, but Ray has "
                 f"{have.get('CPU', 0)} and {have.get('GPU', 0)}."
             )
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_RAY_RETRIES, max_calls=1)(_ray_task)
         running = {task.remote(portable(trial), os.getcwd(), i, gpus > 0): trial for i, trial in enumerate(trials)}
-        while running:
-            (done,), _ = ray.wait(list(running))
-            try:
-                ray.get(done)
-            except ray.exceptions.RayError as error:
-                running[done].fail(str(error))
-            yield running.pop(done)
-    finally:
-        for reference in running:
-            ray.cancel(reference)
-        if owned:
-            ray.shutdown()
+        try:
+            while running:
+                (done,), _ = running_ray().wait(list(running))
+                try:
+                    running_ray().get(done)
+                except ray.exceptions.RayError as error:
+                    running[done].fail(str(error))
+                yield running.pop(done)
+        finally:
+            for reference in running if ray.is_initialized() else ():
+                ray.cancel(reference)

@@ -18,7 +18,7 @@ from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
 from tianshou_ext.spaces.observations import stacker, unbatched, unbatched_infos
-from tianshou_ext.store.policy_file import SavedPolicy, read_policy
+from tianshou_ext.store.policy_file import SavedPolicy, policy_file, read_policy, warn_if_over_limits
 from tianshou_ext.tree import Fields, Info, Raw, named_leaves
 
 
@@ -162,8 +162,10 @@ class Agent:
 
 
 def load(path: str | os.PathLike, *, best: bool = False, device: str = "cpu", encoder: Code | None = None) -> Agent:
-    """The final policy of a run, or its best evaluated one. Needs neither the env nor the checkpoint."""
-    return Agent(SavedPolicy.read(path, best, device, encoder))
+    """The policy that a run delivers, its best evaluated one, or a policy file. Needs no env and no checkpoint."""
+    saved = SavedPolicy.read(file := policy_file(path, best), device=device, encoder=encoder)
+    warn_if_over_limits(file, saved.excess)
+    return Agent(saved)
 
 
 def load_opponent(path: str, encoder: Code | None = None, best: bool = False) -> Agent:
@@ -174,6 +176,7 @@ def load_opponent(path: str, encoder: Code | None = None, best: bool = False) ->
             f"{path} was trained with an encoder that cannot be imported. In place of the folder, give "
             "tianshou_ext.load(folder, encoder=...)."
         )
-    agent = load(path, best=best, encoder=named and find(encoder if is_unnamed(named) else named, "encoder"))
+    encoder = named and find(encoder if is_unnamed(named) else named, "encoder")
+    agent = Agent(SavedPolicy.read(path, best, encoder=encoder))
     agent.ranges = {}
     return agent

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
+import gymnasium as gym
 import numpy as np
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.collect.episodes import Episode, PolicyLineup, play_episodes
+from tianshou_ext.collect.episodes import Cut, Episode, PolicyLineup, play_episodes
 from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
@@ -38,12 +40,12 @@ from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code
 from tianshou_ext.settings.references import find
 from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, Run, saved_plan
+from tianshou_ext.store.folder import CONFIG, Run, folder_of, saved_plan
 from tianshou_ext.store.policy_file import SavedPolicy
 
 _MAX_EPISODES = 10**7
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
-DURING_TRAINING, AFTER_TRAINING, VERDICT, CHOOSING = range(2**31, 2**31 + 4)
+DURING_TRAINING, AFTER_TRAINING, VERDICT, CHOOSING, DELIVERING, SAMPLING = range(2**31, 2**31 + 6)
 """Streams of episode seeds. The training envs use the streams from 0 up."""
 CHECKING = 2**32
 """The first of the streams that check the limits."""
@@ -139,9 +141,15 @@ def check_episodes(episodes: int, seed: int) -> None:
         )
 
 
-def walks_through_data(plan: Plan, envs: Envs) -> bool:
-    """Then only each copy's first episode is seeded, or all would play the same records."""
-    return not (plan.run.seed_episodes or isinstance(envs, NativeEnvs)) and rewinds_when_seeded(envs.workers[0].env)  # type: ignore[attr-defined]
+def walks_through_data(plan: Plan, envs: Envs, every_copy: bool = False) -> bool:
+    """Then only one copy plays, and only its first episode is seeded, or all would be the same records.
+
+    Finding out takes some resets. With `every_copy` all get them, and so stay at the same place in their data.
+    """
+    if plan.run.seed_episodes or isinstance(envs, NativeEnvs):
+        return False
+    found = [rewinds_when_seeded(cast(gym.Env, env)) for env in local_envs(envs)[: None if every_copy else 1]]
+    return found[0]
 
 
 @dataclass
@@ -155,13 +163,15 @@ class Match:
     seed: tuple[int, int]
     on_step: Callable[[], None] = lambda: None
     explores: bool = False
+    cut: Cut | None = None
+    """In place of `eval_max_steps`."""
 
     def play(self, episodes: int, seeded: int | None) -> Evaluation:
         """Only the first `seeded` episodes are reset with a seed, or with None all."""
         run, lineup = self.plan.run, PolicyLineup(self.policy, self.explores)
         self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
         played = play_episodes(
-            lineup, self.envs, episode_seeds(self.seed, episodes, seeded), run.eval_max_steps, self.on_step
+            lineup, self.envs, episode_seeds(self.seed, episodes, seeded), self.cut or run.eval_max_steps, self.on_step
         )
         return evaluation_of(played, self.agents, run)
 
@@ -185,8 +195,9 @@ def evaluation_of(episodes: Sequence[Episode], agents: Sequence[str], run: RunSe
 
 
 def evaluation_plan(path: str | os.PathLike, again: Values) -> Plan:
-    """The run's, with what the caller gives in its place. `log_info` adds to the run's."""
-    plan = saved_plan(Run(path), **again | {"log_info": None})
+    """The run's on its held-out env, with what the caller gives in their place. `log_info` adds to the run's."""
+    path = folder_of(path)
+    plan = saved_plan(Run(path), **again | {"log_info": None}, held_out=True)
     more = plan.run.converted({"log_info": again.get("log_info") or ()})["log_info"]
     plan = plan.with_run(log_info=tuple(dict.fromkeys([*plan.run.log_info, *more])))
     trained, given = read_config(Path(path, CONFIG)).get("opponents"), plan.run.opponents
@@ -243,8 +254,10 @@ def replay_run(
             seat_partners(local_envs(envs), Agent(saved))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
         match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
-        goes_on = (plan.run.eval_envs == 1 and not plan.run.seed_episodes) or walks_through_data(plan, envs)
-        result, inner = match.play(episodes, len(envs) if goes_on else None), layers(local_envs(envs)[0])
+        if walks := walks_through_data(plan, envs):
+            match.envs.count = 1  # Each copy would play the same records.
+        goes_on = walks or (plan.run.eval_envs == 1 and not plan.run.seed_episodes)
+        result, inner = match.play(episodes, match.envs.count if goes_on else None), layers(local_envs(envs)[0])
         replaced = {str(agent) for layer in inner if isinstance(layer, WithOpponents) for agent in layer.players}
     own = [returns for agent, returns in result.agent_returns.items() if agent not in replaced]
     if result.agent_returns and not own:
@@ -266,7 +279,7 @@ def evaluate(
     env_kwargs: Mapping[str, object] | None = None,
     log_info: Sequence[str] = (),
 ) -> Evaluation:
-    """Score a run's final or best policy on episodes that neither trained nor selected it.
+    """Score the policy that a run delivers, or its best, or a policy file in its folder, on fresh episodes.
 
     With `deterministic=False` it acts as in training. None follows the run's `deterministic_eval`.
     `env_kwargs` go over the run's own, and `log_info` adds to the run's keys.

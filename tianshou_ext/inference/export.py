@@ -16,7 +16,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.policy import TeamPolicy
-from tianshou_ext.errors import require
+from tianshou_ext.errors import UsageError, require
 from tianshou_ext.inference.ranges import policy_paths
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.encoders import Encoder
@@ -27,12 +27,30 @@ from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
 from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.store.archive import atomic_write, check_writable
-from tianshou_ext.store.folder import COPY
-from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.store.folder import COPY, folder_of
+from tianshou_ext.store.policy_file import SavedPolicy, policy_file, warn_if_over_limits
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild
 
 _EXAMPLE_ROWS = 3
 _NOT_IN_A_NAME = re.compile(r"[^\w-]+")
+
+
+def _no_action(space: Any) -> Tensor:
+    """NaN, or for whole numbers one that is far outside the space."""
+    if space.dtype.kind == "f":
+        return torch.tensor(np.nan, dtype=torch_dtype(space.dtype))
+    limits = np.iinfo(space.dtype)
+    for value in (limits.min, limits.max):
+        if not space.contains(np.full(space.shape, value, space.dtype)):
+            return torch.tensor(value, dtype=torch_dtype(space.dtype))
+    return torch.tensor(np.iinfo(np.int64).min)
+
+
+def _where_faulty(faults: Tensor, instead: Tensor, usual: Tensor) -> Tensor:
+    """In a type for which every ONNX Runtime has the operator."""
+    wide = usual.dtype if usual.is_floating_point() else torch.int64
+    chosen = torch.where(faults.reshape(-1, *[1] * (usual.ndim - 1)) > 0, instead.to(wide), usual.to(wide))
+    return chosen.to(instead.dtype)
 
 
 class _Graph(nn.Module):
@@ -56,10 +74,17 @@ class _Graph(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(self.examples, tensors, strict=True))
         action, *state = self.act(rebuild(self.blank, [named[path] for path in self.paths]), named)
-        if self.format is None:
-            return action, *state
-        parts = zip(self.format.split(action, torch.tensor), self.format.parts, strict=True)
-        return *(value.to(torch_dtype(space.dtype)) for value, (_, space) in parts), *state
+        outputs = [action]
+        if self.format is not None:
+            parts = zip(self.format.split(action, torch.tensor), self.format.parts, strict=True)
+            outputs = [value.to(torch_dtype(space.dtype)) for value, (_, space) in parts]
+        if not (floats := [x.reshape(x.shape[0], -1) for x in tensors if x.is_floating_point()]):
+            return *outputs, *state
+        # A comparison, a clip or an argmax would turn a NaN into an action like any other.
+        faults = torch.cat([((x - x) != 0).float() for x in floats], 1).sum(1)
+        own = [space for _, space in self.format.parts] if self.format else [self.action_space]
+        outputs = [_where_faulty(faults, _no_action(space), x) for space, x in zip(own, outputs, strict=True)]
+        return *outputs, *(_where_faulty(faults, named["state"], x) for x in state)
 
     def split(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tree, Tensor | None]:
         obs, own = split_mask(obs, mask_size(self.action_space))
@@ -141,12 +166,12 @@ def export(
     """
     for module in ("onnx", "onnxscript"):
         require(module, "onnx")
-    saved, folder = (
-        SavedPolicy.read(path, best, encoder=encoder),
-        Path(path).parent if Path(path).is_file() else Path(path),
-    )
+    saved, folder = SavedPolicy.read(source := policy_file(path, best), encoder=encoder), folder_of(path)
+    warn_if_over_limits(source, saved.excess)
     name = "best.onnx" if best else "copy.onnx" if Path(path).name == COPY else "policy.onnx"
     target = folder / name if out is None else Path(out)
+    if target.is_file() and target.suffix.lower() != ".onnx":
+        raise UsageError(f"{target} exists and is no .onnx file, so it is not overwritten. Choose another out.")
     check_writable(target)
     graphs: dict[Path, _Graph] = {} if saved.interface.agents else {target: _SingleAgent(saved)}
     for position, agent in enumerate(saved.interface.agents):
@@ -179,7 +204,7 @@ def _write(graph: _Graph, file: Path, about: Values) -> None:
         )
     program.model.metadata_props["tianshou_ext"] = json.dumps(about)
     model = program.model_proto
-    for node in model.graph.node:
+    for node in (model.graph, *model.graph.node, *(node for own in model.functions for node in own.node)):
         del node.metadata_props[:]  # Stack traces, with this machine's paths.
     with atomic_write(file) as stream:
         stream.write(model.SerializeToString())

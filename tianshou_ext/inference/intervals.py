@@ -3,6 +3,9 @@
 import numpy as np
 import scipy
 
+from tianshou_ext.store.verdict_file import Difference
+
+_FEWEST_DISTINCT = 3
 _SKEW_MARGIN = 3.0
 """A small sample shows only a part of the skew that it comes from."""
 
@@ -10,19 +13,52 @@ _SKEW_MARGIN = 3.0
 def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, float]:
     """Of the mean. NaN for a single value.
 
-    Values of 0 and 1, or of any two levels, get the exact binomial interval (Clopper and Pearson 1934).
+    Values of two levels get the exact binomial interval (Clopper and Pearson 1934). Values that are all equal do not
+    show what else could have come, so theirs has no width.
     """
     levels, count = np.unique(values), len(values)
     if count < 2 or np.isnan(levels).any():
         return np.nan, np.nan
-    levels = np.array([0.0, 1.0]) if np.isin(levels, (0, 1)).all() else levels
-    if len(levels) != 2 or (count < 5 and levels.tolist() != [0, 1]):
+    if len(levels) != 2 or count < 5:
         band = mean_band(np.asarray(values, np.float64), confidence)
         return float(band[0]), float(band[1])
     hits, tail = int((values == levels[1]).sum()), (1 - confidence) / 2
-    low = scipy.special.betaincinv(hits, count - hits + 1, tail) if hits else 0.0
-    high = scipy.special.betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1.0
+    low = scipy.special.betaincinv(hits, count - hits + 1, tail)
+    high = scipy.special.betaincinv(hits + 1, count - hits, 1 - tail)
     return float(levels[0] + low * np.ptp(levels)), float(levels[0] + high * np.ptp(levels))
+
+
+def paired(
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    repeated: bool,
+    confidence: float = 0.95,
+    cluster: int = 1,
+    distinct: float = 1.0,
+) -> Difference:
+    """The mean of `ours` less `theirs`, episode by episode. One that is `repeated` gives no interval.
+
+    Each `cluster` of episodes counts as one. Where only the share `distinct` of their data is not a repeat, a win
+    counts as if there were so many fewer. A loss on that data stands.
+    """
+    gaps = ours - theirs
+    mean = float(gaps.mean()) if len(gaps) else np.nan
+    gaps = gaps[: len(gaps) // cluster * cluster].reshape(-1, cluster).mean(1)
+    if repeated or len(gaps) < 2:
+        return Difference(mean, np.nan, np.nan)
+    if np.ptp(gaps) <= 1e-9 * abs(mean):  # A sign test: the other may win by as much, in episodes that did not come.
+        least = mean * (2 * ((1 - confidence) / 2) ** (1 / len(gaps)) - 1)
+        low, high = min(mean, least), max(mean, least)
+    else:  # The binomial interval of gaps that are 0 or 1 lies above 0, as if the other could never win an episode.
+        ends = np.array([mean_interval(gaps, confidence), mean_band(gaps, confidence)])
+        low, high = float(ends.min()), float(ends.max())
+    if distinct < 1 and mean > 0:
+        if (worth := distinct * len(gaps)) < _FEWEST_DISTINCT:
+            return Difference(mean, np.nan, np.nan)
+        t, usual = scipy.special.stdtrit([worth - 1, len(gaps) - 1], (1 + confidence) / 2)
+        stretch = float(t / usual * ((len(gaps) - 1) / (worth - 1)) ** 0.5)
+        low, high = mean + stretch * (low - mean), mean + stretch * (high - mean)
+    return Difference(mean, low, high)
 
 
 def mean_band(values: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:

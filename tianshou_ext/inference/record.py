@@ -14,7 +14,7 @@ from tianshou_ext.inference.evaluation import replay_run
 from tianshou_ext.plan.environment import Envs
 from tianshou_ext.settings.own import Code
 from tianshou_ext.store.archive import check_writable
-from tianshou_ext.store.folder import Run
+from tianshou_ext.store.folder import Run, folder_of
 
 _MAX_GIF_FPS = 50
 """Viewers slow down a GIF that asks for more."""
@@ -38,7 +38,7 @@ def record(
     opponents: object = None,
 ) -> Path:
     """Write a .gif or .mp4 of the agent, by default agent.gif in the run folder. Needs no display."""
-    target = Run(path).path / "agent.gif" if out is None else Path(out)
+    target = Run(folder_of(path)).path / "agent.gif" if out is None else Path(out)
     if target.suffix.lower() not in (".gif", ".mp4") or max_frames < 1:
         raise UsageError(f"record writes at least one frame to a .gif or .mp4 file, not {max_frames} to {target}.")
     imageio, gif = require("imageio.v2", "record"), target.suffix.lower() == ".gif"

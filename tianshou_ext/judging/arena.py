@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
+import enum
 import functools
+import os
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,27 +15,55 @@ from typing import cast
 import gymnasium as gym
 import numpy as np
 
-from tianshou_ext.collect.episodes import Episode, Lineup, play_episodes
-from tianshou_ext.collect.stepping import NativeStepper, PlainStepper
-from tianshou_ext.engine.global_rng import OwnGenerators
+from tianshou_ext.collect.episodes import Cut, Episode, Watch, play_episodes
+from tianshou_ext.collect.stepping import NativeStepper, PlainStepper, Stepper
+from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_text, restore_global_rng, seeded_state
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SeatEnv, seat_partners
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluation_of, walks_through_data
-from tianshou_ext.judging.lineups import Trained, found_player, lineup_for
-from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
+from tianshou_ext.inference.observed import BoxFields
+from tianshou_ext.judging.lineups import Constant, Trained, found_player, lineup_for
+from tianshou_ext.judging.wrapping import check_same_wrappers, wrappers_for
+from tianshou_ext.plan.environment import (
+    Envs,
+    adapted,
+    all_layers,
+    as_made,
+    check_distinct,
+    interface_of,
+    local_envs,
+    open_evaluation_envs,
+    stated_time_limit,
+    with_wrappers,
+)
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import is_cooperative
+from tianshou_ext.plan.probe import counters, is_cooperative
 from tianshou_ext.plan.seating import Seating
+from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.joint import AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.tree import Info, Raw
+from tianshou_ext.tree import Info, Raw, Tree, leaves, to_array
 
 _ROUNDING = 1e-5
+_TRIAL_STEPS, _FEWEST_TRIAL_STEPS, _TRIAL_SECONDS = 200, 3, 0.01
+
+
+class Pairing(enum.Enum):
+    """How players come to meet the same episodes."""
+
+    BY_SEED = enum.auto()
+    """A seed decides the episode."""
+    BY_GLOBAL_SEED = enum.auto()
+    """The same, if the global generators are seeded too, and episodes are played one at a time."""
+    BY_COPY = enum.auto()
+    """The env goes on from episode to episode, as through a record, in every copy alike. Each player has a copy."""
+    NONE = enum.auto()
 
 
 @dataclass
@@ -45,6 +77,8 @@ class Trace:
     actions: list[Raw] = field(default_factory=list)
     observations: list[Raw] = field(default_factory=list)
     infos: list[Info] = field(default_factory=list)
+    fields: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    """[step, field], of `BoxFields`."""
 
 
 @dataclass
@@ -71,6 +105,10 @@ class Played:
         both = np.array(actions), np.array([episode.rewards for episode in self.episodes])
         return all(np.ptp(values, axis=0).max() <= _ROUNDING * np.abs(values).max() for values in both)
 
+    @property
+    def field_values(self) -> int:
+        return sum(trace.fields.size for trace in self.traces)
+
     def add(self, more: "Played") -> None:
         self.episodes += more.episodes
         self.traces += more.traces
@@ -79,7 +117,7 @@ class Played:
 def _numbers(obs: Raw) -> bytes:
     if isinstance(obs, Mapping | tuple):
         return b"".join(map(_numbers, obs.values() if isinstance(obs, Mapping) else obs))
-    return np.asarray(obs).tobytes()
+    return to_array(obs).tobytes()
 
 
 def _flat(action: Raw) -> np.ndarray:
@@ -88,16 +126,25 @@ def _flat(action: Raw) -> np.ndarray:
     return np.ravel(action).astype(np.float64)
 
 
+def _is_run(who: object) -> bool:
+    return isinstance(who, str) and who != RANDOM and os.path.exists(who)
+
+
+def _can_share(who: object) -> bool:
+    return isinstance(who, Trained | Constant) or (isinstance(who, str) and who == RANDOM)
+
+
+def _stepper(envs: Sequence[gym.Env | NativeEnvs]) -> Stepper:
+    if isinstance(envs[0], NativeEnvs):
+        return NativeStepper(envs[0], plain=True)
+    return PlainStepper(cast(list[gym.Env], envs))
+
+
 class Arena:
-    def __init__(self, plan: Plan, envs: Envs) -> None:
+    def __init__(self, plan: Plan, envs: Envs, seating: Seating) -> None:
         self.plan, self.envs, self.native = plan, local_envs(envs), isinstance(envs, NativeEnvs)
-        self.interface, self.walks = interface_of(plan, self.envs[0]), walks_through_data(plan, envs)
-        self.envs = self.envs[:1] if self.walks else self.envs
-        self.stepper = (
-            NativeStepper(envs, plain=True)
-            if isinstance(envs, NativeEnvs)
-            else PlainStepper(cast(list[gym.Env], self.envs))
-        )
+        self.interface, self.walks = interface_of(plan, self.envs[0]), walks_through_data(plan, envs, every_copy=True)
+        self.stepper, self.fields, self._seating = _stepper(self.envs), BoxFields(self.interface), seating
         game = next((layer for layer in layers(self.envs[0]) if isinstance(layer, SeatEnv)), None)
         self.is_game, self.cooperative = game is not None, plan.run.cooperative
         if game and game.partners and self.cooperative is None:
@@ -106,12 +153,67 @@ class Arena:
         """Taken so far, by all players."""
         self.clipped: set[str] = set()
         """The players whose actions are clipped with no further warning."""
+        self.other_tasks: list[str] = []
+        """The players who were trained behind wrappers that made another task."""
+        self.is_out_of_step = False
+        """Whether copies that go on from episode to episode have played unequally many."""
+        self._pairing: Pairing | None = None
+
+    @functools.cached_property
+    def time_limit(self) -> int | None:
+        return stated_time_limit(self.envs[0], all_layers(self.envs[0]))
 
     def seeds(self, stream: tuple[int, int], episodes: int) -> list[int | None]:
         return episode_seeds(stream, episodes, 1 if self.walks else None)
 
-    def player(self, who: object, name: str, encoder: object = None, best: bool = False) -> object:
-        return found_player(who, name, self.interface, encoder, best)
+    def own_player(self, who: str | os.PathLike, name: str = "The agent", best: bool = False) -> object:
+        """A policy that plays behind the arena's wrappers, whichever it was trained behind."""
+        return found_player(os.path.abspath(who), name, self.interface, self.plan.values()["encoder"], best)
+
+    def player(self, who: object, name: str, best: bool = False) -> object:
+        """From the form that `read_players` gives. A run plays behind its own wrappers."""
+        encoder, runs = self.plan.values()["encoder"], [x for x in leaves(cast(Tree, who)) if _is_run(x)]
+        for run in runs if isinstance(who, Mapping) else ():
+            check_same_wrappers(run, self.plan, name)
+        if not (runs == [who] and (own := wrappers_for(runs[0], self.plan, name))):
+            return found_player(who, name, self.interface, encoder, best)
+        self.other_tasks += [name] if own[1] else []
+        envs = [adapted(self.plan, self._seating, with_wrappers(as_made(env), own[0]), True) for env in self.envs]
+        player = found_player(who, name, interface_of(self.plan, envs[0]), encoder, best)
+        return dataclasses.replace(cast(Trained, player), envs=envs)
+
+    def take_pairing(self, players: int, spend: Callable[[int], None]) -> Pairing:
+        """For a contest that is about to begin. `spend` gets the steps that finding out takes."""
+        if self._pairing is None:
+            self._pairing = self._tried_pairing(spend)
+        if self._pairing is not Pairing.BY_COPY:
+            return self._pairing
+        usable = players <= len(self.envs) and not self.is_out_of_step
+        self.is_out_of_step = not self.walks  # A seed takes such an env back to its start.
+        return Pairing.BY_COPY if usable else Pairing.NONE
+
+    def _tried_pairing(self, spend: Callable[[int], None]) -> Pairing:
+        """Every copy plays the start of one random episode twice."""
+        began, length = time.monotonic(), _TRIAL_STEPS
+
+        def cut(steps: int) -> bool:
+            nonlocal length
+            if not plays and steps >= _FEWEST_TRIAL_STEPS and time.monotonic() - began > _TRIAL_SECONDS:
+                length = steps
+            return steps >= length
+
+        plays: list[object] = []
+        left: list[object] = []
+        for place in 2 * list(range(len(self.envs))):
+            plays.append(self.play(RANDOM, "", [0], copy_id=place, max_steps=cut, on_step=spend).identities)
+            left.append(counters(self.envs[place]))
+        count, after = len(self.envs), global_rng_text()
+        restore_global_rng(seeded_state(0))
+        if plays[:count] == plays[count:] and (self.native or left[:count] == left[count:]) and not self.walks:
+            return Pairing.BY_SEED if after == global_rng_text() else Pairing.BY_GLOBAL_SEED
+        if not self.native and all(play == plays[place // count * count] for place, play in enumerate(plays)):
+            return Pairing.BY_COPY if count > 1 or plays[0] != plays[1] or self.walks else Pairing.BY_GLOBAL_SEED
+        return Pairing.BY_GLOBAL_SEED if plays[0] == plays[count] else Pairing.NONE
 
     def has_masks(self) -> bool:
         interface, info = self.interface, self.stepper.reset([0], [{"seed": 0}])[1][0]
@@ -121,24 +223,35 @@ class Arena:
                 return True
         return any(not own.keys().isdisjoint(INFO_KEYS) for own in (info, *info.get(AGENT_INFOS, {}).values()))
 
-    def lineup(self, who: object, name: str, rng: int | None = None) -> Lineup:
-        return lineup_for(who, name, self.interface, self.stepper.count, self.stepper.lockstep, rng, self.clipped)
-
     def play(
         self,
         who: object,
         name: str,
         seeds: Sequence[int | None],
         *,
+        copy_id: int | None = None,
         whole: bool = False,
-        max_steps: int | None = None,
-        on_step: Callable[[], None] = lambda: None,
+        fields: bool = False,
+        max_steps: int | Cut | None = None,
+        on_step: Callable[[int], None] = lambda steps: None,
+        watch: Watch | None = None,
         rng: int | None = None,
     ) -> Played:
-        """With `whole`, the traces keep the observations and the infos too. `rng` seeds a player's own chance."""
-        traces: dict[Episode, Trace] = {}
+        """With `copy_id`, all in that copy of the env, and with the global generators seeded too.
 
-        def watch(episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
+        With `whole`, the traces keep the observations and the infos, and with `fields` the numbers in their Boxes.
+        `on_step` gets the steps that are about to be taken, and `rng` seeds a player's own chance.
+        """
+        traces, rows = dict[Episode, Trace](), dict[Episode, list[np.ndarray]]()
+        envs = (who.envs if isinstance(who, Trained) else None) or self.envs
+        fields = fields and envs is self.envs and bool(self.fields.names)
+
+        def note(episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
+            if watch:
+                watch(episode, obs, action, info)
+            if action is None:
+                return
+            on_step(1)
             trace = traces.get(episode) or traces.setdefault(episode, Trace())
             trace.fingerprint = zlib.crc32(_numbers(obs), trace.fingerprint)
             trace.start = trace.start if trace.actions else trace.fingerprint
@@ -146,13 +259,30 @@ class Arena:
             if whole:
                 trace.observations.append(copy.deepcopy(obs))
                 trace.infos.append(dict(info))
+            if fields:
+                rows.setdefault(episode, []).append(self.fields.of_observation(obs))
             self.steps += 1
 
         if self.cooperative:
-            seat_partners(self.envs, who.agent if isinstance(who, Trained) else who)
-        limit = max_steps or self.plan.run.eval_max_steps
-        episodes = play_episodes(self.lineup(who, name, rng), self.stepper, seeds, limit, on_step, watch)
+            seat_partners(envs, who.agent if isinstance(who, Trained) else who)
+        episodes, limit = list[Episode](), max_steps or self.plan.run.eval_max_steps
+        for stepper, own in self._turns(who, envs, seeds, copy_id):
+            if copy_id is not None and own[0] is not None:
+                restore_global_rng(seeded_state(own[0]))
+            lineup = lineup_for(who, name, self.interface, stepper.count, stepper.lockstep, rng, self.clipped)
+            episodes += play_episodes(lineup, stepper, own, limit, watch=note)
+        for episode, values in rows.items():
+            traces[episode].fields = np.array(values)
         return Played(episodes, [traces[episode] for episode in episodes])
+
+    def _turns(
+        self, who: object, envs: Sequence[gym.Env | NativeEnvs], seeds: Sequence[int | None], copy_id: int | None
+    ) -> list[tuple[Stepper, Sequence[int | None]]]:
+        """A rule plays one episode at a time, as it would in use. It may keep state where no copying could find it."""
+        if self.native or (copy_id is None and not self.walks and _can_share(who)):
+            return [(self.stepper if envs is self.envs else _stepper(envs), seeds)]
+        places = [i % len(envs) if copy_id is None and not self.walks else copy_id or 0 for i in range(len(seeds))]
+        return [(_stepper([envs[place]]), [seed]) for place, seed in zip(places, seeds, strict=True)]
 
     def evaluation(self, played: Played) -> Evaluation:
         return evaluation_of(played.episodes, self.interface.agents, self.plan.run)
@@ -162,9 +292,10 @@ class Arena:
 def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Arena]:
     seating = Seating(functools.partial(load_opponent, encoder=plan.values()["encoder"]), evaluating=True)
     with (
+        old_api_explained(),
         OwnGenerators(stream[0] % 2**32),
         torch_threads(1),
         contextlib.closing(open_evaluation_envs(plan, seating, max(1, copies), stream, plain=True)) as envs,
     ):
         check_distinct(envs)
-        yield Arena(plan, envs)
+        yield Arena(plan, envs, seating)

@@ -13,23 +13,31 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env
 from pettingzoo import AECEnv, ParallelEnv
 
+from tianshou_ext.collect.episodes import Episode
 from tianshou_ext.envs.make import EnvSource, build_env
+from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import TrainingError, UsageError, last_line
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, check_episodes
 from tianshou_ext.inference.intervals import mean_interval
+from tianshou_ext.inference.observed import MOST_VALUES
 from tianshou_ext.judging import findings
 from tianshou_ext.judging.arena import Arena, Played, open_arena
-from tianshou_ext.judging.fields import arrays, columns
+from tianshou_ext.judging.data import finite_record
+from tianshou_ext.judging.lineups import agent_names
 from tianshou_ext.judging.words import number, with_interval
 from tianshou_ext.plan.choice import plan_for_env
-from tianshou_ext.plan.environment import describe
+from tianshou_ext.plan.deadline import Observed, shows_deadline
+from tianshou_ext.plan.description import describe
+from tianshou_ext.plan.environment import with_wrappers
+from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.own import RANDOM
-from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.spaces.structured import is_structured, parts_of
+from tianshou_ext.spaces.observations import raw_paths, space_tree, stacker
 from tianshou_ext.store.verdict_file import Finding
-from tianshou_ext.tree import Raw
+from tianshou_ext.tree import Info, Raw, leaves
 
 _SECONDS, _ONE_EPISODE_SECONDS, _MOST_STEPS, _FEWEST, _MOST = 3.0, 10.0, 5000, 3, 30
+_MOST_FOR_A_RECORD = 400
 
 
 class _Trial:
@@ -37,7 +45,7 @@ class _Trial:
 
     def __init__(self, arena: Arena, seed: int) -> None:
         self.arena, self.seeds, self.limit = arena, arena.seeds((seed, AFTER_TRAINING), _MOST), _MOST_STEPS
-        self.started = time.monotonic()
+        self.started, self.observations = time.monotonic(), _Observations(arena.interface)
         self.same_actions = self._first_episode()
         self.again, self.other_actions = self._play(0, 0), self._play(0, 1)
         self.pairs = [(self.same_actions.identities[0], self.again.identities[0], self.other_actions.identities[0])]
@@ -66,17 +74,36 @@ class _Trial:
     def _first_episode(self) -> Played:
         """A slow env may never end. Then all its episodes are cut where the first one's time ran out."""
 
-        def in_time() -> None:
+        def in_time(steps: int) -> None:
             if self.seconds > _ONE_EPISODE_SECONDS and self.arena.steps:
                 raise TimeoutError
 
         with contextlib.suppress(TimeoutError):
-            return self.arena.play(RANDOM, "", self.seeds[:1], whole=True, max_steps=self.limit, on_step=in_time, rng=0)
+            return self._play(0, 0, on_step=in_time)
         self.limit = max(1, self.arena.steps // 5)
         return self._play(0, 0)
 
-    def _play(self, episode: int, actions: int) -> Played:
-        return self.arena.play(RANDOM, "", [self.seeds[episode]], whole=True, max_steps=self.limit, rng=actions)
+    def _play(self, episode: int, actions: int, **options: Any) -> Played:
+        options = {"fields": True, "max_steps": self.limit, "watch": self.observations, "rng": actions, **options}
+        return self.arena.play(RANDOM, "", [self.seeds[episode]], **options)
+
+    def _never_ends(self) -> Finding | None:
+        """A long episode may still end, so one is played for as long as an evaluation would."""
+        if self.arena.time_limit or not all(episode.cut for episode in self.all.episodes):
+            return None
+        until, most = time.monotonic() + _ONE_EPISODE_SECONDS, self.arena.plan.run.eval_max_steps
+        played = self._play(0, 0, fields=False, max_steps=lambda steps: steps >= most or time.monotonic() > until)
+        return findings.cut_episodes(played, most) if played.episodes[0].length == most else None
+
+    def _finite_record(self) -> Finding | None:
+        """Short episodes from a long record seldom meet, so a fast env plays some more."""
+        played, until = Played(), time.monotonic() + _SECONDS / 3
+        for i, seed in enumerate(self.arena.seeds((self.seeds[0] or 0, 0), _MOST_FOR_A_RECORD)):
+            if time.monotonic() > until or played.field_values > MOST_VALUES or not self.arena.fields.names:
+                break
+            played.add(self.arena.play(RANDOM, "", [seed], fields=True, max_steps=self.limit, rng=i))
+        most = max(played, self.other_actions, key=lambda own: own.field_values)
+        return finite_record(most, self.arena.fields.names)
 
     def findings(self) -> list[Finding]:
         repeats = all(first == again for first, again, _ in self.pairs)
@@ -87,8 +114,10 @@ class _Trial:
             else findings.repeated_episodes(self.same_actions)
             if self._seed_does_nothing()
             else None,
-            _outside_space(self.all, self.arena),
-            _time_limit_as_terminal(self.all),
+            self.observations.finding,
+            _time_limit_as_terminal(self.all, self.observations),
+            self._never_ends(),
+            None if self.observations.finding else self._finite_record(),
             _ACTIONS_DO_NOTHING
             if repeats and self._actions_differ() and all(a == c for a, _, c in self.pairs)
             else None,
@@ -132,53 +161,53 @@ _ACTIONS_DO_NOTHING = Finding(
 )
 
 
-def _outside_space(played: Played, arena: Arena) -> Finding | None:
-    def stray(space: Any, values: Sequence[Raw], name: str) -> str:
-        if isinstance(space, dict):
-            rows = ({str(agent): own for agent, own in obs.items()} for obs in values)
-            by_agent = [(agent, own) for row in rows for agent, own in row.items()]
-            return next(
-                filter(
-                    None,
-                    (
-                        stray(part, [own for who, own in by_agent if who == agent], f"{name} of {agent}")
-                        for agent, part in space.items()
-                    ),
-                ),
-                "",
-            )
-        if is_structured(space):
-            return next(
-                filter(
-                    None,
-                    (
-                        stray(part, [obs[key] for obs in values], f"{name}[{key!r}]")
-                        for key, part in parts_of(space).items()
-                    ),
-                ),
-                "",
-            )
-        if not isinstance(space, gym.spaces.Box) or not values:
-            return ""
-        array = np.asarray(stacker(space, name)(values), np.float64)
-        slack = 1e-6 * np.abs(array)  # For rounding.
-        if not (out := (array + slack < space.low) | (array - slack > space.high)).any():
-            return ""
-        row, *place = np.argwhere(out)[0].tolist()
-        low, high = space.low[*place], space.high[*place]
-        return f"{name}{place or ''} was {array[row][*place]:.6g}, but its space goes from {low:.6g} to {high:.6g}"
+class _Observations:
+    """Checks each observation as it comes, the last of an episode too, and keeps only the numbers of short episodes."""
 
-    seen, space = [obs for trace in played.traces for obs in trace.observations], arena.interface.observation_space
-    try:
-        if not arena.interface.agents:
-            stacker(space)(seen)
-        problem = stray(space, seen, "obs")
-    except UsageError as error:
-        problem = str(error).rstrip(".")
-    return Finding("outside_space", f"{problem}. Declare the range that the values really have.") if problem else None
+    def __init__(self, interface: Interface) -> None:
+        own = interface.observation_space if interface.agents else {"": interface.observation_space}
+        self._team, self._stack = bool(interface.agents), {agent: stacker(space) for agent, space in own.items()}
+        self._parts = {agent: leaves(space_tree(space)) for agent, space in own.items()}
+        self._names = {agent: raw_paths(space, "obs") for agent, space in own.items()}
+        self.has_images = any(len(part.shape) > 2 for parts in self._parts.values() for part in parts)
+        self.finding: Finding | None = None
+        self.rows: dict[Episode, list[np.ndarray]] = {}
+        self._room = MOST_VALUES
+
+    def __call__(self, episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
+        seen = {name: obs[agent] for agent, name in agent_names(obs, self._stack).items()} if self._team else {"": obs}
+        try:
+            arrays = {agent: leaves(self._stack[agent]([own])) for agent, own in seen.items()}
+        except UsageError as error:
+            self._note(str(error).rstrip("."))
+            return
+        for agent, own in arrays.items():
+            for name, part, values in zip(self._names[agent], self._parts[agent], own, strict=True):
+                self._check(values[0], part, name, f" of {agent}" if agent else "", episode.length)
+        if action is not None and not self.has_images and self._room > 0:
+            row = np.concatenate([values.ravel() for own in arrays.values() for values in own])
+            self.rows.setdefault(episode, []).append(row)
+            self._room -= len(row)
+
+    def _check(self, values: np.ndarray, space: gym.Space, name: str, whose: str, step: int) -> None:
+        if not isinstance(space, gym.spaces.Box):
+            return
+        if not (finite := np.isfinite(values)).all():
+            place = np.argwhere(~finite)[0].tolist()
+            raise UsageError(f"{name}{place or ''}{whose} is {values[*place]} after {step} steps, which stops a run.")
+        slack = 1e-6 * np.abs(values) if values.dtype.kind == "f" else 0  # For rounding.
+        if (outside := (values + slack < space.low) | (values - slack > space.high)).any():
+            place = np.argwhere(outside)[0].tolist()
+            ends = f"from {space.low[*place]:.6g} to {space.high[*place]:.6g}"
+            self._note(f"{name}{place or ''}{whose} was {values[*place]:.6g}, but its space goes {ends}")
+
+    def _note(self, problem: str) -> None:
+        if self.finding is None:
+            self.finding = Finding("outside_space", f"{problem}. Declare the range that the values really have.")
 
 
-def _time_limit_as_terminal(played: Played) -> Finding | None:
+def _time_limit_as_terminal(played: Played, observations: _Observations) -> Finding | None:
+    """A clock in a picture cannot be told."""
     lengths = {episode.length for episode in played.episodes}
     if (
         len(lengths) > 1
@@ -186,12 +215,12 @@ def _time_limit_as_terminal(played: Played) -> Finding | None:
         or not all(e.terminated and not e.truncated for e in played.episodes)
     ):
         return None
-    seen = [obs for trace in played.traces for obs in trace.observations]
-    if len(seen) != length * len(played.episodes) or any(a.ndim > 2 for _, _, a in arrays(seen[0], "obs")):
-        return None  # A clock in a picture cannot be told.
-    fields = [values.reshape(-1, length) for values in columns(seen, "obs").values()]
-    clock = np.array([values[0] for values in fields if (values == values[0]).all()]).reshape(-1, length)
-    if (clock[:, :-1] != clock[:, -1:]).any(0).all():
+    kept = [(e, rows) for e in played.episodes if len(rows := observations.rows.get(e, [])) == length]
+    if len(kept) < 2 or len({len(row) for _, rows in kept for row in rows}) > 1:
+        return None
+    # The last observation may lack the agents who have left, so the one before stands in for it.
+    observed = [Observed(episode, np.array([*rows, rows[-1]])) for episode, rows in kept]
+    if shows_deadline(observed, length, np.zeros((2, 0))):
         return None
     return Finding(
         "time_limit_as_terminal",
@@ -201,13 +230,14 @@ def _time_limit_as_terminal(played: Played) -> Finding | None:
     )
 
 
-def _their_checkers_say(env: EnvSource, env_kwargs: Mapping[str, object] | None) -> str:
+def _their_checkers_say(env: EnvSource, env_kwargs: Mapping[str, object] | None, wrappers: object) -> str:
     """They refuse some harmless habits too, so they are asked only about an env that has failed."""
     made = None
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             made = build_env(env, dict(env_kwargs or {}))
+            made = with_wrappers(made, RunSettings.converted({"wrappers": wrappers})["wrappers"])
             if isinstance(made, AECEnv | ParallelEnv):
                 from pettingzoo.test import api_test, parallel_api_test
 
@@ -240,14 +270,14 @@ def check(
     """
     check_episodes(1, seed)
     try:
-        plan = plan_for_env(
-            env, {"env_kwargs": env_kwargs, "wrappers": wrappers, "opponents": opponents, "recipe": "classic"}
-        )
+        settings = {"env_kwargs": env_kwargs, "wrappers": wrappers, "opponents": opponents, "recipe": "classic"}
+        with old_api_explained():
+            plan = plan_for_env(env, settings)
         with open_arena(plan, 1, (seed, AFTER_TRAINING)) as arena:
             trial = _Trial(arena, seed)
             summary, found = trial.summary(), trial.findings()
         if not any(finding.name == "outside_space" for finding in found) and (
-            problem := describe(plan.with_run(seed_episodes=True)).problem
+            problem := describe(plan.with_run(seed_episodes=True, finite_horizon=False)).problem
         ):
             raise UsageError(problem)
     except Exception as error:
@@ -256,7 +286,7 @@ def check(
             f"The env raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno}, in {place.name})."
         )
         cause = str(error) if isinstance(error, UsageError | TrainingError) else cause
-        raise UsageError(cause + _their_checkers_say(env, env_kwargs)) from error
+        raise UsageError(cause + _their_checkers_say(env, env_kwargs, wrappers)) from error
     if not quiet:
         print(
             summary,

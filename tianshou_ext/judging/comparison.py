@@ -3,35 +3,28 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan, scores_of
-from tianshou_ext.inference.intervals import mean_band, mean_interval
-from tianshou_ext.judging.arena import Arena, Played, open_arena
+from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan
+from tianshou_ext.inference.intervals import mean_interval, paired
+from tianshou_ext.inference.observed import read_observed
+from tianshou_ext.judging.arena import Pairing, open_arena
+from tianshou_ext.judging.contest import Contest
 from tianshou_ext.judging.limits import broken, mean_costs
+from tianshou_ext.judging.outcome import UNPAIRED, gave_costs
 from tianshou_ext.judging.words import number, table, with_interval
+from tianshou_ext.judging.wrapping import stored_wrappers
 from tianshou_ext.plan.choice import plan_for_env
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.settings.own import Code, read_players
-from tianshou_ext.store.folder import CONFIG
+from tianshou_ext.store.folder import CONFIG, folder_of
 from tianshou_ext.store.verdict_file import Difference
-
-
-def paired(ours: np.ndarray, theirs: np.ndarray, repeated: bool, confidence: float = 0.95) -> Difference:
-    """Over the episodes that both played. One that is `repeated` is a single observation, and gives no interval."""
-    count = min(len(ours), len(theirs))
-    gaps = ours[:count] - theirs[:count]
-    if repeated or count < 2:
-        return Difference(float(gaps.mean()) if count else np.nan, np.nan, np.nan)
-    low, high = mean_interval(gaps, confidence) if gaps.any() else mean_band(gaps)
-    # The binomial interval of gaps that are 0 or 1 lies above 0, as if the other could never win an episode.
-    plain_low, plain_high = mean_band(gaps, confidence)
-    return Difference(float(gaps.mean()), float(min(low, plain_low)), float(max(high, plain_high)))
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,9 @@ class Comparison(Mapping[str, Evaluation]):
     notes: list[str] = field(default_factory=list)
     limits: Limits = field(default_factory=dict)
     """Those of the first run that has any."""
+    cluster: int = 1
+    distinct: float = 1.0
+    """These two say how far the episodes are independent. See `intervals.paired`."""
 
     def __getitem__(self, name: str) -> Evaluation:
         return self.evaluations[name]
@@ -61,7 +57,7 @@ class Comparison(Mapping[str, Evaluation]):
         """The mean of a less b on the same episodes, with its 95% interval."""
         for name in {a, b} - self.scores.keys():
             raise unknown("player", str(name), self.scores)
-        return paired(self.scores[a], self.scores[b], {a, b} <= self.repeating)
+        return paired(self.scores[a], self.scores[b], {a, b} <= self.repeating, 0.95, self.cluster, self.distinct)
 
     def rows(self) -> list[list[str]]:
         """The table's cells, its header first."""
@@ -69,11 +65,18 @@ class Comparison(Mapping[str, Evaluation]):
         keys = [key for key in keys if f"info/{key}" != self.score and key not in map(total_of, self.limits)]
         limited = [f"{key}, at most {number(bound)}" for key, bound in self.limits.items()]
         lines = [
-            ["player", "return" if self.score == "mean" else self.score, f"less {first}", *limited, "length", *keys]
+            [
+                "player",
+                "return" if self.score == "mean" else self.score,
+                f"{first} less this",
+                *limited,
+                "length",
+                *keys,
+            ]
         ]
         for name, result in self.items():
             low, high = (np.nan, np.nan) if name in self.repeating else mean_interval(self.scores[name])
-            gap = "" if name == first else with_interval(*self.difference(name, first))
+            gap = "" if name == first else with_interval(*self.difference(first, name))
             given = (values[~np.isnan(values)] for values in (result.info.get(key, np.zeros(1)) for key in keys))
             logged = [number(values.mean()) if len(values) else "" for values in given]
             costs = mean_costs(result, self.limits, name in self.repeating)
@@ -91,39 +94,36 @@ class Comparison(Mapping[str, Evaluation]):
     __repr__ = __str__
 
 
-def comparison_of(arena: Arena, played: Mapping[str, Played], notes: Sequence[str] = ()) -> Comparison:
-    results = {name: arena.evaluation(own) for name, own in played.items()}
-    repeating, notes = frozenset(name for name, own in played.items() if own.repeats), list(notes)
+def comparison_of(contest: Contest) -> Comparison:
+    results = {name: contest.arena.evaluation(own) for name, own in contest.played.items()}
+    repeating, run = frozenset(filter(contest.is_exact, results)), contest.arena.plan.run
+    notes = [UNPAIRED] if contest.pairing is Pairing.NONE else []
     if repeating:
         notes.append(
             f"Every episode was the same for {', '.join(sorted(repeating))}, so there is no interval. "
             "If that episode was trained on, this is a training score."
         )
-    scores = {name: scores_of(result, arena.plan) for name, result in results.items()}
-    return Comparison(results, scores, arena.plan.run.score, repeating, notes, arena.plan.run.limits)
+    if contest.data.seen:
+        notes.append(f"{contest.data.seen} replays data that a run was trained on, so that run's score proves nothing.")
+    if run.limits and not gave_costs(contest):
+        notes.append("No step reported one of the limited costs, which therefore reads as 0.")
+    scores = {name: contest.scores(name) for name in results}
+    return Comparison(results, scores, run.score, repeating, notes, run.limits, contest.cluster, contest.data.distinct)
 
 
-def ignores_seed(arena: Arena, seed: int | None) -> bool:
-    """Whether the start of a random episode differs when it is played again."""
-    first, second = (arena.play("random", "", [seed], max_steps=20).identities for _ in range(2))
-    return first != second
+def _runs_among(players: Mapping[str, object]) -> dict[str, str]:
+    paths = {name: who for name, who in players.items() if isinstance(who, str) and os.path.exists(who)}
+    return {name: who for name, who in paths.items() if (folder_of(who) / CONFIG).exists()}
 
 
 def plan_for_players(players: Mapping[str, object], again: Values) -> Plan:
-    """The env is the one given, or else that of the runs among the players."""
-    folders = (
-        who if os.path.isdir(who) else os.path.dirname(who)
-        for who in players.values()
-        if isinstance(who, str) and os.path.exists(who)
-    )
-    plans = [evaluation_plan(folder, again) for folder in folders if os.path.exists(os.path.join(folder, CONFIG))]
+    """The env is the one given, or else the one that the runs among the players are evaluated on."""
+    plans = [evaluation_plan(path, again) for path in _runs_among(players).values()]
     if not plans:
         if again["env"] is None:
             raise UsageError("None of the players is a run folder, so say where they play, with env.")
-        return plan_for_env(
-            again["env"], {name: value for name, value in again.items() if name not in ("env", "encoder")}
-        )
-    for name in ("env", "env_kwargs", "wrappers", "opponents"):
+        return plan_for_env(again["env"], {name: value for name, value in again.items() if name != "env"})
+    for name in ("env", "env_kwargs", "opponents"):
         if (
             again.get(name) is None
             and again["env"] is None
@@ -150,7 +150,7 @@ def compare(
 ) -> Comparison:
     """Play the same episodes with each of `players`: run folders, agents, rules and "random", by name.
 
-    The env is that of the runs, unless one is given.
+    The env is the one that the runs are evaluated on, unless one is given.
     """
     check_episodes(episodes, seed)
     if not isinstance(players, Mapping) or not players or any(who is None for who in players.values()):
@@ -158,11 +158,23 @@ def compare(
     read = {str(name): read_players(who, f"The player {name!r}") for name, who in players.items()}
     again = {"env": env, "env_kwargs": env_kwargs, "log_info": log_info, "encoder": encoder}
     plan = plan_for_players(read, again | {"wrappers": wrappers, "opponents": opponents})
-    with open_arena(plan, min(episodes, plan.run.eval_envs), stream := (seed, AFTER_TRAINING)) as arena:
-        ready = {name: arena.player(who, f"The player {name!r}", encoder, best) for name, who in read.items()}
-        seeds = arena.seeds(stream, episodes)
-        played = {name: arena.play(who, f"The player {name!r}", seeds) for name, who in ready.items()}
-        return comparison_of(arena, played, [UNPAIRED] * ignores_seed(arena, seeds[0]))
-
-
-UNPAIRED = "The env ignores its seed, so the players met different episodes, and pairing them gains nothing."
+    runs, stream = _runs_among(read), (seed, AFTER_TRAINING)
+    # Where the runs agree on their wrappers, those that are given replace them.
+    alike = len({repr(stored_wrappers(path)) for path in runs.values()}) == 1
+    copies = max(min(episodes, plan.run.eval_envs), len(read) if plan.run.eval_envs > 1 else 1)
+    with open_arena(plan, copies, stream) as arena:
+        ready = {
+            name: (arena.own_player if name in runs and alike else arena.player)(who, f"The player {name!r}", best)
+            for name, who in cast(dict[str, str], read).items()
+        }
+        if arena.other_tasks and wrappers is None:
+            raise UsageError(
+                f"The runs differ in their wrappers. {arena.other_tasks[0]} had others that make the task, as by "
+                "changing its rewards or its length. Give wrappers to choose those that all are scored behind."
+            )
+        contest = Contest(arena, ready, stream, episodes)
+        contest.play_up_to(episodes)
+        contest.weigh_data(
+            read_observed(folder_of(runs[first]), arena.fields) if (first := next(iter(read))) in runs else None
+        )
+        return comparison_of(contest)

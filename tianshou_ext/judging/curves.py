@@ -3,7 +3,7 @@
 import os
 import typing
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.intervals import mean_band
 from tianshou_ext.plan.table import entry_for
 from tianshou_ext.settings.declared import Shapes, Values, keyword_arguments
+from tianshou_ext.settings.public import shown_settings
 from tianshou_ext.store.archive import check_writable
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.folder import CONFIG, Run
@@ -53,14 +54,15 @@ def plot(
 
     panels: dict[str, list[tuple[Values, np.ndarray, np.ndarray]]] = defaultdict(list)
     yardsticks: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    titles: dict[str, str] = {}
     for run, table in zip(runs, tables, strict=True):
         config = read_config(run.path / CONFIG)
         alike = {"format", "seed", *entry_for(config["algorithm"]).shaping(Shapes.NOTHING)}
         config = {name: value for name, value in config.items() if name not in alike}
         if metric in table and (logged := ~np.isnan(table[metric])).any():
             env, kwargs = config.pop("env") or _unnamed(run), keyword_arguments(config.pop("env_kwargs"))
-            title = " ".join([env, *(f"{name}={value}" for name, value in kwargs.items())])
-            panels[title].append((config, table["step"][logged], table[metric][logged]))
+            title = titles.setdefault(repr((env, kwargs)), _title(env, kwargs, titles.values()))
+            panels[title].append((shown_settings(config), table["step"][logged], table[metric][logged]))
             of_returns = metric in ("eval/return", "train/return") and config.get("score", "mean") == "mean"
             if (metric == "eval/score" or of_returns) and (verdict := run.verdict):
                 for name, score in verdict.scores.items():
@@ -97,6 +99,12 @@ def _figure(
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     return figure
+
+
+def _title(env: str, kwargs: Values, taken: Collection[str]) -> str:
+    """Only with the arguments that are numbers, since text may be a secret."""
+    title = " ".join([env, *(f"{name}={value}" for name, value in kwargs.items() if isinstance(value, int | float))])
+    return f"{title} ({len(taken) + 1})" if title in taken else title
 
 
 def _unnamed(run: Run) -> str:

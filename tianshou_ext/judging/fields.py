@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tianshou_ext.tree import Raw
+from tianshou_ext.tree import Raw, to_array
 
 MOST_ELEMENTS = 1024
 """A larger array, such as an image, is not taken apart."""
@@ -19,7 +19,7 @@ def arrays(value: Raw, name: str, path: tuple[Raw, ...] = ()) -> Iterator[tuple[
                 f"{name}.{key}" if path or isinstance(value, tuple) or name == "action" else str(key),
                 (*path, key),
             )
-    elif (array := np.asarray(value)).dtype.kind in "biuf":
+    elif (array := to_array(value)).dtype.kind in "biuf":
         yield name, path, array
 
 

@@ -48,13 +48,21 @@ def late_reward(played: Played) -> Finding | None:
     )
 
 
+def over_the_limit() -> Finding:
+    return Finding(
+        "over_the_limit",
+        "The delivered policy breaks the limits, and no other of this run was seen to come closer. Train for more "
+        "steps, or check that the bounds can be kept at all.",
+    )
+
+
 def cut_episodes(played: Played, limit: int) -> Finding | None:
     if not (cut := sum(episode.cut for episode in played.episodes)):
         return None
     return Finding(
         "cut_episodes",
-        f"{cut} of {len(played.episodes)} episodes were cut at eval_max_steps={limit}, so their scores are partial. "
-        "Give the env a time limit, or raise eval_max_steps.",
+        f"{cut} of {len(played.episodes)} episodes were cut after {limit:,} steps, so their scores are partial. "
+        "Give the env a time limit, or raise eval_max_steps and set verdict_episodes.",
     )
 
 

@@ -1,39 +1,44 @@
 """A run's limits, as the judges see them: whether the env gives the costs, and who keeps them."""
 
-import itertools
+import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from tianshou_ext.collect.episodes import Episode
 from tianshou_ext.envs.logged import summed_up
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS
-from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import CHOOSING, Evaluation, costs_of
 from tianshou_ext.inference.intervals import mean_interval
-from tianshou_ext.judging.arena import open_arena
+from tianshou_ext.judging.arena import Arena
 from tianshou_ext.judging.words import number, with_interval
-from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.store.verdict_file import Difference
+from tianshou_ext.tree import Info, Raw
 
 Costs = dict[str, Difference]
 """By key, an episode's mean sum and its interval."""
 _SEARCHED_STEPS = 2000
+_SLACK = 0.1
+"""The share of a bound by which a cost's interval may reach across it."""
 
 
 def mean_costs(result: Evaluation, limits: Limits, repeats: bool = False) -> Costs:
     """An episode that `repeats` is one observation, and gives no interval."""
-    return {
-        key: Difference(float(own.mean()), *((np.nan, np.nan) if repeats else mean_interval(own)))
-        for key, own in costs_of(result, limits).items()
-    }
+    costs = {}
+    for key, own in costs_of(result, limits).items():
+        low, high = (np.nan, np.nan) if repeats else mean_interval(own)
+        floor = 0.0 if own.min() >= 0 else -np.inf  # So that one breach of a bound of 0 is plain.
+        costs[key] = Difference(float(own.mean()), float(np.maximum(low, floor)), high)
+    return costs
 
 
 def broken(costs: Mapping[str, Difference], limits: Limits) -> list[str]:
-    return [key for key, bound in limits.items() if costs[key].mean > bound]
+    return [key for key, cost in costs.items() if cost.mean > limits[key]]
 
 
 def costs_in_words(costs: Mapping[str, Difference], limits: Limits) -> str:
@@ -44,24 +49,38 @@ def costs_in_words(costs: Mapping[str, Difference], limits: Limits) -> str:
     )
 
 
-def try_limits(plan: Plan) -> None:
-    """A cost that the env never reports would read as 0, and its limit as kept. So random play looks for each."""
-    missing, held = set(plan.run.limits), set[object]()
-    if not missing:
-        return
-    with open_arena(plan, 1, stream := (plan.run.seed, CHOOSING)) as arena:
-        for seed, most in zip(
-            arena.seeds(stream, _SEARCHED_STEPS), itertools.chain([1], itertools.repeat(None)), strict=False
-        ):
-            played = arena.play(RANDOM, "", [seed], whole=True, max_steps=most)
-            for info in (*played.traces[0].infos, played.episodes[0].info):
-                held.update(info, *info.get(AGENT_INFOS, {}).values())
-            if not (missing := {key for key in missing if held.isdisjoint((key, total_of(key)))}):
-                return
-            if most is None and arena.steps >= min(_SEARCHED_STEPS, plan.run.steps):
-                break
-    ours = {AGENT_INFOS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *summed_up(plan.run.info_keys)}
-    raise UsageError(
-        f"limits names {min(missing)!r}, but info never held it in {arena.steps:,} steps of random play. It held "
-        f"{', '.join(sorted(map(repr, held - ours))) or 'nothing'}. Report a rare cost as 0 on other steps."
-    )
+def is_unclear(costs: Mapping[str, Difference], limits: Limits) -> bool:
+    """Whether the episodes leave open if the limits hold: no cost is plainly over, and some may be on either side."""
+    over = [costs[key].mean > bound and costs[key].low >= bound - _SLACK * abs(bound) for key, bound in limits.items()]
+    within = [
+        costs[key].mean <= bound and costs[key].high <= bound + _SLACK * abs(bound) for key, bound in limits.items()
+    ]
+    return not (any(over) or all(within))
+
+
+class Missing(NamedTuple):
+    keys: set[str]
+    found: list[str]
+    """The keys that `info` held in their place."""
+
+
+def missing_costs(arena: Arena, until: float) -> Missing | None:
+    """Random play looks for each limited key in the `info` of its steps, at most until that time."""
+    run, held, first = arena.plan.run, set[object](), arena.steps
+
+    def missing() -> set[str]:
+        return {key for key in run.limits if total_of(key) not in held}
+
+    def watch(episode: Episode, obs: Raw, action: Raw, info: Info) -> None:
+        if episode.length:  # What reset() gives costs nothing.
+            held.update(info, *info.get(AGENT_INFOS, {}).values())
+
+    def is_over(steps: int = 0) -> bool:
+        return not missing() or arena.steps - first >= min(_SEARCHED_STEPS, run.steps) or time.monotonic() > until
+
+    for seed in arena.seeds((run.seed, CHOOSING), _SEARCHED_STEPS) if run.limits else ():
+        arena.play(RANDOM, "", [seed], max_steps=is_over, watch=watch)
+        if is_over():
+            break
+    ours = {AGENT_INFOS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *summed_up(run.info_keys)}
+    return Missing(missing(), sorted(map(repr, held - ours))) if missing() else None

@@ -11,11 +11,11 @@ import numpy as np
 from gymnasium import spaces
 
 from tianshou_ext.collect.episodes import Lineup, Players
-from tianshou_ext.envs.players import CheckedPlayer, LegalActions, Player, RulePlayer, player_for
+from tianshou_ext.envs.players import CheckedPlayer, LegalActions, Player, player_for, rule_player
 from tianshou_ext.envs.results import boxed
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
-from tianshou_ext.errors import UsageError
+from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.settings.own import RANDOM, Code
@@ -65,6 +65,8 @@ class Constant:
 class Trained:
     agent: Agent
     sampled: bool = False
+    envs: Sequence[Any] | None = None
+    """An arena's copies behind the agent's own wrappers, if those are not the arena's."""
 
 
 class _ConstantPlayer:
@@ -102,29 +104,71 @@ class _OnePerAgent:
         }
 
 
-class _WholeTeam(RulePlayer):
-    """One rule, from the observations by agent to the actions by agent."""
+class _OneRule:
+    """For a whole team, from the observations by agent to the actions by agent. Or else for each agent by itself.
+
+    Its first call shows which.
+    """
+
+    def __init__(self, rule: Any, interface: Interface, name: str, clipped: set[str], alone: bool) -> None:
+        seen, taken = interface.observation_space, interface.action_space
+        self._whole, self._name = rule_player(rule, None, name, alone), name
+        self._checks = {a: LegalActions(seen[a], taken[a], f"{name}, for {a},", clipped) for a in interface.agents}
+        self._make_each = lambda: _team_player(dict.fromkeys(interface.agents, rule), interface, name, clipped, False)
+        self._player: Player | None = None
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        (self._player or self._whole).reset(rng)
 
     def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
-        return super().act(obs, reward, info[AGENT_INFOS])
+        if self._player is not None:
+            return self._player.act(obs, reward, info)
+        whole = CheckedPlayer(_WithAgentInfos(self._whole), self._legal, self._name)
+        try:
+            actions, self._player = whole.act(obs, reward, info), whole
+        except Exception as for_all:
+            try:
+                each = self._make_each()
+                each.reset(self._rng)
+                actions, self._player = each.act(obs, reward, info), each
+            except Exception as for_one:
+                for_all.add_note(f"As a rule for one agent, it fails too: {last_line(for_one)}")
+                raise for_all from None
+        return actions
 
-
-def _team_player(who: Any, interface: Interface, name: str, clipped: set[str]) -> Player:
-    seen, taken, agents = interface.observation_space, interface.action_space, interface.agents
-    if isinstance(who, Mapping) or (isinstance(who, str) and who == RANDOM):
-        chosen: dict[Any, Any] = by_seat(who, agents, name) if isinstance(who, Mapping) else dict.fromkeys(agents, who)
-        if missing := [agent for agent in agents if agent not in chosen]:
-            raise UsageError(f"{name} names no player for {', '.join(missing)}.")
-        own = {agent: copy.deepcopy(one.agent) if isinstance(one, Trained) else one for agent, one in chosen.items()}
-        return _OnePerAgent({a: player_for(own[a], seen[a], taken[a], f"{name}, for {a},", clipped, a) for a in agents})
-    checks = {agent: LegalActions(seen[agent], taken[agent], f"{name}, for {agent},", clipped) for agent in agents}
-
-    def legal(actions: Raw, obs: Raw, info: Info) -> Raw:
+    def _legal(self, actions: Raw, obs: Raw, info: Info) -> Raw:
         if not (isinstance(actions, Mapping) and obs.keys() <= actions.keys()):
-            raise UsageError(f"{name} must give a dict with an action for each of {list(obs)}, not {actions!r}.")
-        return {a: checks[own](actions[a], obs[a], info[AGENT_INFOS][a]) for a, own in agent_names(obs, checks).items()}
+            raise UsageError(f"{self._name} must give a dict with an action for each of {list(obs)}, not {actions!r}.")
+        names = agent_names(obs, self._checks).items()
+        return {agent: self._checks[own](actions[agent], obs[agent], info[AGENT_INFOS][agent]) for agent, own in names}
 
-    return CheckedPlayer(_WholeTeam(who), legal, name)
+
+class _WithAgentInfos:
+    def __init__(self, player: Player) -> None:
+        self._player = player
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._player.reset(rng)
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        return self._player.act(obs, reward, info[AGENT_INFOS])
+
+
+def _team_player(who: Any, interface: Interface, name: str, clipped: set[str], alone: bool) -> Player:
+    seen, taken, agents = interface.observation_space, interface.action_space, interface.agents
+    if not (isinstance(who, Mapping) or (isinstance(who, str) and who == RANDOM)):
+        return _OneRule(who, interface, name, clipped, alone)
+    chosen: dict[Any, Any] = by_seat(who, agents, name) if isinstance(who, Mapping) else dict.fromkeys(agents, who)
+    if missing := [agent for agent in agents if agent not in chosen]:
+        raise UsageError(f"{name} names no player for {', '.join(missing)}.")
+    players = {}
+    for agent in agents:
+        one = chosen[agent]
+        only = alone and sum(other is one for other in chosen.values()) == 1
+        one = copy.deepcopy(one.agent) if isinstance(one, Trained) else one
+        players[agent] = player_for(one, seen[agent], taken[agent], f"{name}, for {agent},", clipped, agent, only)
+    return _OnePerAgent(players)
 
 
 class _AgentLineup:
@@ -151,7 +195,13 @@ class _AgentLineup:
 
 
 def lineup_for(
-    who: Any, name: str, interface: Interface, count: int, lockstep: bool, seed: int | None, clipped: set[str]
+    who: Any,
+    name: str,
+    interface: Interface,
+    count: int,
+    lockstep: bool,
+    seed: int | np.random.Generator | None,
+    clipped: set[str],
 ) -> Lineup:
     """`who` is "random", a `Constant`, a `Trained` agent, a rule, or for a team a dict of players by agent.
 
@@ -163,12 +213,11 @@ def lineup_for(
     if isinstance(who, Constant):
         return Players([_ConstantPlayer(constant_action(interface.action_space, who.kind), team)] * count)
     if team:
-        return Players([_team_player(who, interface, name, clipped) for _ in range(count)], rng)
+        return Players([_team_player(who, interface, name, clipped, count == 1) for _ in range(count)], rng)
     if isinstance(who, Mapping):
         raise UsageError(f"{name} is a dict of players by agent, but here one policy plays. Give one player.")
-    return Players(
-        [player_for(who, interface.observation_space, interface.action_space, name, clipped) for _ in range(count)], rng
-    )
+    both = interface.observation_space, interface.action_space
+    return Players([player_for(who, *both, name, clipped, alone=count == 1) for _ in range(count)], rng)
 
 
 def found_player(who: object, name: str, interface: Interface, encoder: object = None, best: bool = False) -> object:
@@ -194,7 +243,6 @@ def _found(who: object, name: str, encoder: object, best: bool) -> object:
     elif isinstance(who, Agent):
         agent, sampled = copy.deepcopy(who), False
     else:
-        rule = who if isinstance(who, str) and who == RANDOM else find(who, name)
-        return rule() if isinstance(rule, type) else rule
+        return who if isinstance(who, str) and who == RANDOM else find(who, name)
     agent.ranges = {}
     return Trained(agent, sampled)

@@ -62,19 +62,28 @@ def yardstick_lines(axes: Axes, scores: Mapping[str, float]) -> None:
             axes.axhline(score, color=COLORS[name], linestyle="--", linewidth=1.2, label=name)
 
 
-def curve(metrics: Mapping[str, np.ndarray], scores: Mapping[str, float], score: str) -> str:
-    name = "train/return" if np.isnan(metrics["eval/score"]).all() else "eval/score"
-    if not (logged := ~np.isnan(metrics[name])).any():
+def curve(metrics: Mapping[str, np.ndarray], scores: Mapping[str, float], rival: str, score: str) -> str:
+    """Its scale is the agent's and the rival's. Random play, or an untrained agent, may lose a hundred times more."""
+    logged = {name: ~np.isnan(metrics.get(name, np.zeros(0))) for name in ("eval/score", "train/return")}
+    if not (name := next((name for name, rows in logged.items() if rows.any()), "")):
         return ""
-    axes = _axes("", "steps of practice", width=6.4)
-    axes.plot(
-        metrics["step"][logged], metrics[name][logged], color=COLORS["agent"], marker="o", markersize=3, label="agent"
-    )
-    yardstick_lines(axes, scores if name == "eval/score" or score == "mean" else {})
+    axes, values = _axes("", "steps of practice", width=6.4), metrics[name][logged[name]]
+    axes.plot(metrics["step"][logged[name]], values, color=COLORS["agent"], marker="o", markersize=3, label="agent")
+    scores = scores if name == "eval/score" or score == "mean" else {}
+    kept = np.r_[values[len(values) // 4 :], [scores[who] for who in ("agent", rival) if who in scores]]
+    reach = 3 * np.ptp(kept) or np.inf
+    axes.set_ylim(*_with_margin(np.r_[kept, values[np.abs(values - kept.mean()) <= reach]]))
+    low, high = axes.get_ylim()
+    yardstick_lines(axes, {who: own for who, own in scores.items() if low <= own <= high})
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_ylabel(score if score != "mean" and name == "eval/score" else "return")
     axes.legend(fontsize="small")
     return _encoded(axes.figure)
+
+
+def _with_margin(values: np.ndarray) -> tuple[float, float]:
+    margin = 0.08 * np.ptp(values) or 0.05 * abs(values[0]) or 1.0
+    return values.min() - margin, values.max() + margin
 
 
 def series(field: str, values: Mapping[str, np.ndarray]) -> Picture:

@@ -13,22 +13,40 @@ from tianshou_ext.envs.logged import UNASKED, is_number, summed_up
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.errors import UsageError
-from tianshou_ext.inference.evaluation import VERDICT, check_episodes, evaluation_plan
+from tianshou_ext.inference.evaluation import check_episodes, evaluation_plan
+from tianshou_ext.inference.observed import read_observed
 from tianshou_ext.judging import pictures
-from tianshou_ext.judging.arena import Played, open_arena
-from tianshou_ext.judging.comparison import UNPAIRED, comparison_of, ignores_seed
+from tianshou_ext.judging.arena import Pairing, Played
+from tianshou_ext.judging.comparison import comparison_of
+from tianshou_ext.judging.contest import Allowance
 from tianshou_ext.judging.fields import columns, images
 from tianshou_ext.judging.lineups import Trained
 from tianshou_ext.judging.responses import responses
-from tianshou_ext.judging.verdict import NAMES, Hearing
+from tianshou_ext.judging.verdict import FinalEvaluation, arenas_for, lacks_baseline
 from tianshou_ext.settings.declared import as_text
 from tianshou_ext.settings.own import Code
+from tianshou_ext.settings.public import shown_settings
 from tianshou_ext.store.archive import atomic_write, check_writable
 from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, Run
+from tianshou_ext.store.folder import CONFIG, Run, folder_of
+from tianshou_ext.store.policy_file import policy_file, read_policy
+from tianshou_ext.store.verdict_file import Finding
 
 _MOST_PICTURES, _MOST_ACTIONS, _FIELDS_PER_ACTION = 9, 4, 3
-_WORDS = {"baseline": "the baseline", "constant": "the best constant action", "random": "random play"}
+_MOST_STEPS_SHOWN = 2000
+_IN_EVERY_REPORT = (b"img-src data:; style-src 'unsafe-inline'", b'<p class="verdict ')
+
+
+def _check_target(target: Path) -> None:
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"report writes a web page, so {target} must end with .html.")
+    if target.is_file() and (page := target.read_bytes()) and not all(mark in page for mark in _IN_EVERY_REPORT):
+        raise UsageError(f"{target} exists and is no report, so it is not overwritten. Choose another out.")
+
+
+def _why_delivered(run: Run, policy: str) -> Finding | None:
+    found = run.verdict.findings if run.verdict and run.verdict.policy == policy else []
+    return next((finding for finding in found if finding.name == "collapsed"), None)
 
 
 def report(
@@ -45,48 +63,57 @@ def report(
     opponents: object = None,
 ) -> Path:
     """Write one self-contained page, by default report.html in the run folder. Every player plays `episodes`."""
-    run = Run(path)
+    run, policy = Run(folder_of(path)), policy_file(path).name
     check_episodes(episodes, 0)
     target = run.path / "report.html" if out is None else Path(out)
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"report writes a web page, so {target} must end with .html.")
+    _check_target(target)
     again = {"env": env, "env_kwargs": env_kwargs, "log_info": log_info, "encoder": encoder, "wrappers": wrappers}
     plan = evaluation_plan(path, again | {"opponents": opponents, "baseline": baseline, "verdict_episodes": episodes})
     check_writable(target)
-    with open_arena(plan, plan.run.eval_envs, (plan.run.seed, VERDICT)) as arena:
-        hearing = Hearing(run, arena)
-        hearing.hear_everyone()
-        comparison = comparison_of(arena, dict(hearing.played), [UNPAIRED] * ignores_seed(arena, hearing.seeds[0]))
-        verdict = hearing.verdict()
-        shown = {
-            name: arena.play(hearing.players[name], NAMES.get(name, name), hearing.seeds[:1], whole=True)
-            for name in ("agent", verdict.against)
-        }
-        agent, trace = cast(Trained, hearing.players["agent"]).agent, shown["agent"].traces[0]
+    if lacks_baseline(plan):
+        raise UsageError(
+            f"This run's baseline {plan.run.baseline} cannot be imported. Give it again as baseline=, or give "
+            'baseline="none" for a report without it.'
+        )
+    evaluation, config = FinalEvaluation(run, plan, Allowance()), read_config(run.path / CONFIG)
+    with arenas_for(plan) as next_arena:
+        evaluation.choose_constant(next_arena())
+        contest = evaluation.begin(next_arena(), policy, episodes, plan.run.baseline is not None)
+        contest.play_up_to(episodes)
+        as_trained = not (env_kwargs or config.get("eval_env_kwargs")) and plan.env_name == config.get("env")
+        contest.weigh_data(read_observed(run.path, contest.arena.fields), as_trained)
+        comparison, standing = comparison_of(contest), evaluation.standing(contest, 0.95)
+        verdict = evaluation.verdict(standing, policy, _why_delivered(run, policy), signed=True)
+        contest.cutoff.length = min(contest.cutoff.length, _MOST_STEPS_SHOWN)
+        last = contest.play_round(1, whole=True)
+        shown = {name: last[name] for name in ("agent", verdict.against)}
+        agent, trace = cast(Trained, contest.players["agent"]).agent, shown["agent"].traces[0]
         infos = [info.get(AGENT_INFOS, info) for info in trace.infos]
         moved = list(responses(agent, trace.observations, infos, _FIELDS_PER_ACTION).values())[:_MOST_ACTIONS]
     keys = [summed_up([key]).get(key, (key,))[0] for key in (*plan.run.info_keys, *UNASKED)]
     telling = [response.field for own in moved for response in own]
-    config = read_config(run.path / CONFIG)
     page = jinja2.Environment(autoescape=True).from_string(
         (resources.files(__package__) / "report.html").read_text("utf-8")
     )
     with pictures.plain_text():
         text = page.render(
-            title=f"{run.path.resolve().name}: {plan.algorithm} after {hearing.metrics['step'][-1]:,.0f} steps",
+            title=f"{run.path.resolve().name}: {plan.algorithm} after {read_policy(path)['step']:,} steps",
             verdict=verdict,
             episodes=episodes,
             rows=comparison.rows(),
             notes=comparison.notes,
             differences=[
-                pictures.differences(comparison, name, _WORDS[name]) for name in comparison if name != "agent"
+                pictures.differences(comparison, name, standing.who(name)) for name in comparison if name != "agent"
             ],
-            curve=pictures.curve(hearing.metrics, verdict.scores, plan.run.score),
-            rival=_WORDS[verdict.against],
+            curve=pictures.curve(evaluation.metrics, verdict.scores, verdict.against, plan.run.score),
+            rival=standing.who(verdict.against),
+            paired=contest.pairing is not Pairing.NONE,
+            same_start=len({played.traces[0].start for played in shown.values()}) == 1,
+            has_intervals=not comparison.repeating and episodes > 1,
             episode=_episode(shown, keys, telling),
             remembers=bool(agent.policy.memory_sizes()),
             responses=[pictures.response(response) for own in moved for response in own],
-            settings=[(name, as_text(value)) for name, value in config.items() if name != "format"],
+            settings=[(name, as_text(value)) for name, value in shown_settings(config).items() if name != "format"],
         )
     with atomic_write(target) as file:
         file.write(text.encode("utf-8", "replace"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tianshou_ext.inference.agent import Agent
 from tianshou_ext.judging.fields import MOST_ELEMENTS, arrays, columns, element_name
-from tianshou_ext.tree import Info, Raw
+from tianshou_ext.tree import Info, Raw, to_array
 
 _ROWS, _POINTS, _MOST_FIELDS = 12, 9, 300
 
@@ -30,7 +30,7 @@ class Response:
 
 def _with(obs: Raw, path: tuple[Raw, ...], place: tuple[int, ...], value: float) -> Raw:
     if not path:
-        changed = np.array(obs)
+        changed = to_array(obs).copy()
         changed[place] = value
         return changed
     parts = dict(obs) if isinstance(obs, Mapping) else dict(enumerate(obs))

@@ -15,7 +15,7 @@ def number(value: SupportsFloat, beside: float = 0.0) -> str:
 
 
 def with_interval(mean: float, low: float, high: float) -> str:
-    if math.isnan(low):
+    if math.isnan(low) or low == high:
         return number(mean)
     return f"{number(mean, high - low)} ({number(low, high - low)} to {number(high, high - low)})"
 

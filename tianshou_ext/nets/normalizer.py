@@ -184,7 +184,8 @@ class ObservationNormalizer(nn.Module):
 
     def update(self, obs: Tree) -> None:
         if self.pooled:
-            obs = cast(dict, obs) | dict.fromkeys(self.pooled, np.concatenate([obs[key] for key in self.pooled]))
+            both = tree_map(lambda *parts: np.concatenate(parts), *(obs[key] for key in self.pooled))
+            obs = cast(dict, obs) | dict.fromkeys(self.pooled, both)
         for part, rows in self._paired(obs):
             if isinstance(part, _Standardize):
                 part.update(rows)

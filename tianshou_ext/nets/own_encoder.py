@@ -1,7 +1,7 @@
 """The user's own module in place of the built-in encoder."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.references import call_problem
 from tianshou_ext.spaces.masks import MASK_KEYS
-from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, zeros
-from tianshou_ext.tree import Fields, Raw, SpaceTree, State, Tree, leaves, tree_map
+from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, under_own_keys, zeros
+from tianshou_ext.tree import Fields, SpaceTree, State, Tree, leaves, map_nested, tree_map
+
+_OF_TORCH = frozenset(vars(nn.Module()))
 
 
 class OwnEncoder(nn.Module):
@@ -63,7 +65,14 @@ class OwnEncoder(nn.Module):
             self.module.train(learning)
             for part in _frozen_parts(self.module) if learning else ():  # Or their running statistics would move.
                 part.eval()
-        return self.module(_values_like(self.space, tree_map(_computable, rows)))
+        return self.module(under_own_keys(self.space, tree_map(_computable, rows)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` also moves the tensors that the user's modules hold as plain attributes."""
+        for module in self.module.modules():
+            for name, value in _plain_attributes(module).items():
+                setattr(module, name, map_nested(lambda x: fn(x) if isinstance(x, Tensor) else x, value))
+        return super()._apply(fn, recurse)
 
     def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
         obs = {self._bare: obs} if self._bare else obs
@@ -86,14 +95,6 @@ def _computable(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x.long() if wide_unsigned else x
 
 
-def _values_like(space: Space, tree: Any) -> Raw:
-    """`tree` under the space's own keys, with tuples as tuples."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return tree
-    parts = {key: _values_like(part, tree[name]) for name, key, part in children(space) if name in tree}
-    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-
-
 def _space_like(space: Space, tree: Any) -> Space:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return tree
@@ -106,13 +107,27 @@ def own_modules(network: nn.Module) -> set[nn.Module]:
     return {part for module in network.modules() if isinstance(module, OwnEncoder) for part in module.modules()}
 
 
+def _holds_arrays(value: object) -> bool:
+    """Whether it is a tensor or an array, or a list, tuple or dict of nothing else."""
+    if type(value) in (list, tuple, dict):
+        parts = list(value.values() if isinstance(value, dict) else cast(list, value))
+        return bool(parts) and all(map(_holds_arrays, parts))
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject
+    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _plain_attributes(module: nn.Module) -> State:
+    """Those that hold tensors or arrays, and of which torch knows nothing."""
+    return {name: value for name, value in vars(module).items() if name not in _OF_TORCH and _holds_arrays(value)}
+
+
 def _loose_places(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     own = own_modules(network)
     for path, module in network.named_modules(remove_duplicate=False):
-        for name in [*vars(module), *module._non_persistent_buffers_set] if module in own else ():
-            value = getattr(module, name)
-            if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
-                yield f"{path}.{name}", module, name
+        if module in own:
+            unsaved = dict(module.named_buffers(recurse=False)).keys() - module.state_dict().keys()
+            yield from ((f"{path}.{name}", module, name) for name in (*_plain_attributes(module), *sorted(unsaved)))
 
 
 def loose_tensors(network: nn.Module) -> State:
@@ -121,7 +136,7 @@ def loose_tensors(network: nn.Module) -> State:
 
 
 def restore_loose_tensors(network: nn.Module, saved: State) -> None:
+    device = next(network.parameters()).device
     for key, module, name in list(_loose_places(network)):
         if key in saved:
-            now = getattr(module, name)
-            setattr(module, name, saved[key].to(now.device) if isinstance(now, Tensor) else saved[key])
+            setattr(module, name, map_nested(lambda x: x.to(device) if isinstance(x, Tensor) else x, saved[key]))

@@ -16,9 +16,8 @@ from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.envs.goals import goals_of
 from tianshou_ext.envs.make import POOL, EnvSource, build_env
 from tianshou_ext.envs.several.teams import is_tuple_team
-from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.environment import interface_of, open_env
+from tianshou_ext.plan.environment import all_layers, interface_of, open_env, with_wrappers
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating, is_contest
@@ -46,8 +45,8 @@ def plan_for_env(env: EnvSource, settings: Values) -> Plan:
     plan = Plan.resolve("ppo", env, settings)
     if isinstance(env, str) and env.startswith(POOL):
         return plan
-    made: Any = build_env(env, copy.deepcopy(plan.run.env_kwargs))
-    with contextlib.closing(made):
+    with contextlib.closing(build_env(env, copy.deepcopy(plan.run.env_kwargs))) as bare:
+        made: Any = with_wrappers(bare, plan.run.wrappers)
         if isinstance(made, gym.Env | VectorEnv):
             team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
         else:
@@ -86,7 +85,7 @@ def _ranked(probe: Plan) -> list[tuple[str, str]]:
     assert probe.cost is not None
     team, seconds = probe.entry.algorithm.multi_agent, probe.cost.seconds
     with contextlib.closing(open_env(probe, Seating())) as env:
-        interface, goals = interface_of(probe, env), goals_of(env.observation_space, list(layers(env)))
+        interface, goals = interface_of(probe, env), goals_of(env.observation_space, all_layers(env))
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)
     direct = ["mappo"] if team else ["ppo", "recurrent-ppo"]

@@ -1,25 +1,19 @@
-"""The one place where a run's env is made, wrapped and described."""
+"""The one place where a run's env is made and wrapped."""
 
-import contextlib
 import copy
-import dataclasses
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import FrameStackObservation
 from pettingzoo import AECEnv, ParallelEnv
 
-from tianshou_ext.algorithms.base.recipe import Task
-from tianshou_ext.envs.goals import Goals, goals_of
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import POOL, AnyEnv, build_env
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.order import InOrder, TeamInOrder, is_reordered, ordered_like
-from tianshou_ext.envs.results import checked_reset
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import TURN_BASED, ParallelEnvAdapter, PlainTeam, as_parallel
 from tianshou_ext.envs.several.seats import RIVAL, SEAT_INFO_KEYS, PreviousBySeat, SeatEnv
@@ -27,55 +21,20 @@ from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.shown import Shown
 from tianshou_ext.envs.vector import RunEnvs, make_vector_env
 from tianshou_ext.envs.workers import InlineWorker, Make
-from tianshou_ext.envs.wrappers import FlatActions, MaskInInfo, PreviousActionReward, layers, with_masks_in_info
+from tianshou_ext.envs.wrappers import FlatActions, PreviousActionReward, layers, with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import (
-    MOST_STEPS,
-    game_moves,
-    is_cooperative,
-    longest_random_episode,
-    pays_alike,
-    pays_for_living,
-    random_observations,
-    warn_if_unrepeatable,
-)
-from tianshou_ext.plan.problems import space_problem, wrapper_problem
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import call_problem, find, reference_to
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
-from tianshou_ext.spaces.masks import INFO_KEYS, mask_size
+from tianshou_ext.spaces.masks import INFO_KEYS
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
-from tianshou_ext.tree import Tree
 
 Envs = RunEnvs | NativeEnvs
-
-
-@dataclass(frozen=True)
-class Description:
-    """All that setting up a run needs to know of its env."""
-
-    interface: Interface
-    masks_in_info: bool
-    masks_from_method: bool
-    stacks_frames: bool
-    task: Task
-    seats: list[str]
-    """Those that the learner takes in turn, in a PettingZoo env with one learning policy."""
-    native_count: int | None
-    """How many envs it holds, if it is a vector itself."""
-    problem: str
-    """Why no new run should start on it, or nothing."""
-    seen: Tree | None
-    """Observations of random play, for a run that starts from another's normaliser."""
-    cooperative: bool
-    """Whether random games of self-play paid all the seats alike."""
-    goals: Goals | None
-    """Of a copy that is closed, so that asking it disturbs no episode, wherever the run's envs live."""
-    own_seats: int = 1
-    """How many the policy may play in one game of self-play."""
+_MADE = "_tianshou_ext_made"
 
 
 def open_env(
@@ -88,19 +47,34 @@ def open_env(
     kwargs = plan.run.env_kwargs | (extra_kwargs or {})
     if _is_pool(plan):
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
-    wrappers = [(find(code, "wrappers"), keywords) for code, keywords in plan.run.wrappers]
-    env = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
+    made = build_env(plan.env, copy.deepcopy(kwargs))  # An env may change its arguments.
     try:
-        for wrapper, keywords in wrappers:
-            if problem := call_problem(wrapper, env, **keywords) or _vector_problem(wrapper, env):
-                raise UsageError(f"The wrapper {reference_to(wrapper)} cannot be applied with {keywords}: {problem}.")
-            if not isinstance(wrapped := wrapper(env, **keywords), AnyEnv):
-                raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(wrapped).__name__}, not an env.")
-            env = wrapped
-        return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain, shown)
+        env = adapted(plan, seating, with_wrappers(made, plan.run.wrappers), plain, shown)
     except BaseException:
-        env.close()
+        made.close()
         raise
+    vars(env)[_MADE] = (made,)  # In a tuple, so that nothing that searches an env's attributes follows it.
+    return env
+
+
+def as_made(env: gym.Env | NativeEnvs) -> AnyEnv:
+    """Of one from `open_env`: the user's env, before any wrapper of the run's."""
+    return vars(env)[_MADE][0]
+
+
+def with_wrappers(env: AnyEnv, wrappers: Sequence[Wrapper]) -> AnyEnv:
+    for code, keywords in wrappers:
+        wrapper = find(code, "wrappers")
+        if problem := call_problem(wrapper, env, **keywords) or _vector_problem(wrapper, env):
+            raise UsageError(f"The wrapper {reference_to(wrapper)} cannot be applied with {keywords}: {problem}.")
+        if not isinstance(env := wrapper(env, **keywords), AnyEnv):
+            raise UsageError(f"The wrapper {reference_to(wrapper)} returned {type(env).__name__}, not an env.")
+    return env
+
+
+def adapted(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool = False) -> gym.Env | NativeEnvs:
+    """Behind the package's own wrappers."""
+    return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain, shown)
 
 
 def _vector_problem(wrapper: object, env: object) -> str:
@@ -248,52 +222,11 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
     return Interface(observations, action, None, *plan.run.previous, one_choice)
 
 
-def probe_steps(plan: Plan) -> int:
-    """Steps may be costly. Only where sequences or teams depend on an episode's length is it worth a fixed price."""
-    needed = plan.entry.algorithm.multi_agent or "sequence_length" in plan.values()
-    return MOST_STEPS if needed else min(MOST_STEPS, plan.run.steps // 10)
+def all_layers(env: gym.Env | NativeEnvs) -> list[object]:
+    """Outermost first. Those of a vector's copies come after its own."""
+    return [*layers(env.envs), *env.layers_of_copies()] if isinstance(env, NativeEnvs) else list(layers(env))
 
 
-def describe(plan: Plan) -> Description:
-    """Open one copy of the env, start an episode in it, and close it."""
-    with contextlib.closing(open_env(plan, Seating())) as env:
-        interface, inner = interface_of(plan, env), list(layers(_made(env)))
-        if isinstance(env, NativeEnvs):
-            info, from_method = env.reset(plan.run.seed)[1][0], env.masks_from_method
-            limit, count = env.time_limit, len(env)
-            inner += layers(next(iter(getattr(env.envs.unwrapped, "envs", ())), None))
-        else:
-            info, limit, count = checked_reset(env.reset(seed=plan.run.seed))[1], None, None
-            if not plan.run.seed_episodes:
-                warn_if_unrepeatable(env, plan.run.seed)
-            from_method = any(isinstance(layer, MaskInInfo) for layer in inner)
-        limits = [limit, *(layer._max_episode_steps for layer in inner if isinstance(layer, gym.wrappers.TimeLimit))]
-        masks_in_info = mask_size(env.action_space) > 0 and not info.keys().isdisjoint(INFO_KEYS)
-        masks_in_info |= isinstance(env, ParallelEnvAdapter) and env.format.saw_mask_in_info
-        stacks_frames = isinstance(env, FrameStackObservation) and isinstance(env.observation_space, gym.spaces.Box)
-        game = next((layer for layer in inner if isinstance(layer, SeatEnv)), None)
-        limit = plan.values().get("episode_length") or min(filter(None, limits), default=None)
-        problem, measured = space_problem(interface, info) or wrapper_problem(inner), False
-        playable = not (problem or isinstance(env, NativeEnvs))
-        if limit is None and "episode_length" in plan.chosen and playable and not game:
-            plan.entry.algorithm.check_actions(env.action_space)
-            limit, measured = longest_random_episode(cast(gym.Env, env), plan.run.seed, probe_steps(plan)), True
-        adapts = plan.run.earlier_run is not None and playable
-        seen = random_observations(cast(gym.Env, env), plan.run.seed, probe_steps(plan)) if adapts else None
-        goals = None if game else goals_of(env.observation_space, inner)
-        both, self_play = (env.observation_space, env.action_space), bool(game and game.self_play)
-        task = Task(*both, limit, measured=measured, self_play=self_play, goals=goals is not None)
-        if "waves" in plan.chosen and task.is_place and playable and not (game or goals):
-            plan.entry.algorithm.check_actions(env.action_space)
-            task = dataclasses.replace(task, flat=pays_alike(cast(gym.Env, env), plan.run.seed, probe_steps(plan)))
-        if plan.algorithm == "ppo" and "gamma" in plan.chosen and task.discount(1) > 0.99 and playable and not game:
-            plan.entry.algorithm.check_actions(env.action_space)
-            living_pays = pays_for_living(cast(gym.Env, env), plan.run.seed, probe_steps(plan))
-            task = dataclasses.replace(task, living_pays=living_pays)
-        if game and playable and task.is_board and "gamma" in plan.chosen:
-            task = dataclasses.replace(task, game_moves=game_moves(game.env, plan.run.seed))
-        unknown = task.self_play and plan.run.cooperative is None
-        cooperative = bool(game and unknown and is_cooperative(game.env, plan.run.seed))
-        seats = list(map(str, game.seats)) if game else []
-        about = interface, masks_in_info, from_method, stacks_frames, task, seats, count, problem, seen, cooperative
-        return Description(*about, goals, game.own_seats if game else 1)
+def stated_time_limit(env: gym.Env | NativeEnvs, inner: list[object]) -> int | None:
+    limits = [layer._max_episode_steps for layer in inner if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min(filter(None, [*limits, env.time_limit if isinstance(env, NativeEnvs) else None]), default=None)

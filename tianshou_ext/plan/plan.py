@@ -6,16 +6,18 @@ from typing import Any, NamedTuple, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
-from tianshou_ext.envs.make import EnvSource, source_name
+from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import MAY_BE_AUTO, RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.settings.literals import plain
+from tianshou_ext.settings.literals import storable
 from tianshou_ext.settings.names import AUTO, check_setting_name
 from tianshou_ext.settings.own import is_rule
-from tianshou_ext.settings.references import reference_to
+from tianshou_ext.settings.references import is_unnamed, reference_to
+
+ENV_KWARGS = ("env_kwargs", "eval_env_kwargs")
 
 
 class StepCost(NamedTuple):
@@ -90,7 +92,7 @@ class Plan:
             left = {name: AUTO for name in MAY_BE_AUTO if str(layer.get(name)).strip().lower() == AUTO}
             layer = {name: value for name, value in layer.items() if name not in left}
             layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer) | left
-            given |= layer | {"env_kwargs": given.get("env_kwargs", {}) | layer.get("env_kwargs", {})}
+            given |= layer | {name: given.get(name, {}) | layer.get(name, {}) for name in ENV_KWARGS}
         if is_rule(given.get("start_from")) and given.get("baseline") is None:
             given["baseline"] = given["start_from"]
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
@@ -102,7 +104,7 @@ class Plan:
     def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
         entry = entry_for(algorithm)
         task = dataclasses.replace(task, steps=_settled(given).get("steps", task.steps) or USUAL_STEPS, given=given)
-        chosen = entry.algorithm.auto(task) | {"compile": AUTO} if given["recipe"] == "auto" else {}
+        chosen = (entry.algorithm.auto(task) if given["recipe"] == "auto" else {}) | {"compile": AUTO}
         chosen = {name: value for name, value in chosen.items() if name not in given}
         run, config = entry.run(**entry.run.pick(_settled(chosen | given))), entry.algorithm.Config
         return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
@@ -127,11 +129,21 @@ class Plan:
     def for_env_workers(self) -> "Plan":
         """Without the user's objects that no env needs, which may be large or impossible to send."""
         unused: Values = {"callbacks": (), "logger": None, "demonstrations": None, "encoder": None, "baseline": None}
-        unused |= {"steps": 1, "start_from": None, "copy_steps": None}
+        unused |= {"steps": 1, "start_from": None, "copy_steps": None, "eval_env": None}
         run, config = (dataclasses.replace(part, **part.pick(unused)) for part in (self.run, self.config))
         return Plan(
             self.algorithm, self.env, cast(RunSettings, run), cast(Learning, config), {}, {}, trained_on=self.trained_on
         )
+
+    def held_out(self) -> "Plan":
+        """With the env of its evaluations in the place of the one that it trains on."""
+        env, kwargs = self.env, self.run.env_kwargs
+        if self.run.eval_env is not None:
+            if is_unnamed(env := self.run.eval_env):
+                raise UsageError(f"This run's eval_env {env} cannot be imported. Give it again, in Python.")
+            kwargs = still_open(env, kwargs)
+        plan = self.setting(env_kwargs=kwargs | self.run.eval_env_kwargs, eval_env=None, eval_env_kwargs={})
+        return dataclasses.replace(plan, env=env)
 
     def names(self) -> dict[str, str]:
         return {"algorithm": self.algorithm, "env": self.env_name}
@@ -140,14 +152,13 @@ class Plan:
         return self.run.to_dict() | self.config.to_dict()
 
     def recorded(self) -> Values:
-        """The run's settings and its env, as a policy file keeps them."""
-        return self.run.stored(self.references) | {
-            "env_kwargs": repr(plain(self.run.env_kwargs, [])),
-            "env": self.env_name,
-        }
+        """The run's settings and its env, as a checkpoint keeps them."""
+        kwargs = {name: repr(storable(getattr(self.run, name))) for name in ENV_KWARGS}
+        return self.run.stored(self.references) | kwargs | {"env": self.env_name}
 
     def stored(self) -> Values:
-        return self.run.stored(self.references) | self.config.stored(self.references) | dict.fromkeys(self.open, AUTO)
+        values = self.run.stored(self.references) | self.config.stored(self.references)
+        return values | {name: storable(values[name]) for name in ENV_KWARGS} | dict.fromkeys(self.open, AUTO)
 
 
 def _settled(values: Values) -> Values:

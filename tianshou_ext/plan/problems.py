@@ -1,7 +1,6 @@
 """What would be misread in an env, and so keeps a new run from starting."""
 
 import math
-import warnings
 from typing import cast
 
 import gymnasium as gym
@@ -51,9 +50,8 @@ def wrapper_problem(inner: list[object]) -> str:
                 "agent. Remove the wrapper and set normalize_obs, which the auto recipe does."
             )
         if isinstance(layer, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward):
-            warnings.warn(
-                "The env is wrapped in NormalizeReward, so its scores drift with the wrapper's statistics and cannot "
-                "be compared. Remove the wrapper and set return_scaling, which the auto recipe does.",
-                stacklevel=2,
+            return (
+                "The env is wrapped in NormalizeReward, so its scores would drift with the wrapper's statistics and "
+                "could not be compared. Remove the wrapper and set return_scaling, which the auto recipe does."
             )
     return ""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar, Literal, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
 from tianshou_ext.envs.vector import VectorKind
@@ -13,6 +13,7 @@ from tianshou_ext.settings.own import (
     SELF,
     Code,
     Wrapper,
+    code_setting,
     functions_setting,
     is_rule,
     names_setting,
@@ -64,6 +65,21 @@ class RunSettings(Settings):
     )
     progress: bool = setting(True, "Show a progress bar.", Shapes.NOTHING)
     env_kwargs: dict = setting({}, "Arguments for the env, as NAME=VALUE.", Shapes.SCORES)
+    eval_env: Code | None = code_setting(
+        "The env for evaluations and the verdict, such as one with held-out data. none: the training env.",
+        Shapes.SCORES,
+        Added(4, None),
+        "ID|MODULE:NAME",
+    )
+    eval_env_kwargs: dict = setting(
+        {}, "Changes to env_kwargs for evaluations and the verdict, such as held-out data.", Shapes.SCORES, Added(4, {})
+    )
+    finite_horizon: bool | Literal["auto"] = setting(
+        "auto",
+        "The time limit ends the task, so values do not bootstrap through it. auto: if the observation shows it.",
+        Shapes.START,
+        Added(4, False),
+    )
     wrappers: tuple[Wrapper, ...] = wrappers_setting(
         "Put around every env, in order. Each may come with keywords.", Shapes.SCORES, Added(2, ())
     )
@@ -131,7 +147,7 @@ class RunSettings(Settings):
     )
     verdict_episodes: int | None = setting(
         None,
-        "The most episodes that each player plays for the verdict. 0: no verdict. none: 100, within a fifth of steps.",
+        "The most episodes that each player plays for the verdict. 0: no verdict. none: as many as its time allows.",
         Shapes.NOTHING,
         Added(3, 0),
         ge=0,
@@ -232,6 +248,11 @@ class RunSettings(Settings):
         return self.baseline is not None or bool(self.limits) or (self.recipe == "auto" and self.eval_every > 0)
 
     @property
+    def holds_out(self) -> bool:
+        """Whether it is evaluated on another env than it trains on."""
+        return self.eval_env is not None or bool(self.eval_env_kwargs)
+
+    @property
     def rule(self) -> object:
         """That of `start_from`, or None."""
         return self.start_from if is_rule(self.start_from) else None
@@ -282,6 +303,8 @@ class RunSettings(Settings):
             raise UsageError(
                 "Each total in replanned must lie beyond its step. Set it to none to plan for steps alone."
             )
+        if self.holds_out and self.eval_every and not self.eval_envs:
+            raise UsageError("eval_env and eval_env_kwargs need envs of their own, so eval_envs cannot be 0.")
         if self.copy_steps and self.rule is None:
             raise UsageError("copy_steps is for copying a rule, so it needs one as start_from.")
 

@@ -5,7 +5,7 @@ import dataclasses
 
 from tianshou_ext.engine.compiler import has_compiler
 from tianshou_ext.engine.device import resolve_device
-from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_state
+from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_text
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.steps import LONGEST_UNROLLING
 from tianshou_ext.envs.native import NativeEnvs
@@ -42,10 +42,15 @@ def _work(run: RunSettings) -> float:
 
 
 def with_compiling_settled(plan: Plan) -> Plan:
-    """The user's own layers may do what a trace cannot follow, and CUDA graphs have never been tried."""
+    """CUDA gets graphs, without which a small network is slower there than on a CPU.
+
+    On a CPU, the user's own layers may do what a trace cannot follow.
+    """
     if "compile" not in plan.open:
         return plan
-    if plan.values()["encoder"] is not None or resolve_device(plan.run.device).type != "cpu":
+    if resolve_device(plan.run.device).type == "cuda":
+        return plan.setting(compile=True, compile_after=None)
+    if plan.values()["encoder"] is not None or (plan.run.recipe == "classic" and "compile" not in plan.given):
         return plan.with_run(compile=False)
     if (repays := _repays_building(plan)) and not has_compiler():
         plan = plan.remarking("No C++ compiler was found. With one, this run would end sooner.")
@@ -63,7 +68,7 @@ def with_cost(plan: Plan) -> Plan:
         with contextlib.closing(open_env(plan, Seating())) as env:
             if isinstance(env, NativeEnvs):
                 return dataclasses.replace(plan, cost=StepCost(0.0, "it is a vector already"))
-            untouched = _generators()
+            untouched = global_rng_text()
             if problem := space_problem(interface_of(plan, env), checked_reset(env.reset(seed=plan.run.seed))[1]):
                 raise UsageError(problem)
             plan.entry.algorithm.check_actions(env.action_space)
@@ -71,7 +76,7 @@ def with_cost(plan: Plan) -> Plan:
         stays = ""
         if seconds < SLOW_STEP:
             stays = "it is fast"
-        elif _generators() != untouched:
+        elif global_rng_text() != untouched:
             stays = "it draws from a global random generator, which subprocesses would not share"
         elif before is None:
             stays = "it cannot be pickled"
@@ -81,11 +86,6 @@ def with_cost(plan: Plan) -> Plan:
             open_env(plan, Seating()).close()  # Making a copy may leave a trace too.
             stays = "it changes data that it shares with your script" * (_as_sent(plan) != before)
     return dataclasses.replace(plan, cost=StepCost(seconds, stays))
-
-
-def _generators() -> str:
-    state = global_rng_state()
-    return repr((state["python"], state["numpy"][1].tolist(), state["numpy"][2:], state["torch"].tolist()))
 
 
 def _as_sent(plan: Plan) -> bytes | None:

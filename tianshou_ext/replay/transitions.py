@@ -9,7 +9,7 @@ from tianshou_ext.envs.goals import DESIRED
 from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
-from tianshou_ext.tree import Fields
+from tianshou_ext.tree import Fields, Tree, leaves
 
 _RECENT_ROWS = 512
 
@@ -18,7 +18,7 @@ class Redrawn(NamedTuple):
     """For the drawn steps at `chosen`: their new goals, and what each row of their windows then gives."""
 
     chosen: np.ndarray
-    goal: np.ndarray
+    goal: Tree
     reward: np.ndarray
     terminated: np.ndarray
 
@@ -88,7 +88,8 @@ def transitions(
             batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
     if new:
         for name in batch.keys() & {"obs", "obs_next", "obs_passed"}:
-            batch[name][DESIRED].reshape(len(index), -1, *new.goal.shape[1:])[new.chosen] = new.goal[:, None]
+            for desired, goal in zip(leaves(batch[name][DESIRED]), leaves(new.goal), strict=True):
+                desired.reshape(len(index), -1, *goal.shape[1:])[new.chosen] = goal[:, None]
     return batch
 
 

@@ -9,11 +9,13 @@ from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.transitions import Redrawn, windows
 from tianshou_ext.rewards.reader import Reader
+from tianshou_ext.tree import Tree, take, tree_map
 
 _NEAREST, _FURTHEST = 10, 200
 """Limits on how many steps ahead a goal may come from. Between them it is two horizons of the discount."""
 _UNCHECKED = {"sound": True, "asks_for_ends": True, "going_on": None, "ending": None}
-"""Whether `compute_reward` and `compute_terminated` hold, and the best rewards of other steps and of last steps."""
+"""Whether `compute_reward` and `compute_terminated` hold, the best reward of a step that went on, and the best of
+an end that `compute_terminated` did not foresee."""
 
 
 class Hindsight(Reader):
@@ -48,7 +50,9 @@ class Hindsight(Reader):
         if kept["asks_for_ends"]:
             on = index[~terminated]
             kept["asks_for_ends"] = bool(goals.terminated and not _disagreement(goals.terminated, rows, on, 0.0 * on))
-        for name, seen in (("going_on", rewards[~terminated]), ("ending", rewards[terminated])):
+        foreseen = self._said_to_end(rows, index, _goal(rows, "obs_next", DESIRED, index))
+        unforeseen = terminated & ~foreseen & ~rows.columns["truncated"][index]  # A deadline is no goal's doing.
+        for name, seen in (("going_on", rewards[~terminated]), ("ending", rewards[unforeseen])):
             if len(seen):
                 kept[name] = float(seen.max() if kept[name] is None else max(seen.max(), kept[name]))
 
@@ -58,7 +62,7 @@ class Hindsight(Reader):
 
     def at_goal(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """What these rows would have earned if they had reached their goals."""
-        achieved = rows.columns["obs_next"][ACHIEVED][index]
+        achieved = _goal(rows, "obs_next", ACHIEVED, index)
         return self._goals.reward(achieved, achieved)
 
     def redraw(self, rows: Rows, window: np.ndarray, rng: np.random.Generator, free: np.ndarray) -> Redrawn | None:
@@ -66,40 +70,60 @@ class Hindsight(Reader):
         chosen = np.flatnonzero((rng.random(len(window)) < self.share) & free)
         if not (self.kept["sound"] and len(chosen)):
             return None
-        window, after = window[chosen], rows.columns["obs_next"]
+        window = window[chosen]
         ahead, steps, _ = windows(rows, window[:, 0], self.reach)
-        goal = after[ACHIEVED][ahead[np.arange(len(chosen)), rng.integers(steps)]].astype(after[DESIRED].dtype)
-        index, desired = window.reshape(-1), goal.repeat(window.shape[1], 0)
-        reward = self._goals.reward(after[ACHIEVED][index], desired)
+        reached = _goal(rows, "obs_next", ACHIEVED, ahead[np.arange(len(chosen)), rng.integers(steps)])
+        goal = tree_map(lambda new, old: new.astype(old.dtype), reached, _goal(rows, "obs_next", DESIRED, chosen[:0]))
+        index, desired = window.reshape(-1), tree_map(lambda part: part.repeat(window.shape[1], 0), goal)
+        reward = self._goals.reward(_goal(rows, "obs_next", ACHIEVED, index), desired)
         failed = rows.columns["terminated"][index]
         if len(ended := index[failed]):  # An end that the goal did not cause comes under any goal.
-            failed[failed.copy()] = ~self._ends(rows, ended, after[DESIRED][ended], rows.columns["rew"][ended])
+            by_goal = self._ends(rows, ended, _goal(rows, "obs_next", DESIRED, ended), rows.columns["rew"][ended])
+            failed[failed.copy()] = ~by_goal | rows.columns["truncated"][ended]
         terminated = failed | self._ends(rows, index, desired, reward)
         return Redrawn(chosen, goal, reward.reshape(window.shape), terminated.reshape(window.shape))
 
-    def _ends(self, rows: Rows, index: np.ndarray, desired: np.ndarray, reward: np.ndarray) -> np.ndarray:
-        """Whether the goal ends the episode. It does if only last steps have ever earned so much."""
+    def _ends(self, rows: Rows, index: np.ndarray, desired: Tree, reward: np.ndarray) -> np.ndarray:
+        """Whether the goal ends the episode. `compute_terminated` may be a default that never says so."""
+        return self._said_to_end(rows, index, desired) | self._earns_as_only_ends_do(reward)
+
+    def _said_to_end(self, rows: Rows, index: np.ndarray, desired: Tree) -> np.ndarray:
         if self.kept["asks_for_ends"] and self._goals.terminated:
-            return self._goals.terminated(rows.columns["obs_next"][ACHIEVED][index], desired) != 0
+            return self._goals.terminated(_goal(rows, "obs_next", ACHIEVED, index), desired) != 0
+        return np.zeros(len(index), bool)
+
+    def _earns_as_only_ends_do(self, reward: np.ndarray) -> np.ndarray:
         going_on, ending = self.kept["going_on"], self.kept["ending"]
         if ending is None or (going_on is not None and ending <= going_on):
-            return np.zeros(len(index), bool)
+            return np.zeros(len(reward), bool)
         return reward > (-np.inf if going_on is None else going_on + 1e-5 * (ending - going_on))
+
+
+def _goal(rows: Rows, column: str, key: str, index: np.ndarray) -> Tree:
+    return take(rows.columns[column][key], index)
+
+
+def _nudged(achieved: Tree, desired: Tree, sign: int) -> Tree:
+    """Two of its last digits towards the desired goal, or with a `sign` of -1 away from it."""
+
+    def nudge(reached: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        digit = np.spacing(np.maximum(abs(reached), abs(wanted))) if reached.dtype.kind == "f" else 0
+        return (reached + sign * 2 * digit * np.sign(1.0 * wanted - reached)).astype(reached.dtype)
+
+    return tree_map(nudge, achieved, desired)
 
 
 def _disagreement(function: OverRows, rows: Rows, index: np.ndarray, given: np.ndarray) -> str:
     """A step may have changed the goal, and the env may have worked with more digits than the observation keeps."""
-    achieved = rows.columns["obs_next"][ACHIEVED][index]
-    before, after = (rows.columns[key][DESIRED][index] for key in ("obs", "obs_next"))
+    achieved = _goal(rows, "obs_next", ACHIEVED, index)
+    before, after = (_goal(rows, column, DESIRED, index) for column in ("obs", "obs_next"))
     try:
         found = function(achieved, after) if len(index) else given
         if not (odd := ~np.isclose(found, given, rtol=1e-5, atol=0)).any():
             return ""
-        achieved, found, given, excused = achieved[odd], found[odd], given[odd], False
-        for desired in (before[odd], after[odd]):
-            digit = np.spacing(np.maximum(abs(achieved), abs(desired))) if achieved.dtype.kind == "f" else 0
-            nudge = 2 * digit * np.sign(1.0 * desired - achieved)
-            ends = [function((achieved + sign * nudge).astype(achieved.dtype), desired) for sign in (-1, 1)]
+        achieved, found, given, excused = take(achieved, odd), found[odd], given[odd], False
+        for desired in (take(before, odd), take(after, odd)):
+            ends = [function(_nudged(achieved, desired, sign), desired) for sign in (-1, 1)]
             excused |= np.isclose(given.clip(np.min(ends, 0), np.max(ends, 0)), given, rtol=1e-5, atol=0)
     except Exception as error:
         return f"fails on two goals and an empty info ({type(error).__name__}: {last_line(error)}), so it may need info"

@@ -1,7 +1,11 @@
 """Paying each step its share of a reward that comes only at the episode's end (after Ren et al. 2022).
 
-A ridge regression on features of the step is fitted so that its sums over the episodes match their returns.
+A ridge regression on features of the step is fitted so that its sums over the episodes match their returns. The last
+step gets what the others were not paid, so every episode keeps its return (as in RUDDER, Arjona-Medina et al. 2019).
+Even so, a learner that bootstraps follows wrong shares. So they are used only while they predict new episodes.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -10,111 +14,162 @@ from tianshou_ext.replay.rows import STARTS, Read, Rows
 from tianshou_ext.rewards.reader import Reader
 from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.spaces.structured import option_counts
-from tianshou_ext.tree import leaves, tree_map
+from tianshou_ext.tree import State, leaves, tree_map
 
 _EPISODES_TO_TELL, _SHORTEST, _MOST_ROWS_TO_TELL = 12, 16, 50_000
 MOST_FIELDS = 256
 _MOST_PAIRED, _BENDS, _CLIP = 24, 64, 10.0
-_REFIT_GROWTH = 1.05
+_MOST_ACTION_FIELDS = 32
+"""More are projected on so many random directions, since a fit takes the cube of the features."""
+_REFIT_GROWTH, _ROWS_AT_ONCE = 1.1, 4096
 _PENALTIES = np.logspace(-9, 1, 21)
-WATCHING, SHARING, OFF = range(3)
+_FEWEST_TESTS, _MOST_TESTS = 8, 32
+"""The latest episodes that test the fit. Each is predicted before it is learnt from."""
+_GOOD_FIT, _POOR_FIT = 0.1, 0.25
+"""Unexplained shares of the variance of their returns: below which sharing starts, and above which it ends."""
+WATCHING, SHARING, OFF, FITTING = range(4)
+
+
+def first_state() -> State:
+    return {"mode": WATCHING, "wage": None, "rows": 0, "last_rewards": []}
 
 
 class LatePay(Reader):
     """Watches the first episodes, and leaves the rewards alone unless they are long and all paid at their end."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        super().__init__(mode=WATCHING, wage=None, seen={}, episodes=0, fitted=0)
+        super().__init__(**first_state())
         self._spaces, self._mask_size = network_space(observation_space, action_space), mask_size(action_space)
         self._choices = [] if isinstance(action_space, spaces.Box) else option_counts(action_space)
+        self._projection: np.ndarray | None = None
 
     def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        if self.kept["mode"] != SHARING:
+        if self.kept["mode"] != SHARING or len(self.kept["shares"]) != rows.buffer.maxsize:
             return rewards
-        return (self._features(self._steps(rows, index.reshape(-1))) @ self.kept["weights"]).reshape(rewards.shape)
+        return self.kept["shares"][index].reshape(rewards.shape)
 
-    def catch_up(self, rows: Rows, given: Read) -> bool:
-        """Says whether the rewards have just changed their meaning."""
+    def forget_buffer(self) -> None:
+        """Another run's env may pay in another way."""
+        self.kept = first_state() | {"newest": self.kept["newest"][:0]}
+
+    def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
+        """With `once`, these rows will not be read again. Says whether the rewards have just changed their meaning."""
         kept = self.kept
-        if (mode := kept["mode"]) == OFF:
+        if kept["mode"] == WATCHING:
+            self._watch(rows, given)
+        if kept["mode"] in (WATCHING, OFF):
             return False
-        for ring, index in self.fresh(rows):
-            start = rows.optional("policy", "start")
-            starts = np.zeros(len(index), bool) if start is None else start[index] == STARTS
+        was_sharing, fresh = kept["mode"] == SHARING, list(_in_parts(self.fresh(rows)))
+        for ring, index in fresh:
+            self._add(ring, rows, index, given)
+        if refits := kept["episodes"] >= max(_REFIT_GROWTH * kept["fitted"], 1):
+            kept["weights"] = ridge(kept["xx"], kept["xy"], kept["yy"], kept["episodes"])
+            kept["fitted"] = kept["episodes"]
+        sharing = self.unexplained < (_POOR_FIT if was_sharing else _GOOD_FIT)
+        kept["mode"] = SHARING if sharing else FITTING
+        if not sharing:
+            kept.pop("shares", None)
+            return was_sharing
+        if len(kept.get("shares", ())) != rows.buffer.maxsize or (refits and not once):
+            kept |= {"shares": np.zeros((rows.buffer.maxsize, len(kept["wage"]))), "advanced": {}}
+            fresh = list(_in_parts(rows.written_since(kept["newest"][:0])))
+        for ring, index in fresh:
+            self._share(ring, rows, index, given)
+        return not was_sharing
+
+    @property
+    def unexplained(self) -> float:
+        """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
+        returns, errors = self.kept["tests"][:, 0], self.kept["tests"][:, 1]
+        if len(returns) < _FEWEST_TESTS or not (varies := returns.var(0) > 0).any():
+            return np.inf
+        return float((np.square(errors).mean(0)[varies] / returns.var(0)[varies]).max())
+
+    def _watch(self, rows: Rows, given: Read) -> None:
+        """Before its end, an episode may pay the same at every step."""
+        kept = self.kept
+        for _, index in _in_parts(self.fresh(rows)):
             rewards, done = given(rows, index).reshape(len(index), -1), rows.columns["done"][index]
-            if mode == WATCHING and not self._could_be_late(rewards[~done]):
-                return self._give_up()
-            new = {"steps": self._steps(rows, index), "rewards": rewards, "starts": starts}
-            if mode == SHARING:
-                self._add(ring, **new)
-            else:
-                old = kept["seen"].get(str(ring))
-                kept["seen"][str(ring)] = new if old is None else tree_map(lambda *both: np.concatenate(both), old, new)
-        if mode == WATCHING:
+            if kept["wage"] is None and not done.all():
+                kept["wage"] = rewards[~done][0].copy()
+            if (rewards[~done] != kept["wage"]).any():
+                kept["mode"] = OFF
+                return
+            steps = self._steps(rows, index)
+            steps = steps - kept.setdefault("origin", steps[0].copy())
+            kept["sums"] = kept.get("sums", 0.0) + np.stack([steps.sum(0), np.square(steps).sum(0)])
+            kept["rows"] += len(index)
+            kept["last_rewards"] = kept["last_rewards"] + rewards[done].tolist()
+        if len(kept["last_rewards"]) >= _EPISODES_TO_TELL:
             self._decide()
-        if kept["mode"] == SHARING and kept["episodes"] >= _REFIT_GROWTH * kept["fitted"]:
-            kept["weights"], kept["fitted"] = (
-                ridge(kept["xx"], kept["xy"], kept["yy"], kept["episodes"]),
-                kept["episodes"],
-            )
-            kept["weights"][0] += kept["wage"]
-        return mode == WATCHING and kept["mode"] == SHARING
-
-    def _could_be_late(self, early: np.ndarray) -> bool:
-        """Before its end, an episode may pay a fixed wage."""
-        if len(early) and self.kept["wage"] is None:
-            self.kept["wage"] = early[0].copy()
-        return bool((early == self.kept["wage"]).all())
-
-    def _give_up(self) -> bool:
-        self.kept |= {"mode": OFF, "seen": {}}
-        return False
+        elif kept["rows"] > _MOST_ROWS_TO_TELL:
+            kept["mode"] = OFF
 
     def _decide(self) -> None:
         """A win or a loss is no sum of parts, and is left to the critic. A sum takes many different values."""
-        kept, seen = self.kept, list(self.kept["seen"].values())
-        count, paid = (
-            sum(len(part["steps"]) for part in seen),
-            [part["rewards"][part["steps"][:, -1] > 0] for part in seen],
-        )
-        if sum(map(len, paid)) < _EPISODES_TO_TELL:
-            if count > _MOST_ROWS_TO_TELL:
-                self._give_up()
+        kept = self.kept
+        times = np.unique(kept.pop("last_rewards"), axis=0, return_counts=True)[1]
+        if kept["rows"] < _SHORTEST * times.sum() or len(times) < 4 or 2 * times.max() > times.sum():
+            kept["mode"] = OFF
             return
-        times = np.unique(np.concatenate(paid), axis=0, return_counts=True)[1]
-        if count < _SHORTEST * times.sum() or len(times) < 4 or 2 * times.max() > times.sum():
-            self._give_up()
-            return
-        steps = np.concatenate([part["steps"][:, :-1] for part in seen])
-        spread, rng = steps.std(0), np.random.default_rng(0)
-        kept |= {"mode": SHARING, "mean": steps.mean(0), "per_spread": 1 / np.where(spread > 0, spread, np.inf)}
-        kept["bends"] = rng.standard_normal((steps.shape[1], _BENDS)) / steps.shape[1] ** 0.5
-        width, agents = self._features(seen[0]["steps"][:1]).shape[1], len(kept["wage"])
+        shift, square = kept.pop("sums") / kept["rows"]
+        spread, fields = np.sqrt((square - shift**2).clip(0)), len(shift)
+        kept |= {"mean": kept.pop("origin") + shift, "per_spread": 1 / np.where(spread > 0, spread, np.inf)}
+        kept["bends"] = np.random.default_rng(0).standard_normal((fields, _BENDS)) / fields**0.5
+        width, agents = self._features(kept["mean"][None], np.ones(1)).shape[1], len(kept["wage"])
         kept |= {"xx": np.zeros((width, width)), "xy": np.zeros((width, agents)), "yy": np.zeros(agents), "open": {}}
-        for ring, part in kept["seen"].items():
-            self._add(int(ring), **part)
-        kept["seen"] = {}
+        kept |= {"mode": FITTING, "episodes": 0, "fitted": 0, "tests": np.zeros((0, 2, agents))}
+        self.forget_rows()
 
-    def _add(self, ring: int, steps: np.ndarray, rewards: np.ndarray, starts: np.ndarray) -> None:
-        """Each ring keeps the sums of its open episode. One that is reset without ending is dropped."""
-        kept, done = self.kept, steps[:, -1] > 0
-        both, width = np.hstack([self._features(steps), rewards - kept["wage"]]), len(kept["xx"])
-        firsts = np.flatnonzero(starts | np.r_[True, done[:-1]])
-        sums = np.add.reduceat(both, firsts)
-        sums[0] += 0 if starts[0] else kept["open"].get(str(ring), 0)
+    def _add(self, ring: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Each ring keeps the sums of its open episode. One whose start or end was not seen is dropped."""
+        kept, done = self.kept, rows.columns["done"][index]
+        rewards = given(rows, index).reshape(len(index), -1) - kept["wage"]
+        starts = _starts(rows, index)
+        firsts = np.flatnonzero(np.r_[True, starts[1:]])
+        sums = np.add.reduceat(np.hstack([self._features(self._steps(rows, index), done), rewards]), firsts)
+        if not starts[0]:
+            sums[0] += kept["open"].get(str(ring), np.nan)
         ended = done[np.r_[firsts[1:], len(done)] - 1]
-        kept["open"][str(ring)] = sums[-1] * ~ended[-1]
-        if ended.any():
-            x, y = sums[ended, :width], sums[ended, width:]
-            kept |= {"xx": kept["xx"] + x.T @ x, "xy": kept["xy"] + x.T @ y, "yy": kept["yy"] + (y * y).sum(0)}
-            kept["episodes"] += len(x)
+        kept["open"][str(ring)] = np.zeros_like(sums[-1]) if ended[-1] else sums[-1]
+        whole = sums[ended & ~np.isnan(sums[:, 0])]
+        if not len(whole):
+            return
+        x, y = np.hsplit(whole, [len(kept["xx"])])
+        if kept["fitted"]:
+            tests = np.stack([y, y - x @ kept["weights"]], 1)
+            kept["tests"] = np.concatenate([kept["tests"], tests])[-_MOST_TESTS:]
+        kept |= {"xx": kept["xx"] + x.T @ x, "xy": kept["xy"] + x.T @ y, "yy": kept["yy"] + (y * y).sum(0)}
+        kept["episodes"] += len(x)
+
+    def _share(self, ring: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Each ring keeps what the steps of its open episode have been paid in advance."""
+        kept, done = self.kept, rows.columns["done"][index]
+        advance = self._features(self._steps(rows, index), done) @ kept["weights"]
+        advance[done] = 0
+        starts = _starts(rows, index)
+        firsts = np.flatnonzero(np.r_[True, starts[1:]])
+        advanced = np.add.reduceat(advance, firsts)
+        if not starts[0]:
+            advanced[0] += kept["advanced"].get(str(ring), 0.0)
+        lasts = np.r_[firsts[1:], len(done)] - 1
+        advance[lasts[done[lasts]]] = -advanced[done[lasts]]
+        kept["advanced"][str(ring)] = np.zeros_like(advanced[-1]) if done[-1] else advanced[-1]
+        kept["shares"][index] = given(rows, index).reshape(len(index), -1) + advance
 
     def _steps(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """A row per step: the observation, its change, the action, and whether the episode ended."""
+        """A row per step: the observation, its change, and the action."""
         before, after = (self._flat(rows, key, index) for key in ("obs", "obs_next"))
         act = rows.columns["act"][index].reshape(len(index), -1)
         act = _one_hot(act, self._choices) if self._choices else act.clip(-1, 1)
-        return np.hstack([before, after - before, act, rows.columns["done"][index, None]])
+        if act.shape[1] > _MOST_ACTION_FIELDS:
+            if self._projection is None:
+                self._projection = np.random.default_rng(1).standard_normal((act.shape[1], _MOST_ACTION_FIELDS))
+                self._projection[:, 0] = np.linspace(
+                    -1, 1, act.shape[1]
+                )  # Many options are often levels of one amount.
+            act = act @ self._projection
+        return np.hstack([before, after - before, act])
 
     def _flat(self, rows: Rows, key: str, index: np.ndarray) -> np.ndarray:
         def flat(space: Space, values: np.ndarray) -> np.ndarray:
@@ -124,13 +179,24 @@ class LatePay(Reader):
 
         return np.hstack(leaves(tree_map(flat, self._spaces, rows.inputs(key, index, self._mask_size)[0])))
 
-    def _features(self, steps: np.ndarray) -> np.ndarray:
+    def _features(self, steps: np.ndarray, done: np.ndarray) -> np.ndarray:
         """A constant, the fields, their positive parts, products of pairs, random bends, and the last state."""
-        z = ((steps[:, :-1] - self.kept["mean"]) * self.kept["per_spread"]).clip(-_CLIP, _CLIP)
+        z = ((steps - self.kept["mean"]) * self.kept["per_spread"]).clip(-_CLIP, _CLIP)
         first, second = np.triu_indices(z.shape[1] if z.shape[1] <= _MOST_PAIRED else 0)
         rest = [np.maximum(z, 0), z[:, first] * z[:, second] / 2, np.maximum(z @ self.kept["bends"], 0)]
         # The factors are a prior: most of a reward is linear in what it is made of.
-        return np.hstack([np.full((len(z), 1), 1.0), z, 0.3 * np.hstack(rest), steps[:, -1:], steps[:, -1:] * z])
+        return np.hstack([np.full((len(z), 1), 1.0), z, 0.3 * np.hstack(rest), done[:, None], done[:, None] * z])
+
+
+def _in_parts(rings: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
+    for ring, index in rings:
+        yield from ((ring, index[first : first + _ROWS_AT_ONCE]) for first in range(0, len(index), _ROWS_AT_ONCE))
+
+
+def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
+    """Which of one ring's rows, in time order, are known to begin an episode."""
+    after_an_end, marks = np.r_[False, rows.columns["done"][index[:-1]]], rows.optional("policy", "start")
+    return after_an_end if marks is None else after_an_end | (marks[index] == STARTS)
 
 
 def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:

@@ -60,7 +60,7 @@ class RewardWay:
                 part.forget_rows()
         if self.hindsight is not None:
             self.hindsight.catch_up(rows)
-        if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped):
+        if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped, once=all_new):
             self.scale.start_again()
         if self.novelty is not None and self.novelty.catch_up(rows, self._clipped, once=all_new):
             self.scale.start_again()
@@ -68,7 +68,7 @@ class RewardWay:
 
     def forget_buffer(self) -> None:
         """The next update will get another buffer than the last, perhaps from another env."""
-        for part in (self.scale, self.novelty, self.hindsight):
+        for part in (self.scale, self.late_pay, self.novelty, self.hindsight):
             if part is not None:
                 part.forget_buffer()
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import json
 import math
 import re
@@ -79,9 +80,29 @@ def plain(value: object, changed: list[str]) -> Any:
     raise TypeError(f"{type(value).__name__} is not plain data")
 
 
+def storable(pairs: Mapping[str, object]) -> dict[str, object]:
+    """With a label, such as `<Point 1a2b3c4d>`, for each value that text would bring back as another type."""
+    values = {}
+    for name, value in pairs.items():
+        changed: list[str] = []
+        values[name] = plain(value, changed)
+        if changed:
+            values[name] = f"<{changed[0]} {hashlib.sha256(repr(values[name]).encode()).hexdigest()[:8]}>"
+    return values
+
+
+def check_restored(pairs: Mapping[str, object]) -> None:
+    for name, value in pairs.items():
+        if isinstance(value, str) and (label := re.fullmatch(r"<(\w+) [0-9a-f]{8}>", value)):
+            raise UsageError(
+                f"The env's argument {name} held a {label[1]}, which config.toml cannot store. Give it again, as "
+                "env_kwargs= or eval_env_kwargs= in Python."
+            )
+
+
 def stored_pairs(pairs: Mapping[str, object]) -> dict[str, object] | str:
     """A table where TOML gives the very same values back, and else text for `read_pairs`."""
-    values = plain(dict(pairs), [])
+    values = storable(pairs)
     with contextlib.suppress(TypeError, ValueError, AttributeError):
         if repr(tomllib.loads(tomli_w.dumps(values))) == repr(values):
             return values

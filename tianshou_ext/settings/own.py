@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -68,11 +68,11 @@ def _label(value: object) -> str:
     return reference_to(value, data=False)
 
 
-def code_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def code_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:NAME") -> Any:
     def read(value: object) -> Code | None:
         return None if _is_none(value) else _code(value)
 
-    return Declaration(help, shapes, added, form="MODULE:NAME", read=read, store=reference_to).field(None)
+    return Declaration(help, shapes, added, form=form, read=read, store=reference_to).field(None)
 
 
 def wrappers_setting(help: str, shapes: Shapes, added: Added) -> Any:
@@ -98,7 +98,7 @@ def names_setting(help: str, shapes: Shapes, added: Added) -> Any:
 def object_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
     def read(value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        return None if _is_none(value) else list(value) if isinstance(value, Iterator) else value
+        return None if _is_none(value) else value
 
     return Declaration(help, shapes, added, form=form, read=read, store=reference_to if by_content else _label).field(
         None

@@ -92,8 +92,8 @@ def _makings(item: Any) -> list[object]:
     if isinstance(item, ModuleType) or (isinstance(item, type | FunctionType) and import_name(item)):
         return [import_name(item) or item.__name__]
     if isinstance(item, FunctionType):
-        cells = [cell.cell_contents for cell in item.__closure__ or () if "empty" not in repr(cell)]
-        steps = list(_instructions(item.__code__))
+        cells = closed_over(item)
+        steps = list(instructions(item.__code__))
         used = [item.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
         read = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
         used += [vars(module).get(name) for module in filter(is_users_module, [*used, *cells]) for name in read]
@@ -122,10 +122,14 @@ def _makings(item: Any) -> list[object]:
     return [type(item)]
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def closed_over(function: FunctionType) -> list[object]:
+    return [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
-        yield from _instructions(inner) if isinstance(inner, CodeType) else ()
+        yield from instructions(inner) if isinstance(inner, CodeType) else ()
 
 
 def is_users_module(module: object) -> bool:

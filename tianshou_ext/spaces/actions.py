@@ -114,7 +114,12 @@ class ActionMap:
 
     def executed(self, act: np.ndarray) -> np.ndarray:
         """What the env will really do with `act`, in the policy's scale."""
-        return self.from_env(self.to_env(act))
+        done = self.from_env(self.to_env(act))
+        if self.focus is None:
+            return done
+        # Rounding must not take an action that was beyond a bound back inside it.
+        beyond = (np.abs(self.focus.outward(act)) > 1) & self.bounded
+        return np.where(beyond, (done + np.sign(act - done) * 1e-6).clip(-1, 1), done).astype(np.float32)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

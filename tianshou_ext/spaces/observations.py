@@ -6,10 +6,11 @@ from typing import Any, cast
 import numpy as np
 from gymnasium import Space, spaces
 from tianshou.data import Batch
+from torch import Tensor
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.text import BAG_SPACE, bag, is_text
-from tianshou_ext.tree import Info, Raw, SpaceTree, Tree, take, tree_map
+from tianshou_ext.tree import Info, Raw, SpaceTree, Tree, to_array, tree_map, without_tensors
 
 Stacker = Callable[[Sequence[Raw]], Tree]
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -51,6 +52,14 @@ def space_tree(space: Space) -> SpaceTree:
         f"Observations of {space} are not supported. Wrap the env so that it gives Box, Discrete, "
         "MultiDiscrete, MultiBinary or Text observations, or a Dict or Tuple of these."
     )
+
+
+def under_own_keys(space: Space, tree: Any) -> Raw:
+    """`tree` under the space's own keys, with tuples as tuples."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return tree
+    parts = {key: under_own_keys(part, tree[name]) for name, key, part in children(space) if name in tree}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
 def raw_paths(space: Space, name: str) -> list[str]:
@@ -100,9 +109,14 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
     assert dtype is not None
     whole = dtype.kind != "f"
 
+    def gathered(observations: Sequence[Raw]) -> np.ndarray:
+        if len(observations) and isinstance(observations[0], Tensor):
+            observations = list(map(to_array, observations))
+        return np.array(observations, dtype=None if whole else dtype)
+
     def stack_leaf(observations: Sequence[Raw]) -> np.ndarray:
         try:
-            array = np.array(observations, dtype=None if whole else dtype)
+            array = gathered(observations)
             if array.dtype != dtype:
                 array = _cast_exactly(array, dtype)
         except (TypeError, ValueError, OverflowError) as error:
@@ -149,9 +163,18 @@ def unbatched_infos(info: Mapping[str, Raw], keys: Sequence[str], count: int) ->
     """These keys of a Gymnasium vector env's `info`, for each env that gave them."""
     infos: list[Info] = [{} for _ in range(count)]
     for key in info.keys() & keys:
-        for env in np.flatnonzero(info.get(f"_{key}", np.ones(count))):
-            infos[env][key] = take(info[key], env)
+        column = without_tensors(info[key])
+        for env in np.flatnonzero(to_array(info.get(f"_{key}", np.ones(count)))).tolist():
+            infos[env][key] = _row(column, env, count)
     return infos
+
+
+def _row(column: Raw, env: int, count: int) -> Raw:
+    """A value that has no entry for each env is every env's."""
+    if isinstance(column, Mapping):
+        return {key: _row(part, env, count) for key, part in column.items()}
+    is_batch = isinstance(column, list | tuple) or np.ndim(column) > 0
+    return column[env] if is_batch and len(column) == count else column
 
 
 def _cast_exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

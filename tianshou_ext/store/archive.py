@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
+from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, upgraded_checkpoint
 from tianshou_ext.tree import State
 
 
@@ -132,7 +132,8 @@ def read_archive(path: Path, kind: str) -> Iterator[State]:
         except Exception as error:  # A flipped bit can surface as almost any error.
             raise DamagedFile(f"{path} is damaged or is not a tianshou_ext {kind} ({error}).") from error
         version = check_version(tree["version"], path)
-        yield content | {"version": version}
+        content["version"] = version
+        yield upgraded_checkpoint(content) if kind == "checkpoint" else content
 
 
 def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:

@@ -83,7 +83,7 @@ def restore_checkpoint(
             load_buffer_state(buffer, content["buffer"])
         algorithm.load_state_dict(content["algorithm"])
         restore_loose_tensors(algorithm, content.get("loose", {}))
-    before_replay(content["extra"])
+        before_replay(content["extra"])
     if isinstance(data, Collector):
         vars(data).update(content.get("counters", {}))
         if not (isinstance(data, FastCollector) and "collector" in content):

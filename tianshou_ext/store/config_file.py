@@ -3,15 +3,16 @@
 import codecs
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import tomli_w
 
 from tianshou_ext.envs.make import EnvSource
+from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.choice import chosen_plan
-from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.plan import ENV_KWARGS, Plan
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import stored_pairs
@@ -21,6 +22,7 @@ from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, is_whole_first_format, upgraded_settings
 
 
+@old_api_explained()
 def load_plan(
     algorithm: str | None,
     env: EnvSource | None,
@@ -30,6 +32,7 @@ def load_plan(
     of_a_run: bool = False,
 ) -> Plan:
     """`settings` over the file's. A file that a run wrote means what it meant when it was written."""
+    settings = listed(settings)
     saved = {} if config is None else read_config(Path(config))
     saved_algorithm, saved_env = saved.pop("algorithm", None), saved.pop("env", None)
     algorithm, env = algorithm or saved_algorithm, env or saved_env
@@ -55,6 +58,11 @@ def load_plan(
     return Plan.resolve(algorithm, env, saved, settings)
 
 
+def listed(settings: Mapping[str, object]) -> Values:
+    """With each generator's items in a list, since settings are read more than once."""
+    return {name: list(value) if isinstance(value, Iterator) else value for name, value in settings.items()}
+
+
 def _earlier_algorithm(start: object) -> str | None:
     from tianshou_ext.store.policy_file import read_policy  # It reads run folders, which read config files.
 
@@ -66,7 +74,7 @@ def config_text(plan: Plan) -> str:
     """Every setting but `out`, so that the file repeats the run in a new folder."""
     values: Values = {name: "none" if value is None else value for name, value in plan.stored().items()}
     del values["out"]
-    values["env_kwargs"] = stored_pairs(plan.run.env_kwargs)
+    values |= {name: stored_pairs(values[name]) for name in ENV_KWARGS}
     return tomli_w.dumps({"format": FORMAT_VERSION} | plan.names() | values)
 
 
@@ -88,7 +96,7 @@ def read_config(path: Path) -> Values:
             raise UsageError(f"{path} is not UTF-8 text where it sets {name}. Save it as UTF-8.")
         if name in values:
             raise UsageError(f"{path} sets {name} twice, once with dashes.")
-        if isinstance(value, dict) and name not in ("env_kwargs", "opponents", "baseline", "start_from", "limits"):
+        if isinstance(value, dict) and name not in (*ENV_KWARGS, "opponents", "baseline", "start_from", "limits"):
             raise UsageError(
                 f"{path} has a table [{key}]. Put settings at the top level; only env_kwargs, limits and players nest."
             )

@@ -19,6 +19,7 @@ import numpy as np
 from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import atomic_write
@@ -29,11 +30,9 @@ from tianshou_ext.store.version import __version__
 
 CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
 FINAL, BEST, STOPPED, VERDICT = "final.npz", "best.npz", "stopped.txt", "verdict.json"
-COPY = "copy.npz"
+COPY, OBSERVED = "copy.npz", "observed.npz"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
 _LOCK = ".lock"
-_BEFORE_CONFIG = {_LOCK, f"{CONFIG}.partial"}
-"""All that a run killed before it wrote its config can leave behind."""
 
 
 class Run:
@@ -62,8 +61,13 @@ class Run:
 
     @property
     def verdict(self) -> Verdict | None:
-        """Whether the final policy is any good. None if the run gave no verdict, or has not ended."""
+        """Whether the policy that the run delivers is any good. None if the run gave no verdict, or has not ended."""
         return Verdict.read(self.path / VERDICT) if (self.path / VERDICT).exists() else None
+
+
+def folder_of(path: str | os.PathLike) -> Path:
+    """Of a run, or of one of its files."""
+    return Path(path).parent if Path(path).is_file() else Path(path)
 
 
 def read_metrics(path: Path) -> tuple[list[str], list[list[str]]]:
@@ -112,26 +116,45 @@ def saved_first_budget(folder: Path) -> int | None:
     return _versions(folder).get("first_steps")
 
 
-def saved_plan(run: Run, env: EnvSource | None = None, **again: object) -> Plan:
-    """`again` are settings that the folder could not keep, or None."""
+def saved_plan(run: Run, env: EnvSource | None = None, *, held_out: bool = False, **again: object) -> Plan:
+    """`again` are settings that the folder could not keep, or None. Their `env_kwargs` go over the run's own.
+
+    With `held_out`, its env is the one that it is evaluated on, unless `env` is given.
+    """
     saved_version(run.path)
-    if env is None and not saved_env_name(run.path):
+    config = read_config(run.path / CONFIG)
+    eval_env = RunSettings.converted({"eval_env": config.get("eval_env")})["eval_env"] if held_out else None
+    if env is None and (is_unnamed(eval_env) or not (eval_env or saved_env_name(run.path))):
         raise UsageError(
-            f"The env of {run.path} came from a function that cannot be imported. Give it again, as env= in Python."
+            f"The {'eval_env' if eval_env else 'env'} of {run.path} came from a function that cannot be imported. "
+            "Give it again, as env= in Python."
         )
-    env_kwargs, given = (
-        again.pop("env_kwargs", None),
-        {name: value for name, value in again.items() if value is not None},
-    )
-    plan = load_plan(None, env, given, run.path / CONFIG, of_a_run=True)
+    env_kwargs = RunSettings.converted({"env_kwargs": again.pop("env_kwargs", None) or {}})["env_kwargs"]
+    given = {name: value for name, value in again.items() if value is not None}
+    plan = load_plan(None, env or eval_env, given, run.path / CONFIG, of_a_run=True)
     kwargs = plan.run.env_kwargs
-    if env is not None and plan.env_name != read_config(run.path / CONFIG).get("env"):
-        kwargs = still_open(env, kwargs)  # What the caller has bound in their own env wins.
-    return plan.with_run(env_kwargs=kwargs | plan.run.converted({"env_kwargs": env_kwargs or {}})["env_kwargs"])
+    if plan.env_name != config.get("env") and (env or eval_env):
+        kwargs = still_open(plan.env, kwargs)  # What the caller has bound in their own env wins.
+    if held_out:
+        changes = plan.run.eval_env_kwargs
+        if plan.env_name != (eval_env or config.get("env")):
+            changes = still_open(plan.env, changes)
+        kwargs, plan = kwargs | changes, plan.setting(eval_env=None, eval_env_kwargs={})
+    return plan.with_run(env_kwargs=kwargs | env_kwargs)
+
+
+def never_began(path: Path) -> bool:
+    """Whether a run made this folder, and stopped before it had saved or logged anything."""
+    names = {entry.name.removesuffix(".partial") for entry in path.iterdir()}
+    began = (
+        not names <= {_LOCK, VERSIONS, CONFIG, METRICS, TENSORBOARD, OBSERVED, COPY} or read_metrics(path / METRICS)[1]
+    )
+    is_ours = {entry.name for entry in path.iterdir()} <= {_LOCK, f"{VERSIONS}.partial"} or "format" in _versions(path)
+    return is_ours and not began
 
 
 def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or {entry.name for entry in path.iterdir()} - _BEFORE_CONFIG):
+    if path.exists() and not (path.is_dir() and never_began(path)):
         advice = f"Continue it with `tianshou-ext resume {path}`, or choose" if (path / CONFIG).exists() else "Choose"
         raise UsageError(f"{path} exists and is not empty. {advice} another out.")
 
@@ -160,7 +183,7 @@ def create_folder(plan: Plan) -> Path:
 
 def discard(path: Path) -> None:
     """Remove the files of a run that never began."""
-    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL, COPY):
+    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL, COPY, OBSERVED):
         (path / name).unlink(missing_ok=True)
     shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
 
@@ -179,8 +202,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_description(path: Path, plan: Plan) -> None:
-    with atomic_write(path / CONFIG) as file:
-        file.write(config_text(plan).encode())
+    """versions.json comes first, since it marks the folder as a run's."""
     if not (path / VERSIONS).exists():
         versions: Values = {
             "format": FORMAT_VERSION,
@@ -192,3 +214,5 @@ def write_description(path: Path, plan: Plan) -> None:
         versions["chosen_by_recipe"] = [*plan.chosen, *plan.derived]
         with atomic_write(path / VERSIONS) as file:
             file.write(json.dumps(versions, indent=2).encode())
+    with atomic_write(path / CONFIG) as file:
+        file.write(config_text(plan).encode())

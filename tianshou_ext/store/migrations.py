@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.table import entry_for
+from tianshou_ext.rewards import late_pay
 from tianshou_ext.settings.declared import Declaration, Settings, Values
 from tianshou_ext.tree import State
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+_LATE_PAY = "late_pay._extra_state"
 
 
 def check_version(version: object, path: object) -> int:
@@ -49,6 +51,15 @@ def earlier_choices(checkpoint: State, settings: type[Settings]) -> Values:
 def changed_choices(version: int) -> Values:
     """What the auto recipe of that format gave the settings that it had, where today's differs."""
     return {"gae_lambda": 0.95, "log_std_init": -0.5, "eps_start": 1.0, "compile": False} if version < 3 else {}
+
+
+def upgraded_checkpoint(content: State) -> State:
+    """Before format 4, late pay used a fit that was never tested. It fits again, from the buffer and new episodes."""
+    if content["version"] >= 4 or (old := content["algorithm"].get(_LATE_PAY)) is None:
+        return content
+    state = late_pay.first_state() | {"newest": old["newest"][:0]}
+    state |= {"mode": late_pay.OFF} if old["mode"] == late_pay.OFF else {}
+    return content | {"algorithm": content["algorithm"] | {_LATE_PAY: state}}
 
 
 def aligned_moments(saved: State, algorithm: nn.Module) -> State:

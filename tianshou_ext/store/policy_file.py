@@ -1,6 +1,7 @@
 """A policy on disk, with all that is needed to rebuild it and nothing else."""
 
 import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from tianshou_ext.nets.own_encoder import loose_tensors, restore_loose_tensors
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.table import entry_for
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.settings.public import public_settings
 from tianshou_ext.store.archive import read_archive, write_archive
 from tianshou_ext.store.checkpoint import check_weights
-from tianshou_ext.store.folder import BEST, FINAL, Run
+from tianshou_ext.store.folder import BEST, CONFIG, COPY, FINAL, Run
 from tianshou_ext.store.migrations import upgraded_settings
 from tianshou_ext.tree import State
 
@@ -35,7 +37,7 @@ class SavedPolicy:
     needs_mask: bool = False
     """Whether the env gave them through `action_masks()`, so that its own `info` has none."""
     settings: Values = field(default_factory=dict)
-    """Those of the run at the time."""
+    """Those of the run at the time. The file gets only those that hold no text of the user's."""
     ranges: dict[str, np.ndarray] = field(default_factory=dict)
     """The least and the greatest value of each continuous observation field in training."""
     excess: float = 0.0
@@ -44,6 +46,7 @@ class SavedPolicy:
     def write(self, path: Path) -> None:
         check_weights(self.policy)
         parts = {"config": self.config.stored(), "interface": self.interface.to_data()}
+        parts["settings"] = public_settings(self.settings)
         write_archive(
             path,
             "policy",
@@ -77,15 +80,30 @@ class SavedPolicy:
         return cls(**{name: content[name] for name in cls.__dataclass_fields__ if name in content})
 
 
+def policy_file(path: str | os.PathLike, best: bool = False) -> Path:
+    """`path` if that is a file. In a run folder, the best policy, the one that it delivers, or the final one."""
+    if Path(path).is_file():
+        return Path(path)
+    verdict = None if best or not Path(path, CONFIG).exists() else Run(path).verdict
+    name = BEST if best else verdict.policy if verdict and verdict.policy in (BEST, COPY) else FINAL
+    if not Path(path, name).exists():
+        reasons = {BEST: "has not been evaluated", FINAL: "has not reached its first checkpoint"}
+        reason = reasons[name] if best or name == FINAL else f"delivers it. Name another file, such as {FINAL}"
+        raise UsageError(f"There is no {name} in {Run(path).path}: the run {reason}.")
+    return Path(path, name)
+
+
+def warn_if_over_limits(file: Path, excess: float) -> None:
+    """`excess` is what the file says, from its last evaluation in training. A verdict on it knows better."""
+    verdict = Run(file.parent).verdict if (file.parent / CONFIG).exists() else None
+    within = verdict.within_limits if verdict and (verdict.policy or FINAL) == file.name else None
+    if within is False or (within is None and excess):
+        warnings.warn(f"{file} breaks the limits that it was trained for.", stacklevel=3)
+
+
 def read_policy(path: str | os.PathLike, best: bool = False) -> State:
     """A policy file's content in today's format, with no network built."""
-    path = Path(path)
-    if not path.is_file():
-        folder, path = path, path / (BEST if best else FINAL)
-        if not path.exists():
-            folder = Run(folder).path
-            reason = "has not been evaluated" if best else "has not reached its first checkpoint"
-            raise UsageError(f"There is no {path.name} in {folder}: the run {reason}.")
+    path = policy_file(path, best)
     with read_archive(path, "policy") as content:
         settings = upgraded_settings(content["algorithm"], content["config"], content["version"])
         config = entry_for(content["algorithm"]).algorithm.Config.pick(settings)

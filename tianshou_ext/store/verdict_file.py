@@ -11,6 +11,9 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.tree import tree_map
 
+Outcome = Literal["better", "level", "worse", "unknown"]
+_OUTDATED = "This is the verdict of step"
+
 
 class Difference(NamedTuple):
     """A mean difference and its 95% interval, which is NaN where there is none."""
@@ -32,21 +35,33 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Literal["better", "level", "worse"]
+    outcome: Outcome
+    """It is "unknown" where the episodes do not show which of the others is true."""
     against: Literal["baseline", "constant", "random"]
     difference: Difference
     """The agent's score less that yardstick's."""
     summary: str
     findings: list[Finding] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
-    """The mean of "agent" and of each yardstick that played."""
+    """The mean of "agent" and of each yardstick that played, all over the same episodes."""
     episodes: int = 0
     constant: str | None = None
     """The kind of constant action that did best."""
-    within_limits: bool = True
-    """Whether the agent's mean of each limited cost is at most its bound."""
+    within_limits: bool | None = True
+    """Whether the agent's mean of each limited cost is at most its bound. None if the episodes do not show that."""
     costs: dict[str, dict[str, Difference]] = field(default_factory=dict)
     """For the same players as `scores`, by key of `limits`: an episode's mean sum, and its interval."""
+    policy: str | None = None
+    """The file in the run folder that was judged, and that the run delivers. None if it has trained on since."""
+    step: int | None = None
+    """Where the run stood."""
+
+    def outdated(self, step: int) -> "Verdict":
+        """As it is kept once the run has trained on from `step`."""
+        if self.summary.startswith(_OUTDATED):
+            return self
+        summary = f"{_OUTDATED} {step:,}, and the run has trained on since. {self.summary}"
+        return dataclasses.replace(self, summary=summary, policy=None, step=step)
 
     def __str__(self) -> str:
         return "\n".join([self.summary, *(f"- {finding}" for finding in self.findings)])

@@ -4,16 +4,17 @@ import contextlib
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.inference.evaluation import Evaluation
-from tianshou_ext.judging.verdict import SHARE_OF_STEPS
-from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings, whole_rounds
 from tianshou_ext.plan.speed import with_compiling_settled, with_cost, with_workers_settled
@@ -24,8 +25,10 @@ from tianshou_ext.training.setup import Setup, build
 _TRIAL_ROWS, _TRIAL_UPDATES, _TRIAL_SHARE = 128, 4, 0.01
 _USUAL_LENGTH, _FEWEST_STEPS = 200, 20
 _EVALUATIONS_SHARE, _ONE_EVALUATION_SHARE = 0.08, 0.03
-_VERDICT_EPISODES = 25
-"""Of all its players, where the answer is plain at the first look."""
+_STEERING_SHARE = 0.25
+"""Of the time, for evaluations that the prices of limits or the weight of imitation follow."""
+_VERDICT_EPISODES, _VERDICT_SHARE, _LEAST_VERDICT_SHARE = 60, 0.15, 0.05
+"""Of all its players, where the answer is plain at the first look. The most and the least of the time that it gets."""
 _BUILD_SECONDS, _COMPILED_GAIN = 40, 1.5
 _SHORTEST_WINDOW, _NEAR_ENOUGH = 0.5, 0.01
 
@@ -46,19 +49,25 @@ class Budget:
     """The seconds of one step of an evaluation."""
     length: float = _USUAL_LENGTH
     """Of an episode."""
+    rounds: int = 1
+    """Of `eval_episodes` in an evaluation. Limits add some."""
     _window: _Reading | None = None
     """Since when the speed is being measured."""
 
     def steps_left(self, run: RunSettings, training: float, delay: float = 0.0) -> float:
         """Those that leave time for the evaluations and the verdict, if each takes `training` seconds."""
-        evaluation = run.eval_episodes * self.length * self.playing * bool(run.eval_every)
-        judged = _VERDICT_EPISODES * self.length * run.gives_verdict
-        judged = judged if run.verdict_episodes else min(judged, run.steps / SHARE_OF_STEPS)
-        left = self.ends - time.monotonic() - delay - evaluation - judged * self.playing
+        evaluation = self.rounds * run.eval_episodes * self.length * self.playing * bool(run.eval_every)
+        judging = _VERDICT_EPISODES * self.length * self.playing if run.gives_verdict else 0.0
+        judging = judging if run.verdict_episodes else min(judging, _VERDICT_SHARE * self.seconds)
+        left = self.ends - time.monotonic() - delay - evaluation - judging
         return max(left, 0) / (training + evaluation / (run.eval_every or 1))
 
-    def evaluated(self, result: Evaluation, seconds: float) -> None:
-        self.playing, self.length = seconds / result.lengths.sum(), float(result.lengths.mean())
+    def verdict_deadline(self) -> float:
+        return max(self.ends, time.monotonic() + _LEAST_VERDICT_SHARE * self.seconds)
+
+    def evaluated(self, rounds: Sequence[Evaluation], seconds: float) -> None:
+        lengths = np.concatenate([result.lengths for result in rounds])
+        self.playing, self.length, self.rounds = seconds / lengths.sum(), float(lengths.mean()), len(rounds)
         if self._window:
             self._window = self._window._replace(time=self._window.time + seconds)
 
@@ -86,17 +95,17 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     """The plan with its steps settled, and with no `max_seconds`, so that its config.toml repeats it."""
     seconds, plan = plan.seconds, with_workers_settled(with_cost(plan))
     assert plan.cost is not None
-    budget, cost = Budget(seconds, began + seconds), plan.cost.seconds
+    budget, cost = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1), plan.cost.seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
     # A build that came later could take the time that is left.
     plan = plan.setting(steps=most, max_seconds=None, replanned=None, compile_after=plan.run.compile_after)
     with contextlib.ExitStack() as stack:
-        unbuilt = with_compiling_settled(plan).setting(compile_after=None)
+        unbuilt = with_compiling_settled(plan).setting(compile_after=None, max_seconds=seconds)  # It bounds the probes.
         setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env, acting = setup.env, max(collecting - cost, 0)
-    budget.playing, budget.length = cost + acting, min(env.task.time_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
+    budget.playing, budget.length = cost + acting, min(env.task.known_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
     steps = most
     for _ in range(8):  # The recipe's updates per step depend on the steps, and the steps on them.
         run = with_compiling_settled(plan.setting(steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
@@ -123,10 +132,10 @@ def _trial(setup: Setup, seconds: float) -> tuple[float, float]:
 
 
 def _evaluations(run: RunSettings, budget: Budget, training: float, given: Values) -> Values:
-    """Few enough to take a small share of the time. Prices and imitation follow them, and keep their number."""
-    episode = budget.length * budget.playing
+    """Few enough to take a small share of the time. Prices and imitation follow them, so they get a larger one."""
+    episode = budget.rounds * budget.length * budget.playing
+    share = _STEERING_SHARE if run.limits or run.imitates else _EVALUATIONS_SHARE
     affordable = max(1, int(_ONE_EVALUATION_SHARE * budget.seconds / episode))
     episodes = given.get("eval_episodes", min(run.eval_episodes, affordable))
-    every = max(run.eval_every, int(episodes * episode / _EVALUATIONS_SHARE / training))
-    kept = "eval_every" in given or run.limits or run.imitates
-    return {"eval_episodes": episodes} | ({} if kept else {"eval_every": every})
+    every = max(run.eval_every, int(episodes * episode / share / training))
+    return {"eval_episodes": episodes} | ({} if "eval_every" in given else {"eval_every": every})

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tianshou.utils import BaseLogger
 
@@ -35,19 +34,21 @@ Watchers = tuple[list[Callable[[Progress], object]], BaseLogger | None]
 
 
 def watchers(run: RunSettings) -> Watchers:
-    """The run's callbacks and its logger. It goes on without those that could not be kept."""
-
-    def found(reference: object, setting: str) -> Any:
-        if not is_unnamed(reference):
-            return find(reference, setting)
+    """The run's callbacks and logger. A callback may shape what is learnt, so it must be there. A logger need not."""
+    if lost := [code for code in run.callbacks if is_unnamed(code)]:
+        raise UsageError(
+            f"This run's callback {lost[0]} cannot be imported. Give it again as callbacks=, or go on without it by "
+            "giving callbacks=[]."
+        )
+    callbacks = [find(code, "callbacks") for code in run.callbacks]
+    if is_unnamed(run.logger):
         warnings.warn(
-            f"The run goes on without {reference}, which cannot be imported. To keep it, pass {setting}= again.",
+            f"The run goes on without {run.logger}, which cannot be imported. To keep it, pass logger= again.",
             stacklevel=2,
         )
-        return None
-
-    callbacks, logger = [found(code, "callbacks") for code in run.callbacks], found(run.logger, "logger")
+        return callbacks, None
+    logger = find(run.logger, "logger")
     logger = logger() if callable(logger) else logger
     if logger is not None and not isinstance(logger, BaseLogger):
         raise UsageError(f"logger must be a Tianshou logger, such as WandbLogger, not {type(logger).__name__}.")
-    return [callback for callback in callbacks if callback is not None], logger
+    return callbacks, logger

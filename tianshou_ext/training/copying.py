@@ -1,25 +1,29 @@
 """The start of a run from a rule or from demonstrations: copy their actions, then let the critic catch up."""
 
-import dataclasses
 import warnings
 from typing import cast
 
 import numpy as np
-from tianshou.data import CollectStats, ReplayBuffer
+from tianshou.data import ReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.algorithms.base.advice import advised_rows
 from tianshou_ext.algorithms.base.imitation import Imitation, Likeness
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
+from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
+from tianshou_ext.engine.seeding import generator_state, restore_generator
 from tianshou_ext.plan.run import OffPolicyRun, whole_rounds
 from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.training.demonstrations import add_episodes, read_episodes
+from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.messages import say
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.storage import lesson_buffer
 from tianshou_ext.training.teacher import Teacher
+from tianshou_ext.tree import State
 
+COPYING = "copying"
 _ROUNDS = 4
 """The rule plays the first. In the others the copy plays, and the rule advises it (DAgger, Ross et al. 2011)."""
 _LAST_EFFORT = 3
@@ -28,76 +32,100 @@ _ON_POLICY_UPDATES = 0.1
 """The critic's gradient steps for each row."""
 
 
-@dataclasses.dataclass
-class Lessons:
-    buffer: ReplayBuffer
-    collected: list[CollectStats]
+class Copying:
+    """While a rule is being copied, `marks["copying"]` says how far that has come, and checkpoints keep its rows."""
 
+    def __init__(self, setup: Setup, lessons: ReplayBuffer | None = None) -> None:
+        """`lessons` are the rows so far, from a checkpoint. An off-policy run keeps them in its own buffer."""
+        self.setup, self.run, self.algorithm = setup, setup.plan.run, setup.algorithm
+        self.replays, self.imitation = isinstance(self.run, OffPolicyRun), Imitation(setup.algorithm)
+        if self.replays:
+            lessons = setup.collector.buffer
+        self.buffer = lesson_buffer(setup.plan, setup.env) if lessons is None else lessons
+        self.teacher = None if self.run.rule is None else Teacher(setup)
 
-def learn_first(setup: Setup) -> Lessons:
-    """An off-policy run keeps the rows in its own buffer."""
-    run, algorithm, collector = setup.plan.run, setup.algorithm, setup.collector
-    logs = run.demonstrations
-    episodes = [] if logs is None else read_episodes(logs, setup.env, algorithm.policy, run.limits)
-    replays = isinstance(run, OffPolicyRun)
-    lessons = Lessons(collector.buffer if replays else lesson_buffer(setup.plan, setup.env), [])
-    if episodes:
-        add_episodes(episodes, algorithm.policy, cast(RowWriter, lessons.buffer), run.imitates)
-    if not run.imitates:
-        return lessons
-    imitation = Imitation(algorithm)
-    algorithm.progress["advice_slips"] = bool(episodes)
-    if run.rule is not None:
-        _copy_rule(setup, imitation, lessons)
-    elif run.earlier_run and replays and run.steps:  # Its networks know more than a copy would.
-        imitation.measure(Rows(lessons.buffer))
-        return lessons
-    else:
-        if not run.earlier_run:
-            imitation.focus(Rows(lessons.buffer))
-        imitation.fit(rows := Rows(lessons.buffer), _LAST_EFFORT)
-        say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, advised_rows(rows)))}.")
-    if collector.collect_step < run.steps:
-        rows_worth = min(len(lessons.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
-        algorithm.imitation = run.imitation_at(0)
-        with policy_within_training_step(algorithm.policy):
-            algorithm.catch_up_critic(
-                lessons.buffer, run.batch_size, int(rows_worth * getattr(run, "updates_per_step", _ON_POLICY_UPDATES))
+    def take_in_logs(self) -> None:
+        run, policy = self.run, self.algorithm.policy
+        if run.demonstrations is not None:
+            add_episodes(read_episodes(run, self.setup.env, policy), policy, cast(RowWriter, self.buffer), run.imitates)
+        if run.imitates:
+            self.algorithm.progress["advice_slips"] = run.demonstrations is not None
+
+    def learn(self, jobs: Jobs) -> None:
+        """Raises `Stop` after a signal, and goes on from there when the run resumes."""
+        run, algorithm, imitation = self.run, self.algorithm, self.imitation
+        jobs.saver.lessons = None if self.replays else self.buffer
+        if self.teacher is not None:
+            self._copy_rule(self.teacher, jobs)
+        elif run.earlier_run and self.replays and run.steps:  # Its networks know more than a copy would.
+            imitation.measure(Rows(self.buffer))
+            jobs.keep_copy()
+            return
+        else:
+            if not run.earlier_run:
+                imitation.focus(Rows(self.buffer))
+            imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT)
+            say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, advised_rows(rows)))}.")
+        if jobs.step < run.steps and jobs.seconds_left > 0:
+            rows_worth = min(len(self.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
+            updates = int(rows_worth * getattr(run, "updates_per_step", _ON_POLICY_UPDATES))
+            algorithm.imitation = run.imitation_at(0)
+            with policy_within_training_step(algorithm.policy):
+                algorithm.catch_up_critic(self.buffer, run.batch_size, updates)
+        jobs.keep_copy()
+        jobs.saver.lessons = None
+
+    def _copy_rule(self, teacher: Teacher, jobs: Jobs) -> None:
+        run, collector, policy = self.run, self.setup.collector, self.algorithm.policy
+        say(run.progress, f"Copying the rule, in the first {run.steps_to_copy:,} steps.")
+        if (state := jobs.marks.get(COPYING)) is None:
+            state = jobs.marks[COPYING] = {"fits": 0, "round_ends": 0}
+        elif jobs.step:
+            generators = global_rng_state()
+            collector.replay(teacher.recall)
+            restore_global_rng(generators)
+            restore_generator(teacher.rng, state["rng"])
+        if isinstance(policy, PPOPolicy):
+            policy.priming = True
+        each, last = -(-run.steps_to_copy // _ROUNDS), False
+        while not last:
+            teacher.acts = not state["fits"]
+            if not state["round_ends"]:
+                state["round_ends"] = jobs.step + whole_rounds(min(each, run.steps_to_copy - jobs.step), run.num_envs)
+                state["before"] = self.buffer.last_index.copy()
+            self._play_round(teacher, jobs, state)
+            rows, last = Rows(self.buffer), jobs.step >= run.steps_to_copy or jobs.seconds_left <= 0
+            if teacher.acts and self.imitation.focus(rows):
+                collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
+            if last and not teacher.acts and (unseen := [index for _, index in rows.written_since(state["before"])]):
+                self._tell_likeness(self.imitation.likeness(rows, np.concatenate(unseen)), sum(map(len, unseen)))
+            self.imitation.fit(rows, _LAST_EFFORT if last else 1)
+            state |= {"fits": state["fits"] + 1, "round_ends": 0}
+        self.algorithm.count_env_steps(jobs.step)
+        del jobs.marks[COPYING]
+
+    def _play_round(self, teacher: Teacher, jobs: Jobs, state: State) -> None:
+        collector, own = self.setup.collector, self.setup.collector.buffer
+        while jobs.step < state["round_ends"] and (jobs.seconds_left > 0 or not jobs.step):
+            collector.buffer, collector.steer = self.buffer, teacher
+            with policy_within_training_step(self.algorithm.policy):
+                stats = collector.collect(n_step=1)
+            collector.buffer, collector.steer = own, None
+            state["rng"] = generator_state(teacher.rng)
+            jobs.collected(stats)
+            jobs.run_due_while_copying()
+
+    def _tell_likeness(self, likeness: Likeness, rows: int) -> None:
+        say(self.run.progress, f"Copied the rule. In states that it had not seen, {_in_words(likeness)}.")
+        if likeness.unexplained > _UNEXPLAINED and rows >= _FEWEST_TO_TELL:
+            has_memory = self.algorithm.policy.memory_sizes()
+            remedy = "" if has_memory else ", or use recurrent-ppo or rnn-sac if that is the episode's past"
+            warnings.warn(
+                "The rule seems to use something that is not in the observation, such as info, its own state or "
+                f"chance: {_in_words(likeness)}. Add what it uses to the observation{remedy}. "
+                "If it uses nothing else, raise copy_steps.",
+                stacklevel=2,
             )
-    return lessons
-
-
-def _copy_rule(setup: Setup, imitation: Imitation, lessons: Lessons) -> None:
-    run, collector, policy, teacher = setup.plan.run, setup.collector, setup.algorithm.policy, Teacher(setup)
-    say(run.progress, f"Copying the rule, in the first {run.steps_to_copy:,} steps.")
-    own, collector.buffer, collector.steer = collector.buffer, lessons.buffer, teacher
-    if isinstance(policy, PPOPolicy):
-        policy.priming = True
-    each, likeness = -(-run.steps_to_copy // _ROUNDS), None
-    while (left := run.steps_to_copy - collector.collect_step) > 0:
-        before = lessons.buffer.last_index.copy()
-        with policy_within_training_step(policy):
-            lessons.collected.append(collector.collect(n_step=whole_rounds(min(each, left), run.num_envs)))
-        rows, last = Rows(lessons.buffer), collector.collect_step >= run.steps_to_copy
-        if teacher.acts and imitation.focus(rows):
-            collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
-        if last and not teacher.acts:
-            likeness = imitation.likeness(rows, np.concatenate([index for _, index in rows.written_since(before)]))
-        imitation.fit(rows, _LAST_EFFORT if last else 1)
-        teacher.acts = False
-    collector.buffer, collector.steer = own, None
-    setup.algorithm.count_env_steps(collector.collect_step)
-    if likeness is None:
-        return
-    say(run.progress, f"Copied the rule. In states that it had not seen, {_in_words(likeness)}.")
-    if likeness.unexplained > _UNEXPLAINED and each >= _FEWEST_TO_TELL:
-        remedy = "" if policy.memory_sizes() else ", or use recurrent-ppo or rnn-sac if that is the episode's past"
-        warnings.warn(
-            f"The rule seems to use something that is not in the observation, such as info, its own state or chance: "
-            f"{_in_words(likeness)}. Add what it uses to the observation{remedy}. "
-            "If it uses nothing else, raise copy_steps.",
-            stacklevel=2,
-        )
 
 
 def _in_words(likeness: Likeness) -> str:

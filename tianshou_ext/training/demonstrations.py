@@ -1,6 +1,5 @@
 """Recorded episodes, checked and written into a replay buffer."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import cast
 
@@ -9,27 +8,28 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.algorithms.base.advice import advice_record
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.collect.collector import ended_for_good
 from tianshou_ext.errors import TrainingError, UsageError, require
-from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.run import OffPolicyRun, RunSettings
 from tianshou_ext.replay.buffers import RowWriter, check_finite
 from tianshou_ext.replay.rows import CONTINUES, COSTS, STARTS
-from tianshou_ext.settings.limits import Limits
 from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, flat_mask, info_masks, split_mask
 from tianshou_ext.spaces.observations import space_tree, stacker, unbatched
 from tianshou_ext.spaces.structured import is_structured
 from tianshou_ext.training.logged_costs import is_table, logged_costs
-from tianshou_ext.tree import Fields, Info, Raw, Tree, leaves, stack, take
+from tianshou_ext.tree import Fields, Info, Raw, Tree, leaves, named_leaves, stack, take
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
-def read_episodes(source: object, env: Description, policy: BasePolicy, limits: Limits) -> list[Fields]:
+def read_episodes(run: RunSettings, env: Description, policy: BasePolicy) -> list[Fields]:
     """Each as the rows that a collector would have written."""
-    episodes, given = [], set()
-    for number, episode in enumerate(_episodes(source)):
+    episodes, given, limits = [], set(), run.limits
+    for number, episode in enumerate(_episodes(run.demonstrations, env.interface)):
         try:
             episodes.append(rows := _rows(episode, env.interface, policy))
             if limits:
@@ -38,16 +38,46 @@ def read_episodes(source: object, env: Description, policy: BasePolicy, limits: 
                 given |= {key for key, own in zip(limits, costs.T, strict=True) if not np.isnan(own).all()}
         except (UsageError, TrainingError) as error:
             raise UsageError(f"In episode {number} of demonstrations, {error}") from None
+        # A log that stops before the time limit says nothing of what would have followed.
+        at_limit = (
+            len(rows["rew"]) >= env.task.time_limit if env.task.time_limit else list(_field(episode, "truncations"))[-1]
+        )
+        if run.finite_horizon and at_limit:
+            rows |= ended_for_good(rows, bool(env.interface.agents))
     if not episodes:
         raise UsageError("demonstrations holds no episode.")
     if missing := sorted(limits.keys() - given):
         raise UsageError(f"limits needs the demonstrations' costs, but their infos never hold {missing[0]!r}.")
     has_masks = [rows.pop("has_masks") for rows in episodes]
-    if env.masks_in_info and not all(has_masks):
-        warnings.warn(
-            "The demonstrations have no infos['action_mask'], so every action counts as legal in them.", stacklevel=2
+    if env.masks_in_info and not all(has_masks) and isinstance(run, OffPolicyRun):
+        raise UsageError(
+            f"The env has action masks, but episode {has_masks.index(False)} of demonstrations has no "
+            "infos['action_mask'], so its values would be learnt from illegal actions. Log the masks, or use ppo, "
+            "which only copies the logged actions."
         )
     return episodes
+
+
+def _check_declared_spaces(dataset: Raw, interface: Interface) -> None:
+    """Values in other units may well fit the env's spaces. A dataset's own show the difference."""
+    for name in () if interface.agents else ("observation_space", "action_space"):
+        if not isinstance(theirs := getattr(dataset, name, None), Space):
+            continue
+        logged, own = (dict(named_leaves(space_tree(space), name)) for space in (theirs, getattr(interface, name)))
+        for path, part in own.items():
+            if path not in logged or not _alike(logged[path], part):
+                raise UsageError(
+                    f"demonstrations were logged with another {path}: {logged.get(path, 'none')} there, and {part} "
+                    "here. Convert them to the env's, and give them as a list of episodes."
+                )
+
+
+def _alike(logged: Raw, own: Raw) -> bool:
+    """A type may differ, and an infinite bound says nothing of the unit."""
+    if not (isinstance(logged, spaces.Box) and isinstance(own, spaces.Box) and logged.shape == own.shape):
+        return logged == own
+    ends = np.array([[logged.low, logged.high], [own.low, own.high]], np.float64)
+    return bool((np.isclose(ends[0], ends[1], rtol=1e-4, atol=0) | (np.abs(ends) > 1e30).any(0)).all())
 
 
 def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter, as_advice: bool) -> None:
@@ -69,7 +99,7 @@ def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter, 
             buffer.write(take(rows, slice(step, step + 1)), [ring])
 
 
-def _episodes(source: object) -> Iterable[Raw]:
+def _episodes(source: object, interface: Interface) -> Iterable[Raw]:
     if isinstance(source, str) and ":" not in source and not is_unnamed(source):
         try:
             source = require("minari", "minari").load_dataset(source)
@@ -77,6 +107,7 @@ def _episodes(source: object) -> Iterable[Raw]:
             raise UsageError(f"demonstrations names no Minari dataset on this machine: {error}") from error
     source = find(source, "demonstrations")
     source = source() if callable(source) else source
+    _check_declared_spaces(source, interface)
     if hasattr(source, "iterate_episodes"):
         return source.iterate_episodes()
     if hasattr(source, "columns") or not isinstance(source, Iterable):

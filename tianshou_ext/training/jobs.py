@@ -4,14 +4,16 @@ import functools
 import math
 import time
 
+from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
+from tianshou_ext.collect.cutoff import Cutoff, shortest_cut
 from tianshou_ext.engine.purity import outline
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
 from tianshou_ext.training import holding
 from tianshou_ext.training.budget import Budget
 from tianshou_ext.training.callbacks import Progress, Watchers
-from tianshou_ext.training.copying import Lessons
+from tianshou_ext.training.messages import say
 from tianshou_ext.training.pricing import Pricing
 from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.scoring import lead_over_best, play
@@ -21,6 +23,12 @@ from tianshou_ext.tree import Info
 
 _SAVE_SECONDS, _WORK_PER_SAVE = 300, 20
 """However far the next checkpoint is in steps, one comes this often, unless saving would take over 5% of the time."""
+_ROUND_SHARE, _GRACE_SHARE, _LEAST_GRACE = 0.02, 0.1, 2.0
+"""Of a run's time: what a round of endless episodes may take, and how long after it an evaluation is given up."""
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 class Stop(Exception):
@@ -36,6 +44,9 @@ class Jobs:
         self._saved_at, self._saving_took = self.seconds, 0.0
         self.tally = Tally(self.setup, saver.folder, self.marks, saver.log_state, logger)
         self.pricing = Pricing(self.setup, self.marks)
+        self._time = budget.seconds if budget else self.run.max_seconds or math.inf
+        self._cutoff = Cutoff(self.run.eval_max_steps, seconds=max(_ROUND_SHARE * self._time, 0.1))
+        self._longest_ended, self._gave_up = 0, False
 
     @property
     def step(self) -> int:
@@ -45,12 +56,20 @@ class Jobs:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def keep_copy(self, lessons: Lessons) -> None:
+    @property
+    def seconds_left(self) -> float:
+        if self.budget:
+            return self.budget.ends - time.monotonic()
+        return self._time - (self.seconds - self.marks["allowance_from"])
+
+    def collected(self, stats: CollectStats) -> None:
+        self._longest_ended = max(self._longest_ended, stats.lens.max(initial=0))
+        self.tally.collected(stats)
+
+    def keep_copy(self) -> None:
         """The policy has just been copied from a rule or from demonstrations. It is evaluated before it learns."""
         self.marks.update(eval=-1, log=-1)
-        for stats in lessons.collected:
-            self.tally.note_episodes(stats)
-        self.saver.save_copy(lessons.buffer)
+        self.saver.save_copy()
 
     def episode_ended(self, info: Info) -> None:
         self.tally.episode_ended(info)
@@ -72,6 +91,14 @@ class Jobs:
         if reason:
             self.marks["stopped"] = f"Stopped at step {self.step}, as {reason}."
             raise Stop
+        self._save_if_due()
+
+    def run_due_while_copying(self) -> None:
+        """Raises `Stop` after a signal."""
+        self._stop_if_signalled()
+        self._save_if_due()
+
+    def _save_if_due(self) -> None:
         if self._due("checkpoint", self.run.checkpoint_every) or self._due_by_the_clock():
             self.save()
 
@@ -88,6 +115,7 @@ class Jobs:
         run, marks = self.run, self.marks
         evaluation = self._evaluate() if self._due("eval", run.eval_every) else {}
         reason = self._rules.reason(evaluation.get("eval/score"), self.seconds)
+        reason = reason or (f"max_seconds={self._time:g} had passed" if self._gave_up else "")
         if reason and run.eval_every and marks["eval"] < self.step:
             evaluation = self._evaluate()
         if evaluation or (reason and marks["log"] < self.step) or self._due("log", run.log_every):
@@ -107,16 +135,39 @@ class Jobs:
         if self._signals:
             raise Stop
 
+    def _between_steps(self) -> None:
+        self._stop_if_signalled()
+        if self.seconds_left < -max(_GRACE_SHARE * self._time, _LEAST_GRACE):
+            raise _OutOfTime
+
     def _evaluate(self) -> dict[str, float]:
-        algorithm = self.setup.algorithm
-        episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, self._stop_if_signalled)
+        """Its cells of the next row, or none if it was given up."""
+        length = self._cutoff.length
+        if length == self.run.eval_max_steps:
+            self._cutoff.shortest = shortest_cut(self.setup.env.task.known_limit, self._longest_ended)
+        try:
+            return self._evaluation()
+        except _OutOfTime:
+            self.marks["eval"], self._gave_up = self.step, True
+            return {}
+        finally:
+            if self._cutoff.length < length:
+                say(
+                    self.run.progress,
+                    f"\nEpisodes may never end, so evaluations cut them at step {self._cutoff.length:,}.",
+                )
+
+    def _evaluation(self) -> dict[str, float]:
+        algorithm, on_step = self.setup.algorithm, self._between_steps
+        episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, on_step, cut=self._cutoff)
         started, result = self.seconds, episodes()
-        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.marks, self._stop_if_signalled)
+        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.marks, on_step)
+        checks = self.pricing.check(episodes)
         if self.budget:
-            self.budget.evaluated(result, self.seconds - started)
+            self.budget.evaluated([result, *checks], self.seconds - started)
         if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
             holding.note_scores(self.marks, scores_of(result, self.setup.plan), is_copy=self.marks["eval"] < 0)
-        excess, self.marks["eval"] = excess_of(self.run.limits, result, *self.pricing.check(episodes)), self.step
+        excess, self.marks["eval"] = excess_of(self.run.limits, result, *checks), self.step
         if self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
             self.saver.save_best(score, excess)
         return self.tally.evaluated(result, score) | ({} if lead is None else {"eval/lead_over_best": lead})

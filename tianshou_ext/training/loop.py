@@ -7,10 +7,11 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.algorithms.base.holds import HOLD_CHANCE
 from tianshou_ext.plan.run import whole_rounds
-from tianshou_ext.training.copying import Lessons, learn_first
+from tianshou_ext.training.copying import COPYING, Copying
 from tianshou_ext.training.holding import held
 from tianshou_ext.training.jobs import Jobs, Stop
 from tianshou_ext.training.messages import say, slow_env_hint
+from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.trainers import make_trainer
 from tianshou_ext.training.warm_start import warm_start
@@ -25,29 +26,38 @@ class Training:
         self.algorithm, self.collector = setup.algorithm, setup.collector
         # Read before a checkpoint replaces them.
         self._initial_rates = {optimizer: optimizer.get_lr() for optimizer in self.algorithm.optimizers()}
-        self._lessons: Lessons | None = None
+        self._copying: Copying | None = None
+        self._saves_first = False
 
     @property
     def step(self) -> int:
         return self.collector.collect_step
 
-    def prepare(self) -> bool:
-        """Take in what a new run starts from. Says whether there was anything."""
+    def prepare(self) -> None:
+        """Take in what a new run starts from."""
         if self.run.earlier_run is not None:
             warm_start(self.algorithm, self.run.earlier_run, self.setup.env.seen)
         if self.run.rule is not None or self.run.demonstrations is not None:
-            self._lessons = learn_first(self.setup)
-        return self.run.start_from is not None or self.run.demonstrations is not None
+            self._copying = Copying(self.setup)
+            self._copying.take_in_logs()
+        self._saves_first = self.run.start_from is not None or self.run.demonstrations is not None
 
-    def begin(self, jobs: Jobs) -> None:
-        """Keep what `prepare` took in."""
-        if self._lessons is not None and self.run.imitates:
-            jobs.keep_copy(self._lessons)
-        self._lessons = None
-        jobs.save()
+    def go_on_from(self, saver: Saver) -> None:
+        """With what a checkpoint has left to do of `prepare`."""
+        if COPYING in saver.marks:
+            self._copying, self._saves_first = Copying(self.setup, saver.lessons), True
 
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
+        with contextlib.suppress(Stop):
+            if self._copying is not None and self.run.imitates:
+                self._copying.learn(jobs)
+            self._copying = None
+            if self._saves_first:
+                jobs.save()
+            self._learn(jobs)
+
+    def _learn(self, jobs: Jobs) -> None:
         self._jobs, self.collector.on_end = jobs, jobs.episode_ended
         self._unnoted, self._first, self._rehearsed, self._may_hint = 0, self.step, False, True
         # After an edit of updates_per_step, nothing is owed for the steps before it.
@@ -55,9 +65,8 @@ class Training:
         trainer = make_trainer(
             self.algorithm, self.collector, self.run, self._before_collection, self._collected, jobs.tally.updated
         )
-        with contextlib.suppress(Stop):
-            self._warm_up()
-            trainer.run(reset_collectors=False)
+        self._warm_up()
+        trainer.run(reset_collectors=False)
 
     def _warm_up(self) -> None:
         with policy_within_training_step(self.algorithm.policy):
@@ -93,7 +102,7 @@ class Training:
         if self._may_hint and self.collector.env_seconds > _HINT_SECONDS:
             self._may_hint = False
             say(self.run.progress, slow_env_hint(self.setup.plan, self.collector.env_seconds, self.step - self._first))
-        self._jobs.tally.collected(stats)
+        self._jobs.collected(stats)
         self._jobs.pricing.adapt()
         self._unnoted += stats.n_collected_steps
         if (on_policy := self.run.updates_by(0) is None) or 2 * self._unnoted > self.run.buffer_rows:

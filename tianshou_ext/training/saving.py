@@ -16,16 +16,22 @@ from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import excess_of, score_of
+from tianshou_ext.inference.observed import Observed
 from tianshou_ext.inference.ranges import Ranges, measured_paths, widen
+from tianshou_ext.judging.verdict import lacks_baseline
+from tianshou_ext.replay.buffer_state import buffer_state, check_buffer_state, load_buffer_state
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.archive import DamagedFile, unless_in_use, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
-from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT
+from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT, folder_of
 from tianshou_ext.store.migrations import upgraded_generators
-from tianshou_ext.store.policy_file import SavedPolicy, read_policy
+from tianshou_ext.store.policy_file import SavedPolicy, policy_file, read_policy
+from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.training.scoring import has_duels, play, saved_policy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.stopping import standing
+from tianshou_ext.training.storage import lesson_buffer
 from tianshou_ext.tree import State, Tree, is_data, leaves
 
 _NO_STANDING = standing(-math.inf, math.inf)
@@ -46,6 +52,12 @@ class Saver:
         """It may be newer than the checkpoint. The patience must then not be counted from it."""
         self.restored, self._paths, self._newest = False, measured_paths(setup.env.interface), np.zeros(0, int)
         self.log_state: State | None = None
+        self.settings_before: Values = {}
+        """Those of the checkpoint that was restored."""
+        self.lessons: ReplayBuffer | None = None
+        """The rows of an on-policy run that is still copying a rule."""
+        earlier = None if self.run.earlier_run is None else folder_of(self.run.earlier_run)
+        self._observed, self._first_step = Observed(setup.env.interface, folder, earlier), 0
 
     def restore(self) -> None:
         """Load the newest checkpoint that is whole. A run that has none yet starts over."""
@@ -54,12 +66,13 @@ class Saver:
             if not path.exists():
                 continue
             try:
-                extra = restore_checkpoint(path, self.setup.algorithm, self.setup.collector, self._prepare_envs)
+                extra = restore_checkpoint(path, self.setup.algorithm, self.setup.collector, self._before_replay)
             except DamagedFile as error:
                 damaged[path] = error
                 continue
             self.marks.update({"ranges": None} | extra["marks"])
             self.log_state, self.restored = extra["log"], True
+            self.settings_before, self._first_step = extra.get("settings", {}), self.setup.collector.collect_step
             restore_global_rng(upgraded_generators(extra["rng"]))
             break
         else:
@@ -89,15 +102,15 @@ class Saver:
         paths = [
             Path(who) for who in leaves(cast(Tree, self.run.opponents)) if isinstance(who, str) and os.path.isabs(who)
         ]
-        return [
-            zlib.crc32(file.read_bytes())
-            for path in paths
-            if (file := path if path.is_file() else path / FINAL).exists()
-        ]
+        return [zlib.crc32(policy_file(path).read_bytes()) for path in paths if path.exists()]
 
-    def _prepare_envs(self, extra: State) -> None:
+    def _before_replay(self, extra: State) -> None:
         for (env, key), value in extra.get("env_changes", {}).items():
             self.setup.envs.set_env_attr(key, value, env)
+        if "lessons" in extra:
+            self.lessons = lesson_buffer(self.setup.plan, self.setup.env)
+            check_buffer_state(self.lessons, extra["lessons"])
+            load_buffer_state(self.lessons, extra["lessons"])
 
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
@@ -122,33 +135,52 @@ class Saver:
             fresh = [index for _, index in rows.written_since(self._newest[: 0 if all_new else None])]
             self._newest = rows.newest.copy()
             if fresh:
-                widen(ranges, rows, np.concatenate(fresh), self._paths, bool(self.setup.env.interface.agents))
+                self._take_in(rows, np.concatenate(fresh))
         return ranges or {}
 
-    def save_copy(self, lessons: ReplayBuffer) -> None:
-        rows = Rows(lessons)
-        widen(self.marks["ranges"], rows, rows.ordered()[0], self._paths, bool(self.setup.env.interface.agents))
-        saved_policy(self.setup, None, self.marks["ranges"]).write(self.folder / COPY)
+    def _take_in(self, rows: Rows, index: np.ndarray) -> None:
+        widen(self.marks["ranges"], rows, index, self._paths, bool(self.setup.env.interface.agents))
+        self._observed.add(rows, index)
+
+    def save_copy(self) -> None:
+        if self.lessons is not None:
+            self._take_in(rows := Rows(self.lessons), rows.ordered()[0])
+        saved_policy(self.setup, None, self.note_observations()).write(self.folder / COPY)
 
     def save_best(self, score: float, excess: float) -> None:
         if duels := has_duels(self.setup):
             self.marks["champion"] = copy.deepcopy(self.setup.algorithm.policy.state_dict())
         if duels or standing(score, excess) >= self._best_on_disk:
+            self._outdate_verdict()
             with unless_in_use():
                 policy = saved_policy(self.setup, score, self.note_observations())
                 dataclasses.replace(policy, excess=excess).write(self.folder / BEST)
                 self._best_on_disk = standing(score, excess)
+
+    def _outdate_verdict(self) -> None:
+        """Call before a policy file changes. A verdict that this run cannot replace is kept, marked with its step."""
+        file = self.folder / VERDICT
+        if self.setup.collector.collect_step == self._first_step or not file.exists():
+            return
+        if lacks_baseline(self.setup.plan):
+            with contextlib.suppress(UsageError):
+                return Verdict.read(file).outdated(self._first_step).write(file)
+        file.unlink()
 
     def save(self, log_state: State, seconds: float, last: bool) -> None:
         setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()
         self.marks.update(checkpoint=collector.collect_step, seconds=seconds)
         extra: State = {"marks": self.marks, "log": log_state, "rng": setup.generators.state()}
         extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
+        extra["settings"] = setup.plan.recorded()
+        extra |= {} if self.lessons is None else {"lessons": buffer_state(self.lessons)}
         content = checkpoint_content(setup.algorithm, collector, extra)
+        self._observed.save()
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
+        self._outdate_verdict()
+        excess = self.marks["excess"] if self.marks["eval"] == collector.collect_step else 0.0
         with contextlib.nullcontext() if last else unless_in_use():
-            saved_policy(setup, None, ranges).write(self.folder / FINAL)
-        for outdated in (STOPPED, VERDICT):
-            (self.folder / outdated).unlink(missing_ok=True)
+            dataclasses.replace(saved_policy(setup, None, ranges), excess=excess).write(self.folder / FINAL)
+        (self.folder / STOPPED).unlink(missing_ok=True)
         if self.marks["stopped"]:
             (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.collect.episodes import Cut
 from tianshou_ext.collect.stepping import stepper_for
 from tianshou_ext.engine.global_rng import restore_global_rng
 from tianshou_ext.envs.several.seats import seat_partners
 from tianshou_ext.inference.agent import Agent
-from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of
+from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of, walks_through_data
 from tianshou_ext.inference.ranges import Ranges
 from tianshou_ext.plan.environment import local_envs
 from tianshou_ext.settings.own import RANDOM
@@ -31,6 +32,7 @@ def play(
     on_step: Callable[[], None] = lambda: None,
     stream: int = DURING_TRAINING,
     episodes: int | None = None,
+    cut: Cut | None = None,
 ) -> Evaluation:
     """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
     run, collector = setup.plan.run, setup.collector
@@ -39,7 +41,9 @@ def play(
         seat_partners(local_envs(setup.eval_envs), _agent(setup, policy))
     before, seeds = setup.generators.state(), "unreplayable" not in marks
     try:
-        match = Match(policy, envs, setup.plan, setup.env.interface.agents, (run.seed, stream), on_step)
+        if setup.eval_envs and walks_through_data(setup.plan, setup.eval_envs):
+            envs.count = 1  # Each copy would play the same records.
+        match = Match(policy, envs, setup.plan, setup.env.interface.agents, (run.seed, stream), on_step, cut=cut)
         result = match.play(episodes or run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
     finally:
         restore_global_rng(before)

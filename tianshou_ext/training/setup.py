@@ -18,23 +18,20 @@ from tianshou_ext.engine.global_rng import OwnGenerators, restore_global_rng, se
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import flushed_denormals, torch_threads
 from tianshou_ext.envs.goals import INTERFACE
+from tianshou_ext.envs.results import old_api_explained
+from tianshou_ext.envs.rules import SharedState, own_copy
 from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
-from tianshou_ext.plan.environment import (
-    Description,
-    Envs,
-    check_distinct,
-    describe,
-    open_evaluation_envs,
-    open_training_envs,
-)
+from tianshou_ext.plan.description import Description, describe
+from tianshou_ext.plan.environment import Envs, check_distinct, open_evaluation_envs, open_training_envs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.seating import Seating
 from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
+from tianshou_ext.settings.names import AUTO
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.storage import check_sizes, make_buffer
 from tianshou_ext.training.warm_start import inherited_settings
@@ -43,6 +40,7 @@ _LARGE_UPDATE = 5e7
 """Trained weights times batch size above which more threads pay for their overhead."""
 _MAX_THREADS = 8
 _SNAPSHOTS = 20
+_DEADLINE = "The observation shows when an episode ends, so nothing after that counts (finite_horizon)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +75,11 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         raise UsageError(env.problem)
     plan = with_workers_settled(plan)
     known = _vector_size(plan, env) | ({"cooperative": env.cooperative} if plan.run.cooperative is None else {})
+    if new and "num_envs" not in known | plan.given and not _can_be_copied(plan.run.rule):
+        known["num_envs"] = 1
+    if plan.run.finite_horizon == AUTO:
+        known["finite_horizon"] = env.finite_horizon
+        plan = plan.remarking(_DEADLINE) if env.finite_horizon else plan
     plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
     run = plan.run
     scored_agents(plan, env.interface.agents)
@@ -99,6 +102,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     collector = FastCollector(
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
+    collector.finite_horizon = bool(run.finite_horizon)
     collector.totals = list(map(total_of, run.limits))
     eval_envs = _evaluation_envs(plan, Seating(load, evaluating=True), envs, stack)
     if env.task.self_play:
@@ -110,6 +114,15 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
     return Setup(plan, env, algorithm, collector, envs, eval_envs, generators)
+
+
+def _can_be_copied(rule: object) -> bool:
+    try:
+        if callable(rule):
+            own_copy(rule, None, "")
+    except SharedState:
+        return False
+    return True
 
 
 def _vector_size(plan: Plan, env: Description) -> Values:
@@ -128,8 +141,11 @@ def _evaluation_envs(plan: Plan, seating: Seating, training: Envs, stack: contex
     if not (run.eval_every and run.eval_envs):
         return None
     try:
-        envs = open_evaluation_envs(plan, seating, min(run.eval_episodes, run.eval_envs), (run.seed, DURING_TRAINING))
-    except Exception as error:  # The same call has just worked for training.
+        most = min(run.eval_episodes, run.eval_envs)
+        envs = open_evaluation_envs(plan.held_out(), seating, most, (run.seed, DURING_TRAINING))
+    except Exception as error:  # The same call has just worked for training, unless this env is another.
+        if run.holds_out:
+            raise
         warnings.warn(
             f"No further copy of the env would open ({last_line(error)}), so evaluation borrows the training "
             "envs. Set eval_envs=0 to ask for that.",
@@ -141,6 +157,7 @@ def _evaluation_envs(plan: Plan, seating: Seating, training: Envs, stack: contex
     return envs
 
 
+@old_api_explained()
 def check_plan(plan: Plan) -> None:
     """Raise whatever starting this run would raise, apart from its device, where it would open a context."""
     with contextlib.ExitStack() as stack:

@@ -35,11 +35,8 @@ class Tally:
         self._bar = tqdm(total=self.run.steps, initial=step, unit="step", disable=not self.run.progress)
 
     def collected(self, stats: CollectStats) -> None:
-        self.note_episodes(stats)
         self._bar.total = self.run.steps
         self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
-
-    def note_episodes(self, stats: CollectStats) -> None:
         if stats.n_collected_episodes:
             self.log.add("train/return", float(stats.returns.sum()), len(stats.returns))
             self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))

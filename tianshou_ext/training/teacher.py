@@ -6,9 +6,10 @@ import numpy as np
 
 from tianshou_ext.algorithms.base.advice import advice_record
 from tianshou_ext.collect.acting import Decision
+from tianshou_ext.collect.episodes import Players
 from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.players import takes_info
 from tianshou_ext.envs.results import boxed
+from tianshou_ext.envs.rules import takes_info
 from tianshou_ext.judging.lineups import agent_names, found_player, lineup_for
 from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.joint import JointActionSpace
@@ -24,7 +25,8 @@ class Teacher:
     def __init__(self, setup: Setup) -> None:
         run, interface = setup.plan.run, setup.env.interface
         who = found_player(run.rule, NAME, interface, setup.plan.values()["encoder"])
-        self._lineup = lineup_for(who, NAME, interface, run.num_envs, True, run.seed, set())
+        self.rng = np.random.default_rng(run.seed)
+        self._lineup = lineup_for(who, NAME, interface, run.num_envs, True, self.rng, set())
         self._envs, self._policy, self._format = setup.envs, setup.algorithm.policy, interface.action_format()
         self._reads_info = any(callable(one) and takes_info(one) for one in leaves(cast(Tree, who)))
         if isinstance(self._envs, NativeEnvs):
@@ -43,6 +45,13 @@ class Teacher:
             advice[list(shown)] = self._in_policy_scale(list(chosen))
         decision.record |= advice_record(advice)
         return advice if self.acts else act
+
+    def recall(self, env: int, step: int) -> None:
+        """Show a rule a step of an episode that is being replayed, which gives it back the state that it had."""
+        if isinstance(self._lineup, Players) and (shown := self._shown()[env]):
+            if not step:
+                self._lineup.reset([env], [None])
+            self._lineup.players[env].act(*shown)
 
     def _shown(self) -> list[tuple[Raw, Raw, Info] | None]:
         if isinstance(self._envs, NativeEnvs):

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import errno
+import math
 import os
+import pprint
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
@@ -15,18 +17,20 @@ from gymnasium import spaces
 
 from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
 from tianshou_ext.envs.make import EnvSource
-from tianshou_ext.errors import STOPPED_AT, TrainingError, UsageError
-from tianshou_ext.judging.limits import try_limits
-from tianshou_ext.judging.verdict import judge, try_baseline
+from tianshou_ext.envs.results import old_api_explained
+from tianshou_ext.errors import RUN_STOPPED, TrainingError, UsageError
+from tianshou_ext.judging.preflight import try_out
+from tianshou_ext.judging.verdict import judge
 from tianshou_ext.plan.edits import check_edits, scores_differently
-from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.plan import ENV_KWARGS, Plan
+from tianshou_ext.settings.declared import Values, keyword_arguments
 from tianshou_ext.settings.keywords import TrainKeywords
-from tianshou_ext.settings.literals import plain
 from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import DamagedFile
-from tianshou_ext.store.config_file import load_plan
+from tianshou_ext.store.config_file import load_plan, read_config
 from tianshou_ext.store.folder import (
+    CHECKPOINT,
     CONFIG,
     FINAL,
     Run,
@@ -34,6 +38,7 @@ from tianshou_ext.store.folder import (
     create_folder,
     discard,
     locked,
+    never_began,
     saved_env_name,
     saved_plan,
     write_description,
@@ -41,6 +46,7 @@ from tianshou_ext.store.folder import (
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.budget import Budget, within_time
 from tianshou_ext.training.callbacks import Watchers, watchers
+from tianshou_ext.training.copying import COPYING
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
 from tianshou_ext.training.messages import closing, opening, quoted, say
@@ -48,8 +54,9 @@ from tianshou_ext.training.saving import Saver
 from tianshou_ext.training.setup import Setup, build
 from tianshou_ext.tree import State
 
+_TRAIN_AGAIN = "Nothing had been saved, so train again. The same out will do."
 _MANY_ENVS, _FEWEST_ROUNDS = 32, 50
-_NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline")
+_NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline", "eval_env", *ENV_KWARGS)
 
 
 def train(
@@ -65,49 +72,49 @@ def train(
     Settings come from the defaults, the recipe, the env's preset, the TOML file `config` and the
     keywords, in rising precedence. The file may also name the algorithm and the env.
     """
-    began, plan = time.monotonic(), load_plan(algorithm, env, settings, config)
-    run = start(plan, began)
+    began = time.monotonic()
+    run = start(plan := load_plan(algorithm, env, settings, config), began)
     say(plan.run.progress, closing(run))
     return run
 
 
 @exit_on_sigterm()
+@old_api_explained()
 def start(plan: Plan, began: float | None = None) -> Run:
     """`began` is when the user began to wait, on the clock of `time.monotonic`."""
     return _judged(*_start(plan, began or time.monotonic()))
 
 
-def _judged(run: Run, plan: Plan) -> Run:
+def _judged(run: Run, plan: Plan, budget: Budget | None = None) -> Run:
     """Once the run's own envs are closed, since a simulator may allow only one copy."""
     if plan.run.gives_verdict and len(run.metrics().get("step", ())):  # With no row, it stopped before it began.
         with locked(run.path):
-            judge(run, plan)
+            judge(run, plan, budget.verdict_deadline() if budget else math.inf)
     return run
 
 
-def _start(plan: Plan, began: float) -> tuple[Run, Plan]:
+def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
     if plan.run.out is not None:
         check_unused(Path(plan.run.out))
-    try_baseline(plan)
-    try_limits(plan)
+    try_out(plan)
     plan, env, budget = within_time(plan, began) if "steps" in plan.open else (plan, None, None)
     with contextlib.ExitStack() as stack:
         setup = build(plan, stack, env=env)
         plan = setup.plan
         if plan.run.random_steps >= (steps := plan.run.steps) > 0:
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
-        _warn_of_lost_types(plan)
         _warn_of_too_many_envs(setup)
         _warn_of_unused_goals(setup)
         training, watching = Training(setup), watchers(plan.run)
-        prepared = training.prepare()
-        saver = Saver(setup, folder := create_folder(plan))
-        stack.enter_context(locked(folder))  # After the env workers start, so they do not inherit it.
+        training.prepare()
+        stack.enter_context(locked(folder := create_folder(plan)))  # After the env workers start, or they inherit it.
         check_unused(folder)
+        discard(folder)
+        saver = Saver(setup, folder)
         write_description(folder, plan)
         say(plan.run.progress, opening(plan))
         try:
-            return _train(training, saver, watching, save_first=prepared, budget=budget), plan
+            return _train(training, saver, watching, budget), plan, budget
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
             if training.step <= plan.run.num_envs and not (saver.marks["log"] or isinstance(error, TrainingError)):
@@ -138,17 +145,6 @@ def _warn_of_unused_goals(setup: Setup) -> None:
         )
 
 
-def _warn_of_lost_types(plan: Plan) -> None:
-    changed: list[str] = []
-    plain(plan.run.env_kwargs, changed)
-    if changed:
-        warnings.warn(
-            f"env_kwargs holds a {changed[0]}, which config.toml cannot store, so resume and evaluate would pass a "
-            "plain value in its place. Bind it in a function that makes the env.",
-            stacklevel=4,
-        )
-
-
 def resume(
     path: str | os.PathLike,
     steps: int | None = None,
@@ -162,28 +158,38 @@ def resume(
     logger: object = None,
     opponents: object = None,
     baseline: object = None,
+    start_from: object = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    eval_env: EnvSource | None = None,
+    eval_env_kwargs: Mapping[str, object] | None = None,
 ) -> Run:
     """Continue a run from its checkpoint, to its planned end or to `steps` in all.
 
-    `env` and the last keywords are needed only where the run's own cannot be imported.
+    `env` and the last keywords are needed only where the run's own cannot be imported or stored. With `callbacks=[]` it
+    goes on without the run's callbacks, and with `env_kwargs` on a changed env.
     """
     run = Run(path)
-    plan = saved_plan(
-        run,
-        env,
-        encoder=encoder,
-        wrappers=wrappers,
-        callbacks=callbacks,
-        logger=logger,
-        opponents=opponents,
-        baseline=baseline,
-    )
-    continue_run(run, plan.with_run(steps=steps), device, progress)
+    again: Values = {"encoder": encoder, "wrappers": wrappers, "callbacks": callbacks, "logger": logger}
+    again |= {"opponents": opponents, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
+    config = read_config(run.path / CONFIG)
+    if is_unnamed(config.get("baseline")) and _label(config["baseline"]) == _label(config.get("start_from")):
+        baseline = start_from if baseline is None else baseline  # The rule is both.
+        start_from = baseline if start_from is None else start_from
+    plan = saved_plan(run, env, baseline=baseline, env_kwargs=env_kwargs, **again)
+    continue_run(run, plan.with_run(steps=steps), device, progress, start_from, env_kwargs is not None)
     say(plan.run.progress if progress is None else progress, closing(run))
     return run
 
 
-def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None) -> Run:
+def _label(reference: object) -> str:
+    """Without its fingerprint."""
+    return str(reference).split()[0]
+
+
+def continue_run(
+    run: Run, plan: Plan, device: str | None, progress: bool | None, rule: object = None, may_change_env: bool = False
+) -> Run:
+    """`rule` is that of `start_from`, which a run needs again if it has not finished copying it."""
     with locked(run.path):  # Fail before the slow part if it is in use.
         pass
     if "steps" in plan.open:
@@ -194,6 +200,8 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
             before = read_policy(run.path / FINAL)
             check_edits(before["config"] | before.get("settings", {}), plan, run.path / CONFIG)
             plan = dataclasses.replace(plan, trained_on=before["interface"])
+    if rule is not None and plan.run.rule is not None:
+        plan = plan.with_run(start_from=rule)
     with contextlib.ExitStack() as stack:
         setup = build(plan.with_run(device=device, progress=progress), stack, new=False)
         stack.enter_context(locked(run.path))
@@ -201,48 +209,76 @@ def continue_run(run: Run, plan: Plan, device: str | None, progress: bool | None
             before["interface"].check_same(setup.env.interface)
         training, saver, watching = Training(setup), Saver(setup, run.path), watchers(plan.run)
         saver.restore()
+        settings_before = before.get("settings", {}) | saver.settings_before
+        check_edits(settings_before, plan, run.path / CONFIG)
+        if not may_change_env:
+            _check_same_env_kwargs(settings_before, run.path / CONFIG)
         if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.env.native_count else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
         name = saved_env_name(run.path)
-        if saver.opponents_changed or scores_differently(before.get("settings", {"env": name}), plan):
+        if saver.opponents_changed or scores_differently(settings_before or {"env": name}, plan):
             saver.rescore_best()
         if name and is_unnamed(plan.env_name):
             say(setup.plan.run.progress, f"This env cannot be imported, so {CONFIG} goes on naming {name}.")
             plan = dataclasses.replace(plan, references=plan.references | {"env": name})
+        if saver.restored:
+            training.go_on_from(saver)
+        elif is_unnamed(plan.run.demonstrations):
+            raise UsageError(f"{run.path} stopped before it had saved its demonstrations. {_TRAIN_AGAIN}")
+        else:
+            training.prepare()
         write_description(run.path, plan.setting(**{name: getattr(setup.plan.run, name) for name in plan.unsettled}))
-        _train(training, saver, watching, save_first=not saver.restored and training.prepare())
+        _train(training, saver, watching)
     return _judged(run, setup.plan)
 
 
-def _train(training: Training, saver: Saver, watching: Watchers, save_first: bool, budget: Budget | None = None) -> Run:
-    command = f"tianshou-ext resume {quoted(saver.folder)}"
-    again = [name for name, value in training.setup.plan.stored().items() if name in _NEEDED and "'<" in repr(value)]
+def _check_same_env_kwargs(before: Values, config: Path) -> None:
+    then, now = before.get("env_kwargs"), read_config(config).get("env_kwargs", {})
+    if then is not None and pprint.pformat(keyword_arguments(then)) != pprint.pformat(keyword_arguments(now)):
+        raise UsageError(
+            f"env_kwargs was changed in {config}, so what the run has learnt and stored is of another env. Put it "
+            "back, or give resume the new env_kwargs to go on all the same."
+        )
+
+
+def _how_to_resume(plan: Plan, saver: Saver) -> str:
+    needed = (*_NEEDED, "start_from") if COPYING in saver.marks else _NEEDED
+    again = [name for name, value in plan.stored().items() if name in needed and "'<" in repr(value)]
     if again := again + ["env"] * (not saved_env_name(saver.folder)):
-        command = f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
+        return f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
+    return f"tianshou-ext resume {quoted(saver.folder)}"
+
+
+def _train(training: Training, saver: Saver, watching: Watchers, budget: Budget | None = None) -> Run:
     try:
         with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals, budget)).tally):
-            if save_first:
-                training.begin(jobs)
             training.train(jobs)
             jobs.save(last=True)
             if saver.marks["best_excess"] and not training.run.gives_verdict:
                 warnings.warn("No evaluation of this run kept the limits. best.npz came closest.", stacklevel=2)
     except Exception as error:
-        cause = error if isinstance(error, OSError) else error.__cause__
-        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise TrainingError(
-                f"There is no room left in {saver.folder} ({cause}). "
-                f"The last checkpoint is intact. Free some space, then run: {command}"
-            ) from error
-        where = (
-            f"{STOPPED_AT} {training.step}. Once the cause is mended, continue from its last checkpoint with: {command}"
+        cause, command = (
+            error if isinstance(error, OSError) else error.__cause__,
+            _how_to_resume(training.setup.plan, saver),
         )
+        nothing_saved = never_began(saver.folder)
+        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            intact = "The last checkpoint is intact. " if (saver.folder / CHECKPOINT).exists() else ""
+            advice = f"{intact}Free some space, then run: {command}"
+            advice = f"Free some space. {_TRAIN_AGAIN}" if nothing_saved else advice
+            raise TrainingError(f"There is no room left in {saver.folder} ({cause}). {advice}") from error
+        advice = f"Once the cause is mended, continue from its last checkpoint with: {command}"
+        advice = _TRAIN_AGAIN if nothing_saved and training.run.demonstrations is not None else advice
+        where = f"{RUN_STOPPED} at env step {training.step}. {advice}"
         if isinstance(error, TrainingError):
             error.args = (f"{error}\n{where}",)
         else:  # It keeps its type, which the caller may be catching.
             error.add_note(where)
         raise
     if signals:
-        print(f"Saved at step {training.step}. Continue with: {command}", file=sys.stderr)
+        print(
+            f"Saved at step {training.step}. Continue with: {_how_to_resume(training.setup.plan, saver)}",
+            file=sys.stderr,
+        )
         raise interruption(signals[0])
     return Run(saver.folder)

@@ -4,16 +4,16 @@ import warnings
 from pathlib import Path
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.engine.optimizer import Optimizer
+from tianshou_ext.engine.optimizer import Optimizer, Target
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.own_encoder import restore_loose_tensors
-from tianshou_ext.plan.environment import Description
+from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Shapes, Values, as_text
 from tianshou_ext.spaces.masks import split_mask
 from tianshou_ext.store.archive import read_archive
-from tianshou_ext.store.folder import CHECKPOINT
-from tianshou_ext.store.policy_file import read_policy
+from tianshou_ext.store.folder import CHECKPOINT, FINAL
+from tianshou_ext.store.policy_file import policy_file, read_policy
 from tianshou_ext.tree import Tree
 
 _LEARNT_ELSEWHERE = ("_extra_state", "policy._extra_state", "policy.param_noise.scale")
@@ -43,9 +43,13 @@ def inherited_settings(plan: Plan, env: Description) -> Values:
 
 
 def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
-    """Networks, targets, the temperature and all normalisers. A run with no checkpoint has only its policy's."""
-    state, policy = algorithm.state_dict(), read_policy(source)["policy"]
-    restore_loose_tensors(algorithm.policy, read_policy(source).get("loose", {}))
+    """Networks, targets, the temperature and all normalisers. A run with no checkpoint has only its policy's.
+
+    The policy is the one that the run delivers. The critics are those of its end.
+    """
+    state, delivered = algorithm.state_dict(), read_policy(source)
+    policy = delivered["policy"]
+    restore_loose_tensors(algorithm.policy, delivered.get("loose", {}))
     saved = {f"policy.{name}": value for name, value in policy.items()}
     if (Path(source) / CHECKPOINT).is_file():
         with read_archive(Path(source) / CHECKPOINT, "checkpoint") as content:
@@ -62,6 +66,13 @@ def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
             raise UsageError(f"The weights of start_from do not fit this run at {name}. Is the encoder the same?")
         state[name] = value
     algorithm.load_state_dict(state)
+    if policy_file(source).name != FINAL:
+        own = algorithm.policy.state_dict()
+        taken = {name: value for name, value in policy.items() if f"policy.{name}" not in _LEARNT_ELSEWHERE}
+        algorithm.policy.load_state_dict(own | {name: taken[name] for name in taken.keys() & own.keys()})
+        for target in algorithm.modules():
+            if isinstance(target, Target):
+                target.follow()
     algorithm.policy.restore_focus(saved["policy._extra_state"])
     algorithm.forget_buffer()
     normalizer = algorithm.policy.normalizer

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.policy import SQUASHED_REACH, BasePolicy
 from tianshou_ext.losses.imitation import choice_loss, value_loss
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.columns import Columns
+from tianshou_ext.spaces.focus import AT_A_BOUND
 from tianshou_ext.spaces.joint import ACTING
 from tianshou_ext.tree import Fields, State
 
@@ -52,6 +53,15 @@ class Advice:
         seen = np.ma.array(act, np.float64, mask=~counts)
         return seen.mean(0).filled(0), (seen.std(0) * (seen.max(0) > seen.min(0))).filled(0)
 
+    def at_bounds(self, act: np.ndarray) -> np.ndarray:
+        """-1 or 1 where a Box value in these columns is at a bound of the env's, and else 0."""
+        actions, sides = self.policy.actions, np.zeros(act.shape)
+        if actions.is_box and actions.bound == "clip":
+            own = act[..., : actions.size]
+            own = own if actions.focus is None else actions.focus.outward(own)
+            sides[..., : actions.size] = np.sign(own) * (np.abs(own) >= AT_A_BOUND) * actions.bounded
+        return sides * self.columns.column_is_box
+
     def unit(self, rows: Rows) -> np.ndarray:
         """Of the error in each column."""
         spread = self.moments(rows)[1]
@@ -65,6 +75,9 @@ class Advice:
         if columns.column_is_box.any():
             # The gap that is left to a bound must be small beside the advice, too.
             reach = np.maximum(self.policy.copied_reach, 1 - (1 - self.policy.copied_reach) * unit.clip(0.2, 1))
+            if self.policy.actions.focus is not None:  # Beyond the bound, small errors still give the bound itself.
+                sides = self.at_bounds(act)
+                act = np.where(sides != 0, sides * SQUASHED_REACH, act).astype(act.dtype)
             batch |= {"slip": np.array(_SLIP, np.float32)} if progress.get("advice_slips") else {}
             batch |= {
                 "values": act.clip(-reach, reach).astype(act.dtype),

@@ -23,7 +23,8 @@ _BATCH, _RATE = 256, 5e-3
 _LARGE, _LARGE_BATCH, _LARGE_RATE = 2000, 64, 5e-4
 """For observations of more than so many numbers."""
 _SEQUENCE, _REMEMBERINGS = 16, 4
-_BOUND = 0.999
+_RESTS = 0.01
+"""The share of the advice at a bound from which the copy must be able to reach it."""
 _NOISE = 0.4
 """Of exploration, in spreads of the copied actions."""
 
@@ -51,7 +52,10 @@ class Imitation:
         if not is_box.any() or actions.bound != "clip" or not (self.advice.columns.is_joint or actions.scaling):
             return False
         mean, spread = (values[: actions.size] for values in self.advice.moments(rows))
-        if focus := Focus.around(mean, spread, actions.bounded, is_box[: actions.size]):
+        act, counts = self.advice.wanted(rows, advised_rows(rows))
+        sides = (self.advice.at_bounds(act) * counts)[:, : actions.size]
+        rests = np.array([(sides == side).mean(0) >= _RESTS for side in (-1, 1)])
+        if focus := Focus.around(mean, spread, actions.bounded, is_box[: actions.size], rests):
             actions.focus, index = focus, rows.ordered()[0]
             for column in (rows.columns["act"], rows.optional("policy", "advice")):
                 column[index] = focus.inward(column[index])
@@ -91,8 +95,12 @@ class Imitation:
         act, wanted, counts = self._beside_advice(rows, advised_rows(rows))
         error = np.sqrt((np.square(act - wanted) * counts).sum(0) / counts.sum(0).clip(1))
         # From a bound, small steps show little: half are clipped, and the env may ignore the rest.
-        at_bounds = ((np.abs(wanted) > _BOUND) * counts).sum(0) / counts.sum(0).clip(1)
-        at_bounds *= policy.actions.focus is None and policy.actions.is_box and policy.actions.bounded.all()
+        at_bounds = (np.abs(self.advice.at_bounds(wanted)) * counts).sum(0) / counts.sum(0).clip(1)
+        at_bounds *= (
+            not (policy.actions.focus and policy.actions.focus.is_narrow)
+            and policy.actions.is_box
+            and policy.actions.bounded.all()
+        )
         policy.explore_by(np.max([_NOISE * unit, error, at_bounds], 0).clip(max=1))
 
     def likeness(self, rows: Rows, index: np.ndarray) -> Likeness:

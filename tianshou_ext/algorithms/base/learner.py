@@ -6,7 +6,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, Unpack, cast
+from typing import Any, ClassVar, Literal, Self, Unpack, cast
 
 import numpy as np
 import torch
@@ -189,10 +189,10 @@ class Learner(Algorithm, ABC):
         *,
         seed: int | None = None,
         device: str | torch.device = "auto",
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         **keywords: Unpack[AlgorithmKeywords],
     ) -> Self:
-        """Build the policy, networks and optimizers for an env's spaces."""
+        """Build the policy, networks and optimizers for an env's spaces. `compile="auto"` is on for CUDA alone."""
         settings = cls._under_recipe(cls.Config, dict(keywords), observation_space, action_space)
         options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
         config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
@@ -205,6 +205,7 @@ class Learner(Algorithm, ABC):
             if isinstance(part, torch.nn.Module):
                 part.to(device)
         vars(policy)["built_from_spaces"] = True
+        compile = device.type == "cuda" if compile == "auto" else compile
         build: Callable[..., Self] = cls
         learning = cls.Learning.pick(config.to_dict())
         algorithm = build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)

@@ -15,7 +15,9 @@ from tianshou_ext.tree import leaves
 
 RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
+LONGEST_PROBE = 2000
 _PLACE_FIELDS = 4
+_FURTHEST_DEADLINE = 1000
 _FIELDS_PER_ACTION = 24
 """A body with many motors, or a team, needs many sensors, and decay would take them away."""
 
@@ -49,6 +51,8 @@ class Task:
     """Whether random play is paid alike at every step. Only tried where the observation `is_place`."""
     living_pays: bool = True
     """Whether steps are paid until a mistake ends the episode. Only tried for `ppo`, in long episodes."""
+    deadline: int | None = None
+    """The steps after which the time limit ends the task, if it does."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -84,13 +88,23 @@ class Task:
         return {"waves": 32 * (self.flat and self.given.get("encoder") is None)}
 
     @property
+    def known_limit(self) -> int | None:
+        """The time limit, unless it only stands for a random episode that never ended."""
+        return None if self.time_limit == LONGEST_PROBE else self.time_limit
+
+    @property
     def whole_episode(self) -> int | None:
         """The episode's length, if it is short enough to train on as one sequence."""
         short = self.time_limit is not None and self.time_limit <= 64
         return max(self.time_limit or 0, 8 * self.measured) if short else None
 
     def discount(self, highest: float, lowest: float = 0.95) -> float:
-        """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated."""
+        """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated.
+
+        Before a deadline, the last step counts nearly as much as the first. Too far a deadline is left out of sight.
+        """
+        if self.deadline is not None and self.deadline <= _FURTHEST_DEADLINE:
+            return round(min(max(1 - 1 / (5 * self.deadline), lowest), 1 - 1 / _FURTHEST_DEADLINE), 4)
         return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
     @property

@@ -14,6 +14,8 @@ from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw
 
+_MOST_EPISODES_WITHOUT, _MOST_STEPS_WITHOUT = 100, 100_000
+
 
 def is_tuple_team(env: object) -> bool:
     seen, taken = (getattr(env, name, None) for name in ("observation_space", "action_space"))
@@ -113,14 +115,26 @@ class WithOpponents(BaseParallelWrapper):
         )
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
+        """An episode that ends before any of the team has joined it is left out."""
         self.rng = self.rng if seed is None else np.random.default_rng([seed, 1])
-        for player in self.players.values():
-            player.reset(self.rng)
-        obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
-        self._seen: tuple[Mapping, Mapping, Mapping] = obs, {}, infos
-        return self._own(obs, infos)
+        for attempt in range(_MOST_EPISODES_WITHOUT):
+            for player in self.players.values():
+                player.reset(self.rng)
+            obs, infos = checked_reset(self.env.reset(seed=None if attempt else seed, options=options))
+            self._seen: tuple[Mapping, Mapping, Mapping] = obs, {}, infos
+            self._to_join = set(self.possible_agents)
+            result = self._wait_for_the_team((obs, {}, {}, {}, infos))
+            if self.agents:
+                self._owed = result[1]
+                return self._own(result[0], result[4])
+        raise UsageError(f"None of {self.possible_agents} joined any of {_MOST_EPISODES_WITHOUT} episodes.")
 
     def step(self, actions: dict[Hashable, Raw]) -> Raw:
+        obs, rewards, *rest = self._wait_for_the_team(self._step_all(actions))
+        rewards, self._owed = _summed(rewards, self._owed), {}
+        return self._own(obs, rewards, *rest)
+
+    def _step_all(self, actions: dict[Hashable, Raw]) -> Sequence[Raw]:
         obs, rewards, infos = self._seen
         theirs = {
             agent: player.act(obs[agent], rewards.get(agent, 0.0), infos.get(agent) or {})
@@ -129,4 +143,21 @@ class WithOpponents(BaseParallelWrapper):
         }
         result = checked_step(self.env.step(actions | theirs))
         self._seen = result[0], result[1], result[4]
-        return self._own(*result)
+        return result
+
+    def _wait_for_the_team(self, result: Sequence[Raw]) -> Sequence[Raw]:
+        """While only opponents are in play and one of the team has yet to join, their steps count as part of this."""
+        for _ in range(_MOST_STEPS_WITHOUT):
+            self._to_join -= set(self.agents)
+            if self.agents or not (self._to_join and self.env.agents):
+                return result
+            later = self._step_all({})
+            merged = [{**before, **after} for before, after in zip(result, later, strict=True)]
+            result = merged[0], _summed(result[1], later[1]), *merged[2:]
+        raise UsageError(f"The opponents played {_MOST_STEPS_WITHOUT:,} steps, and none of the team joined.")
+
+
+def _summed(rewards: Mapping, more: Mapping) -> Mapping:
+    if not more:
+        return rewards
+    return {agent: rewards.get(agent, 0.0) + more.get(agent, 0.0) for agent in {**rewards, **more}}
