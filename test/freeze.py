@@ -15,7 +15,8 @@ import numpy as np
 import surface
 from helpers import CASES, case, collect, quick_train, update
 from pettingzoo import AECEnv
-from tianshou.data import PrioritizedVectorReplayBuffer
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv
 
 import tianshou_ext as tx
 
@@ -97,6 +98,15 @@ def plain_case(name, **settings):
 
 def plain_buffer():
     return PrioritizedVectorReplayBuffer(40, 2, alpha=0.6, beta=0.4)
+
+
+def plain_actions(algorithm, make):
+    """What a policy does outside training in the first states of a seeded episode, as a flat list."""
+    env = DummyVectorEnv([make])
+    env.seed(0)
+    buffer = VectorReplayBuffer(10, 1)
+    Collector(algorithm, env, buffer).collect(n_step=4, reset_before_collect=True)
+    return np.ravel(buffer.act[:4]).tolist()
 
 
 def freeze(root):

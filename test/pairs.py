@@ -174,7 +174,7 @@ class Task(gym.Env):
 
 
 class Cue(Task):
-    """One step, which costs 1 unless the action is high just when the cue is. Late pay sums 16 of them."""
+    """One step, which costs 1 unless the action is high just when the cue is. Late pay sums 16 such steps."""
 
     def __init__(self, case):
         super().__init__(case)
@@ -182,11 +182,10 @@ class Cue(Task):
 
     def look(self):
         obs, info = super().look()
-        self.cue = bool(self.np_random.integers(2))
+        self.cue = self.cue if self.t else bool(self.np_random.integers(2))
         level, kind = np.float32([4 * self.cue - 2, 0]), self.case["observations"]
         if kind == "goals":
-            self.goal = level if self.t == 0 or self.length > 1 else self.goal
-            obs = {"achieved_goal": np.float32([4 * self.was_high - 2, 0]) * (self.t > 0), "desired_goal": self.goal}
+            obs = {"achieved_goal": np.float32([4 * self.was_high - 2, 0]) * (self.t > 0), "desired_goal": level}
         else:
             obs = (
                 obs | {"level": level}

@@ -91,6 +91,7 @@ def test_learns_a_task_of_one_step(case):
     settings = pairs.settings_of(case, pairs.Cue) | {"lr": 3e-3, "verdict_episodes": 0}
     steps = (2048 if "ppo" in algorithm else 640) * (3 if case["late_pay"] else 1)
     settings |= {} if "ppo" in algorithm else {"updates_per_step": 0.5, "collect_steps": 8}
+    settings |= {"gamma": 0.95} if case["late_pay"] else {}
     settings |= MEMORY if algorithm in ("rnn-sac", "recurrent-ppo") else {}
     settings |= {"steps": steps, "eval_every": steps // 2, "eval_episodes": 2}
     if case["start_from"] == "run":
