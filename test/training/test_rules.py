@@ -213,6 +213,11 @@ def test_demonstrations_of_the_worst_play_do_not_hold_a_run_back(algorithm):
     assert mean_return(solve(algorithm, Aim, demonstrations=list(logs(lambda obs: 1 - aim(obs), False)))) > 3.5
 
 
+def test_logs_may_be_shorter_than_a_sequence():
+    run = quick_train("rnn-sac", Aim, demonstrations=list(logs(aim, False, 1)), sequence_length=8, eval_every=0)
+    assert run.metrics()["step"][-1] == 96
+
+
 def test_logs_that_never_earn_do_not_make_an_env_look_sparse():
     worst = list(logs(lambda obs: 1 - aim(obs), False))
     runs = [solve("dqn", Aim, demonstrations=worst, steps=400, novelty=novelty) for novelty in (0.0, "auto")]

@@ -139,7 +139,8 @@ class RNNSAC(SoftLearner):
         }
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:
-        settings, per_env = self.settings, int(np.diff(buffer.subbuffer_edges).min())
+        settings = self.settings
+        per_env = int(buffer.subbuffer_edges[1])  # The first env's. Demonstrations may have a smaller part.
         needed = settings.burn_in + settings.sequence_length + settings.n_step - 1
         if per_env < needed:
             raise UsageError(
