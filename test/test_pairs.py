@@ -97,12 +97,14 @@ def test_learns_a_task_of_one_step(case):
     if case["start_from"] == "run":
         settings["start_from"] = solve(algorithm, env, **settings | {"steps": 48, "vector_env": "inline", "seed": 1})
     agent, task = tx.load(solve(algorithm, env, **settings), encoder=settings.get("encoder")), pairs.Cue(case)
-    mistakes = 0
+    mistakes = []
     for seed in range(40):
         agent.reset()
-        obs, info = task.reset(seed=seed)
-        mistakes -= task.earn(agent.act_for("p_0", obs, 0.0, info))
-    assert mistakes <= 4
+        (obs, info), over = task.reset(seed=seed), False
+        while not over:
+            obs, _, _, over, info = task.step(agent.act_for("p_0", obs, 0.0, info))
+            mistakes.append(task.was_high != task.cue)
+    assert np.mean(mistakes) <= 0.1, "chance is wrong half the time"
 
 
 def flat_outputs(outputs):

@@ -30,6 +30,8 @@ FRESH = {
     "logs of counts": lambda rng: np.log1p(rng.poisson(5000, 200)),
     "ratios of counts": lambda rng: rng.integers(1, 40, 200) / rng.integers(1, 40, 200),
     "a walk on a grid": lambda rng: (rng.integers(500) + rng.choice([-1, 1], 200).cumsum()) / 500,
+    "a speed beside a large offset": lambda rng: 1e9 + 300 * (rng.choice([-1, 1], 200) + rng.random(200) / 50).cumsum(),
+    "a position that is often 0 or 1": lambda rng: np.choose(rng.integers(3, size=200), [0, 1, rng.normal(size=200)]),
     "a clock": lambda rng: STEPS / 200,
     "a clock from any start": lambda rng: (rng.integers(800) + STEPS) / 1000,
     "the season": lambda rng: np.sin(2 * np.pi * (rng.integers(365) + STEPS) / 365),
@@ -39,19 +41,21 @@ FRESH = {
 
 def episodes(draw, count, seed):
     rng = np.random.default_rng(seed)
-    return [np.float32(draw(rng)) for _ in range(count)]
+    return [np.float64(draw(rng)) for _ in range(count)]
 
 
 @pytest.mark.parametrize("trained", [30, 300])
 @pytest.mark.parametrize(("kinds", "name"), [(kinds, name) for kinds in (RECORDS, FRESH) for name in kinds])
 def test_only_a_record_replays(kinds, name, trained):
     known = np.concatenate(episodes(kinds[name], trained, 1))
-    assert replays(known, episodes(kinds[name], 10, 2)) == (kinds is RECORDS)
+    met = episodes(kinds[name], 10, 2)
+    assert replays(known, met) == (kinds is RECORDS)
+    assert "offset" in name or replays(np.float32(known), np.float32(met)) == (kinds is RECORDS)
 
 
 def test_another_part_of_a_record_is_new():
     for record in (WALK, WALK.round(2)):
-        assert not replays(np.float32(record[:2000]), episodes(from_record(record[2000:]), 10, 0))
+        assert not replays(record[:2000], episodes(from_record(record[2000:]), 10, 0))
 
 
 def test_overlapping_episodes_count_once():

@@ -29,6 +29,7 @@ class _Part(NamedTuple):
     path: str
     """In a buffer's rows."""
     shape: tuple[int, ...]
+    dtype: np.dtype
 
 
 def _keyed_leaves(space: Space, keys: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Any]]:
@@ -40,7 +41,7 @@ def _keyed_leaves(space: Space, keys: tuple[object, ...] = ()) -> Iterator[tuple
 
 
 class BoxFields:
-    """The numbers in an observation's Boxes, apart from images, as one row of float32. Of very many, an even choice."""
+    """The numbers in an observation's Boxes, apart from images, as one row of floats. Of very many, an even choice."""
 
     def __init__(self, interface: Interface) -> None:
         paths, measured, parts = policy_paths(interface), measured_paths(interface), []
@@ -48,9 +49,10 @@ class BoxFields:
             space = interface.observation_space[agent] if agent else interface.observation_space
             for name, (keys, leaf) in zip(raw_paths(space, "obs"), _keyed_leaves(space), strict=True):
                 if paths.get((agent, name)) in measured:
-                    parts.append(_Part(agent, name, keys, paths[agent, name], leaf.shape))
+                    parts.append(_Part(agent, name, keys, paths[agent, name], leaf.shape, leaf.dtype))
         self._parts = sorted(parts, key=lambda part: (part.agent, part.name))
         self._team, starts = bool(interface.agents), np.cumsum([0, *(math.prod(part.shape) for part in self._parts)])
+        self._dtype = np.result_type(np.float32, *(part.dtype for part in parts))
         self._chosen = np.linspace(0, starts[-1] - 1, min(starts[-1], _MOST_FIELDS)).astype(int)
         owners = starts.searchsorted(self._chosen, "right") - 1
         self.names = [_name(self._parts[i], field - starts[i]) for i, field in zip(owners, self._chosen, strict=True)]
@@ -64,12 +66,12 @@ class BoxFields:
             else np.full(math.prod(part.shape), np.nan)
             for part in self._parts
         ]
-        return np.concatenate([[], *values])[self._chosen].astype(np.float32)
+        return np.concatenate([[], *values])[self._chosen].astype(self._dtype)
 
     def of_rows(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         columns = dict(named_leaves(rows.observations("obs", index), "obs"))
         values = np.hstack([columns[part.path].reshape(len(index), -1) for part in self._parts])
-        return values[:, self._chosen].astype(np.float32)
+        return values[:, self._chosen].astype(self._dtype)
 
 
 def _name(part: _Part, field: int) -> str:

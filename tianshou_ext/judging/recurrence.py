@@ -19,9 +19,10 @@ _MIXERS = np.random.default_rng(0).integers(2**62, size=_RUN)
 
 def replays(known: np.ndarray, episodes: Sequence[np.ndarray], has_chance: bool = True) -> bool:
     """Whether one field's values in `episodes` come from a record of which `known` is a part."""
+    known, *episodes = _as_float32([known, *episodes])
     known, met = _changes(known), _changes(np.concatenate(episodes))
     values, counts = np.unique(known, return_counts=True)
-    if len(values) <= _FEW_VALUES or len(met) < _RUN or np.isin(met, values).mean() < _RECURS:
+    if len(values) <= _FEW_VALUES or len(met) < _RUN or np.isin(np.unique(met), values).mean() < _RECURS:
         return False
     if _is_smooth(known) or (len(values) <= _DAILY_PROFILE and _is_profile(episodes, has_chance)):
         return False
@@ -40,12 +41,20 @@ def distinct_rows(episodes: Sequence[np.ndarray]) -> float:
 
     That is 1 over the mean number of episodes in which a step's data occurs.
     """
-    parts = [part for part in map(_changes, episodes) if len(part)]
+    parts = [part for part in map(_changes, _as_float32(episodes)) if len(part)]
     length = min(_RUN // 2, *map(len, parts))
     keys = np.concatenate([sliding_window_view(part.view(np.int32), length) for part in parts]) @ _MIXERS[:length]
     counts = np.unique(keys, return_counts=True)[1]
     repeats = np.square(counts).sum() / len(keys) - 1
     return 1 / (1 + repeats * sum(map(len, parts)) / len(keys))  # Runs miss the overlap at an episode's ends.
+
+
+def _as_float32(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Less an offset, where that would take the digits which tell the values apart."""
+    every = np.concatenate(parts)
+    every = every[~np.isnan(every)]
+    offset = 0 if (every.astype(np.float32) == every).all() else every[0]
+    return [(part - offset).astype(np.float32) for part in parts]
 
 
 def _changes(series: np.ndarray) -> np.ndarray:
