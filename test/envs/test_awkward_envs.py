@@ -34,7 +34,8 @@ from toy_envs import image
 
 import tianshou_ext as tx
 from tianshou_ext.settings.literals import read_pairs
-from tianshou_ext.store.config_file import load_plan, read_config
+from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.plans import load_plan
 
 
 def test_an_env_is_seeded_once_in_training_and_in_evaluation():

@@ -16,8 +16,8 @@ from tianshou_ext.cli import main
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import step_seconds
 from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
-from tianshou_ext.store.config_file import load_plan, read_config
-from tianshou_ext.store.folder import saved_plan
+from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.plans import load_plan, saved_plan
 
 USUAL = {name: values[0] for name, values in pairs.FEATURES.items()}
 

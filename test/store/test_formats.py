@@ -21,7 +21,7 @@ from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store import migrations
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import saved_plan
+from tianshou_ext.store.plans import saved_plan
 
 RUNS = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
 CHECKPOINTS = sorted(FORMATS.glob("*/plain/*.npz"))

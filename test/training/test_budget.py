@@ -9,7 +9,8 @@ from helpers import TINY, assert_same_run
 
 import tianshou_ext as tx
 from tianshou_ext.plan.run import RunSettings
-from tianshou_ext.store.config_file import load_plan, read_config
+from tianshou_ext.store.config_file import read_config
+from tianshou_ext.store.plans import load_plan
 
 SECONDS = 200
 

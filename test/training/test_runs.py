@@ -15,7 +15,7 @@ from toy_envs import Unruly
 import tianshou_ext as tx
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store.archive import read_archive
-from tianshou_ext.store.config_file import load_plan
+from tianshou_ext.store.plans import load_plan
 
 CLASSIC = {"recipe": "classic"}
 

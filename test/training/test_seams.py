@@ -37,7 +37,7 @@ from toy_envs import UNIT, Aim, Constant, Strict
 import tianshou_ext as tx
 from tianshou_ext.cli.__init__ import main
 from tianshou_ext.plan.table import ALGORITHMS
-from tianshou_ext.store.folder import saved_plan
+from tianshou_ext.store.plans import saved_plan
 from tianshou_ext.store.policy_file import read_policy
 
 

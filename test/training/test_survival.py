@@ -16,7 +16,7 @@ from processes import alive, child, finish, wait_for
 import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.store import archive
-from tianshou_ext.store.migrations import FORMAT_VERSION
+from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.training import loop
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals")

@@ -76,7 +76,8 @@ def _training_arguments(
         check_algorithm(algorithm)
         flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
     from tianshou_ext.plan.description import describe
-    from tianshou_ext.store.config_file import load_plan, read_config
+    from tianshou_ext.store.config_file import read_config
+    from tianshou_ext.store.plans import load_plan
 
     named = {algorithm, read_config(Path(config)).get("algorithm") if config else None} - {None}
     if named == {AUTO} and not (wants_help and env):  # The choice depends on the flags.
@@ -100,7 +101,7 @@ def _report(run: "tx.Run") -> None:
 def train_command(args: Sequence[str], prog: str) -> None:
     began = time.monotonic()
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
-    from tianshou_ext.store.config_file import load_plan
+    from tianshou_ext.store.plans import load_plan
     from tianshou_ext.training.train import start
 
     _report(start(load_plan(algorithm, env, settings, options.config), began))
@@ -143,7 +144,7 @@ def _resume(
         callbacks: MODULE:NAME functions in place of the run's own. With none, go on without them.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
-    from tianshou_ext.store.folder import saved_plan
+    from tianshou_ext.store.plans import saved_plan
     from tianshou_ext.training.train import continue_run
 
     plan = saved_plan(tx.Run(run), env, env_kwargs=_pairs(env_kwargs or ()), callbacks=callbacks).with_run(steps=total)

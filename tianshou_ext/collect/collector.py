@@ -288,7 +288,7 @@ class FastCollector(Collector):
             raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
         self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
         self._episodes = [_Episode(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
-        if state.get("stepper"):
+        if state["stepper"]:
             self.stepper.load_state_dict(state["stepper"])
         return self.replay()
 

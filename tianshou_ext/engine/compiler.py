@@ -95,14 +95,6 @@ def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[
     return run
 
 
-def compile_ahead(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> None:
-    """Start on another core what `compiled` will need."""
-    inputs = [torch.tensor(array) for array in examples]
-    with aside(state):
-        graph, used, _ = _trace(step, state, inputs)
-        libraries.order(graph, [*used, *inputs])
-
-
 @contextlib.contextmanager
 def aside(state: list[Tensor]) -> Iterator[None]:
     with LOCK, undone(state), warnings.catch_warnings():

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.engine.compiler import FlatStep, Prepared, compile_ahead, compiled, has_compiler
+from tianshou_ext.engine.compiler import FlatStep, Prepared, compiled, has_compiler
 from tianshou_ext.engine.device import prepare, send
 from tianshou_ext.engine.graphs import captured
-from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.engine.purity import side_effect
@@ -39,10 +38,7 @@ class StepRunner:
         self.tapes: dict[Hashable, Prepared | None] = {}
         """What runs while a step is not built. None where it cannot be recorded."""
         self.defers = False
-        """While set, no step waits for its build. If the run `builds`, another core does that meanwhile."""
-        self.rehearsing = False
-        """The same, but for steps whose result is of no use."""
-        self.builds = True
+        """While set, a step on the CPU runs from its tape and is not built."""
         self._failed: set[Hashable] = set()
         self._device: torch.device | None = None
 
@@ -95,7 +91,7 @@ class StepRunner:
                 self._prepare(step, batch)
             if self.compile and (result := self._ready(step, batch)) is not None:
                 return result
-            return {} if self.rehearsing else step(self.tensors(batch))
+            return step(self.tensors(batch))
 
     def _ready(self, step: StepFn, batch: Fields) -> dict[str, Tensor] | None:
         """The step's outputs, if it has been prepared for such a batch."""
@@ -118,19 +114,16 @@ class StepRunner:
 
     def _prepare(self, step: StepFn, batch: Fields) -> None:
         key, cuda = _flattened(step, batch)[0], self.device.type == "cuda"
-        ahead = self.rehearsing or (self.defers and not cuda)  # Capturing a graph takes too little time to put off.
-        if key in self._failed or (ahead and (key in self.tapes or cuda)):
+        deferred = self.defers and not cuda  # Capturing a graph takes too little time to put off.
+        if key in self._failed or (deferred and key in self.tapes):
             return
         structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
         if obstacle := self._obstacle(step, batch, state):
             self.stay_eager(obstacle)
             return
         job = lambda inputs: step(rebuild(structure, inputs)), state, leaves(self._converted(batch, prepare))
-        if not ahead:
+        if not deferred:
             self._build(key, job)
-        elif self.builds and usable_cores() > 1 and not self._unbuildable():
-            with contextlib.suppress(Exception):  # `_build` tries again, and says why.
-                compile_ahead(*job)
         if not (cuda or key in self.prepared or key in self.tapes):
             self.tapes[key] = None
             try:

@@ -24,23 +24,13 @@ from tianshou_ext.inference.intervals import interquartile_interval, interquarti
 from tianshou_ext.judging.curves import plot
 from tianshou_ext.judging.preflight import try_out
 from tianshou_ext.judging.words import table, with_interval
-from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.settings.references import is_unnamed
-from tianshou_ext.store.config_file import listed, load_plan, read_config
-from tianshou_ext.store.folder import (
-    CONFIG,
-    Run,
-    default_name,
-    locked,
-    saved_choices,
-    saved_first_budget,
-    saved_plan,
-    saved_version,
-)
-from tianshou_ext.store.migrations import FORMAT_VERSION, changed_choices, upgraded_settings
+from tianshou_ext.store.config_file import CONFIG, read_config
+from tianshou_ext.store.folder import Run, default_name, locked, saved_choices, saved_first_budget
+from tianshou_ext.store.plans import listed, load_plan, saved_plan
 from tianshou_ext.store.verdict_file import Difference
 from tianshou_ext.training.setup import check_plan
 
@@ -121,11 +111,6 @@ def sweep(
     if isinstance(plans[0].run.logger, BaseLogger):
         raise UsageError("Each trial has a process of its own, so give logger as a function that makes one.")
     root = Path("runs", f"{default_name(plans[0], exact=True)}-sweep") if out is None else Path(out)
-    versions = {saved_version(file.parent) for file in root.glob(f"*/seed-*/{CONFIG}")} - {FORMAT_VERSION}
-    if versions:  # It goes on as the release that began it would have.
-        older = upgraded_settings(plans[0].algorithm, {}, min(versions))
-        older |= {name: value for name, value in changed_choices(min(versions)).items() if name in plans[0].chosen}
-        plans = [Plan.resolve(plan.algorithm, plan.env, older, *plan.layers) for plan in plans]
     rows: dict[str, tuple[Values, list[Trial]]] = {}
     for plan in plans:
         point = {name: plan.stored()[name] for name in grid}
@@ -190,11 +175,11 @@ def _folder_name(point: Mapping[str, object], exact: bool = False) -> str:
 def _check_same_run(trial: Trial) -> None:
     if (trial.folder / CONFIG).exists():
         plan, saved = trial.plan, saved_plan(Run(trial.folder), trial.plan.env)
-        env = read_config(trial.folder / CONFIG).get("env") or plan.env_name  # Format 1 kept nothing of an unnamed env.
+        env = read_config(trial.folder / CONFIG).get("env") or plan.env_name
         before, now = saved.stored() | saved.names() | {"env": env}, plan.stored() | plan.names()
         # These followed from the env and from the budget of that time.
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
-        for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.unsettled}:
+        for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:
             if _comparable(before.get(name)) != _comparable(now[name]):
                 unnamed = " The env's code, or data that it uses, is not the same." * is_unnamed(now[name])
                 raise UsageError(

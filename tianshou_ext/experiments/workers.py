@@ -30,7 +30,9 @@ from tianshou_ext.judging.arena import open_arena
 from tianshou_ext.judging.contest import NAMES, Contest
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.archive import atomic_write
-from tianshou_ext.store.folder import CONFIG, Run, never_began, saved_plan
+from tianshou_ext.store.config_file import CONFIG
+from tianshou_ext.store.folder import Run, never_began
+from tianshou_ext.store.plans import saved_plan
 from tianshou_ext.training.train import continue_run, start
 
 _SCORE = "score.json"

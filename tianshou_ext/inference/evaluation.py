@@ -39,8 +39,9 @@ from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code
 from tianshou_ext.settings.references import find
-from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, Run, folder_of, saved_plan
+from tianshou_ext.store.config_file import CONFIG, read_config
+from tianshou_ext.store.folder import Run, folder_of
+from tianshou_ext.store.plans import saved_plan
 from tianshou_ext.store.policy_file import SavedPolicy
 
 _MAX_EPISODES = 10**7

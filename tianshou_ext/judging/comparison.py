@@ -23,7 +23,8 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.settings.own import Code, read_players
-from tianshou_ext.store.folder import CONFIG, folder_of
+from tianshou_ext.store.config_file import CONFIG
+from tianshou_ext.store.folder import folder_of
 from tianshou_ext.store.verdict_file import Difference
 
 

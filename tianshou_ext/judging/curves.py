@@ -14,8 +14,8 @@ from tianshou_ext.plan.table import entry_for
 from tianshou_ext.settings.declared import Shapes, Values, keyword_arguments
 from tianshou_ext.settings.public import shown_settings
 from tianshou_ext.store.archive import check_writable
-from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, Run
+from tianshou_ext.store.config_file import CONFIG, read_config
+from tianshou_ext.store.folder import Run
 
 if typing.TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,7 +108,7 @@ def _title(env: str, kwargs: Values, taken: Collection[str]) -> str:
 
 
 def _unnamed(run: Run) -> str:
-    """Format 1 kept nothing of such an env, so only the seeds of a sweep are known to share one."""
+    """For a run that names no env. Only the seeds of a sweep are known to share one."""
     return f"the env of {(run.path.parent.parent if run.path.name.startswith('seed-') else run.path).name}"
 
 

@@ -27,8 +27,8 @@ from tianshou_ext.settings.declared import as_text
 from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.public import shown_settings
 from tianshou_ext.store.archive import atomic_write, check_writable
-from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, Run, folder_of
+from tianshou_ext.store.config_file import CONFIG, read_config
+from tianshou_ext.store.folder import Run, folder_of
 from tianshou_ext.store.policy_file import policy_file, read_policy
 from tianshou_ext.store.verdict_file import Finding
 
@@ -113,7 +113,11 @@ def report(
             episode=_episode(shown, keys, telling),
             remembers=bool(agent.policy.memory_sizes()),
             responses=[pictures.response(response) for own in moved for response in own],
-            settings=[(name, as_text(value)) for name, value in shown_settings(config).items() if name != "format"],
+            settings=[
+                (name, as_text(value))
+                for name, value in shown_settings(config).items()
+                if name not in ("format", "record")
+            ],
         )
     with atomic_write(target) as file:
         file.write(text.encode("utf-8", "replace"))

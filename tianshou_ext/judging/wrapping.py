@@ -18,8 +18,8 @@ from tianshou_ext.plan.probe import RandomPlay
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import is_unnamed
-from tianshou_ext.store.config_file import read_config
-from tianshou_ext.store.folder import CONFIG, folder_of
+from tianshou_ext.store.config_file import CONFIG, read_config
+from tianshou_ext.store.folder import folder_of
 from tianshou_ext.tree import Info, Raw, without_tensors
 
 _TRIAL_STEPS = 50

@@ -9,6 +9,7 @@ from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.record import Record
 from tianshou_ext.plan.run import MAY_BE_AUTO, RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
 from tianshou_ext.settings.declared import Values
@@ -52,6 +53,8 @@ class Plan:
     """What the run's networks were built for, if they exist. The env's parts are put in that order."""
     cost: StepCost | None = None
     """If it has been measured."""
+    budgeted: bool = False
+    """Whether its steps were fitted into a time. A build then comes first, or it could take all that is left."""
     remarks: tuple[str, ...] = ()
     """What was settled for the user, and why."""
 
@@ -59,11 +62,6 @@ class Plan:
     def open(self) -> set[str]:
         """The settings that are still "auto". Meanwhile `run` has their defaults."""
         return {name for name in MAY_BE_AUTO if (self.chosen | self.given).get(name) == AUTO}
-
-    @property
-    def unsettled(self) -> set[str]:
-        """Those, and what is chosen along with them."""
-        return self.open | ({"compile_after"} - self.given.keys() if "compile" in self.open else set())
 
     @property
     def seconds(self) -> float:
@@ -96,22 +94,22 @@ class Plan:
         if is_rule(given.get("start_from")) and given.get("baseline") is None:
             given["baseline"] = given["start_from"]
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
-        plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task())
+        plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task(), Record())
         own = {key: value for key, value in plan.stored().items() if entry.declarations()[key].store}
         return dataclasses.replace(plan, layers=layers, references=own | {"env": reference_to(env)})
 
     @classmethod
-    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task) -> "Plan":
+    def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task, record: Record) -> "Plan":
         entry = entry_for(algorithm)
         task = dataclasses.replace(task, steps=_settled(given).get("steps", task.steps) or USUAL_STEPS, given=given)
         chosen = (entry.algorithm.auto(task) if given["recipe"] == "auto" else {}) | {"compile": AUTO}
         chosen = {name: value for name, value in chosen.items() if name not in given}
-        run, config = entry.run(**entry.run.pick(_settled(chosen | given))), entry.algorithm.Config
+        run, config = entry.run(**entry.run.pick(_settled(chosen | given)), record=record), entry.algorithm.Config
         return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
 
     def fitted(self, task: Task, **known: object) -> "Plan":
         """With the recipe's choices made again now that the env is known, and the settings that follow from it."""
-        plan = self._fitted(self.algorithm, self.env, self.given | known, task)
+        plan = self._fitted(self.algorithm, self.env, self.given | known, task, self.run.record)
         parts = {name: getattr(plan, name) for name in ("run", "config", "given", "chosen")}
         return dataclasses.replace(self, **parts, derived=tuple(known))
 
@@ -122,6 +120,11 @@ class Plan:
     def setting(self, **changes: Any) -> "Plan":
         """With these run settings, which are of the right types. Unlike `with_run`, this can set None."""
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes), given=self.given | changes)
+
+    def recording(self, **changes: Any) -> "Plan":
+        """With these changes to the run's `Record`."""
+        record = Record.parse(self.run.record.to_dict() | changes)
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, record=record))
 
     def remarking(self, remark: str) -> "Plan":
         return dataclasses.replace(self, remarks=(*self.remarks, remark))

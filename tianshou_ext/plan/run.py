@@ -1,13 +1,14 @@
 """The settings of a run, apart from its algorithm's, and what they tell the layers that carry it out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
 from tianshou_ext.envs.vector import VectorKind
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.declared import Added, Schedule, Settings, Shapes, like, setting
+from tianshou_ext.plan.record import Record
+from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 from tianshou_ext.settings.limits import Limits, limits_setting, total_of
 from tianshou_ext.settings.own import (
     SELF,
@@ -53,13 +54,6 @@ class RunSettings(Settings):
         "Compile the update and acting, which costs time at the start. auto: as far as the run repays that.",
         Shapes.NOTHING,
     )
-    compile_after: int | None = setting(
-        0,
-        "With compile, the env steps before machine code replaces the recorded operations. none: never.",
-        Shapes.NOTHING,
-        Added(3, 0),
-        ge=0,
-    )
     threads: int | None = setting(
         None, "Torch's CPU threads. none: 1, or up to 8 for large networks.", Shapes.NOTHING, ge=1
     )
@@ -68,37 +62,37 @@ class RunSettings(Settings):
     eval_env: Code | None = code_setting(
         "The env for evaluations and the verdict, such as one with held-out data. none: the training env.",
         Shapes.SCORES,
-        Added(4, None),
         "ID|MODULE:NAME",
     )
     eval_env_kwargs: dict = setting(
-        {}, "Changes to env_kwargs for evaluations and the verdict, such as held-out data.", Shapes.SCORES, Added(4, {})
+        {}, "Changes to env_kwargs for evaluations and the verdict, such as held-out data.", Shapes.SCORES
     )
     finite_horizon: bool | Literal["auto"] = setting(
         "auto",
         "The time limit ends the task, so values do not bootstrap through it. auto: if the observation shows it.",
         Shapes.START,
-        Added(4, False),
+    )
+    episode_length: int | None = setting(
+        None,
+        "The longest episode that the recipe plans for. none: the time limit, or else measured.",
+        Shapes.START,
+        ge=1,
     )
     wrappers: tuple[Wrapper, ...] = wrappers_setting(
-        "Put around every env, in order. Each may come with keywords.", Shapes.SCORES, Added(2, ())
+        "Put around every env, in order. Each may come with keywords.", Shapes.SCORES
     )
     opponents: object = opponents_setting(
-        "Who plays the other agents: self, random, a run folder or a function.", Shapes.SCORES, Added(2, None)
+        "Who plays the other agents: self, random, a run folder or a function.", Shapes.SCORES
     )
-    opponent_pool: int = setting(
-        10, "Earlier policies that self-play keeps as opponents.", added=Added(2, 10), ge=0, le=1000
-    )
+    opponent_pool: int = setting(10, "Earlier policies that self-play keeps as opponents.", ge=0, le=1000)
     all_seats: bool = setting(
         False,
         "In self-play, also learn from the moves that the current policy makes in the other seats.",
         Shapes.START,
-        Added(3, False),
     )
     duel_episodes: int = setting(
         0,
         "In self-play, a policy must match the best so far in twice so many games to replace it. 0: the score decides.",
-        added=Added(3, 0),
         ge=0,
         le=10**6,
     )
@@ -106,9 +100,8 @@ class RunSettings(Settings):
         None,
         "In self-play, the seats are partners, and are evaluated together. none: if random games pay them all alike.",
         Shapes.SCORES,
-        Added(3, False),
     )
-    seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.", added=Added(2, True))
+    seed_episodes: bool = setting(False, "Seed the env at every reset, not only at its first.")
     num_envs: int = setting(1, "Envs that collect side by side.", Shapes.START, ge=1)
     vector_env: VectorKind = setting(
         "inline",
@@ -121,7 +114,7 @@ class RunSettings(Settings):
     eval_every: int = setting(10_000, "Env steps between evaluations. 0: never.", ge=0)
     eval_episodes: int = setting(10, "Episodes per evaluation.", Shapes.SCORES, ge=1, le=10**7)
     eval_envs: int = setting(
-        5, "Envs that evaluate side by side. 0: borrow the training envs.", Shapes.SCORES, Added(2, 5), ge=0, le=1000
+        5, "Envs that evaluate side by side. 0: borrow the training envs.", Shapes.SCORES, ge=0, le=1000
     )
     eval_max_steps: int = setting(30_000, "Cut an evaluation episode after this many steps.", Shapes.SCORES, ge=1)
     checkpoint_every: int = setting(
@@ -131,69 +124,57 @@ class RunSettings(Settings):
     log_info: tuple[str, ...] = names_setting(
         "Keys of info to log: KEY at each episode's last step, or KEY:sum, :mean, :min or :max over its steps.",
         Shapes.NOTHING,
-        Added(2, ()),
     )
     score: str = setting(
         "mean",
         "What picks the best policy: mean (the return), info/KEY, or an agent's name or its prefix.",
         Shapes.SCORES,
-        Added(2, "mean"),
     )
     baseline: object = player_setting(
-        "Your rule, or a run folder, which the verdict compares the agent with.", Shapes.NOTHING, Added(3, None)
+        "Your rule, or a run folder, which the verdict compares the agent with.", Shapes.NOTHING
     )
     limits: Limits = limits_setting(
-        "By key of info, the most that an episode's sum of it may be on average.", Shapes.START, Added(3, {})
+        "By key of info, the most that an episode's sum of it may be on average.", Shapes.START
     )
     verdict_episodes: int | None = setting(
         None,
         "The most episodes that each player plays for the verdict. 0: no verdict. none: as many as its time allows.",
         Shapes.NOTHING,
-        Added(3, 0),
         ge=0,
         le=10**6,
     )
-    stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.", added=Added(2, None))
-    patience: int | None = setting(
-        None, "Stop after this many evaluations without a new best score.", added=Added(2, None), ge=1
-    )
+    stop_at: float | None = setting(None, "Stop once an evaluation reaches this score.")
+    patience: int | None = setting(None, "Stop after this many evaluations without a new best score.", ge=1)
     max_seconds: float | None = setting(
         None,
         "Stop after training for this long. With steps=auto, the time for the whole run.",
-        added=Added(2, None),
         gt=0,
     )
-    replanned: Schedule | None = setting(
-        None,
-        "Recorded by steps=auto, so that the run repeats: until each STEP, the total that its schedules aimed at.",
-        added=Added(3, None),
-        ge=1,
-    )
     callbacks: tuple[Code, ...] = functions_setting(
-        "Functions of a Progress, called after each row of metrics.csv.", Shapes.LEARNING, Added(2, ())
+        "Functions of a Progress, called after each row of metrics.csv.", Shapes.LEARNING
     )
     logger: object = object_setting(
-        "A Tianshou logger, or a function that makes one. It gets every row.", Shapes.NOTHING, Added(2, None)
+        "A Tianshou logger, or a function that makes one. It gets every row.", Shapes.NOTHING
     )
     start_from: object = start_setting(
         "Your rule, which the run copies and then improves on. Or a run folder, whose networks it starts with.",
         Shapes.START,
-        Added(2, None),
     )
     copy_steps: int | None = setting(
         None,
         "Of steps, those in which the rule is copied. none: a tenth, but from 1,000 to 20,000 and at most half.",
         Shapes.START,
-        Added(3, None),
         ge=1,
     )
     demonstrations: object = object_setting(
         "Episodes to learn from: a Minari dataset or its id, or dicts of arrays.",
         Shapes.START,
-        Added(3, None),
         "ID|MODULE:NAME",
         by_content=True,
     )
+
+    record: Record = field(default_factory=Record)
+    """No setting, but what the run has settled by itself."""
 
     sized_by: ClassVar[str] = "collect_steps"
     """The setting that decides `buffer_rows`."""
@@ -239,7 +220,7 @@ class RunSettings(Settings):
     @property
     def builds(self) -> bool:
         """Whether its steps become machine code at some point."""
-        return self.compile and self.compile_after is not None
+        return self.compile and self.record.compile_after is not None
 
     @property
     def gives_verdict(self) -> bool:
@@ -270,14 +251,15 @@ class RunSettings(Settings):
 
     def total_at(self, step: int) -> int:
         """The steps in all, as they were planned at that step."""
-        for until, total in self.replanned or ():
+        for until, total in self.record.replanned or ():
             if step < until:
                 return int(total)
         return self.steps
 
     def replan(self, step: int, total: int) -> None:
         """The only change to a run's settings while it lasts. All parts of the run share this object."""
-        vars(self).update(replanned=(*(self.replanned or ()), (step, float(self.steps))), steps=total)
+        replanned = (*(self.record.replanned or ()), (step, float(self.steps)))
+        vars(self).update(record=replace(self.record, replanned=replanned), steps=total)
 
     @property
     def imitates(self) -> bool:
@@ -299,10 +281,6 @@ class RunSettings(Settings):
             raise UsageError("limits cannot bind self-play, where the policy is also its own opponent.")
         if self.limits and (self.all_seats or self.duel_episodes):
             raise UsageError("limits count the costs of one seat, so they rule out all_seats and duel_episodes.")
-        if any(total <= until for until, total in self.replanned or ()):
-            raise UsageError(
-                "Each total in replanned must lie beyond its step. Set it to none to plan for steps alone."
-            )
         if self.holds_out and self.eval_every and not self.eval_envs:
             raise UsageError("eval_env and eval_env_kwargs need envs of their own, so eval_envs cannot be 0.")
         if self.copy_steps and self.rule is None:
@@ -332,14 +310,8 @@ class OffPolicyRun(RunSettings):
     prioritized: bool = setting(False, "Sample in proportion to TD error.", Shapes.START)
     priority_alpha: float = setting(0.6, "Exponent on the priorities.", Shapes.START, gt=0)
     priority_beta: float = setting(0.4, "Exponent on the importance weights.", ge=0, le=1)
-    demonstrations: object = like(RunSettings, "demonstrations", added=Added(2, None))
-    imitation: float | None = setting(
-        None,
-        "First weight of imitating the rule or the demonstrations. It fades by half of steps. With 0, demonstrations "
-        "are ordinary rows of the buffer. none: 1 with a rule, and else 0.",
-        Shapes.START,
-        Added(3, 0.0),
-        ge=0,
+    imitation: float = setting(
+        1.0, "First weight of imitating the rule or the demonstrations. It fades by half of steps.", Shapes.START, ge=0
     )
 
     sized_by: ClassVar[str] = "buffer_size"
@@ -351,9 +323,9 @@ class OffPolicyRun(RunSettings):
     def imitation_at(self, step: int) -> float:
         if not self.imitates:
             return 0.0
-        first, copied = 1.0 if self.imitation is None else self.imitation, self.steps_to_copy
+        copied = self.steps_to_copy
         left = 1 - max(0, step - copied) / max(1, (self.total_at(step) - copied) / 2)
-        return first * max(left, 0) ** 3
+        return self.imitation * max(left, 0) ** 3
 
     @property
     def buffer_rows(self) -> int:

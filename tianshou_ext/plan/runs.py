@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from tianshou_ext.algorithms.base.settings import Shared
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
-from tianshou_ext.settings.declared import Added, Settings, like, setting
+from tianshou_ext.settings.declared import Settings, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNRun(OffPolicyRun):
-    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     collect_steps: int = like(RunSettings, "collect_steps", 4)
     batch_size: int = like(RunSettings, "batch_size", 64)
     buffer_size: int = like(OffPolicyRun, "buffer_size", 100_000)
@@ -18,7 +17,6 @@ class DQNRun(OffPolicyRun):
 
 @dataclass(frozen=True, kw_only=True)
 class PPORun(RunSettings):
-    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     num_envs: int = like(RunSettings, "num_envs", 8)
     collect_steps: int = like(RunSettings, "collect_steps", 1024)
     batch_size: int = like(RunSettings, "batch_size", 64)
@@ -31,7 +29,6 @@ class PPORun(RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class REDQRun(OffPolicyRun):
-    episode_length: int | None = like(Shared, "episode_length", added=Added(3, None))
     eval_every: int = like(RunSettings, "eval_every", 1000)
     checkpoint_every: int = like(RunSettings, "checkpoint_every", 2000)
     warmup_steps: int = like(OffPolicyRun, "warmup_steps", 5000)
@@ -40,7 +37,6 @@ class REDQRun(OffPolicyRun):
 
 @dataclass(frozen=True, kw_only=True)
 class _WithMemory(Settings):
-    episode_length: int | None = like(Shared, "episode_length")
     prev_action: bool = like(Shared, "prev_action")
     prev_reward: bool = like(Shared, "prev_reward")
 
@@ -66,12 +62,9 @@ class MADDPGRun(OffPolicyRun):
     collect_steps: int = like(RunSettings, "collect_steps", 20)
     updates_per_step: float = like(OffPolicyRun, "updates_per_step", 0.05)
     buffer_size: int = like(OffPolicyRun, "buffer_size", 200_000)
-    score: str = like(RunSettings, "score", added=None)
-    episode_length: int | None = like(Shared, "episode_length")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MAPPORun(PPORun):
     collect_steps: int = like(RunSettings, "collect_steps", 3200)
     batch_size: int = like(RunSettings, "batch_size", 1600)
-    episode_length: int | None = like(Shared, "episode_length")

@@ -49,15 +49,15 @@ def with_compiling_settled(plan: Plan) -> Plan:
     if "compile" not in plan.open:
         return plan
     if resolve_device(plan.run.device).type == "cuda":
-        return plan.setting(compile=True, compile_after=None)
+        return plan.setting(compile=True).recording(compile_after=None)
     if plan.values()["encoder"] is not None or (plan.run.recipe == "classic" and "compile" not in plan.given):
         return plan.with_run(compile=False)
     if (repays := _repays_building(plan)) and not has_compiler():
         plan = plan.remarking("No C++ compiler was found. With one, this run would end sooner.")
     if not (repays and has_compiler()):
-        return plan.setting(compile=True, compile_after=None)
+        return plan.setting(compile=True).recording(compile_after=None)
     after = int(plan.run.steps * _TAPED_FIRST / _work(plan.run))
-    return plan.setting(compile=True, compile_after=plan.given.get("compile_after", after))
+    return plan.setting(compile=True).recording(compile_after=0 if plan.budgeted else after)
 
 
 def with_cost(plan: Plan) -> Plan:

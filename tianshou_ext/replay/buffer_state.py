@@ -78,11 +78,10 @@ def _frame_chunks(frames: FrameStore) -> Iterator[np.ndarray]:
 def buffer_state(buffer: ReplayBuffer) -> State:
     state: State = {
         "layout": _layout(buffer),
-        "rings": [{name.lstrip("_"): getattr(ring, name) for name in _RING_FIELDS} for ring in _rings(buffer)],
+        "sub_buffers": [{name.lstrip("_"): getattr(ring, name) for name in _RING_FIELDS} for ring in _rings(buffer)],
         "columns": _save_columns(buffer, buffer._meta, ""),
     }
-    if isinstance(buffer, RowWriter) and buffer.kept:
-        state["kept"] = buffer.kept
+    state["demonstration_rows"] = buffer.kept if isinstance(buffer, RowWriter) else 0
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
@@ -102,15 +101,15 @@ def buffer_state(buffer: ReplayBuffer) -> State:
 
 def check_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     """An empty buffer gets the ring for demonstrations that the saved one had."""
-    if state.get("kept") and isinstance(buffer, RowWriter) and not (buffer.kept or len(buffer)):
-        buffer.keep(state["kept"])
+    if state["demonstration_rows"] and isinstance(buffer, RowWriter) and not (buffer.kept or len(buffer)):
+        buffer.keep(state["demonstration_rows"])
     if state["layout"] != _layout(buffer):
         raise UsageError(f"The saved buffer is {state['layout']}, but this one is {_layout(buffer)}.")
 
 
 def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     buffer.reset()
-    for ring, saved in zip(_rings(buffer), state["rings"], strict=True):
+    for ring, saved in zip(_rings(buffer), state["sub_buffers"], strict=True):
         vars(ring).update({name: saved[name.lstrip("_")] for name in _RING_FIELDS})
     if isinstance(buffer, ReplayBufferManager):
         buffer._lengths[:] = [len(ring) for ring in buffer.buffers]

@@ -15,7 +15,7 @@ _FIRST, _LOWEST, _HIGHEST = map(math.log, (0.1, 0.003, 300.0))
 _FIRST_FOR_NOTHING = math.log(3.0)
 """For a bound of 0. There is nothing to trade, and a policy that has grown sure of a costly choice tries no other."""
 _RISE, _FALL, _PROPORTIONAL, _FORESIGHT = 40.0, 20.0, 0.5, 0.03
-_HEARD, _SLOWEST = 4.0, 8.0
+_DAMPING, _SLOWEST = 4.0, 8.0
 _LARGEST_CHANGE = 0.5
 """Between two updates. A critic that cannot follow the price reinforces whatever the policy does already."""
 _SETTLES_FROM, _SETTLED = 0.5, 0.8
@@ -31,17 +31,17 @@ class Price:
     bound: float
     value: float = 0.0
     """In rewards per cost."""
-    unit: float = 0.0
+    scale: float = 0.0
     """What the logarithm is relative to. 0 until it has been measured."""
     cost_size: float = 0.0
-    loud: float = math.inf
+    dominant_value: float = math.inf
     """The price at which the charges vary as much as the rewards."""
     integral: float | None = None
     """None while the price is off."""
     over: bool = True
     crossed_at: float = 0.0
     """The side of its aim that the cost is on, and the integral when it came there."""
-    owed: float = 0.0
+    pending: float = 0.0
     """A change of the integral that is still to be made."""
     recent: float | None = None
     earlier: float | None = None
@@ -95,26 +95,28 @@ class Price:
         unsettled = min(max((_SETTLED - progress) / (_SETTLED - _SETTLES_FROM), 0), 1)
         if (cost := self.expected(unsettled)) is None or (self.integral is None and cost <= self.bound):
             return
-        if not self.unit or self.integral is None:
+        if not self.scale or self.integral is None:
             reward_size, cost_size, cost_spread = sizes()
             self.cost_size = cost_size or abs(cost) + abs(self.bound) or self.cost_size
-            self.unit = reward_size / self.cost_size
-            self.loud = reward_size / cost_spread if reward_size and cost_spread else math.inf
+            self.scale = reward_size / self.cost_size
+            self.dominant_value = reward_size / cost_spread if reward_size and cost_spread else math.inf
         error = self.error(cost)
         # Once the charges drown the rewards, a higher price gets no quicker answer. A bound of 0 has no overshoot.
-        heeded = min(error, 1 / min(1 + _HEARD * self.value / self.loud, _SLOWEST)) if self.bound else error
+        integrated_error = (
+            min(error, 1 / min(1 + _DAMPING * self.value / self.dominant_value, _SLOWEST)) if self.bound else error
+        )
         gain = _RISE if error > 0 else _FALL * unsettled
         if self.integral is None:
             self.integral = self.crossed_at = _FIRST if self.bound else _FIRST_FOR_NOTHING
-            self.over, self.owed = True, 0.0
+            self.over, self.pending = True, 0.0
         else:
             self._take_back_half(self.integral, error, unsettled)
-            wanted = self.owed + min(gain * share, _LARGEST_CHANGE) * heeded
+            wanted = self.pending + min(gain * share, _LARGEST_CHANGE) * integrated_error
             change = min(max(wanted, -_LARGEST_CHANGE), _LARGEST_CHANGE)
-            integral, self.owed = min(self.integral + change, _HIGHEST), wanted - change
+            integral, self.pending = min(self.integral + change, _HIGHEST), wanted - change
             self.integral = None if integral < _LOWEST else integral
         # Until the first reward, the cost is all that there is to learn from, and any unit will do.
-        unit = self.unit or 1 / self.cost_size
+        unit = self.scale or 1 / self.cost_size
         self.value = 0.0 if self.integral is None else unit * math.exp(self.integral + _PROPORTIONAL * error)
 
     def _take_back_half(self, integral: float, error: float, unsettled: float) -> None:
@@ -124,7 +126,7 @@ class Price:
         """
         if (error > 0) != self.over:
             back = (self.crossed_at - integral) / 2 * (1 if error > 0 else unsettled)
-            self.over, self.owed, self.crossed_at = error > 0, back, integral + back
+            self.over, self.pending, self.crossed_at = error > 0, back, integral + back
 
 
 def _towards(old: float | None, new: float, share: float) -> float:

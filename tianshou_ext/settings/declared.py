@@ -14,12 +14,13 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.settings.literals import plain, read_pairs
+from tianshou_ext.settings.retired import refuse_retired
 
 Schedule = tuple[tuple[int, float], ...]
 """(env step, value) points: linear between them, constant outside them."""
@@ -53,21 +54,12 @@ class Shapes(enum.Enum):
     """Runs that differ only in this learn the same, up to rounding."""
 
 
-class Added(NamedTuple):
-    format: int
-    """The first file format that has the setting."""
-    before: object
-    """The value that gives the behaviour of earlier releases. It never changes."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Declaration:
     """All that is known of a setting besides its name, type and default."""
 
     help: str
     shapes: Shapes = Shapes.LEARNING
-    added: Added | None = None
-    """None for a setting of the first release."""
     bounds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     form: str = ""
     """How it is typed, if it is more than plain data. Then `read` converts that, and `store` gives it for a file."""
@@ -80,17 +72,15 @@ class Declaration:
         return dataclasses.field(default=default, metadata={Declaration: self})
 
 
-def setting(
-    default: object, help: str, shapes: Shapes = Shapes.LEARNING, added: Added | None = None, **bounds: float
-) -> Any:
+def setting(default: object, help: str, shapes: Shapes = Shapes.LEARNING, **bounds: float) -> Any:
     """A dataclass field. Its range is given as `ge`, `gt`, `le` and `lt`."""
-    return Declaration(help, shapes, added, bounds).field(default)
+    return Declaration(help, shapes, bounds).field(default)
 
 
-def like(owner: "type[Settings]", name: str, default: object = dataclasses.MISSING, **changes: Any) -> Any:
-    """The setting of that name in `owner`, perhaps with another default, or `added` in another release."""
+def like(owner: "type[Settings]", name: str, default: object = dataclasses.MISSING) -> Any:
+    """The setting of that name in `owner`, perhaps with another default."""
     default = owner.__dataclass_fields__[name].default if default is dataclasses.MISSING else default
-    return dataclasses.replace(owner.declarations()[name], **changes).field(default)
+    return owner.declarations()[name].field(default)
 
 
 def value_at(schedule: Schedule, step: int) -> float:
@@ -140,6 +130,7 @@ class Settings:
     def parse(cls, values: Mapping[str, object]) -> Self:
         for name in values:
             if name not in cls.hints():
+                refuse_retired(name)
                 raise unknown("setting", name, cls.hints())
         return cls(**values)
 
@@ -163,12 +154,12 @@ class Settings:
 @functools.cache
 def _hints(owner: type) -> dict[str, Hint]:
     hints = typing.get_type_hints(owner)
-    return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
+    return {name: hints[name] for name in _declarations(owner)}
 
 
 @functools.cache
 def _declarations(owner: type) -> dict[str, Declaration]:
-    return {field.name: field.metadata[Declaration] for field in dataclasses.fields(owner)}
+    return {field.name: field.metadata[Declaration] for field in dataclasses.fields(owner) if field.metadata}
 
 
 def options(hint: Hint) -> tuple[Hint, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.declared import Added, Declaration, Shapes
+from tianshou_ext.settings.declared import Declaration, Shapes
 from tianshou_ext.settings.literals import read_pairs
 
 Limits = dict[str, float]
@@ -40,8 +40,8 @@ def _read(value: Any) -> Limits:
     return dict(sorted(limits.items()))
 
 
-def limits_setting(help: str, shapes: Shapes, added: Added) -> Any:
-    return Declaration(help, shapes, added, form="KEY=BOUND ...", read=_read, store=dict).field({})
+def limits_setting(help: str, shapes: Shapes) -> Any:
+    return Declaration(help, shapes, form="KEY=BOUND ...", read=_read, store=dict).field({})
 
 
 def excess(costs: Mapping[str, float], limits: Limits) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.settings.keywords import SETTINGS
+from tianshou_ext.settings.retired import refuse_retired
 
 AUTO = "auto"
 _OTHER_NAMES = {
@@ -35,6 +36,7 @@ def algorithms_with(names: Iterable[str], also_known: Sequence[str] = ()) -> lis
 
 
 def check_setting_name(algorithm: str, name: str, also_known: Sequence[str] = ()) -> None:
+    refuse_retired(name)
     known = [*SETTINGS[algorithm], *also_known]
     if name not in known:
         others = [other for other, names in SETTINGS.items() if name in names]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.declared import Added, Declaration, Shapes, Values
+from tianshou_ext.settings.declared import Declaration, Shapes, Values
 from tianshou_ext.settings.literals import plain, read_pairs
 from tianshou_ext.settings.references import find, is_unnamed, reference_to
 from tianshou_ext.tree import tree_map
@@ -68,41 +68,39 @@ def _label(value: object) -> str:
     return reference_to(value, data=False)
 
 
-def code_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:NAME") -> Any:
+def code_setting(help: str, shapes: Shapes, form: str = "MODULE:NAME") -> Any:
     def read(value: object) -> Code | None:
         return None if _is_none(value) else _code(value)
 
-    return Declaration(help, shapes, added, form=form, read=read, store=reference_to).field(None)
+    return Declaration(help, shapes, form=form, read=read, store=reference_to).field(None)
 
 
-def wrappers_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def wrappers_setting(help: str, shapes: Shapes) -> Any:
     def store(wrappers: tuple[Wrapper, ...]) -> list[object]:
         return list(map(_stored_wrapper, wrappers))
 
     form = "MODULE:NAME [NAME=VALUE ...] ..."
-    return Declaration(help, shapes, added, form=form, read=_wrappers, store=store).field(())
+    return Declaration(help, shapes, form=form, read=_wrappers, store=store).field(())
 
 
-def functions_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def functions_setting(help: str, shapes: Shapes) -> Any:
     read, store = lambda value: tuple(map(_code, _words(value))), lambda value: list(map(_label, value))
-    return Declaration(help, shapes, added, form="MODULE:NAME ...", read=read, store=store).field(())
+    return Declaration(help, shapes, form="MODULE:NAME ...", read=read, store=store).field(())
 
 
-def names_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def names_setting(help: str, shapes: Shapes) -> Any:
     def read(value: object) -> tuple[str, ...]:
         return tuple(map(os.fspath, _words(value)))
 
-    return Declaration(help, shapes, added, form="NAME ...", read=read, store=list).field(())
+    return Declaration(help, shapes, form="NAME ...", read=read, store=list).field(())
 
 
-def object_setting(help: str, shapes: Shapes, added: Added, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
+def object_setting(help: str, shapes: Shapes, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
     def read(value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         return None if _is_none(value) else value
 
-    return Declaration(help, shapes, added, form=form, read=read, store=reference_to if by_content else _label).field(
-        None
-    )
+    return Declaration(help, shapes, form=form, read=read, store=reference_to if by_content else _label).field(None)
 
 
 def _player(value: object, setting: str) -> object:
@@ -129,17 +127,16 @@ def read_players(value: Any, setting: str) -> object:
     return None if _is_none(value) else _player(value, setting)
 
 
-def player_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def player_setting(help: str, shapes: Shapes) -> Any:
     read, store = functools.partial(read_players, setting="baseline"), functools.partial(tree_map, _label)
-    return Declaration(help, shapes, added, form="WHO|AGENT=WHO ...", read=read, store=store).field(None)
+    return Declaration(help, shapes, form="WHO|AGENT=WHO ...", read=read, store=store).field(None)
 
 
-def opponents_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def opponents_setting(help: str, shapes: Shapes) -> Any:
     store = functools.partial(tree_map, reference_to)
     return Declaration(
         help,
         shapes,
-        added,
         form="WHO|AGENT=WHO ...",
         read=functools.partial(read_players, setting="opponents"),
         store=store,
@@ -164,6 +161,6 @@ def _start(value: object) -> object:
     return read_players(value, "start_from")
 
 
-def start_setting(help: str, shapes: Shapes, added: Added) -> Any:
+def start_setting(help: str, shapes: Shapes) -> Any:
     store = functools.partial(tree_map, reference_to)
-    return Declaration(help, shapes, added, form="RUN|RULE|AGENT=RULE ...", read=_start, store=store).field(None)
+    return Declaration(help, shapes, form="RUN|RULE|AGENT=RULE ...", read=_start, store=store).field(None)

@@ -15,8 +15,11 @@ import numpy as np
 import torch
 
 from tianshou_ext.errors import TrainingError, UsageError
-from tianshou_ext.store.migrations import FORMAT_VERSION, check_version, upgraded_checkpoint
+from tianshou_ext.store.migrations import check_version, upgraded_checkpoint, upgraded_policy
+from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.tree import State
+
+_UPGRADES = {"checkpoint": upgraded_checkpoint, "policy": upgraded_policy}
 
 
 class DamagedFile(UsageError):
@@ -104,7 +107,7 @@ def write_archive(path: Path, kind: str, content: State, keep_previous_as: Path 
 
 @contextlib.contextmanager
 def read_archive(path: Path, kind: str) -> Iterator[State]:
-    """The content, with its format's `version`, once every checksum has passed.
+    """The content in today's format, once every checksum has passed.
 
     Its iterators work while the context is open.
     """
@@ -132,8 +135,7 @@ def read_archive(path: Path, kind: str) -> Iterator[State]:
         except Exception as error:  # A flipped bit can surface as almost any error.
             raise DamagedFile(f"{path} is damaged or is not a tianshou_ext {kind} ({error}).") from error
         version = check_version(tree["version"], path)
-        content["version"] = version
-        yield upgraded_checkpoint(content) if kind == "checkpoint" else content
+        yield _UPGRADES[kind](content, version) if kind in _UPGRADES else content
 
 
 def _encode(value: object, store: Callable[[np.ndarray], str]) -> object:

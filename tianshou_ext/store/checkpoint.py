@@ -1,12 +1,11 @@
 """Saving and loading everything that training needs to go on."""
 
-import contextlib
 import os
 import reprlib
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tianshou.algorithm.algorithm_base import Algorithm
@@ -18,7 +17,8 @@ from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.nets.own_encoder import loose_tensors, restore_loose_tensors
 from tianshou_ext.replay.buffer_state import buffer_state, check_buffer_state, load_buffer_state
 from tianshou_ext.store.archive import read_archive, write_archive
-from tianshou_ext.store.migrations import aligned_moments, earlier_choices
+from tianshou_ext.store.migrations import saved_networks
+from tianshou_ext.store.state_dicts import aligned_moments, upgraded_state
 from tianshou_ext.tree import State
 
 _COUNTERS = ("collect_step", "collect_episode")
@@ -33,7 +33,9 @@ def check_weights(module: torch.nn.Module) -> None:
 def checkpoint_content(algorithm: Algorithm, data: Collector | ReplayBuffer | None, extra: object) -> State:
     check_weights(algorithm)
     content = {"class": type(algorithm).__name__, "algorithm": algorithm.state_dict(), "extra": extra}
-    content |= {"loose": loose_tensors(algorithm), "earlier": getattr(algorithm, "kept_from_earlier", {})}
+    config = algorithm.config.to_dict() if isinstance(algorithm, Learner) else {}
+    config.pop("encoder", None)  # It is code.
+    content |= {"config": config, "loose": loose_tensors(algorithm)}
     if isinstance(data, Collector):
         content["counters"] = {name: getattr(data, name) for name in _COUNTERS}
     if isinstance(data, FastCollector):
@@ -58,6 +60,7 @@ def save_checkpoint(
 def load_checkpoint(path: str | os.PathLike, algorithm: Algorithm, data: Collector | ReplayBuffer | None = None) -> Any:
     """Restore objects built as the saved ones were, and return the `extra` data.
 
+    Networks that the auto recipe chose are replaced by the saved ones, if those differ.
     A seeded `FastCollector` continues mid-episode. With any other collector, episodes start anew.
     A file that is damaged or does not fit is refused before anything changes.
     """
@@ -71,18 +74,21 @@ def restore_checkpoint(
     before_replay: Callable[[Any], None],
 ) -> Any:
     buffer = data.buffer if isinstance(data, Collector) else data
-    with read_archive(Path(path), "checkpoint") as content, contextlib.ExitStack() as stack:
-        if isinstance(algorithm, Learner):
-            stack.enter_context(algorithm.as_earlier(earlier_choices(content, algorithm.Learning)))
-        content["algorithm"] = aligned_moments(content["algorithm"], algorithm)
-        _check_fit(path, content, algorithm)
+    with read_archive(Path(path), "checkpoint") as content:
+        fitting = algorithm
+        if isinstance(algorithm, Learner) and content["class"] == type(algorithm).__name__:
+            fitting = algorithm.with_networks(saved_networks(content, algorithm))
+        content["algorithm"] = aligned_moments(upgraded_state(content["algorithm"], fitting), fitting)
+        _check_fit(path, content, fitting)
         if buffer is not None:
             if "buffer" not in content:
                 raise UsageError(f"{path} was saved without a buffer.")
             check_buffer_state(buffer, content["buffer"])
             load_buffer_state(buffer, content["buffer"])
+        if isinstance(algorithm, Learner) and fitting is not algorithm:
+            algorithm.become(cast(Learner, fitting))
         algorithm.load_state_dict(content["algorithm"])
-        restore_loose_tensors(algorithm, content.get("loose", {}))
+        restore_loose_tensors(algorithm, content["loose"])
         before_replay(content["extra"])
     if isinstance(data, Collector):
         vars(data).update(content.get("counters", {}))

@@ -16,19 +16,19 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from tianshou_ext.envs.make import EnvSource, source_name, still_open
+from tianshou_ext.envs.make import source_name
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import atomic_write
-from tianshou_ext.store.config_file import config_text, load_plan, read_config
-from tianshou_ext.store.migrations import FORMAT_VERSION, check_version
+from tianshou_ext.store.config_file import CONFIG, VERSIONS, config_text, read_config
+from tianshou_ext.store.migrations import added_after, check_version
+from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.store.version import __version__
 
-CONFIG, VERSIONS, METRICS, TENSORBOARD = "config.toml", "versions.json", "metrics.csv", "tensorboard"
+METRICS, TENSORBOARD = "metrics.csv", "tensorboard"
 FINAL, BEST, STOPPED, VERDICT = "final.npz", "best.npz", "stopped.txt", "verdict.json"
 COPY, OBSERVED = "copy.npz", "observed.npz"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
@@ -107,40 +107,14 @@ def saved_version(folder: Path) -> int:
 
 
 def saved_choices(folder: Path) -> list[str]:
-    """The settings that the recipe chose."""
-    return _versions(folder).get("chosen_by_recipe", [])
+    """The settings that were chosen for the run: by its recipe, or by a migration. The recipe itself never is."""
+    migrated = added_after(saved_version(folder)).keys() - {"recipe"}
+    return [*_versions(folder).get("chosen_by_recipe", []), *migrated]
 
 
 def saved_first_budget(folder: Path) -> int | None:
     """The steps that the run was to take when it began, if that is known."""
     return _versions(folder).get("first_steps")
-
-
-def saved_plan(run: Run, env: EnvSource | None = None, *, held_out: bool = False, **again: object) -> Plan:
-    """`again` are settings that the folder could not keep, or None. Their `env_kwargs` go over the run's own.
-
-    With `held_out`, its env is the one that it is evaluated on, unless `env` is given.
-    """
-    saved_version(run.path)
-    config = read_config(run.path / CONFIG)
-    eval_env = RunSettings.converted({"eval_env": config.get("eval_env")})["eval_env"] if held_out else None
-    if env is None and (is_unnamed(eval_env) or not (eval_env or saved_env_name(run.path))):
-        raise UsageError(
-            f"The {'eval_env' if eval_env else 'env'} of {run.path} came from a function that cannot be imported. "
-            "Give it again, as env= in Python."
-        )
-    env_kwargs = RunSettings.converted({"env_kwargs": again.pop("env_kwargs", None) or {}})["env_kwargs"]
-    given = {name: value for name, value in again.items() if value is not None}
-    plan = load_plan(None, env or eval_env, given, run.path / CONFIG, of_a_run=True)
-    kwargs = plan.run.env_kwargs
-    if plan.env_name != config.get("env") and (env or eval_env):
-        kwargs = still_open(plan.env, kwargs)  # What the caller has bound in their own env wins.
-    if held_out:
-        changes = plan.run.eval_env_kwargs
-        if plan.env_name != (eval_env or config.get("env")):
-            changes = still_open(plan.env, changes)
-        kwargs, plan = kwargs | changes, plan.setting(eval_env=None, eval_env_kwargs={})
-    return plan.with_run(env_kwargs=kwargs | env_kwargs)
 
 
 def never_began(path: Path) -> bool:

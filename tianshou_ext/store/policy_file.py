@@ -19,8 +19,8 @@ from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.public import public_settings
 from tianshou_ext.store.archive import read_archive, write_archive
 from tianshou_ext.store.checkpoint import check_weights
-from tianshou_ext.store.folder import BEST, CONFIG, COPY, FINAL, Run
-from tianshou_ext.store.migrations import upgraded_settings
+from tianshou_ext.store.config_file import CONFIG
+from tianshou_ext.store.folder import BEST, COPY, FINAL, Run
 from tianshou_ext.tree import State
 
 
@@ -74,10 +74,10 @@ class SavedPolicy:
             policy.load_state_dict(content["policy"])
         except RuntimeError as error:
             raise UsageError(f"The weights in {path} do not fit this encoder. They need {needed}. {error}") from error
-        restore_loose_tensors(policy, content.get("loose", {}))
+        restore_loose_tensors(policy, content["loose"])
         policy.to(resolve_device(device)).eval()
         content.update(config=config, policy=policy)
-        return cls(**{name: content[name] for name in cls.__dataclass_fields__ if name in content})
+        return cls(**{name: content[name] for name in cls.__dataclass_fields__})
 
 
 def policy_file(path: str | os.PathLike, best: bool = False) -> Path:
@@ -105,6 +105,4 @@ def read_policy(path: str | os.PathLike, best: bool = False) -> State:
     """A policy file's content in today's format, with no network built."""
     path = policy_file(path, best)
     with read_archive(path, "policy") as content:
-        settings = upgraded_settings(content["algorithm"], content["config"], content["version"])
-        config = entry_for(content["algorithm"]).algorithm.Config.pick(settings)
-        return content | {"config": config, "interface": Interface.from_data(content["interface"])}
+        return content | {"interface": Interface.from_data(content["interface"])}

@@ -98,10 +98,11 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     budget, cost = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1), plan.cost.seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
-    # A build that came later could take the time that is left.
-    plan = plan.setting(steps=most, max_seconds=None, replanned=None, compile_after=plan.run.compile_after)
+    plan = replace(plan.setting(steps=most, max_seconds=None).recording(replanned=None), budgeted=True)
     with contextlib.ExitStack() as stack:
-        unbuilt = with_compiling_settled(plan).setting(compile_after=None, max_seconds=seconds)  # It bounds the probes.
+        unbuilt = (
+            with_compiling_settled(plan).recording(compile_after=None).setting(max_seconds=seconds)
+        )  # It bounds the probes.
         setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env, acting = setup.env, max(collecting - cost, 0)

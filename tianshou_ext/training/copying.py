@@ -18,12 +18,11 @@ from tianshou_ext.replay.rows import Rows
 from tianshou_ext.training.demonstrations import add_episodes, read_episodes
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.messages import say
+from tianshou_ext.training.run_state import CopyingState
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.storage import lesson_buffer
 from tianshou_ext.training.teacher import Teacher
-from tianshou_ext.tree import State
 
-COPYING = "copying"
 _ROUNDS = 4
 """The rule plays the first. In the others the copy plays, and the rule advises it (DAgger, Ross et al. 2011)."""
 _LAST_EFFORT = 3
@@ -33,7 +32,7 @@ _ON_POLICY_UPDATES = 0.1
 
 
 class Copying:
-    """While a rule is being copied, `marks["copying"]` says how far that has come, and checkpoints keep its rows."""
+    """While a rule is being copied, `RunState.copying` says how far that has come, and checkpoints keep its rows."""
 
     def __init__(self, setup: Setup, lessons: ReplayBuffer | None = None) -> None:
         """`lessons` are the rows so far, from a checkpoint. An off-policy run keeps them in its own buffer."""
@@ -47,9 +46,9 @@ class Copying:
     def take_in_logs(self) -> None:
         run, policy = self.run, self.algorithm.policy
         if run.demonstrations is not None:
-            add_episodes(read_episodes(run, self.setup.env, policy), policy, cast(RowWriter, self.buffer), run.imitates)
+            add_episodes(read_episodes(run, self.setup.env, policy), policy, cast(RowWriter, self.buffer))
         if run.imitates:
-            self.algorithm.progress["advice_slips"] = run.demonstrations is not None
+            self.algorithm.progress["expert_is_noisy"] = run.demonstrations is not None
 
     def learn(self, jobs: Jobs) -> None:
         """Raises `Stop` after a signal, and goes on from there when the run resumes."""
@@ -78,40 +77,45 @@ class Copying:
     def _copy_rule(self, teacher: Teacher, jobs: Jobs) -> None:
         run, collector, policy = self.run, self.setup.collector, self.algorithm.policy
         say(run.progress, f"Copying the rule, in the first {run.steps_to_copy:,} steps.")
-        if (state := jobs.marks.get(COPYING)) is None:
-            state = jobs.marks[COPYING] = {"fits": 0, "round_ends": 0}
+        if (state := jobs.state.copying) is None:
+            state = jobs.state.copying = CopyingState()
         elif jobs.step:
             generators = global_rng_state()
             collector.replay(teacher.recall)
             restore_global_rng(generators)
-            restore_generator(teacher.rng, state["rng"])
+            restore_generator(teacher.rng, state.rng)
         if isinstance(policy, PPOPolicy):
             policy.priming = True
         each, last = -(-run.steps_to_copy // _ROUNDS), False
         while not last:
-            teacher.acts = not state["fits"]
-            if not state["round_ends"]:
-                state["round_ends"] = jobs.step + whole_rounds(min(each, run.steps_to_copy - jobs.step), run.num_envs)
-                state["before"] = self.buffer.last_index.copy()
+            teacher.acts = not state.fits
+            if not state.round_ends:
+                state.round_ends = jobs.step + whole_rounds(min(each, run.steps_to_copy - jobs.step), run.num_envs)
+                state.newest_before = self.buffer.last_index.copy()
             self._play_round(teacher, jobs, state)
             rows, last = Rows(self.buffer), jobs.step >= run.steps_to_copy or jobs.seconds_left <= 0
             if teacher.acts and self.imitation.focus(rows):
                 collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
-            if last and not teacher.acts and (unseen := [index for _, index in rows.written_since(state["before"])]):
+            if (
+                last
+                and not teacher.acts
+                and (unseen := [index for _, index in rows.written_since(state.newest_before)])
+            ):
                 self._tell_likeness(self.imitation.likeness(rows, np.concatenate(unseen)), sum(map(len, unseen)))
             self.imitation.fit(rows, _LAST_EFFORT if last else 1)
-            state |= {"fits": state["fits"] + 1, "round_ends": 0}
+            state.fits += 1
+            state.round_ends = 0
         self.algorithm.count_env_steps(jobs.step)
-        del jobs.marks[COPYING]
+        jobs.state.copying = None
 
-    def _play_round(self, teacher: Teacher, jobs: Jobs, state: State) -> None:
+    def _play_round(self, teacher: Teacher, jobs: Jobs, state: CopyingState) -> None:
         collector, own = self.setup.collector, self.setup.collector.buffer
-        while jobs.step < state["round_ends"] and (jobs.seconds_left > 0 or not jobs.step):
+        while jobs.step < state.round_ends and (jobs.seconds_left > 0 or not jobs.step):
             collector.buffer, collector.steer = self.buffer, teacher
             with policy_within_training_step(self.algorithm.policy):
-                stats = collector.collect(n_step=1)
+                stats = collector.collect(n_step=self.run.num_envs)
             collector.buffer, collector.steer = own, None
-            state["rng"] = generator_state(teacher.rng)
+            state.rng = generator_state(teacher.rng)
             jobs.collected(stats)
             jobs.run_due_while_copying()
 

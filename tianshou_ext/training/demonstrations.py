@@ -80,23 +80,14 @@ def _alike(logged: Raw, own: Raw) -> bool:
     return bool((np.isclose(ends[0], ends[1], rtol=1e-4, atol=0) | (np.abs(ends) > 1e30).any(0)).all())
 
 
-def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter, as_advice: bool) -> None:
-    """As advice, they get a ring of their own. Otherwise they are spread over those of the envs."""
-    if as_advice:
-        buffer.keep(sum(len(rows["rew"]) for rows in episodes))
-        rings = [buffer.buffer_num - 1] * len(episodes)
-    else:
-        filled, rings = np.zeros(buffer.buffer_num, int), []
-        for rows in episodes:
-            rings.append(int(filled.argmin()))
-            filled[rings[-1]] += len(rows["rew"])
-        if filled.max() > buffer.maxsize // buffer.buffer_num:
-            raise UsageError(f"The demonstrations need a buffer_size of at least {filled.max() * buffer.buffer_num:,}.")
-    for rows, ring in zip(episodes, rings, strict=True):
-        rows["policy"] |= advice_record(rows["act"]) if as_advice else {}
+def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter) -> None:
+    """They get a sub-buffer of their own, which is never overwritten."""
+    buffer.keep(sum(len(rows["rew"]) for rows in episodes))
+    for rows in episodes:
+        rows["policy"] |= advice_record(rows["act"])
         policy.update_normalizer(split_mask(rows["obs"], policy.mask_size)[0])
         for step in range(len(rows["rew"])):
-            buffer.write(take(rows, slice(step, step + 1)), [ring])
+            buffer.write(take(rows, slice(step, step + 1)), [buffer.buffer_num - 1])
 
 
 def _episodes(source: object, interface: Interface) -> Iterable[Raw]:

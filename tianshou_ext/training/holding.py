@@ -1,25 +1,22 @@
-"""Holding a policy to its rule or logs again, for as long as it plays worse than their copy did."""
+"""A floor under the weight of imitation, for as long as the policy plays worse than its copy of the expert did."""
 
 import numpy as np
 
 from tianshou_ext.inference.intervals import mean_interval
-from tianshou_ext.tree import State
+from tianshou_ext.training.run_state import RunState
 
 _LEAST, _MOST, _TIGHTER, _LOOSER = 0.03, 0.3, 3.0, 0.7
 
 
-def held(marks: State) -> float:
-    """The weight below which imitation may not fade now, as a share of its first."""
-    return marks.get("held", 0.0)
-
-
-def note_scores(marks: State, scores: np.ndarray, is_copy: bool) -> None:
-    """Of an evaluation. They all play the same episodes."""
+def note_scores(state: RunState, scores: np.ndarray, is_copy: bool) -> None:
+    """Take in an evaluation's. All evaluations play the same episodes."""
     if is_copy:
-        marks["copy_scores"] = scores.tolist()
-    elif "copy_scores" in marks:
-        lead = np.array([now - then for now, then in zip(scores, marks["copy_scores"], strict=False)])
+        state.copy_scores = scores.tolist()
+    elif state.copy_scores is not None:
+        lead = np.array([now - then for now, then in zip(scores, state.copy_scores, strict=False)])
         if mean_interval(lead, 0.8)[1] < 0:
-            marks["held"] = min(max(_TIGHTER * held(marks), _LEAST), _MOST)
+            state.imitation_floor = min(max(_TIGHTER * state.imitation_floor, _LEAST), _MOST)
+        elif state.imitation_floor > _LEAST / 10:
+            state.imitation_floor *= _LOOSER
         else:
-            marks["held"] = _LOOSER * held(marks) * (held(marks) > _LEAST / 10)
+            state.imitation_floor = 0.0

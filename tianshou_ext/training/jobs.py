@@ -38,12 +38,12 @@ class Stop(Exception):
 class Jobs:
     def __init__(self, saver: Saver, watchers: Watchers, signals: list[int], budget: Budget | None = None) -> None:
         self.budget = budget
-        self.saver, self.setup, self.run, self.marks = saver, saver.setup, saver.run, saver.marks
+        self.saver, self.setup, self.run, self.state = saver, saver.setup, saver.run, saver.state
         (self._callbacks, logger), self._signals = watchers, signals
-        self._started, self._rules = time.monotonic() - self.marks["seconds"], StopRules(self.run, self.marks)
+        self._started, self._rules = time.monotonic() - self.state.seconds, StopRules(self.run, self.state)
         self._saved_at, self._saving_took = self.seconds, 0.0
-        self.tally = Tally(self.setup, saver.folder, self.marks, saver.log_state, logger)
-        self.pricing = Pricing(self.setup, self.marks)
+        self.tally = Tally(self.setup, saver.folder, self.state, saver.log_state, logger)
+        self.pricing = Pricing(self.setup, self.state)
         self._time = budget.seconds if budget else self.run.max_seconds or math.inf
         self._cutoff = Cutoff(self.run.eval_max_steps, seconds=max(_ROUND_SHARE * self._time, 0.1))
         self._longest_ended, self._gave_up = 0, False
@@ -60,7 +60,7 @@ class Jobs:
     def seconds_left(self) -> float:
         if self.budget:
             return self.budget.ends - time.monotonic()
-        return self._time - (self.seconds - self.marks["allowance_from"])
+        return self._time - (self.seconds - self.state.clock_start)
 
     def collected(self, stats: CollectStats) -> None:
         self._longest_ended = max(self._longest_ended, stats.lens.max(initial=0))
@@ -68,7 +68,7 @@ class Jobs:
 
     def keep_copy(self) -> None:
         """The policy has just been copied from a rule or from demonstrations. It is evaluated before it learns."""
-        self.marks.update(eval=-1, log=-1)
+        self.state.evaluated_at, self.state.logged_at = -1, -1
         self.saver.save_copy()
 
     def episode_ended(self, info: Info) -> None:
@@ -89,7 +89,7 @@ class Jobs:
         if self.step >= self.run.steps:
             raise Stop
         if reason:
-            self.marks["stopped"] = f"Stopped at step {self.step}, as {reason}."
+            self.state.stop_reason = f"Stopped at step {self.step}, as {reason}."
             raise Stop
         self._save_if_due()
 
@@ -99,7 +99,7 @@ class Jobs:
         self._save_if_due()
 
     def _save_if_due(self) -> None:
-        if self._due("checkpoint", self.run.checkpoint_every) or self._due_by_the_clock():
+        if self._due(self.state.saved_at, self.run.checkpoint_every) or self._due_by_the_clock():
             self.save()
 
     def _due_by_the_clock(self) -> bool:
@@ -112,13 +112,13 @@ class Jobs:
 
     def _report(self) -> str:
         """Gives the reason to stop, if there is one."""
-        run, marks = self.run, self.marks
-        evaluation = self._evaluate() if self._due("eval", run.eval_every) else {}
+        run, state = self.run, self.state
+        evaluation = self._evaluate() if self._due(state.evaluated_at, run.eval_every) else {}
         reason = self._rules.reason(evaluation.get("eval/score"), self.seconds)
         reason = reason or (f"max_seconds={self._time:g} had passed" if self._gave_up else "")
-        if reason and run.eval_every and marks["eval"] < self.step:
+        if reason and run.eval_every and state.evaluated_at < self.step:
             evaluation = self._evaluate()
-        if evaluation or (reason and marks["log"] < self.step) or self._due("log", run.log_every):
+        if evaluation or (reason and state.logged_at < self.step) or self._due(state.logged_at, run.log_every):
             reason = self._write_row(evaluation) or reason
         return reason
 
@@ -127,8 +127,8 @@ class Jobs:
         self.saver.save(self.tally.log.state(), started, last)
         self._saved_at, self._saving_took = self.seconds, self.seconds - started
 
-    def _due(self, job: str, every: int) -> bool:
-        last = self.marks[job]
+    def _due(self, last: int, every: int) -> bool:
+        """Whether a job that last ran at that step is due."""
         return every > 0 and last < self.step and (self.step // every > last // every or self.step >= self.run.steps)
 
     def _stop_if_signalled(self) -> None:
@@ -148,7 +148,7 @@ class Jobs:
         try:
             return self._evaluation()
         except _OutOfTime:
-            self.marks["eval"], self._gave_up = self.step, True
+            self.state.evaluated_at, self._gave_up = self.step, True
             return {}
         finally:
             if self._cutoff.length < length:
@@ -159,15 +159,15 @@ class Jobs:
 
     def _evaluation(self) -> dict[str, float]:
         algorithm, on_step = self.setup.algorithm, self._between_steps
-        episodes = functools.partial(play, self.setup, algorithm.policy, self.marks, on_step, cut=self._cutoff)
+        episodes = functools.partial(play, self.setup, algorithm.policy, self.state, on_step, cut=self._cutoff)
         started, result = self.seconds, episodes()
-        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.marks, on_step)
+        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.state, on_step)
         checks = self.pricing.check(episodes)
         if self.budget:
             self.budget.evaluated([result, *checks], self.seconds - started)
         if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
-            holding.note_scores(self.marks, scores_of(result, self.setup.plan), is_copy=self.marks["eval"] < 0)
-        excess, self.marks["eval"] = excess_of(self.run.limits, result, *checks), self.step
+            holding.note_scores(self.state, scores_of(result, self.setup.plan), is_copy=self.state.evaluated_at < 0)
+        excess, self.state.evaluated_at = excess_of(self.run.limits, result, *checks), self.step
         if self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
             self.saver.save_best(score, excess)
         return self.tally.evaluated(result, score) | ({} if lead is None else {"eval/lead_over_best": lead})

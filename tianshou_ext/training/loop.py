@@ -7,8 +7,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.algorithms.base.holds import HOLD_CHANCE
 from tianshou_ext.plan.run import whole_rounds
-from tianshou_ext.training.copying import COPYING, Copying
-from tianshou_ext.training.holding import held
+from tianshou_ext.training.copying import Copying
 from tianshou_ext.training.jobs import Jobs, Stop
 from tianshou_ext.training.messages import say, slow_env_hint
 from tianshou_ext.training.saving import Saver
@@ -44,7 +43,7 @@ class Training:
 
     def go_on_from(self, saver: Saver) -> None:
         """With what a checkpoint has left to do of `prepare`."""
-        if COPYING in saver.marks:
+        if saver.state.copying is not None:
             self._copying, self._saves_first = Copying(self.setup, saver.lessons), True
 
     def train(self, jobs: Jobs) -> None:
@@ -59,7 +58,7 @@ class Training:
 
     def _learn(self, jobs: Jobs) -> None:
         self._jobs, self.collector.on_end = jobs, jobs.episode_ended
-        self._unnoted, self._first, self._rehearsed, self._may_hint = 0, self.step, False, True
+        self._unnoted, self._first, self._may_hint = 0, self.step, True
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         trainer = make_trainer(
@@ -80,7 +79,7 @@ class Training:
         run, algorithm, count = self.run, self.algorithm, self.run.next_collection(self.step)
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
-        algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * held(self._jobs.marks))
+        algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)
         algorithm.totals = run.total_at(0), run.total_at(self.step)
         if (novelty := algorithm.way.novelty) is not None:
             novelty.progress = self.step / run.total_at(self.step)
@@ -96,9 +95,6 @@ class Training:
         self._share_generators(collecting=False)
         if self._jobs.budget:
             self._jobs.budget.correct(self.setup, self._jobs.saver.folder)
-        if not self._rehearsed:
-            self._rehearsed = True
-            self.algorithm.rehearse(self.collector.buffer, self.run.batch_size)
         if self._may_hint and self.collector.env_seconds > _HINT_SECONDS:
             self._may_hint = False
             say(self.run.progress, slow_env_hint(self.setup.plan, self.collector.env_seconds, self.step - self._first))
@@ -113,9 +109,9 @@ class Training:
         self.setup.generators.end_turn()
         self.setup.generators.take_turn()
         self._jobs.run_due()
-        self.algorithm.runner.defers = early = self.run.compile_after is None or self.step < self.run.compile_after
-        # Until the first update, acting does not wait for its build, so that the update's can run beside it.
-        self.algorithm.policy.runner.defers = early or not (self.algorithm.progress["updates"] or self.run.imitates)
+        compile_after = self.run.record.compile_after
+        for runner in (self.algorithm.runner, self.algorithm.policy.runner):
+            runner.defers = compile_after is None or self.step < compile_after
 
     def _share_generators(self, collecting: bool) -> None:
         """The user's code may draw from a global generator, so runs in parallel threads take turns at running it."""

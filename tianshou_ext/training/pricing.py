@@ -9,8 +9,9 @@ from tianshou_ext.inference.evaluation import CHECKING, Evaluation, costs_of
 from tianshou_ext.replay.rows import COSTS, Rows
 from tianshou_ext.rewards.price import Price
 from tianshou_ext.settings.limits import total_of
+from tianshou_ext.training.run_state import RunState
 from tianshou_ext.training.setup import Setup
-from tianshou_ext.tree import Info, State
+from tianshou_ext.tree import Info
 
 _ADAPTATIONS, _MOST_ROUNDS = 200, 4
 
@@ -21,19 +22,19 @@ def _is_unclear(costs: np.ndarray, bound: float) -> bool:
 
 
 class Pricing:
-    """Its state lives in the run's `marks`. With no limits it does nothing."""
+    """Its state lives in the `RunState`. With no limits it does nothing."""
 
-    def __init__(self, setup: Setup, marks: State) -> None:
+    def __init__(self, setup: Setup, state: RunState) -> None:
         self.setup, self.limits = setup, setup.plan.run.limits
-        new = {"prices": [vars(Price(bound)) for bound in self.limits.values()], "ended": [], "adapted": 0, "heard": 0}
-        self._kept = marks.setdefault("pricing", new)
-        self.prices = [Price(**saved) for saved in self._kept["prices"]]
-        self._kept["prices"] = list(map(vars, self.prices))
+        self._kept = state.lagrangian
+        if not self._kept.multipliers:
+            self._kept.multipliers = [Price(bound) for bound in self.limits.values()]
+        self.prices = self._kept.multipliers
         self._charge()
 
     def episode_ended(self, info: Info) -> None:
         if self.limits:
-            self._kept["ended"].append([float(info.get(total_of(key), 0.0)) for key in self.limits])
+            self._kept.costs.append([float(info.get(total_of(key), 0.0)) for key in self.limits])
 
     def check(self, play: Callable[[int], Evaluation]) -> list[Evaluation]:
         """Measure the deployed policy, in more rounds of fresh episodes while a cost may lie on either side."""
@@ -50,18 +51,18 @@ class Pricing:
         """Call between a collection and its update."""
         kept, step = self._kept, self.setup.collector.collect_step
         steps = self.setup.plan.run.total_at(step)
-        if not self.limits or (step - kept["adapted"]) * _ADAPTATIONS < steps:
+        if not self.limits or (step - kept.adapted_at) * _ADAPTATIONS < steps:
             return
-        if kept["ended"]:
-            for price, costs in zip(self.prices, zip(*kept["ended"], strict=True), strict=True):
-                price.trained(costs, (step - kept["heard"]) / steps)
-            kept.update(ended=[], heard=step)
-        share = (step - max(kept["adapted"], self.setup.plan.run.steps_to_copy)) / steps
+        if kept.costs:
+            for price, costs in zip(self.prices, zip(*kept.costs, strict=True), strict=True):
+                price.trained(costs, (step - kept.measured_at) / steps)
+            kept.costs, kept.measured_at = [], step
+        share = (step - max(kept.adapted_at, self.setup.plan.run.steps_to_copy)) / steps
         for column, price in enumerate(self.prices):
             # An untrained policy's exploring must not teach it to do nothing, so the price waits for the first check.
             if price.checked or not (price.bound and self.setup.plan.run.eval_every):
                 price.adapt(step / steps, share, functools.partial(self._sizes, column))
-        kept["adapted"] = step
+        kept.adapted_at = step
         self._charge()
 
     def _charge(self) -> None:

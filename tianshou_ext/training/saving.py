@@ -25,9 +25,9 @@ from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.archive import DamagedFile, unless_in_use, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
 from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT, folder_of
-from tianshou_ext.store.migrations import upgraded_generators
 from tianshou_ext.store.policy_file import SavedPolicy, policy_file, read_policy
 from tianshou_ext.store.verdict_file import Verdict
+from tianshou_ext.training.run_state import RunState
 from tianshou_ext.training.scoring import has_duels, play, saved_policy
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.training.stopping import standing
@@ -40,13 +40,7 @@ _NO_STANDING = standing(-math.inf, math.inf)
 class Saver:
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup, self.folder, self.run = setup, folder, setup.plan.run
-        self.marks: State = {"log": 0, "eval": 0, "checkpoint": 0, "best": None, "seconds": 0.0}
-        """The steps at which each periodic job last ran, the best score, and the time spent before."""
-        self.marks |= {"episodes": 0, "stale": 0, "allowance_from": 0.0, "stopped": ""}
-        """Episodes since the last row, evaluations since the best, when `max_seconds` began, and why it ended."""
-        self.marks |= {"ranges": {}, "opponents": self._opponent_files()}
-        self.marks |= {"excess": 0.0, "best_excess": 0.0}
-        """How far the latest evaluation and the best were beyond the limits."""
+        self.state = RunState(opponent_checksums=self._opponent_files())
         self.opponents_changed = False
         self._best_on_disk = _NO_STANDING
         """It may be newer than the checkpoint. The patience must then not be counted from it."""
@@ -70,10 +64,10 @@ class Saver:
             except DamagedFile as error:
                 damaged[path] = error
                 continue
-            self.marks.update({"ranges": None} | extra["marks"])
+            self.state.load(extra["run_state"])
             self.log_state, self.restored = extra["log"], True
-            self.settings_before, self._first_step = extra.get("settings", {}), self.setup.collector.collect_step
-            restore_global_rng(upgraded_generators(extra["rng"]))
+            self.settings_before, self._first_step = extra["settings"], self.setup.collector.collect_step
+            restore_global_rng(extra["rng"])
             break
         else:
             if damaged:
@@ -89,13 +83,13 @@ class Saver:
         if (self.folder / BEST).exists():
             with contextlib.suppress(DamagedFile):
                 best = read_policy(self.folder / BEST)
-                self._best_on_disk = standing(best["score"], best.get("excess", 0.0))
-        self.opponents_changed = self.marks["opponents"] != (now := self._opponent_files())
-        self.marks["opponents"] = now
+                self._best_on_disk = standing(best["score"], best["excess"])
+        self.opponents_changed = self.state.opponent_checksums not in (None, now := self._opponent_files())
+        self.state.opponent_checksums = now
         if self.run.priorities:
             cast(PrioritizedReplayBuffer, self.setup.collector.buffer).set_beta(self.run.priorities["beta"])
-        if self.marks["stopped"]:  # Whoever resumes such a run wants more of it.
-            self.marks |= {"stale": 0, "allowance_from": self.marks["seconds"], "stopped": ""}
+        if self.state.stop_reason:  # Whoever resumes such a run wants more of it.
+            self.state.stale_evaluations, self.state.clock_start, self.state.stop_reason = 0, self.state.seconds, ""
 
     def _opponent_files(self) -> list[int]:
         """A checksum of each policy file that the run plays against."""
@@ -105,7 +99,7 @@ class Saver:
         return [zlib.crc32(policy_file(path).read_bytes()) for path in paths if path.exists()]
 
     def _before_replay(self, extra: State) -> None:
-        for (env, key), value in extra.get("env_changes", {}).items():
+        for (env, key), value in extra["env_changes"].items():
             self.setup.envs.set_env_attr(key, value, env)
         if "lessons" in extra:
             self.lessons = lesson_buffer(self.setup.plan, self.setup.env)
@@ -114,23 +108,23 @@ class Saver:
 
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
-        self.marks["best"], self._best_on_disk = None, _NO_STANDING
+        self.state.best_score, self._best_on_disk = None, _NO_STANDING
         if self.run.eval_every and (self.folder / BEST).exists():
             try:
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
             except DamagedFile as error:
                 warnings.warn(f"{error} The next evaluation replaces it.", stacklevel=2)
                 return
-            result = play(self.setup, best.policy, self.marks)
+            result = play(self.setup, best.policy, self.state)
             score, excess = score_of(result, self.setup.plan), excess_of(self.run.limits, result)
-            self.marks.update(best=score, best_excess=excess)
+            self.state.best_score, self.state.best_excess = score, excess
             self._best_on_disk = standing(score, excess)
             dataclasses.replace(best, score=score, excess=excess).write(self.folder / BEST)
 
     def note_observations(self, all_new: bool = False) -> Ranges:
         """Take in the buffer's new rows. Call it before they are overwritten."""
-        buffer, ranges = self.setup.collector.buffer, self.marks.get("ranges")
-        if ranges is not None and len(buffer):  # A run of an earlier release has none.
+        buffer, ranges = self.setup.collector.buffer, self.state.ranges
+        if ranges is not None and len(buffer):
             rows = Rows(buffer)
             fresh = [index for _, index in rows.written_since(self._newest[: 0 if all_new else None])]
             self._newest = rows.newest.copy()
@@ -139,7 +133,8 @@ class Saver:
         return ranges or {}
 
     def _take_in(self, rows: Rows, index: np.ndarray) -> None:
-        widen(self.marks["ranges"], rows, index, self._paths, bool(self.setup.env.interface.agents))
+        assert self.state.ranges is not None
+        widen(self.state.ranges, rows, index, self._paths, bool(self.setup.env.interface.agents))
         self._observed.add(rows, index)
 
     def save_copy(self) -> None:
@@ -149,7 +144,7 @@ class Saver:
 
     def save_best(self, score: float, excess: float) -> None:
         if duels := has_duels(self.setup):
-            self.marks["champion"] = copy.deepcopy(self.setup.algorithm.policy.state_dict())
+            self.state.champion = copy.deepcopy(self.setup.algorithm.policy.state_dict())
         if duels or standing(score, excess) >= self._best_on_disk:
             self._outdate_verdict()
             with unless_in_use():
@@ -169,8 +164,8 @@ class Saver:
 
     def save(self, log_state: State, seconds: float, last: bool) -> None:
         setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()
-        self.marks.update(checkpoint=collector.collect_step, seconds=seconds)
-        extra: State = {"marks": self.marks, "log": log_state, "rng": setup.generators.state()}
+        self.state.saved_at, self.state.seconds = collector.collect_step, seconds
+        extra: State = {"run_state": self.state.to_data(), "log": log_state, "rng": setup.generators.state()}
         extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
         extra["settings"] = setup.plan.recorded()
         extra |= {} if self.lessons is None else {"lessons": buffer_state(self.lessons)}
@@ -178,9 +173,9 @@ class Saver:
         self._observed.save()
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
         self._outdate_verdict()
-        excess = self.marks["excess"] if self.marks["eval"] == collector.collect_step else 0.0
+        excess = self.state.excess if self.state.evaluated_at == collector.collect_step else 0.0
         with contextlib.nullcontext() if last else unless_in_use():
             dataclasses.replace(saved_policy(setup, None, ranges), excess=excess).write(self.folder / FINAL)
         (self.folder / STOPPED).unlink(missing_ok=True)
-        if self.marks["stopped"]:
-            (self.folder / STOPPED).write_text(f"{self.marks['stopped']}\n", "utf-8")
+        if self.state.stop_reason:
+            (self.folder / STOPPED).write_text(f"{self.state.stop_reason}\n", "utf-8")

@@ -18,8 +18,8 @@ from tianshou_ext.inference.ranges import Ranges
 from tianshou_ext.plan.environment import local_envs
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.training.run_state import RunState
 from tianshou_ext.training.setup import Setup
-from tianshou_ext.tree import State
 
 _SLIPS = 0.1
 """The share of random moves in a duel, without which two policies would play one game over and over."""
@@ -28,18 +28,18 @@ _SLIPS = 0.1
 def play(
     setup: Setup,
     policy: BasePolicy,
-    marks: State,
+    state: RunState,
     on_step: Callable[[], None] = lambda: None,
     stream: int = DURING_TRAINING,
     episodes: int | None = None,
     cut: Cut | None = None,
 ) -> Evaluation:
-    """Leaves training as it was, even where it borrows the training envs. `marks` remembers if that fails."""
+    """Leaves training as it was, even where it borrows the training envs. `state` remembers if that fails."""
     run, collector = setup.plan.run, setup.collector
     envs = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper
     if run.cooperative and setup.eval_envs:
         seat_partners(local_envs(setup.eval_envs), _agent(setup, policy))
-    before, seeds = setup.generators.state(), "unreplayable" not in marks
+    before, seeds = setup.generators.state(), not state.replay_failed
     try:
         if setup.eval_envs and walks_through_data(setup.plan, setup.eval_envs):
             envs.count = 1  # Each copy would play the same records.
@@ -50,7 +50,7 @@ def play(
     if setup.eval_envs is None and not seeds:
         collector.reset_env()
     elif setup.eval_envs is None and collector.replay():
-        marks["unreplayable"] = True  # Seeding it each time could keep it at the start of its data.
+        state.replay_failed = True  # Seeding it each time could keep it at the start of its data.
         warnings.warn(
             "The training episode could not be replayed after evaluation had borrowed its env. From now on, each "
             "evaluation cuts that episode and plays the env's next ones, without seeding it.",
@@ -66,18 +66,18 @@ def _agent(setup: Setup, policy: BasePolicy) -> Agent:
     return Agent(dataclasses.replace(saved_policy(setup, None, {}), policy=policy))
 
 
-def lead_over_best(setup: Setup, marks: State, on_step: Callable[[], None]) -> float | None:
+def lead_over_best(setup: Setup, state: RunState, on_step: Callable[[], None]) -> float | None:
     """The policy's score against the best so far, less that one's against it. None if no duel decides."""
     run, policy = setup.plan.run, setup.algorithm.policy
-    if "champion" not in marks or not has_duels(setup):
+    if state.champion is None or not has_duels(setup):
         return None
     assert setup.eval_envs is not None
     envs, best, scores = local_envs(setup.eval_envs), copy.deepcopy(policy), []
-    best.load_state_dict(marks["champion"])
+    best.load_state_dict(state.champion)
     try:
         for one, other in ((policy, best), (best, policy)):
             seat_partners(envs, _agent(setup, other), _SLIPS)
-            scores.append(score_of(play(setup, one, marks, on_step, episodes=run.duel_episodes), setup.plan))
+            scores.append(score_of(play(setup, one, state, on_step, episodes=run.duel_episodes), setup.plan))
     finally:
         seat_partners(envs, RANDOM)
     return scores[0] - scores[1]

@@ -88,7 +88,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         *env.interface.policy_spaces(), seed=run.seed, device=run.device, compile=run.compile, **plan.config.to_dict()
     )
     for runner in (algorithm.runner, algorithm.policy.runner):
-        runner.builds, runner.defers = run.builds, run.compile_after != 0
+        runner.defers = run.record.compile_after != 0
     if algorithm.way.hindsight is not None:
         if env.goals is None:
             raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")

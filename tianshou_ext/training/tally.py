@@ -11,26 +11,24 @@ from tqdm import tqdm
 from tianshou_ext.envs.logged import UNASKED, last_values
 from tianshou_ext.inference.evaluation import OUTCOMES, Evaluation
 from tianshou_ext.store.metrics import MetricsLog
+from tianshou_ext.training.run_state import RunState
 from tianshou_ext.training.scoring import summary
 from tianshou_ext.training.setup import Setup
 from tianshou_ext.tree import Info, State
 
-_SUCCEEDS = dict(zip(UNASKED, ("succeeds", "succeeds too"), strict=True))
-"""The mark that says that the env gives each key."""
-
 
 class Tally:
     def __init__(
-        self, setup: Setup, folder: Path, marks: State, saved: State | None, logger: BaseLogger | None
+        self, setup: Setup, folder: Path, state: RunState, saved: State | None, logger: BaseLogger | None
     ) -> None:
-        self.run, self.algorithm, self.marks = setup.plan.run, setup.algorithm, marks
+        self.run, self.algorithm, self.state = setup.plan.run, setup.algorithm, state
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
         columns += [f"eval/{agent}/return" for agent in setup.env.interface.agents]
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
         columns += [f"eval/{seat}/{name}" for seat in setup.env.seats for name in OUTCOMES]
         columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
         columns += [f"train/price/{key}" for key in self.run.limits]
-        self.log = MetricsLog(folder, columns, marks["log"], saved, logger)
+        self.log = MetricsLog(folder, columns, state.logged_at, saved, logger)
         step, self._postfix = setup.collector.collect_step, dict[str, str]()
         self._bar = tqdm(total=self.run.steps, initial=step, unit="step", disable=not self.run.progress)
 
@@ -44,18 +42,18 @@ class Tally:
 
     def episode_ended(self, info: Info) -> None:
         values = last_values(info, self.run.info_keys)
-        for key, mark in _SUCCEEDS.items():
-            if key in values and mark not in self.marks:  # The row's earlier episodes were failures.
-                self.marks[mark] = True
-                self.log.add(f"train/info/{key}", 0.0, self.marks["episodes"])
-        self.marks["episodes"] += 1
+        for key in UNASKED:
+            if key in values and key not in self.state.success_keys:  # The row's earlier episodes were failures.
+                self.state.success_keys.append(key)
+                self.log.add(f"train/info/{key}", 0.0, self.state.episodes_since_row)
+        self.state.episodes_since_row += 1
         for key, value in (self._no_success | values).items():
             if not math.isnan(value):
                 self.log.add(f"train/info/{key}", value)
 
     @property
     def _no_success(self) -> dict[str, float]:
-        return {key: 0.0 for key, mark in _SUCCEEDS.items() if mark in self.marks}
+        return dict.fromkeys(self.state.success_keys, 0.0)
 
     def updated(self, stats: TrainingStats) -> None:
         if self.algorithm.gradient_steps:
@@ -68,7 +66,7 @@ class Tally:
         return {f"eval/{name}": value for name, value in (summary(result, self._no_success) | {"score": score}).items()}
 
     def write_row(self, step: int, values: dict[str, float]) -> dict[str, float]:
-        self.marks.update(log=step, episodes=0)
+        self.state.logged_at, self.state.episodes_since_row = step, 0
         return self.log.write_row(step, values)
 
     def _show(self, name: str, value: float) -> None:

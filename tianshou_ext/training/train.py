@@ -28,10 +28,9 @@ from tianshou_ext.settings.keywords import TrainKeywords
 from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import DamagedFile
-from tianshou_ext.store.config_file import load_plan, read_config
+from tianshou_ext.store.config_file import CONFIG, read_config
 from tianshou_ext.store.folder import (
     CHECKPOINT,
-    CONFIG,
     FINAL,
     Run,
     check_unused,
@@ -40,13 +39,12 @@ from tianshou_ext.store.folder import (
     locked,
     never_began,
     saved_env_name,
-    saved_plan,
     write_description,
 )
+from tianshou_ext.store.plans import load_plan, saved_plan
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.budget import Budget, within_time
 from tianshou_ext.training.callbacks import Watchers, watchers
-from tianshou_ext.training.copying import COPYING
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
 from tianshou_ext.training.messages import closing, opening, quoted, say
@@ -117,7 +115,7 @@ def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
             return _train(training, saver, watching, budget), plan, budget
         except Exception as error:
             # An env that fails at once has left nothing to keep, and the mended one wants this folder.
-            if training.step <= plan.run.num_envs and not (saver.marks["log"] or isinstance(error, TrainingError)):
+            if training.step <= plan.run.num_envs and not (saver.state.logged_at or isinstance(error, TrainingError)):
                 discard(folder)
                 vars(error).pop("__notes__", None)
             raise
@@ -198,7 +196,7 @@ def continue_run(
     if (run.path / FINAL).exists():
         with contextlib.suppress(DamagedFile):
             before = read_policy(run.path / FINAL)
-            check_edits(before["config"] | before.get("settings", {}), plan, run.path / CONFIG)
+            check_edits(before["config"] | before["settings"], plan, run.path / CONFIG)
             plan = dataclasses.replace(plan, trained_on=before["interface"])
     if rule is not None and plan.run.rule is not None:
         plan = plan.with_run(start_from=rule)
@@ -209,7 +207,7 @@ def continue_run(
             before["interface"].check_same(setup.env.interface)
         training, saver, watching = Training(setup), Saver(setup, run.path), watchers(plan.run)
         saver.restore()
-        settings_before = before.get("settings", {}) | saver.settings_before
+        settings_before = (before["settings"] if before else {}) | saver.settings_before
         check_edits(settings_before, plan, run.path / CONFIG)
         if not may_change_env:
             _check_same_env_kwargs(settings_before, run.path / CONFIG)
@@ -227,7 +225,8 @@ def continue_run(
             raise UsageError(f"{run.path} stopped before it had saved its demonstrations. {_TRAIN_AGAIN}")
         else:
             training.prepare()
-        write_description(run.path, plan.setting(**{name: getattr(setup.plan.run, name) for name in plan.unsettled}))
+        settled = {name: getattr(setup.plan.run, name) for name in plan.open}
+        write_description(run.path, plan.setting(**settled).recording(**setup.plan.run.record.to_dict()))
         _train(training, saver, watching)
     return _judged(run, setup.plan)
 
@@ -242,7 +241,7 @@ def _check_same_env_kwargs(before: Values, config: Path) -> None:
 
 
 def _how_to_resume(plan: Plan, saver: Saver) -> str:
-    needed = (*_NEEDED, "start_from") if COPYING in saver.marks else _NEEDED
+    needed = (*_NEEDED, "start_from") if saver.state.copying is not None else _NEEDED
     again = [name for name, value in plan.stored().items() if name in needed and "'<" in repr(value)]
     if again := again + ["env"] * (not saved_env_name(saver.folder)):
         return f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
@@ -254,7 +253,7 @@ def _train(training: Training, saver: Saver, watching: Watchers, budget: Budget 
         with deferred_signals() as signals, contextlib.closing((jobs := Jobs(saver, watching, signals, budget)).tally):
             training.train(jobs)
             jobs.save(last=True)
-            if saver.marks["best_excess"] and not training.run.gives_verdict:
+            if saver.state.best_excess and not training.run.gives_verdict:
                 warnings.warn("No evaluation of this run kept the limits. best.npz came closest.", stacklevel=2)
     except Exception as error:
         cause, command = (

@@ -14,6 +14,7 @@ from tianshou_ext.spaces.masks import split_mask
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.folder import CHECKPOINT, FINAL
 from tianshou_ext.store.policy_file import policy_file, read_policy
+from tianshou_ext.store.state_dicts import upgraded_state
 from tianshou_ext.tree import Tree
 
 _LEARNT_ELSEWHERE = ("_extra_state", "policy._extra_state", "policy.param_noise.scale")
@@ -48,13 +49,13 @@ def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
     The policy is the one that the run delivers. The critics are those of its end.
     """
     state, delivered = algorithm.state_dict(), read_policy(source)
-    policy = delivered["policy"]
-    restore_loose_tensors(algorithm.policy, delivered.get("loose", {}))
+    policy = upgraded_state(delivered["policy"], algorithm.policy)
+    restore_loose_tensors(algorithm.policy, delivered["loose"])
     saved = {f"policy.{name}": value for name, value in policy.items()}
     if (Path(source) / CHECKPOINT).is_file():
         with read_archive(Path(source) / CHECKPOINT, "checkpoint") as content:
-            saved = content["algorithm"]
-            restore_loose_tensors(algorithm, content.get("loose", {}))
+            saved = upgraded_state(content["algorithm"], algorithm)
+            restore_loose_tensors(algorithm, content["loose"])
     else:
         warnings.warn(f"{source} has no checkpoint, so only its policy is taken over, and no critic.", stacklevel=2)
     optimizers = tuple(f"{name}." for name, module in algorithm.named_modules() if isinstance(module, Optimizer))
@@ -76,5 +77,5 @@ def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
     algorithm.policy.restore_focus(saved["policy._extra_state"])
     algorithm.forget_buffer()
     normalizer = algorithm.policy.normalizer
-    if algorithm.settings.centered_values and normalizer is not None and seen is not None:
+    if normalizer is not None and seen is not None:
         normalizer.adapt(split_mask(seen, algorithm.policy.mask_size)[0])

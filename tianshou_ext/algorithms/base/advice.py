@@ -20,12 +20,12 @@ _SLIP = 0.1
 
 def advice_record(act: np.ndarray) -> Fields:
     """For the `policy` column of rows in which `act` is the action to copy."""
-    return {"advice": act, "advised": np.ones(len(act), bool)}
+    return {"expert_action": act, "has_expert_action": np.ones(len(act), bool)}
 
 
 def advised_rows(rows: Rows) -> np.ndarray:
     index = rows.ordered()[0]
-    return index[rows.optional("policy", "advised")[index]]
+    return index[rows.optional("policy", "has_expert_action")[index]]
 
 
 class Advice:
@@ -37,8 +37,8 @@ class Advice:
     def wanted(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As columns, and which of those count: an absent agent's do not, nor an option that a mask forbids."""
         columns = self.columns
-        act = columns.of(rows.optional("policy", "advice")[index], index.shape)
-        counts = np.repeat(rows.optional("policy", "advised")[index][..., None], columns.size, -1)
+        act = columns.of(rows.optional("policy", "expert_action")[index], index.shape)
+        counts = np.repeat(rows.optional("policy", "has_expert_action")[index][..., None], columns.size, -1)
         if columns.is_joint:
             obs = rows.columns["obs"]
             counts &= (obs["status"][index] == ACTING)[..., columns.column_agent]
@@ -69,7 +69,7 @@ class Advice:
 
     def gather(self, rows: Rows, index: np.ndarray, progress: State) -> Fields:
         """What `imitation_loss` takes. `progress` is the algorithm's."""
-        unit = np.array(progress["advice_unit"])
+        unit = np.array(progress["expert_scale"])
         columns, (act, counts) = self.columns, self.wanted(rows, index)
         batch: Fields = {}
         if columns.column_is_box.any():
@@ -78,7 +78,7 @@ class Advice:
             if self.policy.actions.focus is not None:  # Beyond the bound, small errors still give the bound itself.
                 sides = self.at_bounds(act)
                 act = np.where(sides != 0, sides * SQUASHED_REACH, act).astype(act.dtype)
-            batch |= {"slip": np.array(_SLIP, np.float32)} if progress.get("advice_slips") else {}
+            batch |= {"slip": np.array(_SLIP, np.float32)} if progress.get("expert_is_noisy") else {}
             batch |= {
                 "values": act.clip(-reach, reach).astype(act.dtype),
                 "per_value": counts * columns.column_is_box / unit**2,

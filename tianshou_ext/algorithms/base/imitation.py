@@ -57,19 +57,19 @@ class Imitation:
         rests = np.array([(sides == side).mean(0) >= _RESTS for side in (-1, 1)])
         if focus := Focus.around(mean, spread, actions.bounded, is_box[: actions.size], rests):
             actions.focus, index = focus, rows.ordered()[0]
-            for column in (rows.columns["act"], rows.optional("policy", "advice")):
+            for column in (rows.columns["act"], rows.optional("policy", "expert_action")):
                 column[index] = focus.inward(column[index])
         return focus is not None
 
     def measure(self, rows: Rows) -> np.ndarray:
         """The unit of each column's error, which an off-policy algorithm goes on using."""
         unit = self.advice.unit(rows)
-        self.algorithm.progress["advice_unit"] = unit.tolist()
+        self.algorithm.progress["expert_scale"] = unit.tolist()
         return unit
 
     def fit(self, rows: Rows, effort: float = 1.0) -> None:
         """Exploration then starts at the scale of the advice, or at that of the fit's errors if they are larger."""
-        first = "advice_unit" not in self.algorithm.progress
+        first = "expert_scale" not in self.algorithm.progress
         algorithm, policy, unit = self.algorithm, self.policy, self.measure(rows)
         index, position, valid = self._units(rows)
         large = sum(leaf.size for leaf in leaves(rows.observations("obs", index[:1]))) > _LARGE

@@ -1,12 +1,11 @@
-"""What every algorithm shares: construction from spaces, seeding, statistics and saved state."""
+"""The base class of the seven algorithms."""
 
 import contextlib
 import dataclasses
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, Unpack, cast
+from typing import Any, ClassVar, Literal, Self, Unpack
 
 import numpy as np
 import torch
@@ -18,29 +17,22 @@ from tianshou.utils.torch_utils import torch_train_mode
 from torch import Tensor
 
 from tianshou_ext.algorithms.base import settings as base
-from tianshou_ext.algorithms.base.policy import BasePolicy, TeamPolicy
-from tianshou_ext.algorithms.base.recipe import Recipe, Task
+from tianshou_ext.algorithms.base.construction import Construction, under_recipe
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.recipe import Task
+from tianshou_ext.algorithms.base.rewards import make_reward_pipeline
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.device import resolve_device, reuse_large_blocks
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.steps import StepRunner
-from tianshou_ext.envs.goals import ACHIEVED, DESIRED, INTERFACE, has_goals
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.centred import Centred
-from tianshou_ext.rewards.hindsight import Hindsight
-from tianshou_ext.rewards.late_pay import LatePay
-from tianshou_ext.rewards.novelty import Novelty
-from tianshou_ext.rewards.scales import Move, Scale
-from tianshou_ext.rewards.way import RewardWay
-from tianshou_ext.settings.declared import Settings, Values
+from tianshou_ext.rewards.popart import Rescaling
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import AlgorithmKeywords
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
-from tianshou_ext.spaces.masks import mask_problem
-from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.store.state_dicts import FORMAT_VERSION, upgrade_in_place
 from tianshou_ext.tree import State
-
-_NEED_OUR_LAYERS: Values = {"centered_values": False, "field_decay": 0.0}
 
 
 class Learner(Algorithm, ABC):
@@ -56,6 +48,8 @@ class Learner(Algorithm, ABC):
     """Whether the choices in a Tuple or Dict action must merge into one."""
     observation_fields: ClassVar[tuple[str, ...]] = ("obs", "obs_next")
     """The fields of its batches that hold observations. They stay in float64 where the policy's do."""
+    constructor_options: ClassVar[tuple[str, ...]] = ()
+    """Keywords of `from_spaces` that are no settings, and go to the constructor."""
     policy: BasePolicy
 
     @staticmethod
@@ -63,25 +57,15 @@ class Learner(Algorithm, ABC):
         """The settings that `recipe="auto"` chooses, the run's among them."""
         return {}
 
-    @classmethod
-    def _under_recipe(cls, part: type[Settings], settings: Values, *spaces: Space | None) -> Values:
-        """`settings` over those of `part` that their `recipe` chooses. With no recipe they stay as they are."""
-        settings = dict(settings)
-        if Recipe(recipe=settings.pop("recipe", "classic")).recipe == "classic":
-            return settings
-        return part.pick(cls.auto(Task(spaces[0], spaces[1], given=part.converted(settings)))) | settings
-
     def __init__(self, policy: BasePolicy, settings: Values, seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
-        if not (own := getattr(policy, "built_from_spaces", False)):
-            for name in _NEED_OUR_LAYERS.keys() & {name for name, value in settings.items() if value}:
-                raise UsageError(f"{name} changes the built-in layers, so it needs {type(self).__name__}.from_spaces.")
-        settings = ({} if own else _NEED_OUR_LAYERS) | settings
-        given = settings
-        settings = self._under_recipe(self.Learning, given, policy.observation_space, policy.action_space)
-        self._by_recipe = settings.keys() - given.keys()
-        self.kept_from_earlier: Values = {}
-        """What replaces the recipe's choices, since the weights were learnt under an earlier release's."""
+        if not policy.has_built_in_critics:
+            if settings.get("field_decay"):
+                raise UsageError(
+                    f"field_decay changes the built-in layers, so it needs {type(self).__name__}.from_spaces."
+                )
+            settings = settings | {"field_decay": 0.0}
+        settings = under_recipe(type(self), self.Learning, settings, policy.observation_space, policy.action_space)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():
                 raise UsageError(
@@ -89,6 +73,9 @@ class Learner(Algorithm, ABC):
                     f"ready-made. Set it there, or use {type(self).__name__}.from_spaces."
                 )
         self.settings = self.Learning.parse(settings)
+        self.config = self.settings
+        """The same, with those of the networks if `from_spaces` built them."""
+        self.construction: Construction | None = None
         seed = seeding.resolve_seed(seed)
         policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
@@ -104,76 +91,21 @@ class Learner(Algorithm, ABC):
         self.totals = (1, 1)
         """The steps of the run as first planned, and as planned now."""
         self._scheduled: list[Optimizer] | None = None
-        self._take_way(self._make_way())
+        self.way = make_reward_pipeline(policy, self.settings)
+        for name, stage in self.way.saved.items():
+            self.add_module(name, stage)
         reuse_large_blocks()
-
-    def _take_way(self, way: RewardWay) -> None:
-        self.way = way
-        for name, statistics in way.saved.items():
-            self.add_module(name, statistics)
-
-    def _make_way(self) -> RewardWay:
-        policy, settings = self.policy, self.settings
-        agents, seen = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else (), policy.observation_space
-        scale = Centred(settings.gamma, agents) if settings.centered_values else self._make_scale(agents)
-        for name in ("share_late_pay", "novelty"):
-            if getattr(settings, name) and seen is None:
-                raise UsageError(f"{name} needs the policy's observation_space.")
-        both, share = (cast(Space, seen), policy.action_space), getattr(settings, "hindsight", 0.0)
-        return RewardWay(
-            scale,
-            settings.reward_clip,
-            LatePay(*both) if settings.share_late_pay else None,
-            Novelty(settings.novelty, settings.gamma, *both) if settings.novelty else None,
-            self._make_hindsight(share) if share else None,
-        )
-
-    def _make_hindsight(self, share: float) -> Hindsight:
-        space, normalizer = self.policy.observation_space, self.policy.normalizer
-        if space is not None and not has_goals(space):
-            raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")
-        if normalizer is not None:  # A goal that never varies would read as 0, whatever replaced it.
-            normalizer.pooled = (ACHIEVED, DESIRED)
-        return Hindsight(share, self.settings.gamma)
-
-    def _apply_settings(self) -> None:
-        """Pass on those that its parts carry out."""
-        for optimizer in self.optimizers():
-            optimizer.field_decay = self.settings.field_decay
-
-    @contextlib.contextmanager
-    def as_earlier(self, earlier: Values) -> Iterator[None]:
-        """Take these values where the recipe chose, to load an earlier release's checkpoint. An error undoes that."""
-
-        def use(settings: base.Learning, kept: Values, way: RewardWay | None = None) -> None:
-            for name in self.way.saved:
-                delattr(self, name)
-            self.settings, self.kept_from_earlier = settings, kept
-            self._take_way(way or self._make_way())
-            self._apply_settings()
-
-        before = self.settings, self.kept_from_earlier, self.way
-        if kept := self.Learning.pick({name: earlier[name] for name in self._by_recipe & earlier.keys()}):
-            use(dataclasses.replace(self.settings, **kept), kept)
-        try:
-            yield
-        except BaseException:
-            use(*before)
-            raise
-
-    @abstractmethod
-    def _make_scale(self, agents: tuple[int, ...]) -> Scale: ...
 
     @abstractmethod
     def _value_heads(self) -> Sequence[Any]:
         """The built-in layers that give values, the targets' too."""
 
-    def _follow_targets(self, mean: float, square: float, share: float) -> Move | None:
-        """Move the centre and the unit towards the latest targets. The critics go on meaning what they meant."""
-        if move := self.way.scale.follow(mean, square, share):
+    def _follow_targets(self, mean: float, square: float, rate: float) -> Rescaling | None:
+        """PopArt's step: move the shift and the scale towards the latest targets, and keep the critics' outputs."""
+        if rescaling := self.way.popart.follow(mean, square, rate):
             for head in self._value_heads():
-                head.rescale(*move)
-        return move
+                head.rescale(*rescaling)
+        return rescaling
 
     @classmethod
     def check_actions(cls, action_space: Space) -> None:
@@ -193,37 +125,42 @@ class Learner(Algorithm, ABC):
         **keywords: Unpack[AlgorithmKeywords],
     ) -> Self:
         """Build the policy, networks and optimizers for an env's spaces. `compile="auto"` is on for CUDA alone."""
-        settings = cls._under_recipe(cls.Config, dict(keywords), observation_space, action_space)
-        options = {name: settings.pop(name) for name in cls._constructor_options if name in settings}
-        config, seed, device = cls.Config.parse(settings), seeding.resolve_seed(seed), resolve_device(device)
-        if not cls.multi_agent and (problem := mask_problem(space_tree(observation_space), action_space, {})):
-            warnings.warn(f"{problem} It is taken as an ordinary observation.", stacklevel=2)
-        with seeding.seeded_init(seed):
-            policy = cls.build_policy(observation_space, action_space, config)
-            parts = cls._build_parts(policy, config)
-        for part in (policy, *parts.values()):
-            if isinstance(part, torch.nn.Module):
-                part.to(device)
-        vars(policy)["built_from_spaces"] = True
-        compile = device.type == "cuda" if compile == "auto" else compile
-        build: Callable[..., Self] = cls
-        learning = cls.Learning.pick(config.to_dict())
-        algorithm = build(policy=policy, seed=seed, compile=compile, **parts, **options, **learning)
-        del vars(policy)["built_from_spaces"]  # It may yet be given to a constructor, beside other networks.
-        algorithm._by_recipe = settings.keys() - keywords.keys()
-        algorithm._apply_settings()
-        return algorithm
+        seed = seeding.resolve_seed(seed)
+        return Construction(
+            observation_space, action_space, seed, resolve_device(device), compile, dict(keywords)
+        ).build(cls)
 
-    _constructor_options: ClassVar[tuple[str, ...]] = ()
+    def with_networks(self, saved: Values) -> Self:
+        """A new algorithm, if the auto recipe chose other networks for this one than those settings. Else itself."""
+        if self.construction is None:
+            return self
+        construction = self.construction.with_networks(self.config, saved)
+        if construction is self.construction:
+            return self
+        return dataclasses.replace(construction, device=self.runner.device).build(type(self))
+
+    def become(self, other: Self) -> None:
+        """Take over all the parts of `other`. Collectors and trainers that hold this one or its policy go on."""
+        policy = self.policy
+        for own, new in ((policy, other.policy), (self, other)):
+            own.__dict__ = dict(vars(new))
+            own.runner.owner = own
+        self.policy = policy
 
     @classmethod
-    @abstractmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> BasePolicy:
         """The policy alone, which is all that a saved agent needs."""
+        policy = cls._build_policy(observation_space, action_space, config)
+        policy.standardize_only(config.standardizes)
+        return policy
 
     @classmethod
     @abstractmethod
-    def _build_parts(cls, policy: Any, config: Any) -> Values:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> BasePolicy: ...
+
+    @classmethod
+    @abstractmethod
+    def build_parts(cls, policy: Any, config: Any) -> Values:
         """The constructor's other networks and optimizer factories, by keyword."""
 
     def _check_no_shared_weights(self, advice: str) -> None:
@@ -234,9 +171,6 @@ class Learner(Algorithm, ABC):
     @abstractmethod
     def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
-
-    def rehearse(self, buffer: ReplayBuffer, batch_size: int) -> None:
-        """Start compiling its steps on other cores, if they are not needed at once. Changes nothing."""
 
     def count_env_steps(self, steps: int) -> None:
         """So many were taken before its first `update`."""
@@ -303,8 +237,13 @@ class Learner(Algorithm, ABC):
         self.runner.forget()
         return super()._apply(fn, recurse)
 
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
+        upgrade_in_place(state_dict, prefix, self)
+        self.runner.forget()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def get_extra_state(self) -> State:
-        return {"rng": seeding.generator_state(self.rng), "progress": dict(self.progress)}
+        return {"rng": seeding.generator_state(self.rng), "progress": dict(self.progress), "format": FORMAT_VERSION}
 
     def set_extra_state(self, state: State) -> None:
         seeding.restore_generator(self.rng, state["rng"])

@@ -18,8 +18,8 @@ from torch import Tensor
 from tianshou_ext.algorithms.base.advice import Advice, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.rewards import make_hindsight
 from tianshou_ext.algorithms.base.settings import GoalLearning, OffPolicyLearning
-from tianshou_ext.engine.compiler import undone
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.envs.goals import Goals
 from tianshou_ext.errors import UsageError
@@ -27,9 +27,8 @@ from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows, her_part
 from tianshou_ext.replay.transitions import Redrawn, transitions
-from tianshou_ext.rewards.scales import ReturnsSoFar, Scale
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.tree import Fields, State
+from tianshou_ext.tree import Fields
 
 _VALUES = {"q_mean", "q_min", "q_max"}
 _IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
@@ -48,7 +47,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     """
 
     settings: OffPolicyLearning
-    _constructor_options = ("gradient_steps",)
+    constructor_options = ("gradient_steps",)
 
     def __init__(
         self,
@@ -66,9 +65,6 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self.progress["latest"] = {}
         self._last_td: list[Tensor] = []
 
-    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
-        return ReturnsSoFar(self.settings.gamma, agents) if self.settings.return_scaling else Scale(agents)
-
     @property
     def last_td_errors(self) -> np.ndarray:
         """|TD error| of each sample in the latest gradient step."""
@@ -81,7 +77,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             return self._in_env_units(self._critic_loss(self.runner.tensors(batch))[1]["td"])
 
     def _in_env_units(self, td: Tensor) -> np.ndarray:
-        return td.cpu().numpy() * self.way.scale.unit.mean().item()
+        return td.cpu().numpy() * self.way.popart.scale.mean().item()
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
@@ -106,25 +102,16 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         stats.train_time = time.monotonic() - started
         return stats
 
-    def rehearse(self, buffer: ReplayBuffer, batch_size: int) -> None:
-        if not self.runner.compile or self.runner.device.type != "cpu":
-            return
-        rows, kept = Rows(buffer), (self.rng, self.progress)
-        self.rng, self.progress = copy.deepcopy((self.rng, self.progress | {"updates": 0}))  # Every step is then due.
-        self.runner.rehearsing = True
-        try:
-            with self._learning_mode(), undone([*self.parameters(), *self.buffers()]):
-                self._learn(self._batch(rows, rows.spread_out(self._draws(batch_size)), copy.deepcopy(self.rng)))
-        finally:
-            (self.rng, self.progress), self.runner.rehearsing = kept, False
-
     def _take_goals_from(self, buffer: ReplayBuffer) -> None:
         """Tianshou's HER buffer leaves terminations as they were, so only its function and its share are used."""
         if (her := her_part(buffer)) is None:
             return
         if not isinstance(self.settings, GoalLearning):
             raise UsageError(f"{type(self).__name__} cannot learn from a HER buffer. Use DQN or REDQ.")
-        self.way.late_pay, self.way.hindsight = None, self.way.hindsight or self._make_hindsight(her.future_p)
+        self.way.late_pay, self.way.hindsight = (
+            None,
+            self.way.hindsight or make_hindsight(self.policy, her.future_p, self.settings.gamma),
+        )
         self.way.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
 
     def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
@@ -171,32 +158,23 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             index = rows.ordered()[0]
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
                 self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
-        before = self.way.scale.unit
+        before = self.way.popart.scale
         self.way.catch_up(rows)
         self._unit_changed(before)
 
     def forget_buffer(self) -> None:
         super().forget_buffer()
-        self._unit_changed(self.way.scale.unit)
+        self._unit_changed(self.way.popart.scale)
 
     def _unit_changed(self, before: np.ndarray) -> None:
         """Bring up to date what else is kept in the unit of the values."""
-
-    def set_extra_state(self, state: State) -> None:
-        super().set_extra_state(state)
-        self.way.scale.unit = np.array(state.get("scale", self.way.scale.unit))
-
-    def get_extra_state(self) -> State:
-        return super().get_extra_state() | (
-            {"scale": self.way.scale.unit.tolist()} if self.settings.return_scaling else {}
-        )
 
     def _td_loss(self, q: Tensor, target: Tensor, batch: Fields) -> Tensor:
         delta = self.settings.huber_loss_delta
         return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
 
     def _target_moments(self, target: Tensor, weight: Tensor, dim: int | None = None) -> dict[str, Tensor]:
-        if not self.settings.centered_values:
+        if not self.settings.return_scaling:
             return {}
         return {
             "target_mean": weighted_mean(target, weight, dim),
@@ -213,9 +191,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
         means = self._fetch_means(collected)
-        mean, square, scale = means.pop("target_mean", None), means.pop("target_square", None), self.way.scale
+        mean, square, popart = means.pop("target_mean", None), means.pop("target_square", None), self.way.popart
         for name in means.keys() & _IN_REWARD_UNITS if self.settings.return_scaling else ():
-            means[name] = (scale.unit * means[name] + scale.centre * (name in _VALUES)).tolist()
+            means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
         if mean is not None:
             share = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
             self._follow_targets(float(np.mean(mean)), float(np.mean(square)), share)
@@ -229,13 +207,14 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return sample_size
 
     def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        if rng is self.rng:  # `td_errors` draws from a copy, and must change nothing.
-            self.way.scale.drawn(rows, self.way.read, index, rng)
         return self._weighted(self._gather(rows, index, rng), rows.importance(index))
 
     def _weighted(self, batch: Fields, importance: np.ndarray | None) -> Fields:
         batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), importance)
-        self.way.scale.into_unit(batch)
+        if self.settings.return_scaling:
+            popart = self.way.popart
+            batch["reward"] = popart.normalized_reward(batch["reward"], batch["discount"])
+            batch["per_unit"] = 1 / popart.scale[..., None]
         return batch
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -247,7 +226,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             """A row keeps its goal for `td_errors`, and while its advice is imitated."""
             if self.way.hindsight is None or rng is not self.rng:
                 return None
-            free = ~rows.optional("policy", "advised")[index] if self.imitation else np.ones(len(index), bool)
+            free = ~rows.optional("policy", "has_expert_action")[index] if self.imitation else np.ones(len(index), bool)
             return self.way.redraw(rows, rng, free, window)
 
         settings = self.settings

@@ -17,7 +17,7 @@ from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
-from tianshou_ext.nets.normalizer import ObservationNormalizer, ObsScaling
+from tianshou_ext.nets.normalizer import ObservationNormalizer
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_actions
 from tianshou_ext.spaces.focus import Focus
@@ -25,6 +25,7 @@ from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
+from tianshou_ext.store.state_dicts import FORMAT_VERSION, upgrade_in_place
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
 
 SQUASHED_REACH = 0.99
@@ -43,6 +44,8 @@ class BasePolicy(ArrayPolicy, ABC):
     """The furthest from 0 that it copies a Box action."""
     copied_doubt = 0.1
     """The share of a copied choice that is left to chance."""
+    has_built_in_critics = False
+    """Set while `from_spaces` constructs the algorithm around it."""
     may_hold, hold_chance = False, 0.0
     """Whether its learner can use steps with an action that was held, and the chance to start one in training."""
 
@@ -50,7 +53,7 @@ class BasePolicy(ArrayPolicy, ABC):
         self,
         action_space: Space,
         observation_space: Space | None,
-        normalize_obs: ObsScaling,
+        normalize_obs: bool,
         action_scaling: bool = True,
         action_bound_method: BoundMethod = "clip",
     ) -> None:
@@ -59,14 +62,11 @@ class BasePolicy(ArrayPolicy, ABC):
         self.actions = ActionMap(action_space, action_scaling, action_bound_method)
         self.mask_size = mask_size(action_space)
         self.normalizer: ObservationNormalizer | None = None
-        unit_free = isinstance(normalize_obs, str)
         if normalize_obs:
             if observation_space is None:
                 raise UsageError("normalize_obs needs the policy's observation_space.")
-            self.normalizer = ObservationNormalizer(
-                network_space(observation_space, action_space), normalize_obs if unit_free else True
-            )
-        self.runner = StepRunner(self, float64=("obs",) if unit_free else ())
+            self.normalizer = ObservationNormalizer(network_space(observation_space, action_space))
+        self.runner = StepRunner(self, float64=("obs",) if normalize_obs else ())
         self.seed(0)
         # A list, since setting a module's attribute is slow.
         self._last_decision: list[Decision] = []
@@ -99,6 +99,11 @@ class BasePolicy(ArrayPolicy, ABC):
     def seed(self, seed: int) -> None:
         self.rng = seeding.generator(seed, seeding.ACTING)
         self.eval_rng = seeding.generator(seed, seeding.EVALUATING)
+
+    def standardize_only(self, wanted: Callable[[spaces.Box], bool]) -> None:
+        """Limit `normalize_obs` to the parts of an observation whose space is `wanted`."""
+        if self.normalizer is not None:
+            self.normalizer.select(wanted)
 
     def normalized(self, obs: Tree) -> Tree:
         return obs if self.normalizer is None else self.normalizer.forward(obs)
@@ -225,12 +230,18 @@ class BasePolicy(ArrayPolicy, ABC):
         self.runner.forget()
         return super()._apply(fn, recurse)
 
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
+        upgrade_in_place(state_dict, prefix, self)
+        self.runner.forget()  # The state says which parts are standardised, and a recorded step would miss that.
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def get_extra_state(self) -> State:
-        focus = {"focus": [values.tolist() for values in self.actions.focus]} if self.actions.focus else {}
-        return {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")} | focus
+        generators = {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")}
+        warp = self.actions.focus and [values.tolist() for values in self.actions.focus]
+        return generators | {"warp": warp, "format": FORMAT_VERSION}
 
     def restore_focus(self, state: State) -> None:
-        self.actions.focus = Focus(*map(np.array, state["focus"])) if "focus" in state else None
+        self.actions.focus = state["warp"] and Focus(*map(np.array, state["warp"]))
 
     def set_extra_state(self, state: State) -> None:
         self.restore_focus(state)

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.nets.encoders import LARGE_IMAGE, SMALL_IMAGE, image_axes, is_byte_grid
 from tianshou_ext.rewards.late_pay import MOST_FIELDS
-from tianshou_ext.settings.declared import Added, Settings, Shapes, Values, setting
+from tianshou_ext.settings.declared import Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import leaves
@@ -28,7 +28,6 @@ class Recipe(Settings):
         "auto",
         "auto chooses settings from the env and the budget. classic follows the papers.",
         Shapes.START,
-        Added(2, "classic"),
     )
 
 
@@ -114,7 +113,7 @@ class Task:
 
     def affordable_discount(self, highest: float) -> float:
         """A longer horizon than `discount`'s, where a short episode leaves the budget enough of them to learn it."""
-        horizon = min(self.time_limit or 0, self.by_budget(35, 0.5, 0, 100)) * self.given.get("centered_values", True)
+        horizon = min(self.time_limit or 0, self.by_budget(35, 0.5, 0, 100))
         return self.discount(highest, lowest=1 - 1 / max(horizon, 20))
 
     def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
@@ -143,13 +142,10 @@ class Task:
         if isinstance(self.observation_space, spaces.Dict) and not isinstance(self.action_space, spaces.Box):
             one_hot = self.observation_space.spaces.get("prev_action")
             sensors -= spaces.flatdim(one_hot) if isinstance(one_hot, spaces.Box) else 0
-        scaled = self.given.get("return_scaling", not self.given.get("reward_scaling"))
         small = self.observation_space is not None and sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS
         return {
             "normalize_obs": True,
-            "unit_free_obs": True,
-            "return_scaling": scaled,
-            "centered_values": scaled and self.given.get("use_gae", True),
+            "return_scaling": True,
             "share_late_pay": small and not (self.image_side or self.self_play),
             "field_decay": 0.0 if self.image_side or sensors <= _FIELDS_PER_ACTION * self.action_values else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
@@ -161,7 +157,6 @@ class Task:
         return {
             "skip_memory": not self.image_side,
             "memory_norm": True,
-            "plain_prev_action": True,
             "cell_bits": any(map(is_byte_grid, self.observed)) and self.given.get("encoder") is None,
         }
 
@@ -190,8 +185,4 @@ class Task:
 
     def replaying(self, most_warmup: int) -> Values:
         """What the off-policy algorithms start with: random play, or else imitation."""
-        return (
-            {"warmup_steps": 0, "imitation": 1.0}
-            if self.guided
-            else {"warmup_steps": min(most_warmup, self.steps // 10)}
-        )
+        return {"warmup_steps": 0 if self.guided else min(most_warmup, self.steps // 10)}

@@ -1,9 +1,10 @@
 """Acting with memory."""
 
 from abc import ABC
-from typing import Self
+from collections.abc import Callable
 
 import numpy as np
+from gymnasium import spaces
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
@@ -28,11 +29,11 @@ class RecurrentPolicy(BasePolicy, ABC):
         """
         self._recorded = critics
 
-    def with_plain_prev_action(self) -> Self:
-        """Standardised, a choice among n would be about as long as n measurements, and longer while it is rare."""
+    def standardize_only(self, wanted: Callable[[spaces.Box], bool]) -> None:
+        """Never a one-hot previous action. Standardised, a choice among n would be as long as n measurements."""
+        super().standardize_only(wanted)
         if self.normalizer is not None and not self.actions.is_box:
             self.normalizer.leave("prev_action")
-        return self
 
     def memory_sizes(self) -> dict[str, int]:
         return {name: net.state_size for name, net in {"actor": self.actor, **(self._recorded or {})}.items()}

@@ -7,16 +7,16 @@ subclass of that, which adds what `from_spaces` needs to build the networks and 
 from dataclasses import dataclass
 from typing import Literal
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 from tianshou.algorithm.optim import AdamOptimizerFactory
 
 from tianshou_ext.engine.precision import Precision
 from tianshou_ext.errors import UsageError
-from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.nets.normalizer import ObsScaling
+from tianshou_ext.nets.encoders import Encoder, is_byte_grid
+from tianshou_ext.nets.normalizer import helps_built_in_encoder
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.nets.recurrent import RNNKind
-from tianshou_ext.settings.declared import Added, Settings, Shapes, setting
+from tianshou_ext.settings.declared import Settings, Shapes, setting
 from tianshou_ext.settings.own import Code, code_setting
 from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.masks import network_space
@@ -30,43 +30,31 @@ class Learning(Settings):
         None, "Learn from rewards clipped to plus or minus this. Logged returns are not clipped.", gt=0
     )
     return_scaling: bool = setting(
-        False, "Values are learnt in units of the discounted return's running spread.", Shapes.NETWORKS, Added(2, False)
-    )
-    centered_values: bool = setting(
         False,
-        "With return_scaling, values are also learnt around a running centre, so that a fixed income does not matter.",
+        "Normalise the values that critics learn, so that the rewards' unit does not matter (PopArt).",
         Shapes.NETWORKS,
-        Added(3, False),
     )
     share_late_pay: bool = setting(
         False,
         "Where long episodes are paid only at their end, learn each step's share of that pay.",
         Shapes.START,
-        Added(3, False),
     )
     novelty: float | Literal["auto"] = setting(
         0.0,
         "Weight of a fading bonus for rarely seen observations. auto: only while rewards give nothing to follow.",
         Shapes.START,
-        Added(3, 0.0),
         ge=0,
     )
     field_decay: float = setting(
         0.0,
         "How fast the networks drop observation fields that do not help, relative to lr.",
-        added=Added(3, 0.0),
         ge=0,
         le=1,
     )
     precision: Precision = setting(
         "float32",
         "Of an update's products between hidden layers. tf32 needs CUDA, and bfloat16 hardware that has it.",
-        added=Added(2, "float32"),
     )
-
-    def check(self) -> None:
-        if self.centered_values and not self.return_scaling:
-            raise UsageError("centered_values adds a centre to the unit of return_scaling, so it needs that too.")
 
     @property
     def reads_state(self) -> bool:
@@ -84,7 +72,6 @@ class OffPolicyLearning(Learning):
     cut_n_step: bool = setting(
         False,
         "End a target's sum of rewards at the first action that today's policy would not take.",
-        added=Added(3, False),
     )
     huber_loss_delta: float | None = setting(
         None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
@@ -97,7 +84,6 @@ class GoalLearning(OffPolicyLearning):
         0.0,
         "On an env with goals, the share of a batch whose goal is replaced by one that its episode reached.",
         Shapes.START,
-        Added(3, 0.0),
         ge=0,
         le=1,
     )
@@ -115,21 +101,13 @@ class Networks(Settings):
     normalize_obs: bool = setting(
         False, "Standardise Box observations by their running mean and spread.", Shapes.NETWORKS
     )
-    unit_free_obs: bool = setting(
-        False,
-        "normalize_obs works in float64 and adds no epsilon, so that it is right in any units.",
-        Shapes.NETWORKS,
-        Added(2, False),
-    )
     encoder: Code | None = code_setting(
-        "A function from the observation space to your own first layers.", Shapes.LEARNING, Added(2, None)
+        "A function from the observation space to your own first layers.", Shapes.LEARNING
     )
 
-    @property
-    def obs_scaling(self) -> ObsScaling:
-        if not (self.normalize_obs and self.unit_free_obs):
-            return self.normalize_obs
-        return "unit-free" if self.encoder is None else "unit-free floats"
+    def standardizes(self, space: spaces.Box) -> bool:
+        """Whether `normalize_obs` covers such a part of an observation. A user's encoder gets integers as they are."""
+        return helps_built_in_encoder(space) and (self.encoder is None or space.dtype.kind == "f")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +118,6 @@ class SoloNetworks(Networks):
         0,
         "Show the networks so many sines and cosines of the vector fields too, to tell nearby places apart.",
         Shapes.NETWORKS,
-        Added(3, 0),
         ge=0,
         le=1024,
     )
@@ -148,7 +125,6 @@ class SoloNetworks(Networks):
         0,
         "For a grid of 5 to 15 cells a side, so many 4 x 4 filters that see its edges. 0: 16 of 3 x 3 that do not.",
         Shapes.NETWORKS,
-        Added(3, 0),
         ge=0,
         le=1024,
     )
@@ -156,13 +132,10 @@ class SoloNetworks(Networks):
         False,
         "Read a grid of bytes, of 5 to 15 cells a side, bit by bit, so that codes such as 5 and 6 look unlike.",
         Shapes.NETWORKS,
-        Added(3, False),
     )
 
-    @property
-    def obs_scaling(self) -> ObsScaling:
-        usual = super().obs_scaling
-        return "unit-free but grids" if self.cell_bits and usual == "unit-free" else usual
+    def standardizes(self, space: spaces.Box) -> bool:
+        return super().standardizes(space) and not (self.cell_bits and is_byte_grid(space))
 
     def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
         """A new one at each call."""
@@ -192,7 +165,6 @@ class Shared(Settings):
     centered_entropy: bool = setting(
         False,
         "Values count only the entropy above its target, so that it is no reward or cost for staying alive.",
-        added=Added(2, False),
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the critics' hidden layers. none: hidden_sizes.", Shapes.NETWORKS, ge=1
@@ -202,16 +174,15 @@ class Shared(Settings):
     deterministic_eval: bool = setting(True, "Outside training, take the likeliest action, not a sample.")
     action_scaling: bool = setting(True, "Stretch Box actions from [-1, 1] to the space's bounds.", Shapes.NETWORKS)
     layer_norm: bool = setting(
-        False, "LayerNorm in the hidden layers of the networks that give Q-values.", Shapes.NETWORKS, Added(2, False)
+        False, "LayerNorm in the hidden layers of the networks that give Q-values.", Shapes.NETWORKS
     )
     unit_weights: bool = setting(
-        False, "Keep the weights into each unit before a LayerNorm at length 1.", Shapes.NETWORKS, Added(2, False)
+        False, "Keep the weights into each unit before a LayerNorm at length 1.", Shapes.NETWORKS
     )
     action_copies: int = setting(
         1,
         "How often a critic gets a Box action, to weigh against its other inputs.",
         Shapes.NETWORKS,
-        Added(2, 1),
         ge=1,
         le=1000,
     )
@@ -220,22 +191,11 @@ class Shared(Settings):
     rnn: RNNKind = setting("lstm", "Kind of memory. On CPU, torch has a fused kernel for lstm only.", Shapes.NETWORKS)
     rnn_size: int = setting(64, "Width of the memory.", Shapes.NETWORKS, ge=1)
     rnn_layers: int = setting(1, "Depth of the memory.", Shapes.NETWORKS, ge=1, le=1000)
-    memory_norm: bool = setting(False, "LayerNorm on the memory's output.", Shapes.NETWORKS, Added(2, False))
+    memory_norm: bool = setting(False, "LayerNorm on the memory's output.", Shapes.NETWORKS)
     skip_memory: bool = setting(
         False,
         "The heads also see the observation itself, round the encoder and the memory.",
         Shapes.NETWORKS,
-        Added(2, False),
-    )
-    plain_prev_action: bool = setting(
-        False, "normalize_obs leaves a one-hot previous action as it is.", Shapes.NETWORKS, Added(3, False)
-    )
-    episode_length: int | None = setting(
-        None,
-        "The longest episode that the recipe plans for. none: the time limit, or else measured.",
-        Shapes.START,
-        Added(2, None),
-        ge=1,
     )
     share_parameters: bool = setting(
         False, "Agents with equal spaces whose names differ only in a final number share networks.", Shapes.NETWORKS

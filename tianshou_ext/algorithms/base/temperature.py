@@ -15,7 +15,7 @@ from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import temperature_loss
-from tianshou_ext.rewards.scales import Move
+from tianshou_ext.rewards.popart import Rescaling
 from tianshou_ext.tree import Fields
 
 _RELATIVE_START, _HIGH_START = 0.01, 0.3
@@ -93,9 +93,9 @@ class SoftLearner(OffPolicyLearner, ABC):
 
     def _unit_changed(self, before: np.ndarray) -> None:
         if not self.progress["updates"]:
-            self.temperature.start((self.way.scale.unit / before).item())
+            self.temperature.start((self.way.popart.scale / before).item())
 
-    def _follow_targets(self, mean: float, square: float, share: float) -> Move | None:
+    def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
         if (move := super()._follow_targets(mean, square, share)) and self.temperature.optim is not None:
             self.temperature.log_alpha.data.sub_(math.log(move.factor))
         return move

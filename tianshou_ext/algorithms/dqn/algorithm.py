@@ -20,7 +20,7 @@ from tianshou_ext.losses.td import at_cut, greedy_value, near_best, steps_follow
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
 from tianshou_ext.nets.layers import MLP, Style
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.scales import Move
+from tianshou_ext.rewards.popart import Rescaling
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.masks import mask_size
@@ -66,7 +66,7 @@ class DQN(OffPolicyLearner):
         check_action_space(action_space, "DQN", (spaces.Discrete,))
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: DQNConfig) -> DQNPolicy:
         cls.check_actions(action_space)
         style = Style(layer_norm=config.layer_norm, unit_weights=config.unit_weights)
         trunk = Trunk(config.make_encoder(observation_space, action_space), config.hidden_sizes, **style)
@@ -77,12 +77,12 @@ class DQN(OffPolicyLearner):
             model=Network(trunk, head),
             action_space=action_space,
             observation_space=observation_space,
-            normalize_obs=config.obs_scaling,
+            normalize_obs=config.normalize_obs,
             **DQNExploration.pick(config.to_dict()),
         )
 
     @classmethod
-    def _build_parts(cls, policy: DQNPolicy, config: DQNConfig) -> Values:
+    def build_parts(cls, policy: DQNPolicy, config: DQNConfig) -> Values:
         return {"optim": AdamOptimizerFactory(lr=config.lr)}
 
     def update_target(self) -> None:
@@ -90,7 +90,7 @@ class DQN(OffPolicyLearner):
         self.target.follow()
 
     def _unit_changed(self, before: np.ndarray) -> None:
-        vars(self.policy).update(value_scale=self.way.scale.unit.item(), value_centre=self.way.scale.centre.item())
+        vars(self.policy).update(value_scale=self.way.popart.scale.item(), value_shift=self.way.popart.shift.item())
 
     def _critic_optimizers(self) -> list[Optimizer]:
         return [self.optim]
@@ -98,9 +98,9 @@ class DQN(OffPolicyLearner):
     def _value_heads(self) -> list[Any]:
         return [cast(Network, net).head for net in (self.policy.model, self.target.net)]
 
-    def _follow_targets(self, mean: float, square: float, share: float) -> Move | None:
+    def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
         if move := super()._follow_targets(mean, square, share):
-            self._unit_changed(self.way.scale.unit)
+            self._unit_changed(self.way.popart.scale)
         return move
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:

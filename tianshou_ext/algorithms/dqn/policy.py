@@ -17,7 +17,6 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
 from tianshou_ext.tree import Fields, State, Tree, leaves, take
@@ -41,7 +40,7 @@ class DQNPolicy(BasePolicy):
         model: nn.Module,
         action_space: Space,
         observation_space: Space | None = None,
-        normalize_obs: ObsScaling = Networks.normalize_obs,
+        normalize_obs: bool = Networks.normalize_obs,
         **exploration: object,
     ) -> None:
         check_action_space(action_space, "DQN", (spaces.Discrete,))
@@ -50,7 +49,7 @@ class DQNPolicy(BasePolicy):
         self.exploration = settings = DQNExploration.parse(exploration)
         self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
         self._epsilon: State = {"steps": 0, "fixed": None}
-        self.value_scale, self.value_centre = 1.0, 0.0
+        self.value_scale, self.value_shift = 1.0, 0.0
         """The unit and the centre of the model's outputs, which the algorithm keeps up to date."""
 
     @property
@@ -91,9 +90,9 @@ class DQNPolicy(BasePolicy):
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         result = super().forward(batch, state, **kwargs)
-        if self.value_scale != 1 or self.value_centre:
+        if self.value_scale != 1 or self.value_shift:
             legal = legal_actions(q := result.logits, None)
-            result.logits = np.where(legal, np.where(legal, q, 0) * self.value_scale + self.value_centre, q)
+            result.logits = np.where(legal, np.where(legal, q, 0) * self.value_scale + self.value_shift, q)
         return result
 
     def _observe(self, obs: Tree) -> None:
@@ -142,14 +141,14 @@ class DQNPolicy(BasePolicy):
         self.param_noise.adapt(self.model, self.normalized(obs), mask, seed, target)
 
     def get_extra_state(self) -> State:
-        scale = {} if self.value_scale == 1 else {"value_scale": self.value_scale}
-        scale |= {"value_centre": self.value_centre} if self.value_centre else {}
-        return super().get_extra_state() | {"epsilon": dict(self._epsilon)} | scale
+        own = {"epsilon": dict(self._epsilon), "value_scale": self.value_scale, "value_shift": self.value_shift}
+        return super().get_extra_state() | own
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self._epsilon, self.value_scale = dict(state["epsilon"]), state.get("value_scale", 1.0)
-        self.value_centre = state.get("value_centre", 0.0)
+        self._epsilon = dict(state["epsilon"])
+        self.value_scale = state["value_scale"]
+        self.value_shift = state["value_shift"]
 
 
 def _greedy(q: Tensor, mask: Tensor | None) -> Tensor:

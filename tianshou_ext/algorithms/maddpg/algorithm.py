@@ -98,20 +98,18 @@ class MADDPG(OffPolicyLearner):
         self.register_buffer("action_values", sizes, persistent=False)
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
         team = Team(observation_space, action_space)
         return MADDPGPolicy(
-            actors=BatchedActors(
-                team, config.hidden_sizes, config.share_parameters, config.agent_index, _own_encoders(team, config)
-            ),
+            actors=BatchedActors(team, config.hidden_sizes, config.share_parameters, _own_encoders(team, config)),
             observation_space=observation_space,
             action_space=action_space,
-            normalize_obs=config.obs_scaling,
+            normalize_obs=config.normalize_obs,
             **MADDPGExploration.pick(config.to_dict()),
         )
 
     @classmethod
-    def _build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> Values:
+    def build_parts(cls, policy: MADDPGPolicy, config: MADDPGConfig) -> Values:
         policy.team.check_state(config.use_state)
 
         def critics() -> BatchedCritics:

@@ -119,10 +119,11 @@ class GroupActor(Part):
     identity: Tensor
 
     def __init__(
-        self, space: SpaceTree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int, indexed: bool
+        self, space: SpaceTree, agents: list[int], owners: list[int], hidden: Sequence[int], actions: int
     ) -> None:
         super().__init__(agents, owners)
-        self.encoder, width = Encoder(space, self.size), len(agents) * (indexed and self.members is not None)
+        self.encoder = Encoder(space, self.size)
+        width = 0 if self.members is None else len(agents)  # A shared actor is told which agent it acts for.
         self.register_buffer("identity", torch.eye(len(agents))[:, None, :width], persistent=False)
         self.mlp = MLP(self.encoder.out_size + width, hidden, actions, ensemble_size=self.size).reading(
             self.encoder.out_size
@@ -138,14 +139,12 @@ class GroupActor(Part):
 class BatchedActors(TeamNetwork):
     order: Tensor
 
-    def __init__(
-        self, team: Team, hidden: Sequence[int], share: bool, indexed: bool, own: GroupEncoders | None
-    ) -> None:
+    def __init__(self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None) -> None:
         super().__init__()
         self.team, self._own = team, [] if own is None else [own]
         seen = own.spaces if own else [group.space for group in team.groups]
         self.parts = nn.ModuleList(
-            GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size, indexed)
+            GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
             for group, space in zip(team.groups, seen, strict=True)
         ).extend(self._own)
         columns = np.concatenate([np.flatnonzero(team.column_agent == i) for g in team.groups for i in g.agents])

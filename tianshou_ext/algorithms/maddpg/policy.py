@@ -11,7 +11,6 @@ from tianshou_ext.algorithms.maddpg.networks import OwnActors, TeamNetwork
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import ILLEGAL_LOGIT
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree
 
@@ -36,7 +35,7 @@ class MADDPGPolicy(TeamPolicy):
         actors: Mapping[Hashable, nn.Module] | TeamNetwork,
         observation_space: Space,
         action_space: Space,
-        normalize_obs: ObsScaling = MADDPGConfig.normalize_obs,
+        normalize_obs: bool = MADDPGConfig.normalize_obs,
         **exploration: object,
     ) -> None:
         self.team = team = Team(observation_space, action_space)

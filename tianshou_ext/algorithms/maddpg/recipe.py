@@ -9,7 +9,6 @@ def auto(task: Task) -> Values:
         "gamma": task.discount(0.99, lowest=0.9),
         "n_step": 3,
         "share_parameters": True,
-        "agent_index": True,
         "hidden_sizes": (128, 128),
         "lr": 3e-3,
         "cut_n_step": task.guided,  # Any one agent's exploring would cut the whole team's sum.

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import Learning, Networks, OffPolicyLearning, Shared
-from tianshou_ext.settings.declared import Added, Settings, Shapes, like, setting
+from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,3 @@ class MADDPGConfig(MADDPGExploration, MADDPGLearning, Networks):
         ge=1,
     )
     share_parameters: bool = like(Shared, "share_parameters")
-    agent_index: bool = setting(
-        False, "A shared actor is told which agent it acts for.", Shapes.NETWORKS, Added(2, False)
-    )

@@ -74,7 +74,7 @@ class MAPPO(PPO):
         super().__init__(policy=policy, critic=critic, optim=optim, **options)
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> MAPPOPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> MAPPOPolicy:
         roles = Roles(Team(observation_space, action_space, squashed=False), config.share_parameters)
         parts = zip(roles.spaces, roles.actions, roles.members, strict=True)
         return MAPPOPolicy(
@@ -84,7 +84,7 @@ class MAPPO(PPO):
             observation_space=observation_space,
             action_space=action_space,
             deterministic_eval=config.deterministic_eval,
-            normalize_obs=config.obs_scaling,
+            normalize_obs=config.normalize_obs,
         )
 
     @classmethod

@@ -11,7 +11,6 @@ from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import GaussianHead
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree, tree_map
 
@@ -30,7 +29,7 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
         observation_space: Space,
         action_space: Space,
         deterministic_eval: bool = MAPPOConfig.deterministic_eval,
-        normalize_obs: ObsScaling = MAPPOConfig.normalize_obs,
+        normalize_obs: bool = MAPPOConfig.normalize_obs,
     ) -> None:
         self.team = team = Team(observation_space, action_space, squashed=False)
         if not isinstance(actors, TeamActors):

@@ -27,8 +27,6 @@ def auto(task: Task) -> Values:
         "epochs": 2 if large_images else 8,
         "recompute_advantage": not large_images,
         "log_std_init": -0.5,
-        "separate_grad_clip": True,
-        "prime_normalizer": True,
         # The rewards to come hold every teammate's exploring. A low lambda needs a critic that keeps up.
         "gae_lambda": 0.95 if large_images else 0.5,
         "bound_coef": 0.1,

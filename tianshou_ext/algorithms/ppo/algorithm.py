@@ -29,7 +29,6 @@ from tianshou_ext.nets.distributions import Output, Params
 from tianshou_ext.nets.heads import Network, Trunk, output_of
 from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.scales import ReturnsToCome, Scale
 from tianshou_ext.settings.declared import Values, value_at
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
@@ -89,20 +88,13 @@ class PPO(Learner, OnPolicyAlgorithm):
         networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
         self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
         self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
-        self._apply_settings()
-
-    def _apply_settings(self) -> None:
-        super()._apply_settings()
-        of_actor = sum(p.requires_grad for p in self.policy.actor.parameters())
-        self.optim.clipped_apart = of_actor if self.settings.separate_grad_clip else None
-        self.policy.priming = self.settings.prime_normalizer and not self.progress["env_steps"]
+        # So that a large gradient of the critic does not leave the actor's little of a shared limit.
+        self.optim.clipped_apart = sum(p.requires_grad for p in policy.actor.parameters())
+        policy.priming = True
 
     def count_env_steps(self, steps: int) -> None:
         self.progress["env_steps"] += steps
-        self._apply_settings()
-
-    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
-        return ReturnsToCome(self.settings.gamma, agents, self.settings.return_scaling)
+        self.policy.priming = not self.progress["env_steps"]
 
     def stat_names(self) -> list[str]:
         chosen = self.settings.gae_lambda == "auto" and self.settings.use_gae
@@ -113,10 +105,10 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     def set_extra_state(self, state: State) -> None:
         super().set_extra_state(state)
-        self._apply_settings()
+        self.policy.priming = not self.progress["env_steps"]
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> PPOPolicy:
         trunk = cls._trunk(observation_space, action_space, config)
         actor = Network(trunk, actor_head(trunk.out_size, (), action_space, config))
         return PPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
@@ -133,7 +125,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         return Network(trunk, value_head(trunk.out_size, (), config))
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: PPOConfig) -> Values:
+    def build_parts(cls, policy: Any, config: PPOConfig) -> Values:
         critic = cls._build_critic(policy, config) if config.use_gae else None
         return {"critic": critic, "optim": AdamOptimizerFactory(lr=config.lr, eps=1e-5)}
 
@@ -239,11 +231,11 @@ class PPO(Learner, OnPolicyAlgorithm):
             if first:
                 errors = (rewards + settings.gamma * next_values - values) / scale
                 paid = rewards / scale if self._guesses else None
-                self.progress["luck"] = luck_in(errors, rollout.linked, self.progress.get("luck", 0.0), paid)
-            gae_lambda = lambda_for(self.progress["luck"], settings.gamma)
+                self.progress["td_noise"] = luck_in(errors, rollout.linked, self.progress.get("td_noise", 0.0), paid)
+            gae_lambda = lambda_for(self.progress["td_noise"], settings.gamma)
         advantage = gae(rewards, values, next_values, rollout.linked, settings.gamma, gae_lambda)
         returns = values + advantage
-        if first and settings.centered_values:
+        if first and settings.return_scaling:
             targets = (returns - centre) / scale
             self._follow_targets(float(targets.mean()), float(np.square(targets).mean()), _NEWEST_SHARE)
             scale, centre = self._unit_of(rollout)
@@ -255,7 +247,7 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     def _unit_of(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """The unit and the centre of each row's value."""
-        return self.way.scale.unit.reshape(-1)[rollout.agent], self.way.scale.centre.reshape(-1)[rollout.agent]
+        return self.way.popart.scale.reshape(-1)[rollout.agent], self.way.popart.shift.reshape(-1)[rollout.agent]
 
     def _apply_schedules(self) -> dict[str, float]:
         """Set the learning rate, and give the weights of the loss terms that are in use."""
@@ -289,9 +281,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         rollout = self._arrange(rows)
         rollout.units |= self._predict(self._old_policy, rollout.units)
         self.way.catch_up(rows, all_new=True)
-        rewards = rollout.rewards(self.way.read)
-        self.way.scale.collected(rewards, rollout.linked, rollout.agent)
-        return rollout, rewards
+        return rollout, rollout.rewards(self.way.read)
 
     def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """A KL penalty holds the actor in place where it shares the critic's layers."""
@@ -331,7 +321,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         if self.critic is not None and returns.var() > 0:
             stats["explained_variance"] = float(1 - (returns - values).var() / returns.var())
         if settings.gae_lambda == "auto" and settings.use_gae:
-            stats["gae_lambda"] = lambda_for(self.progress["luck"], settings.gamma)
+            stats["gae_lambda"] = lambda_for(self.progress["td_noise"], settings.gamma)
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
         self.progress["env_steps"] += rows.env_steps
         if self.policy.normalizer is not None and not self.policy.priming:

@@ -49,4 +49,4 @@ def value_head(in_size: int, hidden: tuple[int, ...], config: Layers, layer_norm
 def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> Values:
     names = ("deterministic_eval", "action_scaling", "action_bound_method")
     spaces = {"observation_space": observation_space, "action_space": action_space}
-    return spaces | {"normalize_obs": config.obs_scaling} | {name: getattr(config, name) for name in names}
+    return spaces | {"normalize_obs": config.normalize_obs} | {name: getattr(config, name) for name in names}

@@ -9,7 +9,6 @@ from tianshou_ext.algorithms.base.policy import SQUASHED_REACH, BasePolicy
 from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, Output, distribution_for
 from tianshou_ext.nets.heads import GaussianHead, Network, logits_of, output_of
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import ACTION_SPACES, BoundMethod, check_action_space
 from tianshou_ext.tree import Fields, Tree
 
@@ -29,7 +28,7 @@ class PPOPolicy(BasePolicy):
         deterministic_eval: bool = PPOConfig.deterministic_eval,
         action_scaling: bool = PPOConfig.action_scaling,
         action_bound_method: BoundMethod = PPOConfig.action_bound_method,
-        normalize_obs: ObsScaling = PPOConfig.normalize_obs,
+        normalize_obs: bool = PPOConfig.normalize_obs,
     ) -> None:
         check_action_space(action_space, "PPO", ACTION_SPACES)
         super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)

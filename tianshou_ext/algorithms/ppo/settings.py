@@ -3,7 +3,7 @@ from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import Learning, Shared, SoloNetworks
 from tianshou_ext.nets.layers import Activation
-from tianshou_ext.settings.declared import Added, Schedule, Shapes, like, setting
+from tianshou_ext.settings.declared import Schedule, Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,23 +22,14 @@ class PPOLearning(Learning):
         ge=0,
         le=1,
     )
-    separate_grad_clip: bool = setting(
-        False,
-        "Clip the actor's gradient and the critic's apart, so that neither starves the other.",
-        added=Added(3, False),
-    )
     bound_coef: float = setting(
         0.0,
         "Weight of a loss on a Box action's mean beyond its bounds, where it no longer has any effect.",
-        added=Added(3, 0.0),
         ge=0,
-    )
-    prime_normalizer: bool = setting(
-        False, "normalize_obs learns during the first collection, not only after it.", Shapes.START, Added(3, False)
     )
     advantage_normalization: bool = setting(True, "Standardise advantages in each minibatch.")
     recompute_advantage: bool = setting(False, "Estimate advantages again before each epoch.")
-    return_scaling: bool = like(Learning, "return_scaling", True, added=None)
+    return_scaling: bool = like(Learning, "return_scaling", True)
     lr_schedule: Schedule | None = setting(None, "Learning rate over env steps. Overrides lr.", ge=0)
     ent_coef_schedule: Schedule | None = setting(None, "Entropy weight over env steps. Overrides ent_coef.", ge=0)
 

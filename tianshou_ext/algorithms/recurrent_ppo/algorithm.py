@@ -58,13 +58,13 @@ class RecurrentPPO(PPO):
         return memory
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> RecurrentPPOPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> RecurrentPPOPolicy:
         memory = cls._memory(observation_space, action_space, config)
         actor = memory.with_head(
             actor_head(memory.out_size, config.hidden_sizes, action_space, config, config.layer_norm)
         )
         policy = RecurrentPPOPolicy(actor=actor, **policy_options(observation_space, action_space, config))
-        return policy.with_plain_prev_action() if config.plain_prev_action else policy
+        return policy
 
     @classmethod
     def _build_critic(cls, policy: Any, config: Any) -> nn.Module:

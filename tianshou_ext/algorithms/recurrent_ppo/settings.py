@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from tianshou_ext.algorithms.base.settings import Networks, Shared
 from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.nets.recurrent import RNNKind
-from tianshou_ext.settings.declared import Added, Shapes, like, setting
+from tianshou_ext.settings.declared import Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,5 @@ class RecurrentPPOConfig(RecurrentPPOLearning, PPOConfig):
     rnn_size: int = like(Shared, "rnn_size")
     rnn_layers: int = like(Shared, "rnn_layers")
     memory_norm: bool = like(Shared, "memory_norm")
-    layer_norm: bool = setting(False, "LayerNorm in the layers after the memory.", Shapes.NETWORKS, Added(3, False))
+    layer_norm: bool = setting(False, "LayerNorm in the layers after the memory.", Shapes.NETWORKS)
     skip_memory: bool = like(Shared, "skip_memory")
-    plain_prev_action: bool = like(Shared, "plain_prev_action")

@@ -17,7 +17,6 @@ from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import at_cut, entropy_bonus, near_gaussian, soft_value, steps_followed, td_target
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.scales import DrawnRewards, Scale
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ActionMap, check_action_space
 from tianshou_ext.tree import Fields, Tree, tree_map
@@ -56,18 +55,12 @@ class REDQ(SoftLearner):
             self.settings.alpha, self.settings.initial_alpha, self.settings.alpha_lr, self.policy_optim
         )
 
-    def _make_scale(self, agents: tuple[int, ...]) -> Scale:
-        drawn = DrawnRewards()
-        scale = drawn if self.settings.reward_scaling else super()._make_scale(agents)
-        scale.saved["rewards"] = drawn.moments  # A checkpoint has them, in use or not.
-        return scale
-
     @classmethod
     def check_actions(cls, action_space: Space) -> None:
         check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
         cls.check_actions(action_space)
         trunk = Trunk(
             config.make_encoder(observation_space, action_space),
@@ -82,11 +75,11 @@ class REDQ(SoftLearner):
             exploration_noise=config.exploration_noise,
             deterministic_eval=config.deterministic_eval,
             action_scaling=config.action_scaling,
-            normalize_obs=config.obs_scaling,
+            normalize_obs=config.normalize_obs,
         )
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: REDQConfig) -> Values:
+    def build_parts(cls, policy: Any, config: REDQConfig) -> Values:
         return {
             "critic": CriticEnsemble(
                 config.make_encoder(policy.observation_space, policy.action_space),

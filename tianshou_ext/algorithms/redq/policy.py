@@ -11,7 +11,6 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Gaussian, Output, Params
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.tree import Fields, Tree
 
@@ -35,7 +34,7 @@ class REDQPolicy(BasePolicy):
         deterministic_eval: bool = REDQConfig.deterministic_eval,
         action_scaling: bool = REDQConfig.action_scaling,
         action_bound_method: Literal["clip"] | None = "clip",
-        normalize_obs: ObsScaling = REDQConfig.normalize_obs,
+        normalize_obs: bool = REDQConfig.normalize_obs,
     ) -> None:
         check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
         if action_bound_method not in ("clip", None):

@@ -3,7 +3,7 @@ from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import GoalLearning, Shared, SoloNetworks
 from tianshou_ext.errors import UsageError
-from tianshou_ext.settings.declared import Added, Shapes, like, setting
+from tianshou_ext.settings.declared import Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +21,11 @@ class REDQLearning(GoalLearning):
         False,
         "Until an episode terminates, targets take the critics' mean. An unset initial_alpha is 30 times higher.",
         Shapes.START,
-        Added(3, False),
     )
     actor_delay: int = setting(20, "Critic steps per step of the actor and the temperature.", ge=1)
-    reward_scaling: bool = setting(False, "Divide rewards by their running standard deviation.")
 
     def check(self) -> None:
         super().check()
-        if self.reward_scaling and self.return_scaling:
-            raise UsageError("reward_scaling and return_scaling would both divide the rewards. Choose one.")
         if self.subset_size > self.ensemble_size:
             raise UsageError(f"subset_size ({self.subset_size}) must be at most ensemble_size ({self.ensemble_size}).")
 
@@ -42,8 +38,8 @@ class REDQConfig(REDQLearning, SoloNetworks):
     critic_lr: float | None = like(Shared, "critic_lr")
     deterministic_eval: bool = like(Shared, "deterministic_eval")
     action_scaling: bool = like(Shared, "action_scaling")
-    layer_norm: bool = like(Shared, "layer_norm", added=None)
-    actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.", Shapes.NETWORKS, Added(2, False))
+    layer_norm: bool = like(Shared, "layer_norm")
+    actor_layer_norm: bool = setting(False, "LayerNorm in the actor's hidden layers.", Shapes.NETWORKS)
     unit_weights: bool = like(Shared, "unit_weights")
     action_copies: int = like(Shared, "action_copies")
     dropout: float = setting(0.0, "Dropout rate in the critics (DroQ uses about 0.01).", ge=0, lt=1)

@@ -93,7 +93,7 @@ class RNNSAC(SoftLearner):
         check_actions(action_space)
 
     @classmethod
-    def build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
+    def _build_policy(cls, observation_space: Space, action_space: Space, config: RNNSACConfig) -> RNNSACPolicy:
         check_actions(action_space)
         trunk = Trunk(config.make_encoder(observation_space, action_space), config.encoder_sizes)
         memory = Memory(trunk, config.rnn, config.rnn_size, config.rnn_layers, config.memory_norm, config.skip_memory)
@@ -107,12 +107,12 @@ class RNNSAC(SoftLearner):
             observation_space=observation_space,
             deterministic_eval=config.deterministic_eval,
             action_scaling=config.action_scaling,
-            normalize_obs=config.obs_scaling,
+            normalize_obs=config.normalize_obs,
         )
-        return policy.with_plain_prev_action() if config.plain_prev_action else policy
+        return policy
 
     @classmethod
-    def _build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
+    def build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
         def memory() -> Memory:
             encoder = config.make_encoder(policy.observation_space, policy.action_space)
             return Memory(

@@ -9,7 +9,6 @@ from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
 from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.nets.distributions import Output, distribution_for
-from tianshou_ext.nets.normalizer import ObsScaling
 from tianshou_ext.nets.recurrent import RecurrentNet, check_recurrent
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.structured import combinations, option_counts
@@ -37,7 +36,7 @@ class RNNSACPolicy(RecurrentPolicy):
         observation_space: Space | None = None,
         deterministic_eval: bool = RNNSACConfig.deterministic_eval,
         action_scaling: bool = RNNSACConfig.action_scaling,
-        normalize_obs: ObsScaling = RNNSACConfig.normalize_obs,
+        normalize_obs: bool = RNNSACConfig.normalize_obs,
     ) -> None:
         check_actions(action_space)
         check_recurrent(actor, "actor", "REDQ")

@@ -3,7 +3,7 @@ from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import OffPolicyLearning, Shared, SoloNetworks
 from tianshou_ext.nets.recurrent import RNNKind
-from tianshou_ext.settings.declared import Added, Shapes, like, setting
+from tianshou_ext.settings.declared import Shapes, like, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,6 @@ class RNNSACLearning(OffPolicyLearning):
     match_critics: bool = setting(
         False,
         "For a Discrete action, the actor copies the softmax of Q / alpha, so it learns where it is sure and wrong.",
-        added=Added(3, False),
     )
     priority_max_share: float = setting(
         0.9,
@@ -51,10 +50,9 @@ class RNNSACConfig(RNNSACLearning, SoloNetworks):
     rnn_layers: int = like(Shared, "rnn_layers")
     memory_norm: bool = like(Shared, "memory_norm")
     skip_memory: bool = like(Shared, "skip_memory")
-    plain_prev_action: bool = like(Shared, "plain_prev_action")
     twin_critics: bool = setting(True, "Learn two critics and use the lower.", Shapes.NETWORKS)
     shared_critic_memory: bool = setting(
-        False, "The two critics are two heads on one encoder and memory.", Shapes.NETWORKS, Added(2, False)
+        False, "The two critics are two heads on one encoder and memory.", Shapes.NETWORKS
     )
     layer_norm: bool = like(Shared, "layer_norm")
     action_copies: int = like(Shared, "action_copies")

@@ -11,7 +11,7 @@ from tianshou_ext.replay.transitions import Redrawn
 from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.late_pay import LatePay
 from tianshou_ext.rewards.novelty import Novelty
-from tianshou_ext.rewards.scales import Scale
+from tianshou_ext.rewards.popart import PopArt
 
 _GOAL_EVERY = 32
 
@@ -21,16 +21,21 @@ class RewardWay:
 
     def __init__(
         self,
-        scale: Scale,
+        popart: PopArt,
         clip: float | None,
         late_pay: LatePay | None = None,
         novelty: Novelty | None = None,
         hindsight: Hindsight | None = None,
     ) -> None:
-        self.scale, self.clip, self.team = scale, clip, bool(scale.unit.ndim)
+        self.popart, self.clip, self.team = popart, clip, bool(popart.scale.ndim)
         self.late_pay, self.novelty, self.hindsight = late_pay, novelty, hindsight
-        stages = {"late_pay": late_pay, "novelty": novelty, "hindsight": hindsight}
-        self.saved = scale.saved | {name: stage for name, stage in stages.items() if stage is not None}
+        stages = {
+            "popart": popart if popart.enabled else None,
+            "return_decomposition": late_pay,
+            "novelty": novelty,
+            "hindsight": hindsight,
+        }
+        self.saved = {name: stage for name, stage in stages.items() if stage is not None}
         """All that it has learnt, under the names that these parts have in a checkpoint."""
         self.prices = np.zeros(0)
         """Of each cost in a row's `info.costs`. They are charged when the row is read, and a team pays together."""
@@ -55,20 +60,20 @@ class RewardWay:
 
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Call before an update. With `all_new`, the buffer was emptied since the last."""
-        for part in (self.scale, self.late_pay, self.novelty) if all_new else ():
+        for part in (self.popart, self.late_pay, self.novelty) if all_new else ():
             if part is not None:
                 part.forget_rows()
         if self.hindsight is not None:
             self.hindsight.catch_up(rows)
         if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped, once=all_new):
-            self.scale.start_again()
+            self.popart.start_again()
         if self.novelty is not None and self.novelty.catch_up(rows, self._clipped, once=all_new):
-            self.scale.start_again()
-        self.scale.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
+            self.popart.start_again()
+        self.popart.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
 
     def forget_buffer(self) -> None:
         """The next update will get another buffer than the last, perhaps from another env."""
-        for part in (self.scale, self.late_pay, self.novelty, self.hindsight):
+        for part in (self.popart, self.late_pay, self.novelty, self.hindsight):
             if part is not None:
                 part.forget_buffer()
 

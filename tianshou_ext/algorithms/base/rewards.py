@@ -1,0 +1,40 @@
+"""Building the reward pipeline that an algorithm's settings ask for."""
+
+from typing import cast
+
+from gymnasium import Space
+
+from tianshou_ext.algorithms.base.policy import BasePolicy, TeamPolicy
+from tianshou_ext.algorithms.base.settings import GoalLearning, Learning
+from tianshou_ext.envs.goals import ACHIEVED, DESIRED, INTERFACE, has_goals
+from tianshou_ext.errors import UsageError
+from tianshou_ext.rewards.hindsight import Hindsight
+from tianshou_ext.rewards.late_pay import LatePay
+from tianshou_ext.rewards.novelty import Novelty
+from tianshou_ext.rewards.pipeline import RewardWay
+from tianshou_ext.rewards.popart import PopArt
+
+
+def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardWay:
+    """PopArt can correct only a built-in critic's last layer, so with any other it keeps its first estimate."""
+    for name in ("share_late_pay", "novelty"):
+        if getattr(settings, name) and policy.observation_space is None:
+            raise UsageError(f"{name} needs the policy's observation_space.")
+    agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
+    spaces = (cast(Space, policy.observation_space), policy.action_space)
+    relabelled = settings.hindsight if isinstance(settings, GoalLearning) else 0.0
+    return RewardWay(
+        PopArt(settings.gamma, agents, enabled=settings.return_scaling, frozen=not policy.has_built_in_critics),
+        settings.reward_clip,
+        LatePay(*spaces) if settings.share_late_pay else None,
+        Novelty(settings.novelty, settings.gamma, *spaces) if settings.novelty else None,
+        make_hindsight(policy, relabelled, settings.gamma) if relabelled else None,
+    )
+
+
+def make_hindsight(policy: BasePolicy, share: float, gamma: float) -> Hindsight:
+    if policy.observation_space is not None and not has_goals(policy.observation_space):
+        raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")
+    if policy.normalizer is not None:  # A goal that never varies would read as 0, whatever replaced it.
+        policy.normalizer.pooled = (ACHIEVED, DESIRED)
+    return Hindsight(share, gamma)
