@@ -22,7 +22,7 @@ from tianshou_ext.experiments import workers
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.own_encoder import loose_tensors
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.speed import with_compiling_settled
+from tianshou_ext.prepare.speed import with_compiling_settled
 from tianshou_ext.store.archive import read_archive
 
 BACKENDS = torch.backends

@@ -25,7 +25,7 @@ from helpers import (
 
 import tianshou_ext as tx
 from tianshou_ext.envs.several.seats import OUTCOME, PreviousBySeat
-from tianshou_ext.plan.seating import Seating
+from tianshou_ext.prepare.seating import Seating
 
 
 def seated(seat, opponent, pile):

@@ -17,7 +17,7 @@ import tianshou_ext as tx
 from tianshou_ext.judging.arena import Pairing, open_arena
 from tianshou_ext.judging.contest import EARLY, LAST, Allowance, Contest
 from tianshou_ext.judging.outcome import Standing, is_settled
-from tianshou_ext.plan.choice import plan_for_env
+from tianshou_ext.prepare.choice import plan_for_env
 
 
 def idle(env, **settings):

@@ -14,8 +14,8 @@ from sparse_envs import Seek
 import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import step_seconds
-from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
+from tianshou_ext.prepare.random_play import step_seconds
+from tianshou_ext.prepare.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.plans import load_plan, saved_plan
 
@@ -29,7 +29,7 @@ def task(**features):
 @pytest.fixture
 def costing(monkeypatch):
     def use(seconds, cores=2):
-        monkeypatch.setattr("tianshou_ext.plan.speed.step_seconds", lambda env, seed: seconds)
+        monkeypatch.setattr("tianshou_ext.prepare.speed.step_seconds", lambda env, seed: seconds)
         for module in ("speed", "choice"):
             monkeypatch.setattr(f"tianshou_ext.plan.{module}.usable_cores", lambda: cores)
 
@@ -119,7 +119,7 @@ def test_refusals(call, words):
     ],
 )
 def test_compiling_follows_from_the_settings_alone(monkeypatch, algorithm, settings, expected):
-    monkeypatch.setattr("tianshou_ext.plan.speed.has_compiler", lambda: True)
+    monkeypatch.setattr("tianshou_ext.prepare.speed.has_compiler", lambda: True)
     plan = with_compiling_settled(Plan.resolve(algorithm, "an env", settings | {"device": "cpu"}))
     assert (plan.open, plan.remarks) == (set(), ())
     assert (plan.run.compile, plan.run.builds) == (expected != "eager", expected == "built")
@@ -128,7 +128,7 @@ def test_compiling_follows_from_the_settings_alone(monkeypatch, algorithm, setti
 
 def test_with_no_compiler_it_says_so_in_one_line_and_does_not_warn(monkeypatch, capsys, recwarn):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("tianshou_ext.plan.speed._REPAID_AFTER", 1)
+    monkeypatch.setattr("tianshou_ext.prepare.speed._REPAID_AFTER", 1)
     run = quick_train("ppo", "CartPole-v1", progress=True)
     assert capsys.readouterr().err.count("No C++ compiler") == 1
     assert not saved_plan(run, None).run.builds
@@ -155,8 +155,8 @@ def counting_copies(made):
     ],
 )
 def test_a_slow_env_stays_inline_where_moving_it_could_change_the_run(monkeypatch, env, settings, words):
-    monkeypatch.setattr("tianshou_ext.plan.speed.step_seconds", lambda *given: step_seconds(*given) + 0.01)
-    monkeypatch.setattr("tianshou_ext.plan.speed.usable_cores", lambda: 2)
+    monkeypatch.setattr("tianshou_ext.prepare.speed.step_seconds", lambda *given: step_seconds(*given) + 0.01)
+    monkeypatch.setattr("tianshou_ext.prepare.speed.usable_cores", lambda: 2)
     plan = with_workers_settled(Plan.resolve("ppo", env, settings | {"vector_env": "auto"}))
     assert plan.run.vector_env == "inline"
     assert words in plan.remarks[0]

@@ -16,9 +16,9 @@ from toy_envs import UNIT, Aim, Counter, Strict, image
 import tianshou_ext as tx
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.plan.description import describe
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import ALGORITHMS
+from tianshou_ext.prepare.description import describe
 
 UNITS = {
     "plain": {},

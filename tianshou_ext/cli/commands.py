@@ -75,7 +75,7 @@ def _training_arguments(
     if algorithm is not None:
         check_algorithm(algorithm)
         flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
-    from tianshou_ext.plan.description import describe
+    from tianshou_ext.prepare.description import describe
     from tianshou_ext.store.config_file import read_config
     from tianshou_ext.store.plans import load_plan
 
@@ -101,10 +101,12 @@ def _report(run: "tx.Run") -> None:
 def train_command(args: Sequence[str], prog: str) -> None:
     began = time.monotonic()
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
+    from tianshou_ext.envs.copies import shared_copies
     from tianshou_ext.store.plans import load_plan
     from tianshou_ext.training.train import start
 
-    _report(start(load_plan(algorithm, env, settings, options.config), began))
+    with shared_copies():
+        _report(start(load_plan(algorithm, env, settings, options.config), began))
 
 
 def sweep_command(args: Sequence[str], prog: str) -> None:

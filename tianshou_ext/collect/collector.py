@@ -1,10 +1,10 @@
-"""A collector that moves plain arrays, and whose envs can be restored mid-episode."""
+"""A collector that moves plain arrays."""
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, cast
 
 import gymnasium as gym
@@ -16,8 +16,8 @@ from tianshou.env import BaseVectorEnv
 from tianshou.utils.torch_utils import torch_train_mode
 
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
+from tianshou_ext.collect.journal import MOST_ACTIONS, Journal, replay_episode
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
-from tianshou_ext.envs.generators import States
 from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.vector import RunEnvs
 from tianshou_ext.errors import UsageError
@@ -28,21 +28,7 @@ from tianshou_ext.spaces.joint import ABSENT, JointActionSpace
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
 
-_MAX_JOURNAL = 100_000
-"""Actions kept per episode for replay. A longer episode is cut on restore."""
 _NO_RETURNS, _NO_LENGTHS = np.zeros(0), np.zeros(0, int)
-
-
-@dataclass
-class _Episode:
-    number: int = -1
-    total: float = 0.0
-    length: int = 0
-    actions: list[np.ndarray] = field(default_factory=list)
-    generators: States | None = None
-    """The env's, from just before the episode began. None if it began with a seed."""
-    changes: list[tuple[int, str, Raw, Raw]] = field(default_factory=list)
-    """Attributes of the env that were set on the way: (after how many steps, name, old value, new value)."""
 
 
 def ended_for_good(rows: Fields, team: bool) -> Fields:
@@ -95,6 +81,8 @@ class FastCollector(Collector):
         """Keys of `info` that hold an episode's sum so far. What each step adds to them is stored."""
         self.finite_horizon = False
         """Whether a time limit ends the task. Its rows are then stored as terminated too."""
+        self.replays = True
+        """If not, a restored collector begins new episodes, and sends no old action to an env."""
         self.env_seconds = 0.0
         self._seeded: set[int] = set()
         self.env_changes: dict[tuple[int, str], Raw] = {}
@@ -102,7 +90,7 @@ class FastCollector(Collector):
         if isinstance(env, RunEnvs | NativeEnvs):
             env.on_change = self._note_change
         self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
-        self._episodes = [_Episode() for _ in range(self.env_num)]
+        self._episodes = [Journal() for _ in range(self.env_num)]
         self._obs: Any = None
         self._infos: list[Info] = []
         self._state: Fields | None = None
@@ -120,7 +108,7 @@ class FastCollector(Collector):
     def _start_episodes(self, ids: Sequence[int], kwargs: Values) -> tuple[Tree, list[Info]]:
         for i in ids:
             goes_on = self._seed is not None and not self._seed_episodes and i in self._seeded
-            self._episodes[i] = _Episode(self._episodes[i].number + 1)
+            self._episodes[i] = Journal(self._episodes[i].number + 1)
             if goes_on or (self.stepper.lockstep and i in self._seeded):
                 self._episodes[i].generators = self.stepper.generators(i)
         self._seeded.update(ids)
@@ -165,7 +153,7 @@ class FastCollector(Collector):
         gym_reset_kwargs: Values | None = None,
     ) -> CollectStats:
         ids, first_step = list(range(self.env_num)), self.collect_step
-        finished: list[_Episode] = []
+        finished: list[Journal] = []
         if n_episode and n_episode < len(ids):
             ids = self._keep(ids, ids[:n_episode])
         while True:
@@ -243,7 +231,7 @@ class FastCollector(Collector):
             episode = self._episodes[ids[row]]
             episode.total += reward
             episode.length += 1
-            if journal and episode.length <= _MAX_JOURNAL:
+            if journal and episode.length <= MOST_ACTIONS:
                 episode.actions.append(act[row])
 
     def store_aside(self, rows: Fields, rings: list[int]) -> None:
@@ -287,49 +275,29 @@ class FastCollector(Collector):
         if len(state["episodes"]) != self.env_num:
             raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
         self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
-        self._episodes = [_Episode(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
+        self._episodes = [Journal(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
         if state["stepper"]:
             self.stepper.load_state_dict(state["stepper"])
         return self.replay()
 
     def replay(self, before_step: Callable[[int, int], None] = lambda env, step: None) -> list[int]:
-        """Bring the envs back to where this collector left them, after a restart or after another's use."""
+        """Bring the envs back to where this collector left them, after a restart or after another's use.
+
+        Gives the envs where that failed, which start new episodes. `before_step` gets the env and the step.
+        """
         self._seeded.clear()
         if self._obs is None:
             return []
         self._infos = [{} for _ in self._episodes]
-        cut = [env for env in range(self.env_num) if not self._replay(env, before_step)]
-        self._seeded.update(set(range(self.env_num)) - set(cut))
+        for env, episode in enumerate(self._episodes if self.replays and self._seed is not None else ()):
+            before = functools.partial(before_step, env)
+            end = replay_episode(
+                episode, self.stepper, self.env, env, self._seed_for(env), self.policy.map_action, before
+            )
+            if end is not None and all(leaves(tree_map(np.array_equal, end[0], take(self._obs, [env])))):
+                self._infos[env] = end[1][0]
+                self._seeded.add(env)
+        cut = [env for env in range(self.env_num) if env not in self._seeded]
         if cut:
             self._restart(range(self.env_num), cut, {})
-        return cut
-
-    def _replay(self, env: int, before_step: Callable[[int, int], None]) -> bool:
-        episode, total = self._episodes[env], 0.0
-        if self._seed is None or self.stepper.lockstep or episode.length != len(episode.actions):
-            return False
-        pending = list(episode.changes)
-
-        def change_until(step: int) -> None:
-            while pending and pending[0][0] <= step:
-                _, key, _, new = pending.pop(0)
-                self.env.workers[env].set_env_attr(key, copy.deepcopy(new))
-
-        try:
-            for _, key, old, _ in reversed(pending):
-                self.env.workers[env].set_env_attr(key, copy.deepcopy(old))
-            with self.stepper.replaying(env, self._seed_for(env), episode.generators) as (obs, infos):
-                for step, act in enumerate(episode.actions):
-                    change_until(step)
-                    before_step(env, step)
-                    obs, rew, terminated, truncated, infos = self.stepper.step([env], self.policy.map_action(act[None]))
-                    total += rew.item()
-                    if terminated[0] or truncated[0]:
-                        return False
-        except Exception:  # In another episode, the same action may be illegal.
-            return False
-        finally:
-            change_until(episode.length)
-        self._infos[env] = infos[0]
-        same = tree_map(np.array_equal, obs, take(self._obs, [env]))
-        return total == episode.total and all(leaves(same))
+        return cut if self.replays else []

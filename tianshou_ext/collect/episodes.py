@@ -10,6 +10,7 @@ from tianshou.utils.torch_utils import policy_within_training_step, torch_train_
 
 from tianshou_ext.collect.acting import ArrayPolicy
 from tianshou_ext.collect.stepping import Stepper, forget, restart_rows
+from tianshou_ext.envs.copies import count_extra_steps
 from tianshou_ext.envs.players import Player
 from tianshou_ext.envs.results import boxed
 from tianshou_ext.replay.buffers import check_finite
@@ -135,6 +136,7 @@ def _play_round(
         actions = lineup.act(ids, obs, rewards, infos)
         for row in np.flatnonzero(live) if watch else ():
             watch(episodes[ids[row]], take(obs, row), actions[row], infos[row])  # type: ignore[misc]
+        count_extra_steps(len(ids))
         obs, rewards, terminated, truncated, infos = envs.step(ids.tolist(), actions)
         check_finite(rewards, "In evaluation, the reward", ids, steps := steps + 1)
         for row in np.flatnonzero(live if envs.idle is None else live & ~envs.idle):

@@ -22,6 +22,7 @@ import torch
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import deferred_signals, interruption
+from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.local_ray import borrowed_ray, running_ray
 from tianshou_ext.envs.portable import portable
 from tianshou_ext.errors import TrainingError, UsageError
@@ -84,7 +85,8 @@ class Trial:
         try:
             again: dict[str, Any] = {name: plan.values()[name] for name in ("encoder", "wrappers", "opponents")}
             if not (self.folder / CONFIG).exists() or never_began(self.folder):
-                start(plan)
+                with shared_copies():
+                    start(plan)
             elif not (run := Run(self.folder)).stop_reason:
                 given = {name: plan.values()[name] for name in _GIVEN_AGAIN}
                 saved = dataclasses.replace(saved_plan(run, plan.env, **again, **given), references=plan.references)

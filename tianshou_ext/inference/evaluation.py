@@ -30,11 +30,12 @@ from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.inference.intervals import mean_interval
-from tianshou_ext.plan.environment import Envs, check_distinct, interface_of, local_envs, open_evaluation_envs
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import rewinds_when_seeded
 from tianshou_ext.plan.run import RunSettings
-from tianshou_ext.plan.seating import Seating
+from tianshou_ext.prepare.adapting import interface_of
+from tianshou_ext.prepare.environment import Envs, check_distinct, local_envs, open_evaluation_envs
+from tianshou_ext.prepare.resets import rewinds_when_seeded
+from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code

@@ -11,7 +11,7 @@ import numpy as np
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, install_hint, require
 from tianshou_ext.inference.evaluation import replay_run
-from tianshou_ext.plan.environment import Envs
+from tianshou_ext.prepare.environment import Envs
 from tianshou_ext.settings.own import Code
 from tianshou_ext.store.archive import check_writable
 from tianshou_ext.store.folder import Run, folder_of

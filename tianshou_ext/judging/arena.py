@@ -29,21 +29,20 @@ from tianshou_ext.inference.evaluation import Evaluation, episode_seeds, evaluat
 from tianshou_ext.inference.observed import BoxFields
 from tianshou_ext.judging.lineups import Constant, Trained, found_player, lineup_for
 from tianshou_ext.judging.wrapping import check_same_wrappers, wrappers_for
-from tianshou_ext.plan.environment import (
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.prepare.adapting import adapted, interface_of, with_wrappers
+from tianshou_ext.prepare.environment import (
     Envs,
-    adapted,
     all_layers,
     as_made,
     check_distinct,
-    interface_of,
     local_envs,
     open_evaluation_envs,
     stated_time_limit,
-    with_wrappers,
 )
-from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import counters, is_cooperative
-from tianshou_ext.plan.seating import Seating
+from tianshou_ext.prepare.random_play import seats_are_partners
+from tianshou_ext.prepare.resets import counters
+from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.joint import AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size, split_mask
@@ -148,7 +147,7 @@ class Arena:
         game = next((layer for layer in layers(self.envs[0]) if isinstance(layer, SeatEnv)), None)
         self.is_game, self.cooperative = game is not None, plan.run.cooperative
         if game and game.partners and self.cooperative is None:
-            self.cooperative = is_cooperative(game.env, 0)
+            self.cooperative = seats_are_partners(game.env)
         self.steps = 0
         """Taken so far, by all players."""
         self.clipped: set[str] = set()
@@ -175,26 +174,27 @@ class Arena:
         encoder, runs = self.plan.values()["encoder"], [x for x in leaves(cast(Tree, who)) if _is_run(x)]
         for run in runs if isinstance(who, Mapping) else ():
             check_same_wrappers(run, self.plan, name)
-        if not (runs == [who] and (own := wrappers_for(runs[0], self.plan, name))):
+        if not (runs == [who] and (own := wrappers_for(runs[0], self.plan, name, as_made(self.envs[0])))):
             return found_player(who, name, self.interface, encoder, best)
         self.other_tasks += [name] if own[1] else []
         envs = [adapted(self.plan, self._seating, with_wrappers(as_made(env), own[0]), True) for env in self.envs]
         player = found_player(who, name, interface_of(self.plan, envs[0]), encoder, best)
         return dataclasses.replace(cast(Trained, player), envs=envs)
 
-    def take_pairing(self, players: int, spend: Callable[[int], None]) -> Pairing:
+    def take_pairing(self, players: int, spend: Callable[[int], None], steps_left: float) -> Pairing:
         """For a contest that is about to begin. `spend` gets the steps that finding out takes."""
         if self._pairing is None:
-            self._pairing = self._tried_pairing(spend)
+            affordable = max(1.0, steps_left / 20) if self.plan.run.is_live else _TRIAL_STEPS
+            self._pairing = self._tried_pairing(spend, int(min(affordable, _TRIAL_STEPS)))
         if self._pairing is not Pairing.BY_COPY:
             return self._pairing
         usable = players <= len(self.envs) and not self.is_out_of_step
         self.is_out_of_step = not self.walks  # A seed takes such an env back to its start.
         return Pairing.BY_COPY if usable else Pairing.NONE
 
-    def _tried_pairing(self, spend: Callable[[int], None]) -> Pairing:
+    def _tried_pairing(self, spend: Callable[[int], None], length: int) -> Pairing:
         """Every copy plays the start of one random episode twice."""
-        began, length = time.monotonic(), _TRIAL_STEPS
+        began = time.monotonic()
 
         def cut(steps: int) -> bool:
             nonlocal length

@@ -1,6 +1,7 @@
 """What is wrong with an env, before any training."""
 
 import contextlib
+import dataclasses
 import io
 import time
 import traceback
@@ -25,12 +26,13 @@ from tianshou_ext.judging.arena import Arena, Played, open_arena
 from tianshou_ext.judging.data import finite_record
 from tianshou_ext.judging.lineups import agent_names
 from tianshou_ext.judging.words import number, with_interval
-from tianshou_ext.plan.choice import plan_for_env
 from tianshou_ext.plan.deadline import Observed, shows_deadline
-from tianshou_ext.plan.description import describe
-from tianshou_ext.plan.environment import with_wrappers
 from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.probe import Probe
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.adapting import with_wrappers
+from tianshou_ext.prepare.choice import plan_for_env
+from tianshou_ext.prepare.description import describe
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.observations import raw_paths, space_tree, stacker
 from tianshou_ext.store.verdict_file import Finding
@@ -277,7 +279,7 @@ def check(
             trial = _Trial(arena, seed)
             summary, found = trial.summary(), trial.findings()
         if not any(finding.name == "outside_space" for finding in found) and (
-            problem := describe(plan.with_run(seed_episodes=True, finite_horizon=False)).problem
+            problem := describe(dataclasses.replace(plan.with_run(seed_episodes=True), probe=Probe())).problem
         ):
             raise UsageError(problem)
     except Exception as error:

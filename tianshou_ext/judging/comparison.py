@@ -18,8 +18,8 @@ from tianshou_ext.judging.limits import broken, mean_costs
 from tianshou_ext.judging.outcome import UNPAIRED, gave_costs
 from tianshou_ext.judging.words import number, table, with_interval
 from tianshou_ext.judging.wrapping import stored_wrappers
-from tianshou_ext.plan.choice import plan_for_env
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.prepare.choice import plan_for_env
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.settings.own import Code, read_players

@@ -87,7 +87,7 @@ class Contest:
     ) -> None:
         self.arena, self.players, self.most = arena, dict(players), most
         self.allowance, lengths = allowance or Allowance(), lengths or Lengths()
-        self.pairing = arena.take_pairing(len(players), self.allowance.spend)
+        self.pairing = arena.take_pairing(len(players), self.allowance.spend, self.allowance.steps_left)
         self.played = {name: Played() for name in players}
         seconds = _ROUND_SHARE * self.allowance.steps_left * self.allowance.step_seconds
         self.cutoff = Cutoff(arena.plan.run.eval_max_steps, lengths.shortest_cut, seconds)

@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from tianshou_ext.collect.cutoff import shortest_cut
+from tianshou_ext.envs.copies import extra_steps
 from tianshou_ext.errors import last_line
 from tianshou_ext.inference.evaluation import CHOOSING, DELIVERING, SAMPLING, VERDICT
 from tianshou_ext.inference.observed import read_observed
@@ -17,11 +18,12 @@ from tianshou_ext.judging import findings
 from tianshou_ext.judging.arena import Arena, Played, open_arena
 from tianshou_ext.judging.contest import EARLY, LAST, LOOKS, NAMES, Allowance, Contest, Lengths
 from tianshou_ext.judging.delivery import choose_policy
-from tianshou_ext.judging.limits import broken, missing_costs
+from tianshou_ext.judging.limits import broken
 from tianshou_ext.judging.lineups import CONSTANTS, Constant, Trained, constant_action
 from tianshou_ext.judging.outcome import Standing, gave_costs, is_settled
 from tianshou_ext.judging.words import with_interval
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import VERDICT_SHARE
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store import folder
@@ -29,8 +31,8 @@ from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.store.verdict_file import Difference, Finding, Verdict
 from tianshou_ext.tree import Tree, leaves
 
-SECONDS, SHARE_OF_STEPS = 10.0, 0.2
-"""A verdict may go on until it has taken both so long and this share of the run's steps."""
+SECONDS = 10.0
+"""A verdict may go on until it has taken both so long and `VERDICT_SHARE` of the run's steps."""
 _MOST_EPISODES, _CHOOSING_EPISODES = 1000, 3
 _DELIVERY_SHARE, _CONSTANTS_SHARE = 1 / 3, 1 / 4
 """Of the allowance that is left."""
@@ -63,7 +65,7 @@ class FinalEvaluation:
         space, lengths = arena.interface.action_space, self.lengths(arena)
         kinds = list({repr(constant_action(space, kind)): kind for kind in reversed(CONSTANTS)}.values())[::-1]
         allowance, found = self.allowance.part(_CONSTANTS_SHARE), {}
-        arena.take_pairing(0, allowance.spend)
+        arena.take_pairing(0, allowance.spend, allowance.steps_left)
         if arena.is_game or arena.has_masks() or allowance.steps_left < len(kinds) * lengths.usual:
             return
         for done, kind in enumerate(kinds):
@@ -108,7 +110,8 @@ class FinalEvaluation:
 
     def standing(self, contest: Contest, confidence: float) -> Standing:
         """A cost that this env never reports would read as 0."""
-        seen = not contest.count or gave_costs(contest) or not missing_costs(contest.arena, self.allowance.deadline)
+        probe = self.plan.probe
+        seen = gave_costs(contest) or (probe is not None and not probe.missing_costs(self.plan.run.limits))
         return Standing(contest, confidence, seen)
 
     def verdict(self, standing: Standing, policy: str, why: Finding | None, signed: bool = False) -> Verdict:
@@ -166,11 +169,13 @@ class FinalEvaluation:
 
 
 def _allowance(run: folder.Run, plan: Plan, deadline: float) -> Allowance:
+    steps = read_policy(run.path / folder.FINAL)["step"]
+    if plan.run.is_live:
+        return Allowance(0, plan.run.steps - steps - extra_steps(), deadline)
     if plan.run.verdict_episodes:
         return Allowance()
-    steps = read_policy(run.path / folder.FINAL)["step"]
-    seconds = min(SECONDS, max(1.0, SHARE_OF_STEPS * (plan.run.max_seconds or math.inf)))
-    return Allowance(seconds, SHARE_OF_STEPS * steps, deadline)
+    seconds = min(SECONDS, max(1.0, VERDICT_SHARE * (plan.run.max_seconds or math.inf)))
+    return Allowance(seconds, VERDICT_SHARE * steps, deadline)
 
 
 @contextlib.contextmanager
@@ -207,6 +212,8 @@ def _without_baseline(verdict: Verdict, cause: str) -> Verdict:
 
 def judge(run: folder.Run, plan: Plan, deadline: float = math.inf) -> None:
     """Write verdict.json. The run is saved already, so a failure here is only a warning."""
+    if plan.run.is_live and run.verdict is not None and run.verdict.policy:
+        return  # It is up to date, and has had its steps.
     has_baseline, cause = plan.run.baseline is not None, ""
     if has_baseline and lacks_baseline(plan):
         cause = "cannot be imported"

@@ -1,6 +1,5 @@
 """A run that was trained behind other wrappers sees the env through its own, and is scored as the others are."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import cast
 import gymnasium as gym
 from gymnasium.utils.env_checker import data_equivalence
 
-from tianshou_ext.envs.make import build_env
+from tianshou_ext.envs.make import AnyEnv
 from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.environment import with_wrappers
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.probe import RandomPlay
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.adapting import with_wrappers
+from tianshou_ext.prepare.random_play import RandomPlay
 from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.config_file import CONFIG, read_config
@@ -43,10 +42,11 @@ def check_same_wrappers(run: str, plan: Plan, name: str) -> None:
         raise _refusal(name, "where several agents share an env, they share its wrappers")
 
 
-def wrappers_for(run: str, plan: Plan, name: str) -> tuple[list[Wrapper], bool] | None:
+def wrappers_for(run: str, plan: Plan, name: str, made: AnyEnv) -> tuple[list[Wrapper], bool] | None:
     """The plan's wrappers, with the run's own for observations and actions. None if the two have the same.
 
     With them, whether the two also differ in the wrappers that make the task, such as a reward's or a time limit.
+    Finding out takes some random steps in `made`, a copy of the env without wrappers.
     """
     labels, own_labels = plan.references["wrappers"], stored_wrappers(run)
     if own_labels in (None, labels):
@@ -59,7 +59,7 @@ def wrappers_for(run: str, plan: Plan, name: str) -> tuple[list[Wrapper], bool] 
     shared = 0
     while shared < min(len(ours), len(theirs)) and ours[shared] is theirs[shared]:
         shared += 1
-    our_views, their_views = (_views(plan, stack, shared, name) for stack in (ours, theirs))
+    our_views, their_views = (_views(made, stack, shared, name) for stack in (ours, theirs))
     if our_views != sorted(our_views):
         raise _refusal(
             name, "here a wrapper that makes the task lies on top of one that changes observations or actions"
@@ -91,18 +91,17 @@ class _Tap(gym.Wrapper):
         return result
 
 
-def _views(plan: Plan, stack: Sequence[Wrapper], first: int, name: str) -> list[bool]:
+def _views(made: AnyEnv, stack: Sequence[Wrapper], first: int, name: str) -> list[bool]:
     """For each wrapper from `first` on, whether it changes observations or actions, as random play shows."""
-    with contextlib.closing(build_env(plan.env, copy.deepcopy(plan.run.env_kwargs))) as made:
-        env, views = with_wrappers(made, stack[:first]), []
-        for wrapper in stack[first:]:
-            if not isinstance(env, gym.Env):
-                raise _refusal(name, "only an env with one agent can show each player its own")
-            env = with_wrappers(inner := _Tap(env), [wrapper])
-            outer = _Tap(cast(gym.Env, env))
-            RandomPlay(with_masks_in_info(outer), 0, _TRIAL_STEPS).episodes(0)
-            by_class = isinstance(env, gym.ObservationWrapper | gym.ActionWrapper)
-            views.append(by_class or not data_equivalence(tuple(inner.passed), tuple(outer.passed), exact=True))
-            if views[-1] and abs(inner.paid - outer.paid) > 1e-6 * abs(inner.paid):
-                raise _refusal(name, "one of those that differ changes both what is seen or done and what is paid")
-        return views
+    env, views = with_wrappers(made, stack[:first]), []
+    for wrapper in stack[first:]:
+        if not isinstance(env, gym.Env):
+            raise _refusal(name, "only an env with one agent can show each player its own")
+        env = with_wrappers(inner := _Tap(env), [wrapper])
+        outer = _Tap(cast(gym.Env, env))
+        RandomPlay(with_masks_in_info(outer), 0, _TRIAL_STEPS).episodes(0)
+        by_class = isinstance(env, gym.ObservationWrapper | gym.ActionWrapper)
+        views.append(by_class or not data_equivalence(tuple(inner.passed), tuple(outer.passed), exact=True))
+        if views[-1] and abs(inner.paid - outer.paid) > 1e-6 * abs(inner.paid):
+            raise _refusal(name, "one of those that differ changes both what is seen or done and what is paid")
+    return views

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
+from tianshou_ext.plan.probe import Probe
 from tianshou_ext.plan.record import Record
 from tianshou_ext.plan.run import MAY_BE_AUTO, RunSettings
 from tianshou_ext.plan.table import Entry, entry_for
@@ -19,13 +20,6 @@ from tianshou_ext.settings.own import is_rule
 from tianshou_ext.settings.references import is_unnamed, reference_to
 
 ENV_KWARGS = ("env_kwargs", "eval_env_kwargs")
-
-
-class StepCost(NamedTuple):
-    seconds: float
-    """Of one step of the env in this process, with its share of the resets."""
-    stays: str
-    """Why its copies should stay in this process, or nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +45,8 @@ class Plan:
     """Those that a run trained against, for the seats that `opponents` now leaves out."""
     trained_on: Interface | None = None
     """What the run's networks were built for, if they exist. The env's parts are put in that order."""
-    cost: StepCost | None = None
-    """If it has been measured."""
+    probe: Probe | None = None
+    """Once the env has been probed."""
     budgeted: bool = False
     """Whether its steps were fitted into a time. A build then comes first, or it could take all that is left."""
     remarks: tuple[str, ...] = ()

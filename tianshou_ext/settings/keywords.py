@@ -264,7 +264,7 @@ class TrainKeywords(_AlgorithmSettings, total=False):
     eval_episodes: int
     """Episodes per evaluation."""
     eval_envs: int
-    """Envs that evaluate side by side. 0: borrow the training envs."""
+    """Envs that evaluate side by side. 0: borrow the training envs. If that is one, every step counts in steps."""
     eval_max_steps: int
     """Cut an evaluation episode after this many steps."""
     checkpoint_every: int

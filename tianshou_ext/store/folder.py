@@ -21,7 +21,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import is_unnamed
-from tianshou_ext.store.archive import atomic_write
+from tianshou_ext.store.archive import atomic_write, unless_in_use
 from tianshou_ext.store.config_file import CONFIG, VERSIONS, config_text, read_config
 from tianshou_ext.store.migrations import added_after, check_version
 from tianshou_ext.store.state_dicts import FORMAT_VERSION
@@ -58,6 +58,11 @@ class Run:
     def stop_reason(self) -> str | None:
         """Why the run stopped before its last step, if it chose to."""
         return (self.path / STOPPED).read_text("utf-8").strip() if (self.path / STOPPED).exists() else None
+
+    @property
+    def extra_steps(self) -> int:
+        """The env steps that it took outside training: to probe the env, evaluate, replay and judge."""
+        return _versions(self.path).get("extra_steps", 0)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -186,7 +191,17 @@ def write_description(path: Path, plan: Plan) -> None:
         versions |= {name: metadata.version(name) for name in ("tianshou", "torch", "gymnasium", "pettingzoo", "numpy")}
         versions["first_steps"] = plan.run.steps
         versions["chosen_by_recipe"] = [*plan.chosen, *plan.derived]
-        with atomic_write(path / VERSIONS) as file:
-            file.write(json.dumps(versions, indent=2).encode())
+        _write_versions(path, versions)
     with atomic_write(path / CONFIG) as file:
         file.write(config_text(plan).encode())
+
+
+def note_extra_steps(path: Path, steps: int) -> None:
+    if (versions := _versions(path)) and versions.get("extra_steps") != steps:
+        with unless_in_use():
+            _write_versions(path, versions | {"extra_steps": steps})
+
+
+def _write_versions(path: Path, versions: Values) -> None:
+    with atomic_write(path / VERSIONS) as file:
+        file.write(json.dumps(versions, indent=2).encode())

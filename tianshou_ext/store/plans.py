@@ -7,9 +7,9 @@ from pathlib import Path
 from tianshou_ext.envs.make import EnvSource, still_open
 from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.choice import chosen_plan
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.choice import chosen_plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.settings.own import is_rule

@@ -13,11 +13,12 @@ import numpy as np
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.envs.copies import count_extra_steps
 from tianshou_ext.inference.evaluation import Evaluation
-from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings, whole_rounds
-from tianshou_ext.plan.speed import with_compiling_settled, with_cost, with_workers_settled
+from tianshou_ext.prepare.description import Description
+from tianshou_ext.prepare.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.folder import write_description
 from tianshou_ext.training.setup import Setup, build
@@ -92,10 +93,13 @@ class Budget:
 
 
 def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
-    """The plan with its steps settled, and with no `max_seconds`, so that its config.toml repeats it."""
-    seconds, plan = plan.seconds, with_workers_settled(with_cost(plan))
-    assert plan.cost is not None
-    budget, cost = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1), plan.cost.seconds
+    """The plan with its steps settled, and with no `max_seconds`, so that its config.toml repeats it.
+
+    It has been probed.
+    """
+    seconds, plan = plan.seconds, with_workers_settled(plan)
+    assert plan.probe is not None
+    budget, cost = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1), plan.probe.step_seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
     plan = replace(plan.setting(steps=most, max_seconds=None).recording(replanned=None), budgeted=True)
@@ -129,6 +133,7 @@ def _trial(setup: Setup, seconds: float) -> tuple[float, float]:
             took.append(collector.collect(n_step=run.num_envs).collect_time)
         batches = math.ceil(len(collector.buffer) / run.batch_size) if passes else 1
         updates = [cast(Any, algorithm).update(collector.buffer, run.batch_size, *passes).train_time for _ in range(2)]
+    count_extra_steps(collector.collect_step)
     return statistics.median_low(took) / run.num_envs, min(updates) / _TRIAL_UPDATES / batches
 
 

@@ -8,8 +8,8 @@ from tianshou.utils import BaseLogger
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.environment import Envs
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.environment import Envs
 from tianshou_ext.settings.references import find, is_unnamed
 
 

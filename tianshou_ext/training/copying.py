@@ -65,7 +65,7 @@ class Copying:
                 imitation.focus(Rows(self.buffer))
             imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT)
             say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, advised_rows(rows)))}.")
-        if jobs.step < run.steps and jobs.seconds_left > 0:
+        if jobs.step < run.training_steps and jobs.seconds_left > 0:
             rows_worth = min(len(self.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
             updates = int(rows_worth * getattr(run, "updates_per_step", _ON_POLICY_UPDATES))
             algorithm.imitation = run.imitation_at(0)

@@ -10,9 +10,9 @@ from tianshou_ext.algorithms.base.advice import advice_record
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.collect.collector import ended_for_good
 from tianshou_ext.errors import TrainingError, UsageError, require
-from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
+from tianshou_ext.prepare.description import Description
 from tianshou_ext.replay.buffers import RowWriter, check_finite
 from tianshou_ext.replay.rows import CONTINUES, COSTS, STARTS
 from tianshou_ext.settings.references import find, is_unnamed

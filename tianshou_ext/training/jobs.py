@@ -9,6 +9,7 @@ from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.collect.cutoff import Cutoff, shortest_cut
 from tianshou_ext.engine.purity import outline
+from tianshou_ext.envs.copies import extra_steps
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
 from tianshou_ext.training import holding
 from tianshou_ext.training.budget import Budget
@@ -31,12 +32,17 @@ class _OutOfTime(Exception):
     pass
 
 
+class _OutOfSteps(Exception):
+    pass
+
+
 class Stop(Exception):
     """Leaves the trainer between two collections, where the run's state is whole."""
 
 
 class Jobs:
     def __init__(self, saver: Saver, watchers: Watchers, signals: list[int], budget: Budget | None = None) -> None:
+        saver.run.note_extra_steps(extra_steps())
         self.budget = budget
         self.saver, self.setup, self.run, self.state = saver, saver.setup, saver.run, saver.state
         (self._callbacks, logger), self._signals = watchers, signals
@@ -86,7 +92,7 @@ class Jobs:
             if not self._signals:
                 self.save()
             raise
-        if self.step >= self.run.steps:
+        if self.step >= self.run.training_steps:
             raise Stop
         if reason:
             self.state.stop_reason = f"Stopped at step {self.step}, as {reason}."
@@ -129,7 +135,11 @@ class Jobs:
 
     def _due(self, last: int, every: int) -> bool:
         """Whether a job that last ran at that step is due."""
-        return every > 0 and last < self.step and (self.step // every > last // every or self.step >= self.run.steps)
+        return (
+            every > 0
+            and last < self.step
+            and (self.step // every > last // every or self.step >= self.run.training_steps)
+        )
 
     def _stop_if_signalled(self) -> None:
         if self._signals:
@@ -139,6 +149,13 @@ class Jobs:
         self._stop_if_signalled()
         if self.seconds_left < -max(_GRACE_SHARE * self._time, _LEAST_GRACE):
             raise _OutOfTime
+        self._afford(1)
+
+    def _afford(self, steps: int) -> None:
+        """In a live run, an evaluation takes its steps from the training that is left."""
+        self.run.note_extra_steps(extra_steps())
+        if self.run.is_live and self.step + steps > self.run.training_steps:
+            raise _OutOfSteps
 
     def _evaluate(self) -> dict[str, float]:
         """Its cells of the next row, or none if it was given up."""
@@ -146,11 +163,16 @@ class Jobs:
         if length == self.run.eval_max_steps:
             self._cutoff.shortest = shortest_cut(self.setup.env.task.known_limit, self._longest_ended)
         try:
+            self._afford(self.run.eval_episodes * (self.setup.env.task.known_limit or self._longest_ended or 1))
             return self._evaluation()
+        except _OutOfSteps:
+            self.state.evaluated_at = self.step
+            return {}
         except _OutOfTime:
             self.state.evaluated_at, self._gave_up = self.step, True
             return {}
         finally:
+            self.run.note_extra_steps(extra_steps())
             if self._cutoff.length < length:
                 say(
                     self.run.progress,

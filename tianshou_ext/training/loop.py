@@ -69,9 +69,9 @@ class Training:
 
     def _warm_up(self) -> None:
         with policy_within_training_step(self.algorithm.policy):
-            while self.step < min(self.run.random_steps, self.run.steps):
+            while self.step < min(self.run.random_steps, self.run.training_steps):
                 self._run_jobs()
-                count = min(_WARMUP_CHUNK, min(self.run.random_steps, self.run.steps) - self.step)
+                count = min(_WARMUP_CHUNK, min(self.run.random_steps, self.run.training_steps) - self.step)
                 self._collected(self.collector.collect(n_step=whole_rounds(count, self.run.num_envs), random=True))
 
     def _before_collection(self) -> int:
@@ -80,7 +80,7 @@ class Training:
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)
-        algorithm.totals = run.total_at(0), run.total_at(self.step)
+        algorithm.totals = run.planned_at(0), run.total_at(self.step)
         if (novelty := algorithm.way.novelty) is not None:
             novelty.progress = self.step / run.total_at(self.step)
             vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)

@@ -5,16 +5,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.speed import SLOW_STEP
-from tianshou_ext.settings.declared import as_text
+from tianshou_ext.prepare.probing import SLOW_STEP
+from tianshou_ext.store.config_file import CONFIG
 from tianshou_ext.store.folder import Run
 
 
-def opening(plan: Plan) -> str:
-    chosen = ", ".join(f"{name}={as_text(plan.values()[name])}" for name in plan.chosen)
-    return "\n".join([*plan.remarks, *([f"The auto recipe chose: {chosen}."] if chosen else [])])
+def opening(plan: Plan, folder: Path) -> str:
+    run = plan.run
+    what = f"Training {plan.algorithm} for {run.steps:,} steps on {resolve_device(run.device)}."
+    return f"{what} Its settings are in {folder / CONFIG}.\n{' '.join(plan.remarks)}".strip()
+
+
+def steps_taken(plan: Plan, extra: int) -> str:
+    if plan.run.is_live:
+        return f"Of its {plan.run.steps:,} env steps, the run took {extra:,} to probe the env, evaluate and judge."
+    return f"The run took {extra:,} env steps beyond its training, to probe the env, evaluate and judge."
 
 
 def slow_env_hint(plan: Plan, seconds: float, steps: int) -> str:

@@ -50,17 +50,18 @@ class Pricing:
     def adapt(self) -> None:
         """Call between a collection and its update."""
         kept, step = self._kept, self.setup.collector.collect_step
-        steps = self.setup.plan.run.total_at(step)
+        run = self.setup.plan.run
+        steps = max(run.total_at(step), 1)
         if not self.limits or (step - kept.adapted_at) * _ADAPTATIONS < steps:
             return
         if kept.costs:
             for price, costs in zip(self.prices, zip(*kept.costs, strict=True), strict=True):
                 price.trained(costs, (step - kept.measured_at) / steps)
             kept.costs, kept.measured_at = [], step
-        share = (step - max(kept.adapted_at, self.setup.plan.run.steps_to_copy)) / steps
+        share = (step - max(kept.adapted_at, run.steps_to_copy)) / steps
         for column, price in enumerate(self.prices):
             # An untrained policy's exploring must not teach it to do nothing, so the price waits for the first check.
-            if price.checked or not (price.bound and self.setup.plan.run.eval_every):
+            if price.checked or not (price.bound and run.eval_every) or run.is_live:
                 price.adapt(step / steps, share, functools.partial(self._sizes, column))
         kept.adapted_at = step
         self._charge()

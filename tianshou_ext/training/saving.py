@@ -14,6 +14,7 @@ import numpy as np
 from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
 
 from tianshou_ext.engine.global_rng import restore_global_rng
+from tianshou_ext.envs.copies import extra_steps
 from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import excess_of, score_of
 from tianshou_ext.inference.observed import Observed
@@ -24,7 +25,17 @@ from tianshou_ext.replay.rows import Rows
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.archive import DamagedFile, unless_in_use, write_archive
 from tianshou_ext.store.checkpoint import checkpoint_content, restore_checkpoint
-from tianshou_ext.store.folder import BEST, CHECKPOINT, COPY, FINAL, PREVIOUS_CHECKPOINT, STOPPED, VERDICT, folder_of
+from tianshou_ext.store.folder import (
+    BEST,
+    CHECKPOINT,
+    COPY,
+    FINAL,
+    PREVIOUS_CHECKPOINT,
+    STOPPED,
+    VERDICT,
+    folder_of,
+    note_extra_steps,
+)
 from tianshou_ext.store.policy_file import SavedPolicy, policy_file, read_policy
 from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.training.run_state import RunState
@@ -109,7 +120,7 @@ class Saver:
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
         self.state.best_score, self._best_on_disk = None, _NO_STANDING
-        if self.run.eval_every and (self.folder / BEST).exists():
+        if self.run.eval_every and not self.run.is_live and (self.folder / BEST).exists():
             try:
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
             except DamagedFile as error:
@@ -171,6 +182,7 @@ class Saver:
         extra |= {} if self.lessons is None else {"lessons": buffer_state(self.lessons)}
         content = checkpoint_content(setup.algorithm, collector, extra)
         self._observed.save()
+        note_extra_steps(self.folder, extra_steps())
         write_archive(self.folder / CHECKPOINT, "checkpoint", content, self.folder / PREVIOUS_CHECKPOINT)
         self._outdate_verdict()
         excess = self.state.excess if self.state.evaluated_at == collector.collect_step else 0.0

@@ -15,7 +15,7 @@ from tianshou_ext.envs.several.seats import seat_partners
 from tianshou_ext.inference.agent import Agent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, Evaluation, Match, score_of, walks_through_data
 from tianshou_ext.inference.ranges import Ranges
-from tianshou_ext.plan.environment import local_envs
+from tianshou_ext.prepare.environment import local_envs
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.store.policy_file import SavedPolicy
 from tianshou_ext.training.run_state import RunState
@@ -39,17 +39,17 @@ def play(
     envs = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper
     if run.cooperative and setup.eval_envs:
         seat_partners(local_envs(setup.eval_envs), _agent(setup, policy))
-    before, seeds = setup.generators.state(), not state.replay_failed
+    before, seeds = setup.generators.state(), not (state.replay_failed or run.is_live)
     try:
         if setup.eval_envs and walks_through_data(setup.plan, setup.eval_envs):
             envs.count = 1  # Each copy would play the same records.
         match = Match(policy, envs, setup.plan, setup.env.interface.agents, (run.seed, stream), on_step, cut=cut)
-        result = match.play(episodes or run.eval_episodes, None if run.seed_episodes else envs.count * seeds)
+        result = match.play(episodes or run.eval_episodes, None if run.seed_episodes else envs.count if seeds else 0)
     finally:
         restore_global_rng(before)
-    if setup.eval_envs is None and not seeds:
-        collector.reset_env()
-    elif setup.eval_envs is None and collector.replay():
+        if setup.eval_envs is None and not seeds:
+            collector.reset_env()
+    if setup.eval_envs is None and seeds and collector.replay():
         state.replay_failed = True  # Seeding it each time could keep it at the start of its data.
         warnings.warn(
             "The training episode could not be replayed after evaluation had borrowed its env. From now on, each "

@@ -24,11 +24,12 @@ from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.inference.agent import load_opponent
 from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
-from tianshou_ext.plan.description import Description, describe
-from tianshou_ext.plan.environment import Envs, check_distinct, open_evaluation_envs, open_training_envs
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.seating import Seating
-from tianshou_ext.plan.speed import with_compiling_settled, with_workers_settled
+from tianshou_ext.prepare.description import Description, describe
+from tianshou_ext.prepare.environment import Envs, check_distinct, open_evaluation_envs, open_training_envs
+from tianshou_ext.prepare.probing import probed
+from tianshou_ext.prepare.seating import Seating
+from tianshou_ext.prepare.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.settings.names import AUTO
@@ -55,10 +56,17 @@ class Setup:
     generators: OwnGenerators
 
 
+def with_probe(plan: Plan) -> Plan:
+    """The probe sees the env's parts in the order of any run that this one starts from."""
+    if plan.run.earlier_run is not None and plan.trained_on is None:
+        plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.earlier_run)["interface"], probe=None)
+    return probed(plan)
+
+
 def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Description | None = None) -> Setup:
     """`stack` closes the envs and restores the process's settings. A run that is not `new` is spared some checks.
 
-    `env` spares probing it again.
+    `env` spares describing it again.
     """
     if resolve_device(plan.run.device).type == "meta":
         raise UsageError("device must be auto, cpu, cuda or cuda:N, not 'meta'.")
@@ -67,8 +75,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         stack.enter_context(torch.cuda.device(device))  # Or pinned memory would open a context on GPU 0.
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
-    if plan.run.earlier_run is not None and plan.trained_on is None:
-        plan = dataclasses.replace(plan, trained_on=read_policy(plan.run.earlier_run)["interface"])
+    plan = with_probe(plan)
     env, load = env or describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
     restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
@@ -80,6 +87,8 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     if plan.run.finite_horizon == AUTO:
         known["finite_horizon"] = env.finite_horizon
         plan = plan.remarking(_DEADLINE) if env.finite_horizon else plan
+    if new and plan.run.is_live and plan.run.eval_every and not env.native_count:
+        known |= {name: value for name, value in _rare_evaluations(plan, env).items() if name not in plan.given}
     plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
     run = plan.run
     scored_agents(plan, env.interface.agents)
@@ -103,6 +112,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
     collector.finite_horizon = bool(run.finite_horizon)
+    collector.replays = not run.is_live
     collector.totals = list(map(total_of, run.limits))
     eval_envs = _evaluation_envs(plan, Seating(load, evaluating=True), envs, stack)
     if env.task.self_play:
@@ -114,6 +124,14 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))
     stack.enter_context(flushed_denormals())
     return Setup(plan, env, algorithm, collector, envs, eval_envs, generators)
+
+
+def _rare_evaluations(plan: Plan, env: Description) -> Values:
+    """For a live run, where they take their steps from training. They get about a tenth."""
+    assert plan.probe is not None
+    length = env.task.known_limit or max((episode.length for episode in plan.probe.episodes), default=1)
+    episodes = plan.given.get("eval_episodes") or min(max(plan.run.steps // (40 * length), 1), plan.run.eval_episodes)
+    return {"eval_episodes": episodes, "eval_every": max(plan.run.eval_every, 10 * episodes * length)}
 
 
 def _can_be_copied(rule: object) -> bool:

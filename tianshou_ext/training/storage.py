@@ -13,9 +13,9 @@ from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings, whole_rounds
+from tianshou_ext.prepare.description import Description
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
 from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
 from tianshou_ext.settings.declared import Shapes, Values

@@ -30,11 +30,11 @@ class Tally:
         columns += [f"train/price/{key}" for key in self.run.limits]
         self.log = MetricsLog(folder, columns, state.logged_at, saved, logger)
         step, self._postfix = setup.collector.collect_step, dict[str, str]()
-        self._bar = tqdm(total=self.run.steps, initial=step, unit="step", disable=not self.run.progress)
+        self._bar = tqdm(total=self.run.training_steps, initial=step, unit="step", disable=not self.run.progress)
 
     def collected(self, stats: CollectStats) -> None:
-        self._bar.total = self.run.steps
-        self._bar.update(min(stats.n_collected_steps, self.run.steps - self._bar.n))
+        self._bar.total = self.run.training_steps
+        self._bar.update(max(0, min(stats.n_collected_steps, self.run.training_steps - self._bar.n)))
         if stats.n_collected_episodes:
             self.log.add("train/return", float(stats.returns.sum()), len(stats.returns))
             self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))

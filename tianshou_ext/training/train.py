@@ -16,6 +16,7 @@ from typing import Unpack
 from gymnasium import spaces
 
 from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
+from tianshou_ext.envs.copies import count_extra_steps, extra_steps, shared_copies
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import RUN_STOPPED, TrainingError, UsageError
@@ -23,6 +24,7 @@ from tianshou_ext.judging.preflight import try_out
 from tianshou_ext.judging.verdict import judge
 from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import ENV_KWARGS, Plan
+from tianshou_ext.plan.probe import Probe
 from tianshou_ext.settings.declared import Values, keyword_arguments
 from tianshou_ext.settings.keywords import TrainKeywords
 from tianshou_ext.settings.own import Code
@@ -38,6 +40,7 @@ from tianshou_ext.store.folder import (
     discard,
     locked,
     never_began,
+    note_extra_steps,
     saved_env_name,
     write_description,
 )
@@ -47,9 +50,9 @@ from tianshou_ext.training.budget import Budget, within_time
 from tianshou_ext.training.callbacks import Watchers, watchers
 from tianshou_ext.training.jobs import Jobs
 from tianshou_ext.training.loop import Training
-from tianshou_ext.training.messages import closing, opening, quoted, say
+from tianshou_ext.training.messages import closing, opening, quoted, say, steps_taken
 from tianshou_ext.training.saving import Saver
-from tianshou_ext.training.setup import Setup, build
+from tianshou_ext.training.setup import Setup, build, with_probe
 from tianshou_ext.tree import State
 
 _TRAIN_AGAIN = "Nothing had been saved, so train again. The same out will do."
@@ -57,6 +60,7 @@ _MANY_ENVS, _FEWEST_ROUNDS = 32, 50
 _NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline", "eval_env", *ENV_KWARGS)
 
 
+@shared_copies()
 def train(
     algorithm: str | None = None,
     env: EnvSource | None = None,
@@ -88,12 +92,15 @@ def _judged(run: Run, plan: Plan, budget: Budget | None = None) -> Run:
     if plan.run.gives_verdict and len(run.metrics().get("step", ())):  # With no row, it stopped before it began.
         with locked(run.path):
             judge(run, plan, budget.verdict_deadline() if budget else math.inf)
+            note_extra_steps(run.path, extra_steps())
+    say(plan.run.progress, steps_taken(plan, extra_steps()))
     return run
 
 
 def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
     if plan.run.out is not None:
         check_unused(Path(plan.run.out))
+    plan = with_probe(plan)
     try_out(plan)
     plan, env, budget = within_time(plan, began) if "steps" in plan.open else (plan, None, None)
     with contextlib.ExitStack() as stack:
@@ -110,7 +117,7 @@ def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
         discard(folder)
         saver = Saver(setup, folder)
         write_description(folder, plan)
-        say(plan.run.progress, opening(plan))
+        say(plan.run.progress, opening(plan, folder))
         try:
             return _train(training, saver, watching, budget), plan, budget
         except Exception as error:
@@ -184,6 +191,7 @@ def _label(reference: object) -> str:
     return str(reference).split()[0]
 
 
+@shared_copies()
 def continue_run(
     run: Run, plan: Plan, device: str | None, progress: bool | None, rule: object = None, may_change_env: bool = False
 ) -> Run:
@@ -198,6 +206,9 @@ def continue_run(
             before = read_policy(run.path / FINAL)
             check_edits(before["config"] | before["settings"], plan, run.path / CONFIG)
             plan = dataclasses.replace(plan, trained_on=before["interface"])
+    if before and "vector_env" not in plan.open:  # All else that a probe tells is in its settings by now.
+        plan = dataclasses.replace(plan, probe=Probe())
+    count_extra_steps(run.extra_steps)
     if rule is not None and plan.run.rule is not None:
         plan = plan.with_run(start_from=rule)
     with contextlib.ExitStack() as stack:

@@ -7,8 +7,8 @@ from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.engine.optimizer import Optimizer, Target
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.own_encoder import restore_loose_tensors
-from tianshou_ext.plan.description import Description
 from tianshou_ext.plan.plan import Plan
+from tianshou_ext.prepare.description import Description
 from tianshou_ext.settings.declared import Shapes, Values, as_text
 from tianshou_ext.spaces.masks import split_mask
 from tianshou_ext.store.archive import read_archive

@@ -1,7 +1,6 @@
 """The algorithm for an env, where the user names none."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, cast
@@ -13,23 +12,30 @@ from gymnasium.vector import VectorEnv
 
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.envs.copies import count_extra_steps, open_copy
 from tianshou_ext.envs.goals import goals_of
-from tianshou_ext.envs.make import POOL, EnvSource, build_env
+from tianshou_ext.envs.make import POOL, EnvSource
 from tianshou_ext.envs.several.teams import is_tuple_team
 from tianshou_ext.errors import UsageError
-from tianshou_ext.plan.environment import all_layers, interface_of, open_env, with_wrappers
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.plan.seating import Seating, is_contest
-from tianshou_ext.plan.speed import repays_workers, with_cost
 from tianshou_ext.plan.table import entry_for
+from tianshou_ext.prepare.adapting import interface_of, with_wrappers
+from tianshou_ext.prepare.environment import all_layers, open_env
+from tianshou_ext.prepare.probing import probed
+from tianshou_ext.prepare.seating import Seating, is_contest
+from tianshou_ext.prepare.speed import repays_workers
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
 from tianshou_ext.settings.names import AUTO, algorithms_with
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Raw
 
-_OF_THE_ENV = ("env_kwargs", "wrappers", "opponents", "seed", "callbacks", "steps", "max_seconds", "demonstrations")
+_OF_THE_ENV = (
+    *("env_kwargs", "wrappers", "opponents", "seed", "callbacks", "steps", "max_seconds", "demonstrations"),
+    *("limits", "vector_env", "num_envs", "eval_envs", "cooperative"),
+)
+"""The settings that the probe depends on."""
 _ON_POLICY_STEP = 3e-4
 """About the seconds that PPO adds to each step of the env."""
 _ENOUGH, _ENOUGH_FOR_A_TEAM = 50_000, 500_000
@@ -45,7 +51,7 @@ def plan_for_env(env: EnvSource, settings: Values) -> Plan:
     plan = Plan.resolve("ppo", env, settings)
     if isinstance(env, str) and env.startswith(POOL):
         return plan
-    with contextlib.closing(build_env(env, copy.deepcopy(plan.run.env_kwargs))) as bare:
+    with contextlib.closing(open_copy(env, plan.run.env_kwargs)) as bare:
         made: Any = with_wrappers(bare, plan.run.wrappers)
         if isinstance(made, gym.Env | VectorEnv):
             team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
@@ -56,6 +62,7 @@ def plan_for_env(env: EnvSource, settings: Values) -> Plan:
 
 def _pays_several(env: gym.Env) -> bool:
     env.reset(seed=0)
+    count_extra_steps(1)
     return np.size(cast(Raw, env.step(env.action_space.sample())[1])) > 1
 
 
@@ -66,37 +73,40 @@ def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | Non
     if "steps" not in merged and str(merged.get("max_seconds")).lower() not in ("none", "null"):
         ours["steps"] = AUTO
     of_the_env = [{name: layer[name] for name in _OF_THE_ENV if name in layer} for layer in (ours, *given)]
-    with OwnGenerators(0):
-        first = Plan.resolve("ppo", env, *of_the_env)
-        probe = with_cost(plan_for_env(env, {name: first.given.get(name) for name in _OF_THE_ENV}))
-        ranked = [(earlier, "the run that it starts from used it")] if earlier else _ranked(probe)
+    probe, ranked = None, [(earlier or "", "the run that it starts from used it")]
+    if not earlier:
+        with OwnGenerators(0):
+            first = Plan.resolve("ppo", env, *of_the_env)
+            stand_in = probed(plan_for_env(env, {name: first.given.get(name) for name in _OF_THE_ENV}))
+            probe, ranked = stand_in.probe, _ranked(stand_in)
     if not (fitting := [(name, why) for name, why in ranked if name in allowed]):
         odd = [name for name in merged if name not in SETTINGS[ranked[0][0]]]
         raise UsageError(f"auto would take {ranked[0][0]} for this env, which has no setting {odd[0]!r}.")
     name, why = fitting[0] if fitting[0] == ranked[0] else (fitting[0][0], "it has the settings that you gave")
-    plan = Plan.resolve(name, env, ours, *given)
-    if plan.run.num_envs == 1 and "num_envs" not in plan.given and "vector_env" in plan.open and repays_workers(probe):
+    plan = dataclasses.replace(Plan.resolve(name, env, ours, *given), probe=probe)
+    may_spread = plan.run.num_envs == 1 and "num_envs" not in plan.given and "vector_env" in plan.open
+    if may_spread and repays_workers(plan := probed(plan)):
         plan = plan.with_run(num_envs=min(usable_cores(), _MOST_WORKERS))
-    return dataclasses.replace(plan, cost=probe.cost).remarking(f"Training {name}, as {why}.")
+    return plan.remarking(f"Auto took {name}, as {why}.")
 
 
-def _ranked(probe: Plan) -> list[tuple[str, str]]:
+def _ranked(plan: Plan) -> list[tuple[str, str]]:
     """The algorithms that can drive the env, best first, each with its reason."""
-    assert probe.cost is not None
-    team, seconds = probe.entry.algorithm.multi_agent, probe.cost.seconds
-    with contextlib.closing(open_env(probe, Seating())) as env:
-        interface, goals = interface_of(probe, env), goals_of(env.observation_space, all_layers(env))
+    assert plan.probe is not None
+    team, seconds = plan.entry.algorithm.multi_agent, plan.probe.step_seconds
+    with contextlib.closing(open_env(plan, Seating())) as env:
+        interface, goals = interface_of(plan, env), goals_of(env.observation_space, all_layers(env))
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)
     direct = ["mappo"] if team else ["ppo", "recurrent-ppo"]
     replaying = ["maddpg"] if team else ["dqn", "redq", "rnn-sac"]
     replaying = [name for name in replaying if _drives(name, merged if name == "dqn" else interface)]
-    if "steps" in probe.open:
-        cores = min(usable_cores(), _MOST_WORKERS) if repays_workers(probe) else 1
-        steps = probe.seconds / (seconds / cores + _ON_POLICY_STEP)
-        budget = f"{probe.seconds:g} s at {1000 * seconds:.2g} ms a step"
+    if "steps" in plan.open:
+        cores = min(usable_cores(), _MOST_WORKERS) if repays_workers(plan) else 1
+        steps = plan.seconds / (seconds / cores + _ON_POLICY_STEP)
+        budget = f"{plan.seconds:g} s at {1000 * seconds:.2g} ms a step"
     else:
-        steps, budget = probe.run.steps, f"{probe.run.steps:,} steps"
+        steps, budget = plan.run.steps, f"{plan.run.steps:,} steps"
     enough = (
         _ENOUGH_FOR_A_TEAM if team else _ENOUGH * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
     )
@@ -106,7 +116,7 @@ def _ranked(probe: Plan) -> list[tuple[str, str]]:
         order, why = replaying + direct, "the env has goals, and it also learns from those that were missed"
     elif steps < enough:
         order, why = replaying + direct, f"{budget} are little for this env, and it learns from each step many times"
-    elif seconds >= _COSTLY_STEP and "steps" not in probe.open:
+    elif seconds >= _COSTLY_STEP and "steps" not in plan.open:
         order, why = replaying + direct, f"a step takes {1000 * seconds:.2g} ms, and it learns from each many times"
     else:
         order, why = direct + replaying, f"{budget} are plenty for this env, and it takes the most steps a second"
