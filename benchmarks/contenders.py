@@ -42,10 +42,10 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
     """The loop of `tx.train`, with its logging, paused between calls and without the final save."""
     import tianshou_ext as tx
     from tianshou_ext.plan.plan import Plan
-    from tianshou_ext.training.jobs import Jobs
+    from tianshou_ext.training.build.setup import build
     from tianshou_ext.training.loop import Training
-    from tianshou_ext.training.saving import Saver
-    from tianshou_ext.training.setup import build
+    from tianshou_ext.training.periodic.jobs import Jobs
+    from tianshou_ext.training.periodic.saving import Saver
 
     env, settings = OURS[job]
     quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1, "recipe": "classic"}

@@ -8,15 +8,21 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import MAY_BE_AUTO
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.settings.declared import Schedule, Settings, as_text, options
+from tianshou_ext.settings.groups import ADVANCED, PURPOSES, grouped
 
 INTRO = """# Settings
 
 <!-- Written by `make docs` from the config dataclasses. -->
 
-Each setting is a keyword of `tx.train`, a flag (`--batch-size`) and a key in a config file. An empty
-cell means that the algorithm lacks the setting. These are the classic defaults, which the
-[auto recipe](recipes.md) and a preset may change:
-`tianshou-ext train ALGORITHM ENV --help` shows the values in force.
+Each setting is a keyword of `tx.train`, a flag (`--batch-size`) and a key in a config file. You need none of them. The
+first tables have those that you may want, and the rest are [advanced](#advanced).
+`tianshou-ext train ALGORITHM ENV --help` shows the values in force for your env.
+"""
+
+ADVANCED_INTRO = """## Advanced
+
+The [auto recipe](recipes.md) chooses most of these. The tables give the values of `recipe="classic"`, where no preset
+applies. An empty cell means that the algorithm lacks the setting.
 """
 
 KEYWORDS_INTRO = '''"""For editors and the command's first check. Written by `make docs` from the settings."""
@@ -28,25 +34,44 @@ from typing import Literal, TypedDict
 '''
 
 
-def table(title: str, part: str) -> list[str]:
-    plans = [
-        Plan.resolve(name, "an env with no preset", {"recipe": "classic"}).with_run(recipe="auto")
-        for name in ALGORITHMS
-    ]
-    configs = [getattr(plan, part) for plan in plans]
-    lines = [f"## {title}", "", f"| setting | meaning | {' | '.join(ALGORITHMS)} |", "|---" * (len(plans) + 2) + "|"]
-    for name in dict.fromkeys(name for config in configs for name in config.hints()):
-        helps = [config.declarations()[name].help for config in configs if name in config.hints()]
-        meaning = " / ".join(dict.fromkeys(helps))
-        defaults = [as_text(getattr(config, name)) if name in config.hints() else "" for config in configs]
-        lines.append(f"| `{name}` | {meaning} | {' | '.join(defaults)} |")
+def classic_plans() -> list[Plan]:
+    return [Plan.resolve(name, "an env with no preset", {"recipe": "classic"}) for name in ALGORITHMS]
+
+
+def meaning(name: str) -> str:
+    declared = [entry.declarations() for entry in ALGORITHMS.values()]
+    return " / ".join(dict.fromkeys(own[name].help for own in declared if name in own))
+
+
+def defaults(name: str, plans: list[Plan]) -> list[str]:
+    values = [plan.values() | dict.fromkeys(plan.open, "auto") | {"recipe": "auto"} for plan in plans]
+    return [as_text(own[name]) if name in own else "" for own in values]
+
+
+def common_table(purpose: str, names: list[str], plans: list[Plan]) -> list[str]:
+    lines = [f"## {PURPOSES[purpose].rstrip('.')}", "", "| setting | meaning | default |", "|---|---|---|"]
+    for name in names:
+        values = set(defaults(name, plans))
+        default = "from the recipe" if name == "gamma" else values.pop() if len(values) == 1 else "by algorithm"
+        lines.append(f"| `{name}` | {meaning(name)} | {default} |")
     return [*lines, ""]
 
 
+def advanced_table(title: str, names: list[str], plans: list[Plan]) -> list[str]:
+    lines = [f"### {title}", "", f"| setting | meaning | {' | '.join(ALGORITHMS)} |", "|---" * (len(plans) + 2) + "|"]
+    return [*lines, *(f"| `{name}` | {meaning(name)} | {' | '.join(defaults(name, plans))} |" for name in names), ""]
+
+
 def page() -> str:
-    return "\n".join(
-        [INTRO, *table("The run", "run"), *table("The algorithm (also keywords of `from_spaces`)", "config")]
-    )
+    plans = classic_plans()
+    groups = grouped(dict.fromkeys(name for entry in ALGORITHMS.values() for name in entry.hints()))
+    advanced = groups.pop(ADVANCED)
+    of_runs = [name for name in advanced if any(name in plan.run.hints() for plan in plans)]
+    of_algorithms = [name for name in advanced if name not in of_runs]
+    lines = [INTRO, *(line for purpose, names in groups.items() for line in common_table(purpose, names, plans))]
+    lines += [ADVANCED_INTRO, *advanced_table("Of the run", of_runs, plans)]
+    lines += advanced_table("Of the algorithm (also keywords of `from_spaces`)", ["gamma", *of_algorithms], plans)
+    return "\n".join(lines)
 
 
 def annotation(hint: object) -> str:

@@ -113,7 +113,9 @@ def flat_outputs(outputs):
 
 @pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 4 else 2], ids=name_of)
 def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case, monkeypatch):
-    monkeypatch.setattr("tianshou_ext.training.jobs._LEAST_GRACE", np.inf)  # Starting subprocesses takes all the time.
+    monkeypatch.setattr(
+        "tianshou_ext.training.periodic.jobs._LEAST_GRACE", np.inf
+    )  # Starting subprocesses takes all the time.
     env, settings = functools.partial(pairs.make, case), quick_settings(case["algorithm"]) | pairs.settings_of(case)
     del settings["steps"]
     run = tx.train("auto", env, max_seconds=3, **settings)

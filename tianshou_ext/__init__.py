@@ -38,14 +38,14 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.inference.record import record
     from tianshou_ext.judging.check import check
     from tianshou_ext.judging.comparison import Comparison, compare
-    from tianshou_ext.judging.curves import plot
-    from tianshou_ext.judging.report import report
+    from tianshou_ext.judging.report.curves import plot
+    from tianshou_ext.judging.report.page import report
     from tianshou_ext.nets.recurrent import RecurrentNet
     from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
     from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
     from tianshou_ext.store.folder import Run
     from tianshou_ext.store.verdict_file import Finding, Verdict
-    from tianshou_ext.training.callbacks import Progress
+    from tianshou_ext.training.periodic.callbacks import Progress
     from tianshou_ext.training.train import resume, train
 
 _HOMES = {
@@ -69,7 +69,7 @@ _HOMES = {
     "envs.wrappers": ("CollectableEnv", "PreviousActionReward"),
     "errors": ("TrainingError", "UsageError"),
     "experiments.builder": ("ExperimentBuilder",),
-    "judging.curves": ("plot",),
+    "judging.report.curves": ("plot",),
     "experiments.sweep": ("sweep",),
     "inference.agent": ("Agent", "load"),
     "inference.evaluation": ("evaluate", "Evaluation"),
@@ -77,13 +77,13 @@ _HOMES = {
     "inference.record": ("record",),
     "judging.check": ("check",),
     "judging.comparison": ("compare", "Comparison"),
-    "judging.report": ("report",),
+    "judging.report.page": ("report",),
     "store.verdict_file": ("Finding", "Verdict"),
     "nets.recurrent": ("RecurrentNet",),
     "replay.buffers": ("FastPrioritizedReplayBuffer", "FastReplayBuffer"),
     "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
     "store.folder": ("Run",),
-    "training.callbacks": ("Progress",),
+    "training.periodic.callbacks": ("Progress",),
     "training.train": ("resume", "train"),
 }
 __all__ = [

@@ -98,7 +98,9 @@ def test_priorities_and_importance_weights(name):
     torch.testing.assert_close(2 * halved, algorithm._critic_loss(batch)[0])
 
     update(algorithm, buffer, 1)
-    assert buffer.weight[0] == pytest.approx(algorithm.last_td_errors[0] / algorithm.way.scale.unit.mean(), abs=1e-5)
+    assert buffer.weight[0] == pytest.approx(
+        algorithm.last_td_errors[0] / algorithm.reward_pipeline.popart.scale.mean(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)

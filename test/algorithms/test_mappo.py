@@ -75,7 +75,7 @@ def test_each_agent_has_its_own_stream_and_end():
     algorithm._critic_values = lambda obs: 0 * algorithm.critic(obs) + 8
     batches = spy_on_batches(algorithm)
     update(algorithm, buffer, size=6)
-    returns, weight = batches[0]["return"], batches[0]["weight"]
+    returns, weight = batches[0]["value_target"], batches[0]["weight"]
     own = [sorted(returns[weight[:, agent] > 0, agent].tolist()) for agent in range(3)]
     assert own == [[2.09375, 2.1875, 2.375, 2.75, 3.5, 5], [10, 15], [104, 152, 176]]
     assert set(weight.flatten().tolist()) == {0, np.float32(1 / 11)}

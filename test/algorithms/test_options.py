@@ -12,7 +12,7 @@ from torch import nn
 from toy_envs import UNIT, Constant, Counter
 
 import tianshou_ext as tx
-from tianshou_ext.engine.optimizer import Target
+from tianshou_ext.engine.target import Target
 
 ADAM = AdamOptimizerFactory()
 

@@ -11,7 +11,7 @@ from torch import nn
 from toy_envs import Aim
 
 import tianshou_ext as tx
-from tianshou_ext.algorithms.ppo.luck import lambda_for, luck_in
+from tianshou_ext.algorithms.ppo.adaptive_lambda import lambda_for, td_noise_in
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.surrogate import bound_loss
 from tianshou_ext.losses.td import at_cut, near_best, near_gaussian, steps_followed
@@ -73,8 +73,8 @@ def test_dqn_learns_the_best_policy_from_random_logs_only_with_cut_returns(cut):
 def test_only_large_errors_that_say_nothing_about_the_next_count_as_luck():
     noise, linked = np.random.default_rng(0).standard_normal(4000), np.ones(4000, bool)
     rare, smooth = 50.0 * (np.arange(4000) % 100 == 0), np.sin(np.arange(4000) / 20)
-    assert luck_in(noise, linked, 0.5) == pytest.approx(0.6)
-    assert [luck_in(errors, linked, 0.5) for errors in (noise / 100, rare, smooth)] == pytest.approx([0.4] * 3)
+    assert td_noise_in(noise, linked, 0.5) == pytest.approx(0.6)
+    assert [td_noise_in(errors, linked, 0.5) for errors in (noise / 100, rare, smooth)] == pytest.approx([0.4] * 3)
     assert [lambda_for(luck, 0.99) for luck in (0, 0.5, 1)] == pytest.approx([0.95, 1 - (0.05 * 0.7) ** 0.5, 0.3])
 
 
@@ -129,5 +129,5 @@ def test_a_budget_that_is_too_small_for_the_envs_is_named_at_the_start():
 def test_small_surprises_count_as_luck_where_they_are_all_in_their_own_reward(chance, later, expected):
     rewards, linked = 0.01 * (np.random.default_rng(0).random(4000) < chance), np.ones(4000, bool)
     errors = (1 + later) * (rewards - 0.01 * chance)
-    assert luck_in(errors, linked, 0.0) == 0
-    assert luck_in(errors, linked, 0.0, rewards) == pytest.approx(expected)
+    assert td_noise_in(errors, linked, 0.0) == 0
+    assert td_noise_in(errors, linked, 0.0, rewards) == pytest.approx(expected)

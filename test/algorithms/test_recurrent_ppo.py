@@ -32,7 +32,7 @@ def test_replayed_log_probabilities_equal_the_acting_ones(options, space):
         with policy_within_training_step(policy):
             collector.collect(n_step=42)
         rollout = algorithm._arrange(Rows(collector.buffer))
-        replayed = rollout.in_time_order(algorithm._predict(algorithm._old_policy, rollout.units)["log_prob"])
+        replayed = rollout.in_time_order(algorithm._predict(algorithm._old_policy, rollout.samples)["log_prob"])
         assert replayed == pytest.approx(torch.stack(acting).T.flatten().numpy(), abs=1e-5)
         update(algorithm, collector.buffer)
         collector.reset_buffer(keep_statistics=True)

@@ -173,7 +173,7 @@ def test_a_soft_n_step_target_holds_the_entropy_of_every_state_passed(centered):
     buffer = collect(algorithm, make, count=1)
     buffer.rew[:] = 0
     batch = batch_of(algorithm, buffer, range(50))
-    td = algorithm._critic_loss(batch | {key: 0 * batch[key] for key in ("noise", "noise_passed")})[1]["td"]
+    td = algorithm._critic_loss(batch | {key: 0 * batch[key] for key in ("noise", "noise_intermediate")})[1]["td"]
     for row in range(50):
         steps = next((k + 1 for k in range(2) if buffer.done[row + k]), 3)
         states = steps - buffer.terminated[row + steps - 1]

@@ -16,7 +16,7 @@ from tianshou_ext.losses.td import td_loss
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.normalizer import ObservationNormalizer
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.scales import ReturnsSoFar
+from tianshou_ext.rewards.popart import ReturnsSoFar
 
 
 def standardised(space, seen, shown):

@@ -16,9 +16,9 @@ from tianshou_ext.nets.encoders import Encoder
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.policy_file import read_policy
-from tianshou_ext.training.scoring import lead_over_best
-from tianshou_ext.training.setup import build
-from tianshou_ext.training.stopping import StopRules
+from tianshou_ext.training.build.setup import build
+from tianshou_ext.training.periodic.scoring import lead_over_best
+from tianshou_ext.training.periodic.stopping import StopRules
 
 
 @pytest.fixture

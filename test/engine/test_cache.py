@@ -11,8 +11,8 @@ import torch
 import torch._inductor.config
 from helpers import case, collect, update, weights
 
-from tianshou_ext.engine import libraries, tape
-from tianshou_ext.engine.cache import cache_folder
+from tianshou_ext.engine.compiling import libraries, tape
+from tianshou_ext.engine.compiling.cache import cache_folder
 
 
 @pytest.fixture

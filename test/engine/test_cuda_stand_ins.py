@@ -17,7 +17,8 @@ from helpers import case, collect, quick_train, update, weights
 from torch import nn
 
 import tianshou_ext as tx
-from tianshou_ext.engine import device, global_rng, graphs, precision
+from tianshou_ext.engine import device, global_rng, precision
+from tianshou_ext.engine.compiling import graphs
 from tianshou_ext.experiments import workers
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.own_encoder import loose_tensors

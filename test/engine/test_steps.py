@@ -35,8 +35,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
 
 import tianshou_ext as tx
-from tianshou_ext.engine import device, libraries
-from tianshou_ext.engine.optimizer import decompositions
+from tianshou_ext.engine import device
+from tianshou_ext.engine.compiling import libraries
+from tianshou_ext.engine.kernels import decompositions
 from tianshou_ext.envs.goals import goals_of
 from tianshou_ext.spaces.observations import stacker
 
@@ -71,7 +72,7 @@ def test_every_step_runs_on_the_meta_device(name):
 def test_a_batch_with_other_goals_runs_compiled_and_on_the_meta_device():
     kinds = ({}, {"compile": True}, {"device": "meta"})
     eager, compiled, meta = (build(tx.DQN, Seek, recipe="auto", hindsight=1.0, **kind) for kind in kinds)
-    eager.way.hindsight.goals = goals_of(Seek().observation_space, [Seek()])
+    eager.reward_pipeline.hindsight.goals = goals_of(Seek().observation_space, [Seek()])
     batch = recorded_steps(copy.deepcopy(eager), collect(copy.deepcopy(eager), Seek))[0][1]
     losses = [float(dqn.runner(dqn._step, batch)["loss"]) for dqn in (eager, compiled)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)

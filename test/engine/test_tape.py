@@ -7,7 +7,7 @@ import torch
 from helpers import CASES, assert_same_run, case, collect, quick_train, update, weights
 
 import tianshou_ext as tx
-from tianshou_ext.engine.tape import taped
+from tianshou_ext.engine.compiling.tape import taped
 
 WATCHED = {"steps": 256, "collect_steps": 64, "log_every": 64, "eval_every": 256, "verdict_episodes": 0, "seed": 0}
 

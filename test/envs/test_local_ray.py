@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tianshou_ext as tx
-from tianshou_ext.envs.local_ray import borrowed_ray, kept_at_home, running_ray, start_ray
+from tianshou_ext.envs.vector.local_ray import borrowed_ray, kept_at_home, running_ray, start_ray
 
 services = pytest.importorskip("ray._private.services")
 

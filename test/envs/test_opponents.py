@@ -25,11 +25,13 @@ from helpers import (
 
 import tianshou_ext as tx
 from tianshou_ext.envs.several.seats import OUTCOME, PreviousBySeat
-from tianshou_ext.prepare.seating import Seating
+from tianshou_ext.prepare.opponents import Opponents
 
 
 def seated(seat, opponent, pile):
-    return Seating(evaluating=True).one_seat(Nim((pile,)), {"second" if seat == "first" else "first": opponent}, "ppo")
+    return Opponents(evaluating=True).one_seat(
+        Nim((pile,)), {"second" if seat == "first" else "first": opponent}, "ppo"
+    )
 
 
 def test_the_losers_last_move_gets_its_penalty():
@@ -77,7 +79,7 @@ def test_a_run_with_a_pool_of_opponents_resumes_exactly(algorithm, vector_env):
 
 
 def test_each_seat_sees_its_own_previous_action():
-    env = PreviousBySeat(Seating().one_seat(Nim((7,)), None, "ppo"))
+    env = PreviousBySeat(Opponents().one_seat(Nim((7,)), None, "ppo"))
     env.reset(seed=0)
     assert [env.step(action)[0]["prev_action"].tolist() for action in (1, 0, 0)] == [[0, 0], [0, 1], [1, 0]]
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import assert_same_run, quick_train
 
 import tianshou_ext as tx
-from tianshou_ext.envs.native import NativeEnvs
+from tianshou_ext.envs.vector.native import NativeEnvs
 
 
 class Own(gym.vector.VectorEnv):

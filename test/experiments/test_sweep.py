@@ -14,7 +14,7 @@ from helpers import assert_same_run, quick_train
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
-from tianshou_ext.envs.local_ray import start_ray
+from tianshou_ext.envs.vector.local_ray import start_ray
 
 SMALL = {
     "steps": 128,

@@ -14,9 +14,9 @@ from judged_envs import SHOWS, Dial, Market, always_long, dial, half, insider, p
 from toy_envs import Tolls
 
 import tianshou_ext as tx
-from tianshou_ext.judging.arena import Pairing, open_arena
-from tianshou_ext.judging.contest import EARLY, LAST, Allowance, Contest
 from tianshou_ext.judging.outcome import Standing, is_settled
+from tianshou_ext.judging.play.arena import Pairing, open_arena
+from tianshou_ext.judging.play.contest import EARLY, LAST, Allowance, Contest
 from tianshou_ext.prepare.choice import plan_for_env
 
 

@@ -10,7 +10,7 @@ from tianshou_ext.inference.intervals import (
     mean_interval,
     paired,
 )
-from tianshou_ext.judging.contest import EARLY, LAST, LOOKS
+from tianshou_ext.judging.play.contest import EARLY, LAST, LOOKS
 
 DRAWS = {
     "normal": (lambda rng, shape: rng.normal(size=shape), 0.0),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tianshou_ext.inference.intervals import paired
-from tianshou_ext.judging.recurrence import distinct_rows, replays
+from tianshou_ext.judging.play.recurrence import distinct_rows, replays
 
 RNG = np.random.default_rng(0)
 WALK, STEPS = 100 + RNG.normal(size=3000).cumsum(), np.arange(200)

@@ -12,8 +12,8 @@ from judged_envs import SHOWS, Dial, Fork, Fuse, half, perfect
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
-from tianshou_ext.judging.arena import Played, Trace
 from tianshou_ext.judging.findings import still_improving
+from tianshou_ext.judging.play.arena import Played, Trace
 
 
 def names(run):

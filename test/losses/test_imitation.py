@@ -6,16 +6,16 @@ import torch
 from gymnasium import spaces
 from helpers import BOX, batch_of, case, collect, reached
 
-from tianshou_ext.algorithms.base.advice import advice_record
-from tianshou_ext.algorithms.base.imitation import Imitation
+from tianshou_ext.algorithms.base.cloning import BehaviourCloning
+from tianshou_ext.algorithms.base.expert_actions import expert_record
 from tianshou_ext.losses.imitation import choice_loss, value_loss
 from tianshou_ext.losses.reduce import spread_of
 from tianshou_ext.plan.run import OffPolicyRun
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, rewrite
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.columns import Columns
-from tianshou_ext.spaces.focus import Focus
-from tianshou_ext.training import holding
+from tianshou_ext.spaces.warp import ActionWarp
+from tianshou_ext.training.periodic import imitation_floor as holding
 
 T = torch.tensor
 
@@ -37,7 +37,9 @@ def test_choices_become_one_hot_columns():
 
 def test_a_focus_has_the_scale_of_the_advice_and_still_reaches_the_bounds():
     every = np.ones(3, bool)
-    focus = Focus.around(np.array([-0.95, 0.0, -1.0]), np.array([0.01, 0.5, 0.0]), every, every, np.zeros((2, 3), bool))
+    focus = ActionWarp.around(
+        np.array([-0.95, 0.0, -1.0]), np.array([0.01, 0.5, 0.0]), every, every, np.zeros((2, 3), bool)
+    )
     assert focus.width.tolist() == [0.02, 0, 0], "wide advice, and a constant at a bound, keep the declared scale"
     assert focus.outward(np.array([[-1.0] * 3, [1.0] * 3])) == pytest.approx(np.array([[-1.0] * 3, [1.0] * 3]))
     inner = np.random.default_rng(0).uniform(-1, 1, (50, 3))
@@ -85,8 +87,8 @@ def advised(name):
     algorithm, make_env = case(name)
     buffer = collect(algorithm, make_env, buffer=FastReplayBuffer(100, 2))
     index = Rows(buffer).ordered()[0]
-    rewrite(buffer, {"policy": advice_record(buffer.act[index])}, index)
-    Imitation(algorithm).measure(Rows(buffer))
+    rewrite(buffer, {"policy": expert_record(buffer.act[index])}, index)
+    BehaviourCloning(algorithm).measure(Rows(buffer))
     return algorithm, buffer, index
 
 

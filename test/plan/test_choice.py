@@ -179,7 +179,7 @@ def test_a_slow_env_gets_a_subprocess_for_each_core(costing, seconds, cores, ste
 
 def test_a_named_algorithm_keeps_a_slow_env_inline_and_gives_a_hint(monkeypatch, capsys):
     monkeypatch.setattr("tianshou_ext.training.loop._HINT_SECONDS", 0.01)
-    monkeypatch.setattr("tianshou_ext.training.messages.usable_cores", lambda: 2)
+    monkeypatch.setattr("tianshou_ext.training.periodic.messages.usable_cores", lambda: 2)
     run = quick_train("ppo", with_effect(functools.partial(time.sleep, 0.002)), progress=True)
     assert read_config(run.path / "config.toml")["vector_env"] == "inline"
     assert capsys.readouterr().err.count("With vector_env=auto, its copies could use 2 cores.") == 1

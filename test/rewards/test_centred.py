@@ -6,12 +6,12 @@ from tianshou.algorithm.optim import AdamOptimizerFactory
 from toy_envs import Aim, Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.rewards.centred import Centred, first_guess
+from tianshou_ext.rewards.popart import Centred, first_guess
 
 
 def known(centre, unit):
     scale = Centred(0.5)
-    scale.reader.kept |= {"centre": np.array(centre), "unit": np.array(unit), "known": np.array(True)}
+    scale.reader.demonstration_rows |= {"centre": np.array(centre), "unit": np.array(unit), "known": np.array(True)}
     return scale
 
 
@@ -43,7 +43,7 @@ def test_the_unit_keeps_a_twentieth_of_its_largest():
 
 def test_a_target_in_the_unit_means_the_same_target():
     batch = {"reward": np.array([3.0, 3.0]), "discount": np.array([0.5, 0.0])}
-    known(10.0, 2.0).into_unit(batch)
+    known(10.0, 2.0).normalize(batch)
     next_value = (14 - 10) / 2
     assert 10 + 2 * (batch["reward"] + batch["discount"] * next_value) == pytest.approx([3 + 14 / 2, 3])
 
@@ -62,9 +62,9 @@ def test_a_move_changes_no_td_error(cls, env, settings):
     algorithm = build(cls, env, recipe="auto", n_step=1, **settings | fixed)
     update(algorithm, buffer := collect(algorithm, env))
     index = buffer.sample_indices(0)[:20]
-    before, unit = algorithm.td_errors(buffer, index), algorithm.way.scale.unit
+    before, unit = algorithm.td_errors(buffer, index), algorithm.reward_pipeline.popart.scale
     assert algorithm._follow_targets(2.0, 13.0, 1.0) == pytest.approx((2, 3))
-    assert algorithm.way.scale.unit == pytest.approx(3 * unit)
+    assert algorithm.reward_pipeline.popart.scale == pytest.approx(3 * unit)
     assert algorithm.td_errors(buffer, index) == pytest.approx(before, rel=1e-3, abs=1e-4)
 
 
@@ -73,7 +73,10 @@ def test_a_move_changes_none_of_ppos_values():
     update(ppo, collect(ppo, Counter))
 
     def values():
-        return ppo.way.scale.centre + ppo.way.scale.unit * ppo.critic(torch.eye(2)).detach().numpy()
+        return (
+            ppo.reward_pipeline.popart.shift
+            + ppo.reward_pipeline.popart.scale * ppo.critic(torch.eye(2)).detach().numpy()
+        )
 
     before = values()
     assert ppo._follow_targets(2.0, 13.0, 1.0)

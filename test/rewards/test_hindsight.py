@@ -29,8 +29,8 @@ def played(env, *episodes):
 def redrawn(env, *episodes, row=0, **settings):
     """Every (goal, reward, discount) that this row is learnt with."""
     dqn, rows = build(tx.DQN, lambda: env, **{"hindsight": 1.0, "gamma": 0.5} | settings), played(env, *episodes)
-    dqn.way.hindsight.goals = goals_of(env.observation_space, [env])
-    dqn.way.catch_up(rows)
+    dqn.reward_pipeline.hindsight.goals = goals_of(env.observation_space, [env])
+    dqn.reward_pipeline.catch_up(rows)
     batch = dqn._transitions(rows, np.full(200, row), dqn.rng)
     goal = batch["obs"]["desired_goal"][:, 0]
     assert (batch["obs_next"]["desired_goal"].reshape(200, -1) == goal[:, None]).all()
@@ -159,8 +159,8 @@ class Nested(Seek):
     [Nested, *(functools.partial(kind, [Seek] * 2) for kind in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv))],
 )
 def test_goals_are_found_as_dicts_and_inside_vector_envs(env, monkeypatch):
-    rewards, redraw = [], Hindsight.redraw
-    monkeypatch.setattr(Hindsight, "redraw", lambda *args: rewards.append(drawn := redraw(*args)) or drawn)
+    rewards, relabel = [], Hindsight.relabel
+    monkeypatch.setattr(Hindsight, "relabel", lambda *args: rewards.append(drawn := relabel(*args)) or drawn)
     quick_train("dqn", env, eval_every=0)
     assert np.mean([drawn.reward.mean() for drawn in rewards]) > -0.8, "a real goal is reached at one step in ten"
 

@@ -7,7 +7,7 @@ from toy_envs import Aim
 
 import tianshou_ext as tx
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.late_pay import ridge
+from tianshou_ext.rewards.return_decomposition import ridge
 
 
 class Invoiced(Aim):
@@ -30,7 +30,7 @@ def learnt_rewards(env):
         collector.collect(n_step=320, random=True)
         update(dqn, buffer)
     index = buffer.sample_indices(0)
-    return dqn.way.read(Rows(buffer), index), buffer[index]
+    return dqn.reward_pipeline.read(Rows(buffer), index), buffer[index]
 
 
 def test_each_step_gets_what_it_earned_and_the_buffer_keeps_what_was_paid():
@@ -61,7 +61,7 @@ def test_many_actions_add_few_features():
 
     dqn = build(tx.DQN, Many, share_late_pay=True)
     update(dqn, collect(dqn, Many, 400))
-    assert len(dqn.way.late_pay.kept["xx"]) < 250
+    assert len(dqn.reward_pipeline.return_decomposition.state["xx"]) < 250
 
 
 def test_a_run_that_starts_from_another_learns_its_own_envs_rewards(monkeypatch):
@@ -69,7 +69,7 @@ def test_a_run_that_starts_from_another_learns_its_own_envs_rewards(monkeypatch)
 
     def spy(self, buffer, size):
         stats, index = update_(self, buffer, size), buffer.sample_indices(0)
-        read.append(self.way.read(Rows(buffer), index).tolist() == buffer.rew[index].tolist())
+        read.append(self.reward_pipeline.read(Rows(buffer), index).tolist() == buffer.rew[index].tolist())
         return stats
 
     monkeypatch.setattr(tx.DQN, "update", spy)

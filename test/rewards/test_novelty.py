@@ -10,7 +10,7 @@ from tianshou.data import Batch, ReplayBuffer
 from toy_envs import Aim, Counter
 
 import tianshou_ext as tx
-from tianshou_ext.algorithms.base.holds import hold
+from tianshou_ext.algorithms.base.ez_greedy import hold
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.cells import cells_of, fit_grids, split
@@ -85,7 +85,7 @@ def test_a_grid_must_match_exactly_and_a_large_image_roughly():
 def test_auto_uses_it_only_where_rewards_are_a_wage_or_a_cost_of_effort(env, used):
     ppo = build(tx.PPO, env, novelty="auto")
     update(ppo, collect(ppo, env, 600), 600)
-    assert (ppo.way.novelty.strength > 0) == used
+    assert (ppo.reward_pipeline.novelty.strength > 0) == used
 
 
 @pytest.mark.parametrize("cls", [tx.DQN, tx.PPO])

@@ -6,7 +6,7 @@ from helpers import batch_of, case, collect
 
 from tianshou_ext.replay.buffers import FastReplayBuffer, rewrite
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.price import Price
+from tianshou_ext.rewards.lagrange import LagrangeMultiplier
 
 
 def sizes():
@@ -14,14 +14,14 @@ def sizes():
 
 
 def test_a_price_that_drowns_the_rewards_rises_slowly_however_large_the_excess():
-    price = Price(bound=1.0, value=12.0, unit=3.0, cost_size=2.0, loud=12.0, integral=1.0)
+    price = LagrangeMultiplier(bound=1.0, value=12.0, unit=3.0, cost_size=2.0, loud=12.0, integral=1.0)
     price.trained([0.0, 100.0], 1.0)
     price.adapt(0.1, 0.01, sizes)
     assert price.integral == pytest.approx(1 + 40 * 0.01 / (1 + 4))
 
 
 def test_the_price_by_hand():
-    price = Price(bound=1.0)
+    price = LagrangeMultiplier(bound=1.0)
     price.trained([0.0, 1.0], 1.0)
     price.adapt(0.1, 0.01, sizes)
     assert price.value == 0, "the bound has not been reached"
@@ -45,7 +45,7 @@ def test_the_price_by_hand():
 
 
 def test_it_follows_the_deployed_policy_and_not_the_one_that_explores():
-    price = Price(bound=1.0)
+    price = LagrangeMultiplier(bound=1.0)
     price.trained([0.0, 16.0], 100.0)
     price.check([2.0, 2.0])
     assert price.expected() == 2
@@ -54,7 +54,7 @@ def test_it_follows_the_deployed_policy_and_not_the_one_that_explores():
 
 
 def test_a_bound_of_0_holds_its_price_once_it_is_kept():
-    price = Price(bound=0.0)
+    price = LagrangeMultiplier(bound=0.0)
     price.trained([4.0], 100.0)
     price.adapt(0.1, 0.01, sizes)
     price.trained([0.0], 100.0)
@@ -71,7 +71,7 @@ def test_a_batch_is_priced_when_it_is_drawn(name):
     index = Rows(buffer).ordered()[0]
     rewrite(buffer, {"info": {"costs": np.c_[index, np.ones(len(index))]}}, index)
     free = batch_of(algorithm, buffer, index)["reward"]
-    algorithm.way.prices = np.array([2.0, 0.5])
+    algorithm.reward_pipeline.prices = np.array([2.0, 0.5])
     charged = (free - batch_of(algorithm, buffer, index)["reward"]).numpy()
     acting = batch_of(algorithm, buffer, index)["weight"].numpy() > 0
     assert charged[acting] == pytest.approx(np.broadcast_to(2 * index + 0.5, charged.shape)[acting], abs=1e-3)

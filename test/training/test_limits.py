@@ -14,8 +14,8 @@ import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.training.logged_costs import logged_costs
-from tianshou_ext.training.stopping import StopRules
+from tianshou_ext.training.imitation.logged_costs import logged_costs
+from tianshou_ext.training.periodic.stopping import StopRules
 
 
 def limited(algorithm, env=Tolls, bound=2, **settings):

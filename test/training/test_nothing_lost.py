@@ -17,7 +17,7 @@ from toy_envs import Aim
 
 import tianshou_ext as tx
 from tianshou_ext.store.archive import atomic_write, read_archive
-from tianshou_ext.training import jobs, messages
+from tianshou_ext.training.periodic import jobs, messages
 
 
 def saved_step(folder):
@@ -152,7 +152,7 @@ def test_a_failed_first_save_leaves_no_dead_end(start, monkeypatch):
 
     advice = "The same out will do" if start else r"device\)\. Free some space, then run: tianshou-ext resume"
     with monkeypatch.context() as patch, pytest.raises(tx.TrainingError, match=advice):
-        patch.setattr("tianshou_ext.training.saving.Saver.save", full)
+        patch.setattr("tianshou_ext.training.periodic.saving.Saver.save", full)
         quick_train("ppo", Aim, out="run", start_from=start)
     run = quick_train("ppo", Aim, out="run", start_from=start) if start else tx.resume("run")
     assert run.metrics()["step"][-1] == 96

@@ -125,7 +125,7 @@ def test_a_rule_at_a_bound_does_not_freeze_the_policy(algorithm):
 @pytest.mark.parametrize("algorithm", ["ppo", "redq"])
 def test_the_actor_stands_still_while_the_critic_catches_up(algorithm, monkeypatch):
     kind, moved = tx.PPO if algorithm == "ppo" else tx.REDQ, []
-    catch_up = kind.catch_up_critic
+    catch_up = kind.pretrain_critic
 
     def watched(self, *args):
         actor, critic = weights(self.policy), weights(self.critic)
@@ -133,7 +133,7 @@ def test_the_actor_stands_still_while_the_critic_catches_up(algorithm, monkeypat
         torch.testing.assert_close(weights(self.policy), actor, atol=1e-6, rtol=0)
         moved.extend(name for name, value in weights(self.critic).items() if (value != critic[name]).any())
 
-    monkeypatch.setattr(kind, "catch_up_critic", watched)
+    monkeypatch.setattr(kind, "pretrain_critic", watched)
     quick_train(algorithm, functools.partial(Aim, True), start_from=steer)
     assert moved
 

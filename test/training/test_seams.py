@@ -90,7 +90,7 @@ def test_an_encoder_is_in_training_mode_only_where_its_gradient_is_taken(algorit
 def test_an_encoder_sees_the_envs_own_structure():
     seen = []
 
-    class Reader(nn.Module):
+    class RewardStage(nn.Module):
         def __init__(self, space):
             super().__init__()
             seen.append(space)
@@ -100,7 +100,9 @@ def test_an_encoder_sees_the_envs_own_structure():
 
     inner = spaces.Tuple([UNIT, spaces.Dict(keys=spaces.Box(0, 9, (2,), np.int64))])
     for algorithm in ("dqn", "recurrent-ppo"):
-        quick_train(algorithm, lambda: Strict(inner, mask="action_mask"), encoder=Reader, steps=40, verdict_episodes=0)
+        quick_train(
+            algorithm, lambda: Strict(inner, mask="action_mask"), encoder=RewardStage, steps=40, verdict_episodes=0
+        )
     assert seen == [spaces.Dict(obs=inner)] * 3
     with pytest.raises(tx.UsageError, match=r"must give \[batch, features\]"):
         quick_train("ppo", Echo, encoder=lambda space: nn.Flatten(0))
@@ -212,7 +214,7 @@ def test_a_run_started_from_a_solved_one_is_solved_at_once(algorithm):
         learner, seen = kind.from_spaces(BIT, Echo.action_space, **config.to_dict()), torch.tensor([[-1.0], [1.0]])
         tx.load_checkpoint(folder.path / "checkpoint.npz", learner)
         output = (learner.policy.model if algorithm == "dqn" else learner.critic)(seen).detach().numpy()
-        values.append(learner.way.scale.centre + learner.way.scale.unit * output)
+        values.append(learner.reward_pipeline.popart.shift + learner.reward_pipeline.popart.scale * output)
     assert values[1] == pytest.approx(values[0], abs=1e-4), "the critic means the same, though its centre may move"
     with pytest.raises(tx.UsageError, match="another observation space"):
         tx.train(algorithm, Aim, start_from=source)

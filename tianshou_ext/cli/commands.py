@@ -91,7 +91,7 @@ def _training_arguments(
 
 
 def _report(run: "tx.Run") -> None:
-    from tianshou_ext.training.messages import closing
+    from tianshou_ext.training.periodic.messages import closing
 
     scores = [score for score in run.metrics()["eval/score"].tolist() if score == score]
     summary = f" Last evaluation: {scores[-1]:.4g}, best: {max(scores):.4g}." if scores else ""

@@ -12,6 +12,7 @@ import tyro
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Hint, Schedule, Values, as_text, options
+from tianshou_ext.settings.groups import PURPOSES, grouped
 from tianshou_ext.settings.names import AUTO, algorithms_with, check_setting_name
 
 Parsed = TypeVar("Parsed")
@@ -92,16 +93,22 @@ def parse_settings(
                 raise UsageError(f"--{dashed} takes no value. Write --{dashed} or --no-{dashed}.")
             if name in hints and hints[name] is not bool and following.startswith("--"):
                 raise UsageError(f"--{flag} needs a value: {forms[name]}.")
-    fields: list[tuple[str, Any, object]] = []
-    for name, hint in hints.items():
+
+    def field(name: str) -> tuple[str, Any, object]:
         described = tyro.conf.arg(help=entry.declarations()[name].help)
-        if hint is bool:
-            fields.append((name, Annotated[bool, described], defaults[name] is True))
-        else:
-            fields.append((name, Annotated[Any, _words(forms[name]), described], as_text(defaults[name])))
-    spec = dataclasses.make_dataclass("Flags", fields, bases=(own,), namespace={"__doc__": own.__doc__})
+        if hints[name] is bool:
+            return name, Annotated[bool, described], defaults[name] is True
+        return name, Annotated[Any, _words(forms[name]), described], as_text(defaults[name])
+
+    groups = grouped(hints)
+    parts = []
+    for purpose, names in groups.items():
+        part = dataclasses.make_dataclass(purpose, map(field, names), namespace={"__doc__": PURPOSES[purpose]})
+        parts.append((purpose, Annotated[part, tyro.conf.OmitArgPrefixes], dataclasses.field(default_factory=part)))
+    spec = dataclasses.make_dataclass("Flags", parts, bases=(own,), namespace={"__doc__": own.__doc__})
     parsed = parse(spec, args, prog)
-    return parsed, {name: getattr(parsed, name) for name in given} | switches
+    values = {name: value for purpose in groups for name, value in vars(getattr(parsed, purpose)).items()}
+    return parsed, {name: values[name] for name in given} | switches
 
 
 def _without_auto_compile(args: list[str]) -> tuple[list[str], Values]:

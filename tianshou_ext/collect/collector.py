@@ -18,8 +18,8 @@ from tianshou.utils.torch_utils import torch_train_mode
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.collect.journal import MOST_ACTIONS, Journal, replay_episode
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
-from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.vector import RunEnvs
+from tianshou_ext.envs.vector.native import NativeEnvs
+from tianshou_ext.envs.vector.run_envs import RunEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
 from tianshou_ext.replay.rows import COSTS
@@ -234,12 +234,12 @@ class FastCollector(Collector):
             if journal and episode.length <= MOST_ACTIONS:
                 episode.actions.append(act[row])
 
-    def store_aside(self, rows: Fields, rings: list[int]) -> None:
+    def store_aside(self, rows: Fields, sub_buffers: list[int]) -> None:
         """Rows of other seats. While a rule steers, the policy's moves are not worth keeping."""
         if self.steer is None:
             for name in ("obs", "obs_next", "rew"):
-                check_finite(rows[name], f"Another seat's {name}", np.mod(rings, self.env_num), self.collect_step)
-            cast(RowWriter, self.buffer).write(rows, rings)
+                check_finite(rows[name], f"Another seat's {name}", np.mod(sub_buffers, self.env_num), self.collect_step)
+            cast(RowWriter, self.buffer).write(rows, sub_buffers)
 
     def _kept(self, infos: list[Info]) -> dict[str, np.ndarray]:
         try:

@@ -11,7 +11,7 @@ from tianshou.utils.torch_utils import policy_within_training_step, torch_train_
 from tianshou_ext.collect.acting import ArrayPolicy
 from tianshou_ext.collect.stepping import Stepper, forget, restart_rows
 from tianshou_ext.envs.copies import count_extra_steps
-from tianshou_ext.envs.players import Player
+from tianshou_ext.envs.players.player import Player
 from tianshou_ext.envs.results import boxed
 from tianshou_ext.replay.buffers import check_finite
 from tianshou_ext.spaces.masks import info_masks
@@ -45,7 +45,7 @@ Cut = Callable[[int], bool]
 """Whether to cut the episodes that have taken so many steps."""
 
 
-class Lineup(Protocol):
+class BatchedPlayers(Protocol):
     """A player for each of several envs, which are known by their ids."""
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None: ...
@@ -71,7 +71,7 @@ class Players:
         return boxed([self.players[env].act(*seen) for env, *seen in zip(ids, obs, rewards, infos, strict=True)])
 
 
-class PolicyLineup:
+class BatchedPolicy:
     """One policy acts for all the envs at once, in the form that it is trained in. It learns nothing from them."""
 
     def __init__(self, policy: ArrayPolicy, explores: bool = False) -> None:
@@ -99,7 +99,7 @@ class PolicyLineup:
 
 
 def play_episodes(
-    lineup: Lineup,
+    batched: BatchedPlayers,
     envs: Stepper,
     seeds: Sequence[int | None],
     max_steps: int | Cut,
@@ -110,12 +110,12 @@ def play_episodes(
     episodes = [Episode(seed) for seed in seeds]
     cut = max_steps if callable(max_steps) else lambda steps: steps >= max_steps
     for first in range(0, len(episodes), envs.count):
-        _play_round(lineup, envs, episodes[first : first + envs.count], cut, on_step, watch)
+        _play_round(batched, envs, episodes[first : first + envs.count], cut, on_step, watch)
     return episodes
 
 
 def _play_round(
-    lineup: Lineup,
+    batched: BatchedPlayers,
     envs: Stepper,
     episodes: list[Episode],
     cut: Cut,
@@ -126,14 +126,14 @@ def _play_round(
     ids, steps = np.arange(envs.count if envs.lockstep else len(episodes)), 0
     seeds = [episodes[env].seed if env < len(episodes) else None for env in ids]
     obs, infos = envs.reset(ids.tolist(), [{} if seed is None else {"seed": seed} for seed in seeds])
-    lineup.reset(ids.tolist(), seeds)
+    batched.reset(ids.tolist(), seeds)
     for env, episode in enumerate(episodes if envs.lockstep and seeds[0] is not None else ()):
         episode.seed = cast(int, seeds[0]) + env  # As Gymnasium seeds the envs of a vector.
     live, rewards = ids < len(episodes), np.zeros(len(ids))
     while live.any():
         on_step()
         check_finite(obs, "In evaluation, the observation obs", ids, steps)
-        actions = lineup.act(ids, obs, rewards, infos)
+        actions = batched.act(ids, obs, rewards, infos)
         for row in np.flatnonzero(live) if watch else ():
             watch(episodes[ids[row]], take(obs, row), actions[row], infos[row])  # type: ignore[misc]
         count_extra_steps(len(ids))
@@ -162,4 +162,4 @@ def _play_round(
             if ended := np.flatnonzero(done).tolist():
                 restart_rows(obs, infos, None, ended, envs.reset(ended, [{}] * len(ended)))
             if fresh := np.flatnonzero(done if envs.idle is None else done | envs.idle).tolist():
-                lineup.reset(fresh, [None] * len(fresh))
+                batched.reset(fresh, [None] * len(fresh))

@@ -41,5 +41,5 @@ class OtherSeats:
             "info": {} if mask is None else {"action_mask": mask},
         }
         rows |= {"obs_next": rows["obs"] if obs_next is None else obs_next}
-        rings = [env + len(self.waiting) * (1 + list(self.waiting[env]).index(seat)) for env, seat, _ in turns]
-        self._write(rows | {"terminated": done, "truncated": np.zeros_like(done), "done": done}, rings)
+        sub_buffers = [env + len(self.waiting) * (1 + list(self.waiting[env]).index(seat)) for env, seat, _ in turns]
+        self._write(rows | {"terminated": done, "truncated": np.zeros_like(done), "done": done}, sub_buffers)

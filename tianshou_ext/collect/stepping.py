@@ -12,9 +12,9 @@ from tianshou.env import BaseVectorEnv, VectorEnvWrapper
 from tianshou.env.worker import DummyEnvWorker
 
 from tianshou_ext.envs.generators import Generators, States
-from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.results import Steps, boxed, checked_reset, scalars, unpack_steps
-from tianshou_ext.envs.workers import RemoteWorker
+from tianshou_ext.envs.vector.native import NativeEnvs
+from tianshou_ext.envs.vector.workers import RemoteWorker
 from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values

@@ -1,15 +1,14 @@
-"""Optimizers and target networks that can run inside a step."""
+"""Optimizers that can run inside a step."""
 
 import copy
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
 from torch import Tensor, nn
 
-from tianshou_ext.errors import warn_once
+from tianshou_ext.engine.kernels import SPELT_OUT, multi_tensor
 from tianshou_ext.tree import State
 
 
@@ -83,8 +82,8 @@ class Optimizer(nn.Module):
             and len(self.inner.param_groups) == 1
             and not (group["amsgrad"] or group["maximize"])
         )
-        for name in _SPELT_OUT:  # They are tried here, since a step that is being recorded cannot read a value.
-            _kernel(name)
+        for name in SPELT_OUT:  # They are tried here, since a step that is being recorded cannot read a value.
+            multi_tensor(name)
         device = self.held[0].device
         self.register_buffer("lr", torch.tensor(float(group["lr"]), device=device))
         if self.fused:
@@ -133,7 +132,7 @@ class Optimizer(nn.Module):
             self.inner.step()
             return
         group, moments = self.inner.param_groups[0], list(self._buffers.values())[2:]
-        kernel = _kernel("_fused_adamw_" if group["decoupled_weight_decay"] else "_fused_adam_")
+        kernel = multi_tensor("_fused_adamw_" if group["decoupled_weight_decay"] else "_fused_adam_")
         kernel(
             self.params,
             [_laid_out_like(grad, parameter) for grad, parameter in zip(grads, self.params, strict=True)],
@@ -155,11 +154,11 @@ class Optimizer(nn.Module):
         if self.per_member:
             norm = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
         else:
-            norm = torch.linalg.vector_norm(torch.stack(_kernel("_foreach_norm")(list(grads))))
+            norm = torch.linalg.vector_norm(torch.stack(multi_tensor("_foreach_norm")(list(grads))))
         scale = (limit / (norm + 1e-6)).clamp(max=1.0)
         if self.per_member:
             return [grad * scale.view(-1, *[1] * (grad.ndim - 1)) for grad in grads]
-        return _kernel("_foreach_mul")(list(grads), scale)
+        return multi_tensor("_foreach_mul")(list(grads), scale)
 
     def get_extra_state(self) -> State:
         scheduler = None if self.scheduler is None else self.scheduler.state_dict()
@@ -185,106 +184,3 @@ def minimize(loss: Tensor, *optimizers: Optimizer) -> None:
         for optimizer in optimizers:
             optimizer.apply_gradients(grads[: len(optimizer.params)])
             grads = grads[len(optimizer.params) :]
-
-
-def _adam_formula(decoupled: bool) -> Callable[..., None]:
-    """The fused kernel spelled out, so that the compiler can merge it with the backward pass."""
-
-    def formula(params: Any, grads: Any, means: Any, squares: Any, _: Any, counts: Any, **given: Any) -> None:
-        lr, beta1, beta2, decay = (given[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
-        count = counts[0].double()
-        # Stacked, these are worked out once. Apart, the compiler would repeat the powers for every weight.
-        step_size, correction = torch.stack([lr / (1 - beta1**count), (1 - beta2**count).rsqrt()]).float()
-        for parameter, grad, mean, square in zip(params, grads, means, squares, strict=True):
-            if decay and decoupled:
-                parameter.mul_(1 - lr * decay)
-            elif decay:
-                grad = grad + decay * parameter
-            mean.mul_(beta1).add_(grad, alpha=1 - beta1)
-            square.mul_(beta2).add_(grad * grad, alpha=1 - beta2)
-            parameter.sub_(step_size * mean / (square.sqrt() * correction + given["eps"]))
-
-    return formula
-
-
-_SPELT_OUT: dict[str, Callable[..., Any]] = {
-    "_foreach_norm": lambda tensors, *_: [x.square().sum().sqrt() for x in tensors],
-    "_foreach_mul": lambda tensors, factor: [x * factor for x in tensors],
-    "_foreach_lerp_": lambda tensors, ends, share: [x.lerp_(end, share) for x, end in zip(tensors, ends, strict=True)],
-    "_fused_adam_": _adam_formula(decoupled=False),
-    "_fused_adamw_": _adam_formula(decoupled=True),
-}
-"""Torch's private multi-tensor kernels, in public operations."""
-
-
-def _kernel(name: str) -> Callable[..., Any]:
-    kernel = getattr(torch, name, None)
-    if kernel is None or not _works_as_spelt_out(name, kernel):
-        warn_once(f"torch {torch.__version__} lacks a kernel that speeds up the optimizers", f" ({name}).")
-        return _SPELT_OUT[name]
-    return kernel
-
-
-@functools.cache
-def _works_as_spelt_out(name: str, kernel: Callable[..., Any]) -> bool:
-    """A later torch may give a private name other arguments, or another meaning."""
-
-    def outcome(function: Callable[..., Any]) -> Tensor:
-        a, b, c, d = ([row] for row in torch.linspace(0.1, 0.8, 8, device="cpu").view(4, 2).clone())
-        two = torch.tensor(2.0, device="cpu")
-        if name.startswith("_fused"):
-            options = {"beta1": 0.5, "beta2": 0.75, "weight_decay": 0.1, "eps": 0.01, "amsgrad": False}
-            function(a, b, c, d, [], [two], lr=two / 4, maximize=False, **options)
-            return torch.cat(a + c + d)
-        arguments = {"_foreach_norm": (), "_foreach_mul": (two,), "_foreach_lerp_": (b, 0.25)}[name]
-        return (function(a, *arguments) or a)[0]
-
-    try:
-        with torch.no_grad():
-            return torch.allclose(outcome(kernel), outcome(_SPELT_OUT[name]))
-    except Exception:
-        return False
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """What the compiler is given in place of the multi-tensor kernels, which it cannot fuse on CPU."""
-    forms = {
-        "_foreach_norm": "Scalar",
-        "_foreach_mul": "Tensor",
-        "_fused_adam_": "tensor_lr",
-        "_fused_adamw_": "tensor_lr",
-    }
-    return {
-        getattr(getattr(torch.ops.aten, name), form): _SPELT_OUT[name]
-        for name, form in forms.items()
-        if hasattr(torch, name)
-    }
-
-
-class Target(nn.Module):
-    """A lagging copy of a network. It takes no gradient and stays in evaluation mode."""
-
-    def __init__(self, source: nn.Module) -> None:
-        super().__init__()
-        self.net = copy.deepcopy(source).requires_grad_(False).eval()
-        self._pairs = list(self.net.parameters()), list(source.parameters())
-        # Running statistics, such as batch norm's, are copied whole.
-        self._stateful = [
-            (copied, original)
-            for copied, original in zip(self.net.modules(), source.modules(), strict=True)
-            if original._buffers.keys() - original._non_persistent_buffers_set
-        ]
-        for module in self.net.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
-
-    def train(self, mode: bool = True) -> Self:
-        return self
-
-    @torch.no_grad()
-    def follow(self, tau: float = 1.0) -> None:
-        """Move a share `tau` of the way to the source."""
-        _kernel("_foreach_lerp_")(*self._pairs, tau)
-        for copied, original in self._stateful:
-            for buffer, value in zip(copied.buffers(False), original.buffers(False), strict=True):
-                buffer.copy_(value)

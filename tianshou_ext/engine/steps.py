@@ -6,22 +6,23 @@ All that it changes must be a parameter or a buffer of the module that owns it.
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_ext.engine.compiler import FlatStep, Prepared, compiled, has_compiler
+from tianshou_ext.engine.compiling.compiler import FlatStep, Prepared, compiled, has_compiler
+from tianshou_ext.engine.compiling.graphs import captured
+from tianshou_ext.engine.compiling.purity import side_effect
 from tianshou_ext.engine.device import prepare, send
-from tianshou_ext.engine.graphs import captured
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
-from tianshou_ext.engine.purity import side_effect
 from tianshou_ext.errors import warn_once
 from tianshou_ext.tree import Fields, Tree, leaves, rebuild, tree_map
 
-StepFn = Callable[[Fields], dict[str, Tensor]]
+StepFn = Callable[[Any], dict[str, Tensor]]
+"""It takes the tensors of a batch, in the batch type of its algorithm."""
 LONGEST_UNROLLING = 24
 
 
@@ -127,7 +128,9 @@ class StepRunner:
         if not (cuda or key in self.prepared or key in self.tapes):
             self.tapes[key] = None
             try:
-                from tianshou_ext.engine.tape import taped  # It needs TorchScript, which a later torch may lack.
+                from tianshou_ext.engine.compiling.tape import (
+                    taped,  # It needs TorchScript, which a later torch may lack.
+                )
 
                 self.tapes[key] = taped(*job)
             except Exception as error:  # If the step itself is at fault, running it eagerly shows where.

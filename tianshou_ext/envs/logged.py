@@ -18,7 +18,11 @@ _WAYS = ("sum", "mean", "min", "max")
 def summed_up(keys: Sequence[str]) -> dict[str, tuple[str, str]]:
     """Those of the form KEY:sum, each with its two parts."""
     parts = {key: key.rpartition(":") for key in keys}
-    return {key: (name, way) for key, (name, _, way) in parts.items() if name and way in _WAYS}
+    return {
+        key: (name, reward_pipeline)
+        for key, (name, _, reward_pipeline) in parts.items()
+        if name and reward_pipeline in _WAYS
+    }
 
 
 def number(value: Raw, key: str) -> float:
@@ -44,9 +48,11 @@ class Totals:
             total, count, least, most = self._seen.get(name, (0.0, 0, value, value))
             self._seen[name] = total + value, count + 1, min(least, value), max(most, value)
         ways = {name: (total, total / count, *ends) for name, (total, count, *ends) in self._seen.items()}
-        return {key: ways[name][_WAYS.index(way)] for key, (name, way) in self.wanted.items() if name in ways} | {
-            **info
-        }
+        return {
+            key: ways[name][_WAYS.index(reward_pipeline)]
+            for key, (name, reward_pipeline) in self.wanted.items()
+            if name in ways
+        } | {**info}
 
 
 class WithTotals(gym.Wrapper):

@@ -23,12 +23,12 @@ from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.copies import shared_copies
-from tianshou_ext.envs.local_ray import borrowed_ray, running_ray
-from tianshou_ext.envs.portable import portable
+from tianshou_ext.envs.vector.local_ray import borrowed_ray, running_ray
+from tianshou_ext.envs.vector.portable import portable
 from tianshou_ext.errors import TrainingError, UsageError
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, costs_of, replay_run, scores_of
-from tianshou_ext.judging.arena import open_arena
-from tianshou_ext.judging.contest import NAMES, Contest
+from tianshou_ext.judging.play.arena import open_arena
+from tianshou_ext.judging.play.contest import NAMES, Contest
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import CONFIG

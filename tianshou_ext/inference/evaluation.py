@@ -15,17 +15,17 @@ import gymnasium as gym
 import numpy as np
 
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.collect.episodes import Cut, Episode, PolicyLineup, play_episodes
+from tianshou_ext.collect.episodes import BatchedPolicy, Cut, Episode, play_episodes
 from tianshou_ext.collect.stepping import Stepper, stepper_for
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.process import torch_threads
 from tianshou_ext.envs.logged import last_values, summed_up
 from tianshou_ext.envs.make import EnvSource, takes_keywords
-from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.opponents import plays
 from tianshou_ext.envs.several.seats import OUTCOME, SEAT, seat_partners
 from tianshou_ext.envs.several.teams import WithOpponents
+from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import Agent, load_opponent
@@ -34,8 +34,8 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.prepare.adapting import interface_of
 from tianshou_ext.prepare.environment import Envs, check_distinct, local_envs, open_evaluation_envs
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.resets import rewinds_when_seeded
-from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code
@@ -170,10 +170,10 @@ class Match:
 
     def play(self, episodes: int, seeded: int | None) -> Evaluation:
         """Only the first `seeded` episodes are reset with a seed, or with None all."""
-        run, lineup = self.plan.run, PolicyLineup(self.policy, self.explores)
+        run, players = self.plan.run, BatchedPolicy(self.policy, self.explores)
         self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
         played = play_episodes(
-            lineup, self.envs, episode_seeds(self.seed, episodes, seeded), self.cut or run.eval_max_steps, self.on_step
+            players, self.envs, episode_seeds(self.seed, episodes, seeded), self.cut or run.eval_max_steps, self.on_step
         )
         return evaluation_of(played, self.agents, run)
 
@@ -239,7 +239,7 @@ def replay_run(
         contextlib.closing(
             open_evaluation_envs(
                 plan,
-                Seating(
+                Opponents(
                     functools.partial(load_opponent, encoder=plan.values()["encoder"]),
                     True,
                     tuple(saved.interface.agents),

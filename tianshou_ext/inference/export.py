@@ -147,8 +147,8 @@ class _OneOfSeveral(_Graph):
         raw = self.policy.raw_action(self.position, obs)
         actions, split = self.actions, self.actions.box_size
         parts = [self.policy.box_action(raw[:, :split])] if split else []
-        if split and (focus := self.policy.actions.focus):
-            own = focus.part(slice(actions.columns.start, actions.options.start))
+        if split and (warp := self.policy.actions.warp):
+            own = warp.part(slice(actions.columns.start, actions.options.start))
             parts = [own.outward(parts[0], torch, torch.tensor)]
         if actions.counts:
             choices = distribution_for(spaces.MultiDiscrete(actions.counts))

@@ -22,10 +22,10 @@ from tianshou_ext.inference.evaluation import AFTER_TRAINING, check_episodes
 from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.inference.observed import MOST_VALUES
 from tianshou_ext.judging import findings
-from tianshou_ext.judging.arena import Arena, Played, open_arena
-from tianshou_ext.judging.data import finite_record
-from tianshou_ext.judging.lineups import agent_names
-from tianshou_ext.judging.words import number, with_interval
+from tianshou_ext.judging.play.arena import Arena, Played, open_arena
+from tianshou_ext.judging.play.data import finite_record
+from tianshou_ext.judging.play.players import agent_names
+from tianshou_ext.judging.play.words import number, with_interval
 from tianshou_ext.plan.deadline import Observed, shows_deadline
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.probe import Probe

@@ -12,12 +12,12 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan
 from tianshou_ext.inference.intervals import mean_interval, paired
 from tianshou_ext.inference.observed import read_observed
-from tianshou_ext.judging.arena import Pairing, open_arena
-from tianshou_ext.judging.contest import Contest
-from tianshou_ext.judging.limits import broken, mean_costs
 from tianshou_ext.judging.outcome import UNPAIRED, gave_costs
-from tianshou_ext.judging.words import number, table, with_interval
-from tianshou_ext.judging.wrapping import stored_wrappers
+from tianshou_ext.judging.play.arena import Pairing, open_arena
+from tianshou_ext.judging.play.contest import Contest
+from tianshou_ext.judging.play.limits import broken, mean_costs
+from tianshou_ext.judging.play.words import number, table, with_interval
+from tianshou_ext.judging.play.wrapping import stored_wrappers
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.choice import plan_for_env
 from tianshou_ext.settings.declared import Values

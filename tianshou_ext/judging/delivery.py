@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tianshou_ext.judging.arena import Arena
-from tianshou_ext.judging.contest import EARLY, LAST, Allowance, Contest, Lengths
-from tianshou_ext.judging.limits import broken, costs_in_words, is_unclear
-from tianshou_ext.judging.words import with_interval
+from tianshou_ext.judging.play.arena import Arena
+from tianshou_ext.judging.play.contest import EARLY, LAST, Allowance, Contest, Lengths
+from tianshou_ext.judging.play.limits import broken, costs_in_words, is_unclear
+from tianshou_ext.judging.play.words import with_interval
 from tianshou_ext.settings.limits import excess
 from tianshou_ext.store.archive import DamagedFile
 from tianshou_ext.store.folder import BEST, COPY, FINAL

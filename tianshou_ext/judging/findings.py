@@ -6,10 +6,10 @@ import numpy as np
 from gymnasium import spaces
 
 from tianshou_ext.envs.logged import last_values
-from tianshou_ext.judging.arena import Played
 from tianshou_ext.judging.fields import columns
-from tianshou_ext.judging.lineups import constant_action
-from tianshou_ext.judging.words import number
+from tianshou_ext.judging.play.arena import Played
+from tianshou_ext.judging.play.players import constant_action
+from tianshou_ext.judging.play.words import number
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.store.verdict_file import Finding
 

@@ -4,11 +4,11 @@ import math
 from typing import Literal, cast
 
 from tianshou_ext.envs.logged import summed_up
-from tianshou_ext.judging.arena import Pairing
-from tianshou_ext.judging.contest import EARLY, LOOKS, Contest
-from tianshou_ext.judging.limits import broken, costs_in_words, is_unclear
-from tianshou_ext.judging.lineups import Constant, constant_action, in_words
-from tianshou_ext.judging.words import number, with_interval
+from tianshou_ext.judging.play.arena import Pairing
+from tianshou_ext.judging.play.contest import EARLY, LOOKS, Contest
+from tianshou_ext.judging.play.limits import broken, costs_in_words, is_unclear
+from tianshou_ext.judging.play.players import Constant, constant_action, in_words
+from tianshou_ext.judging.play.words import number, with_interval
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.store.verdict_file import Outcome
 

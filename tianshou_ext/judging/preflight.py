@@ -12,15 +12,15 @@ from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS
 from tianshou_ext.errors import UsageError
 from tianshou_ext.inference.evaluation import VERDICT
-from tianshou_ext.judging.arena import open_arena
-from tianshou_ext.judging.contest import NAMES
+from tianshou_ext.judging.play.arena import open_arena
+from tianshou_ext.judging.play.contest import NAMES
+from tianshou_ext.judging.play.wrapping import check_same_wrappers
 from tianshou_ext.judging.verdict import lacks_baseline
-from tianshou_ext.judging.wrapping import check_same_wrappers
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.adapting import interface_of
 from tianshou_ext.prepare.environment import open_env
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import PROBE_SHARE, probed
-from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.tree import Tree, leaves
 
@@ -56,7 +56,7 @@ def _check_held_out_env(plan: Plan) -> None:
     held_out = dataclasses.replace(plan.held_out(), probe=None)
     interfaces = []
     for own in (plan, held_out):
-        with contextlib.closing(open_env(own, Seating())) as env:
+        with contextlib.closing(open_env(own, Opponents())) as env:
             interfaces.append(interface_of(own, env))
     try:
         interfaces[0].check_same(interfaces[1])

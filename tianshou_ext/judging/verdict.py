@@ -15,13 +15,13 @@ from tianshou_ext.errors import last_line
 from tianshou_ext.inference.evaluation import CHOOSING, DELIVERING, SAMPLING, VERDICT
 from tianshou_ext.inference.observed import read_observed
 from tianshou_ext.judging import findings
-from tianshou_ext.judging.arena import Arena, Played, open_arena
-from tianshou_ext.judging.contest import EARLY, LAST, LOOKS, NAMES, Allowance, Contest, Lengths
 from tianshou_ext.judging.delivery import choose_policy
-from tianshou_ext.judging.limits import broken
-from tianshou_ext.judging.lineups import CONSTANTS, Constant, Trained, constant_action
 from tianshou_ext.judging.outcome import Standing, gave_costs, is_settled
-from tianshou_ext.judging.words import with_interval
+from tianshou_ext.judging.play.arena import Arena, Played, open_arena
+from tianshou_ext.judging.play.contest import EARLY, LAST, LOOKS, NAMES, Allowance, Contest, Lengths
+from tianshou_ext.judging.play.limits import broken
+from tianshou_ext.judging.play.players import CONSTANTS, Constant, Trained, constant_action
+from tianshou_ext.judging.play.words import with_interval
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import VERDICT_SHARE
 from tianshou_ext.settings.own import RANDOM

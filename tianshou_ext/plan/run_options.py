@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Recipe, RecipeName
-from tianshou_ext.envs.vector import VectorKind
+from tianshou_ext.envs.vector.run_envs import VectorKind
 from tianshou_ext.settings.declared import Settings, Shapes, like, setting
 from tianshou_ext.settings.limits import Limits, limits_setting
 from tianshou_ext.settings.own import (

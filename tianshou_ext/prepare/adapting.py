@@ -9,18 +9,18 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import AnyEnv
-from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.order import InOrder, TeamInOrder, is_reordered, ordered_like
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import TURN_BASED, ParallelEnvAdapter, PlainTeam, as_parallel
 from tianshou_ext.envs.several.seats import RIVAL, PreviousBySeat
 from tianshou_ext.envs.several.teams import TupleTeam, is_tuple_team
 from tianshou_ext.envs.shown import Shown
+from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.wrappers import FlatActions, PreviousActionReward, with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.prepare.seating import Seating
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import call_problem, find, reference_to
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
@@ -36,7 +36,7 @@ def with_wrappers(env: AnyEnv, wrappers: Sequence[Wrapper]) -> AnyEnv:
     return env
 
 
-def adapted(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool = False) -> gym.Env | NativeEnvs:
+def adapted(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool = False) -> gym.Env | NativeEnvs:
     """Behind the package's own wrappers."""
     return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain, shown)
 
@@ -59,7 +59,7 @@ def _opponents(plan: Plan, env: Any) -> object:
     return {str(agent): who for agent, who in chosen.items()}
 
 
-def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
+def _for_team(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
     if isinstance(env, VectorEnv):
@@ -76,7 +76,7 @@ def _for_team(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: boo
     return PlainTeam(adapter) if plain else Shown(adapter) if shown else adapter
 
 
-def _for_one(plan: Plan, seating: Seating, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):

@@ -22,8 +22,8 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import entry_for
 from tianshou_ext.prepare.adapting import interface_of, with_wrappers
 from tianshou_ext.prepare.environment import all_layers, open_env
+from tianshou_ext.prepare.opponents import Opponents, is_contest
 from tianshou_ext.prepare.probing import probed
-from tianshou_ext.prepare.seating import Seating, is_contest
 from tianshou_ext.prepare.speed import repays_workers
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
@@ -94,7 +94,7 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
     """The algorithms that can drive the env, best first, each with its reason."""
     assert plan.probe is not None
     team, seconds = plan.entry.algorithm.multi_agent, plan.probe.step_seconds
-    with contextlib.closing(open_env(plan, Seating())) as env:
+    with contextlib.closing(open_env(plan, Opponents())) as env:
         interface, goals = interface_of(plan, env), goals_of(env.observation_space, all_layers(env))
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)

@@ -9,10 +9,10 @@ from gymnasium.wrappers import FrameStackObservation
 
 from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.envs.goals import Goals, goals_of
-from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.results import checked_reset
 from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.wrappers import MaskInInfo
 from tianshou_ext.plan.deadline import shows_deadline
 from tianshou_ext.plan.interface import Interface
@@ -20,10 +20,10 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import Probe, is_cooperative
 from tianshou_ext.prepare.adapting import interface_of
 from tianshou_ext.prepare.environment import all_layers, open_env, stated_time_limit
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import probed
 from tianshou_ext.prepare.problems import space_problem, wrapper_problem
 from tianshou_ext.prepare.resets import warn_if_unrepeatable
-from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.spaces.masks import INFO_KEYS, mask_size
 from tianshou_ext.tree import Tree
@@ -58,7 +58,7 @@ def describe(plan: Plan) -> Description:
     """Probes the env, unless the plan has done that."""
     probe = probed(plan).probe
     assert probe is not None
-    with contextlib.closing(open_env(plan, Seating())) as env:
+    with contextlib.closing(open_env(plan, Opponents())) as env:
         interface, inner, seed = interface_of(plan, env), all_layers(env), plan.run.seed
         if isinstance(env, NativeEnvs):
             info, from_method, count = env.reset(seed)[1][0], env.masks_from_method, len(env)

@@ -9,16 +9,16 @@ import numpy as np
 from tianshou_ext.envs.copies import close_idle, open_copy, retire
 from tianshou_ext.envs.logged import UNASKED
 from tianshou_ext.envs.make import POOL, AnyEnv
-from tianshou_ext.envs.native import NativeEnvs
 from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS, SeatEnv
-from tianshou_ext.envs.vector import RunEnvs, make_vector_env
-from tianshou_ext.envs.workers import InlineWorker, Make
+from tianshou_ext.envs.vector.native import NativeEnvs
+from tianshou_ext.envs.vector.run_envs import RunEnvs, make_vector_env
+from tianshou_ext.envs.vector.workers import InlineWorker, Make
 from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.adapting import adapted, with_wrappers
-from tianshou_ext.prepare.seating import Seating
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import INFO_KEYS
@@ -29,7 +29,7 @@ _MADE = "_tianshou_ext_made"
 
 def open_env(
     plan: Plan,
-    seating: Seating,
+    seating: Opponents,
     extra_kwargs: Values | None = None,
     plain: bool = False,
     shown: bool = False,
@@ -61,7 +61,7 @@ def _is_pool(plan: Plan) -> bool:
     return isinstance(plan.env, str) and plan.env.startswith(POOL)
 
 
-def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
+def open_training_envs(plan: Plan, seating: Opponents, native: bool) -> Envs:
     """Copies that have been played in are left to the evaluations, so that the probe does not shape the training."""
     run = plan.run
     leave = 0 if run.holds_out else run.eval_envs
@@ -82,7 +82,7 @@ def open_training_envs(plan: Plan, seating: Seating, native: bool) -> Envs:
 
 def open_evaluation_envs(
     plan: Plan,
-    seating: Seating,
+    seating: Opponents,
     most: int,
     seed: tuple[int, int],
     extra_kwargs: Values | None = None,

@@ -13,20 +13,20 @@ import numpy as np
 from tianshou_ext.algorithms.base.recipe import LONGEST_PROBE, Task
 from tianshou_ext.collect.episodes import Episode
 from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_text
-from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.portable import portable
 from tianshou_ext.envs.results import checked_reset
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.vector.native import NativeEnvs
+from tianshou_ext.envs.vector.portable import portable
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.deadline import Observed
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import Probe, is_cooperative
 from tianshou_ext.prepare.adapting import interface_of
 from tianshou_ext.prepare.environment import all_layers, open_env
+from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.problems import space_problem, wrapper_problem
 from tianshou_ext.prepare.random_play import RandomPlay
-from tianshou_ext.prepare.seating import Seating
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.spaces.observations import space_tree, stacker
 from tianshou_ext.tree import Info, Raw, leaves
@@ -46,7 +46,7 @@ def probed(plan: Plan) -> Plan:
         return plan
     if not _has_questions(plan):
         return dataclasses.replace(plan, probe=Probe())
-    with OwnGenerators(plan.run.seed), contextlib.closing(open_env(plan, Seating(evaluating=True))) as env:
+    with OwnGenerators(plan.run.seed), contextlib.closing(open_env(plan, Opponents(evaluating=True))) as env:
         untouched = global_rng_text()
         seed = plan.run.seed
         info = env.reset(seed)[1][0] if isinstance(env, NativeEnvs) else checked_reset(env.reset(seed=seed))[1]
@@ -146,7 +146,7 @@ def _why_inline(plan: Plan, sent: bytes | None, draws_globally: bool) -> str:
         return "your callbacks may share state with it"
     if plan.run.eval_envs > 1:  # Making a copy may leave a trace too. Evaluation will use this one.
         with contextlib.suppress(Exception):
-            open_env(plan, Seating()).close()
+            open_env(plan, Opponents()).close()
     return "" if _as_sent(plan) == sent else "it changes data that it shares with your script"
 
 

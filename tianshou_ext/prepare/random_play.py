@@ -12,10 +12,10 @@ from pettingzoo import AECEnv
 from tianshou_ext.algorithms.base.recipe import LONGEST_PROBE
 from tianshou_ext.collect.episodes import Episode, Players, Watch, play_episodes
 from tianshou_ext.collect.stepping import NativeStepper, PlainStepper, Starts
-from tianshou_ext.envs.native import NativeEnvs
-from tianshou_ext.envs.players import RandomPlayer
+from tianshou_ext.envs.players.player import RandomPlayer
 from tianshou_ext.envs.results import Steps
 from tianshou_ext.envs.several.seats import SeatEnv
+from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.errors import RUN_STOPPED, UsageError
 from tianshou_ext.plan.probe import is_cooperative
 from tianshou_ext.settings.declared import Values

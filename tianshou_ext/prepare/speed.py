@@ -1,6 +1,6 @@
 """Settling `compile="auto"` and `vector_env="auto"`."""
 
-from tianshou_ext.engine.compiler import has_compiler
+from tianshou_ext.engine.compiling.compiler import has_compiler
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.steps import LONGEST_UNROLLING

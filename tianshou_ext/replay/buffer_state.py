@@ -13,17 +13,17 @@ from tianshou_ext.tree import State, Tree
 
 _CHUNK_BYTES = 2**24
 _FRAMES_PER_CHUNK = 2048
-_RING_FIELDS = ("_insertion_idx", "_size", "last_index", "_ep_return", "_ep_len", "_ep_start_idx")
+_SUB_BUFFER_FIELDS = ("_insertion_idx", "_size", "last_index", "_ep_return", "_ep_len", "_ep_start_idx")
 _FRAME_FIELDS = ("frame_shape", "frame_dtype", "oldest_frame", "next_frame")
 
 
-def _rings(buffer: ReplayBuffer) -> list[ReplayBuffer]:
+def _sub_buffers(buffer: ReplayBuffer) -> list[ReplayBuffer]:
     return list(buffer.buffers) if isinstance(buffer, ReplayBufferManager) else [buffer]
 
 
 def _layout(buffer: ReplayBuffer) -> State:
     return {
-        "sizes": [ring.maxsize for ring in _rings(buffer)],
+        "sizes": [sub_buffer.maxsize for sub_buffer in _sub_buffers(buffer)],
         "prioritized": isinstance(buffer, PrioritizedReplayBuffer),
         "frame_stack": isinstance(buffer, FrameStackBuffer),
     }
@@ -31,7 +31,7 @@ def _layout(buffer: ReplayBuffer) -> State:
 
 def _filled(buffer: ReplayBuffer) -> list[tuple[int, int]]:
     starts = buffer.subbuffer_edges.tolist()
-    return [(start, start + len(ring)) for start, ring in zip(starts, _rings(buffer), strict=False)]
+    return [(start, start + len(sub_buffer)) for start, sub_buffer in zip(starts, _sub_buffers(buffer), strict=False)]
 
 
 def _chunks(buffer: ReplayBuffer, column: np.ndarray) -> Iterator[np.ndarray]:
@@ -78,10 +78,13 @@ def _frame_chunks(frames: FrameStore) -> Iterator[np.ndarray]:
 def buffer_state(buffer: ReplayBuffer) -> State:
     state: State = {
         "layout": _layout(buffer),
-        "sub_buffers": [{name.lstrip("_"): getattr(ring, name) for name in _RING_FIELDS} for ring in _rings(buffer)],
+        "sub_buffers": [
+            {name.lstrip("_"): getattr(sub_buffer, name) for name in _SUB_BUFFER_FIELDS}
+            for sub_buffer in _sub_buffers(buffer)
+        ],
         "columns": _save_columns(buffer, buffer._meta, ""),
     }
-    state["demonstration_rows"] = buffer.kept if isinstance(buffer, RowWriter) else 0
+    state["demonstration_rows"] = buffer.demonstration_rows if isinstance(buffer, RowWriter) else 0
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
@@ -101,7 +104,7 @@ def buffer_state(buffer: ReplayBuffer) -> State:
 
 def check_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     """An empty buffer gets the ring for demonstrations that the saved one had."""
-    if state["demonstration_rows"] and isinstance(buffer, RowWriter) and not (buffer.kept or len(buffer)):
+    if state["demonstration_rows"] and isinstance(buffer, RowWriter) and not (buffer.demonstration_rows or len(buffer)):
         buffer.keep(state["demonstration_rows"])
     if state["layout"] != _layout(buffer):
         raise UsageError(f"The saved buffer is {state['layout']}, but this one is {_layout(buffer)}.")
@@ -109,11 +112,11 @@ def check_buffer_state(buffer: ReplayBuffer, state: State) -> None:
 
 def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     buffer.reset()
-    for ring, saved in zip(_rings(buffer), state["sub_buffers"], strict=True):
-        vars(ring).update({name: saved[name.lstrip("_")] for name in _RING_FIELDS})
+    for sub_buffer, saved in zip(_sub_buffers(buffer), state["sub_buffers"], strict=True):
+        vars(sub_buffer).update({name: saved[name.lstrip("_")] for name in _SUB_BUFFER_FIELDS})
     if isinstance(buffer, ReplayBufferManager):
-        buffer._lengths[:] = [len(ring) for ring in buffer.buffers]
-        buffer.last_index[:] = buffer._offset + [ring.last_index[0] for ring in buffer.buffers]
+        buffer._lengths[:] = [len(sub_buffer) for sub_buffer in buffer.buffers]
+        buffer.last_index[:] = buffer._offset + [sub_buffer.last_index[0] for sub_buffer in buffer.buffers]
     if state["columns"]:
         buffer.set_batch(_load_columns(buffer, state["columns"]))
     if isinstance(buffer, PrioritizedReplayBuffer):

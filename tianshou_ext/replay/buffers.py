@@ -39,18 +39,18 @@ def check_finite(
 class RowWriter(ReplayBufferManager):
     """What the fast buffers add to Tianshou's."""
 
-    kept = 0
+    demonstration_rows = 0
     """The size of a last ring, beyond the envs' own, whose rows are never overwritten."""
-    env_rings: int | None = None
+    env_sub_buffers: int | None = None
     """If set, the rows of later rings count as no steps of the envs."""
 
     def keep(self, size: int) -> None:
         """Add that ring, to a buffer that is still empty."""
-        sizes = [*(ring.maxsize for ring in self.buffers), size]
-        rings = [type(self.buffers[0])(size, **self.buffers[0].options) for size in sizes]
+        sizes = [*(sub_buffer.maxsize for sub_buffer in self.buffers), size]
+        sub_buffers = [type(self.buffers[0])(size, **self.buffers[0].options) for size in sizes]
         prioritized = isinstance(self, PrioritizedReplayBufferManager)
-        (PrioritizedReplayBufferManager if prioritized else ReplayBufferManager).__init__(self, rings)  # type: ignore[arg-type]
-        self.kept = size
+        (PrioritizedReplayBufferManager if prioritized else ReplayBufferManager).__init__(self, sub_buffers)  # type: ignore[arg-type]
+        self.demonstration_rows = size
 
     def _compile(self) -> None:
         """Skips seconds of compiling `prev` and `next`, which compile when first called."""
@@ -75,16 +75,16 @@ class RowWriter(ReplayBufferManager):
         if self._save_only_last_obs:
             rows = {key: value[:, -1] if key in ("obs", "obs_next") else value for key, value in rows.items()}
         for env, reward, done in zip(env_ids, rows["rew"].tolist(), rows["done"].tolist(), strict=True):
-            ring = vars(self.buffers[env])  # Its own attribute access runs Python code.
-            ring["last_index"][0] = position = ring["_insertion_idx"]
-            ring["_insertion_idx"] = following = (position + 1) % ring["maxsize"]
-            self._lengths[env] = ring["_size"] = min(ring["_size"] + 1, ring["maxsize"])
+            sub_buffer = vars(self.buffers[env])  # Its own attribute access runs Python code.
+            sub_buffer["last_index"][0] = position = sub_buffer["_insertion_idx"]
+            sub_buffer["_insertion_idx"] = following = (position + 1) % sub_buffer["maxsize"]
+            self._lengths[env] = sub_buffer["_size"] = min(sub_buffer["_size"] + 1, sub_buffer["maxsize"])
             self.last_index[env] = self._offset[env] + position
             if done:
-                ring.update(_ep_return=0.0, _ep_len=0, _ep_start_idx=following)
+                sub_buffer.update(_ep_return=0.0, _ep_len=0, _ep_start_idx=following)
             else:
-                ring["_ep_return"] += reward
-                ring["_ep_len"] += 1
+                sub_buffer["_ep_return"] += reward
+                sub_buffer["_ep_len"] += 1
         index = self.last_index.take(env_ids)
         place = slice(first := index.item(), first + 1) if len(index) == 1 else index  # A slice is much faster.
         if _store(self._meta, rows, place, self.maxsize):

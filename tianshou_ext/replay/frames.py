@@ -99,8 +99,8 @@ class FrameStackBuffer(RowWriter):
         return numbers
 
     def _forget(self, env: int) -> None:
-        ring = self.buffers[env]
-        oldest_row = self._offset[env] + ring._insertion_idx % ring._size
+        sub_buffer = self.buffers[env]
+        oldest_row = self._offset[env] + sub_buffer._insertion_idx % sub_buffer._size
         while self.oldest_frame[env] < vars(self._meta)["obs"][oldest_row, 0]:
             del self.frames[self.oldest_frame[env]]
             self.oldest_frame[env] += self.buffer_num

@@ -24,7 +24,7 @@ def returns_by_cut(
     return n_step_return(rewards[..., None, :], cuts, terminated[..., None] & (cuts == steps[..., None]), gamma)
 
 
-def passed_discounts(steps: np.ndarray, n_step: int, gamma: float) -> np.ndarray:
+def intermediate_discounts(steps: np.ndarray, n_step: int, gamma: float) -> np.ndarray:
     """On a new last axis, the discount of each state between the first and the one that bootstraps."""
     ahead = np.arange(1, n_step)
     return (gamma**ahead * (ahead < steps[..., None])).astype(np.float32)
@@ -34,16 +34,16 @@ def gae(
     rewards: np.ndarray,
     values: np.ndarray,
     next_values: np.ndarray,
-    linked: np.ndarray,
+    same_episode: np.ndarray,
     gamma: float,
     gae_lambda: float,
 ) -> np.ndarray:
     """Advantages of rows in time order (Schulman et al. 2016).
 
-    `next_values` is zero after termination, and the sum stops at a row that is not `linked`.
+    `next_values` is zero after termination, and the sum stops at a row that is not `same_episode`.
     """
     advantages = (rewards + gamma * next_values - values).tolist()
-    decays, running = (linked * (gamma * gae_lambda)).tolist(), 0.0
+    decays, running = (same_episode * (gamma * gae_lambda)).tolist(), 0.0
     for i in reversed(range(len(advantages))):
         advantages[i] = running = advantages[i] + decays[i] * running
     return np.array(advantages)

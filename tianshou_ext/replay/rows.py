@@ -22,7 +22,7 @@ STARTS, CONTINUES = 1, -1
 """Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
 COSTS = "costs"
 """The key in a row's `info` of what its step added to each limited sum."""
-KEPT_SHARE = 0.25
+DEMONSTRATION_SHARE = 0.25
 """The least share of a batch that comes from demonstrations, however large the buffer grows."""
 
 
@@ -44,11 +44,15 @@ class Rows:
 
     @property
     def env_steps(self) -> int:
-        return int(self.lengths[: self.buffer.env_rings if isinstance(self.buffer, RowWriter) else None].sum())
+        return int(self.lengths[: self.buffer.env_sub_buffers if isinstance(self.buffer, RowWriter) else None].sum())
 
-    def is_logged(self, ring: int) -> bool:
+    def holds_demonstrations(self, sub_buffer: int) -> bool:
         """Whether it holds demonstrations."""
-        return isinstance(self.buffer, RowWriter) and self.buffer.kept > 0 and ring == len(self.offsets) - 1
+        return (
+            isinstance(self.buffer, RowWriter)
+            and self.buffer.demonstration_rows > 0
+            and sub_buffer == len(self.offsets) - 1
+        )
 
     def optional(self, group: str, key: str) -> Any:
         """The column `key` under `info` or `policy`, or None."""
@@ -80,46 +84,50 @@ class Rows:
 
     def walk(self, index: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The rows `steps` away from each index in its env's ring, on a new last axis."""
-        ring = self.offsets.searchsorted(index, "right")[..., None] - 1
-        offset = self.offsets[ring]
-        return offset + (index[..., None] - offset + steps) % self.lengths[ring]
+        sub_buffer = self.offsets.searchsorted(index, "right")[..., None] - 1
+        offset = self.offsets[sub_buffer]
+        return offset + (index[..., None] - offset + steps) % self.lengths[sub_buffer]
 
-    def linked(self, index: np.ndarray, following: np.ndarray) -> np.ndarray:
+    def same_episode(self, index: np.ndarray, following: np.ndarray) -> np.ndarray:
         """Whether each following row, the next in its ring, goes on with the same episode."""
-        ring = self.offsets.searchsorted(index, "right") - 1
-        linked = ~self.columns["done"][index] & (index != self.newest[ring])
+        sub_buffer = self.offsets.searchsorted(index, "right") - 1
+        same_episode = ~self.columns["done"][index] & (index != self.newest[sub_buffer])
         start = self.optional("policy", "start")
-        unsure = linked
+        unsure = same_episode
         if start is not None:
-            linked = linked & (start[following] != STARTS)
-            unsure = linked & (start[following] != CONTINUES)
+            same_episode = same_episode & (start[following] != STARTS)
+            unsure = same_episode & (start[following] != CONTINUES)
         if self.has_obs_next and unsure.any():
             before = leaves(take(self.columns["obs_next"], index[unsure]))
             after = leaves(take(self.columns["obs"], following[unsure]))
             same = [(a == b).all(tuple(range(1, a.ndim))) for a, b in zip(before, after, strict=True)]
-            linked[unsure.copy()] = np.all(same, axis=0)
-        return linked
+            same_episode[unsure.copy()] = np.all(same, axis=0)
+        return same_episode
 
     def ordered(self) -> tuple[np.ndarray, np.ndarray]:
         """Every row, env by env and oldest first, and whether each is linked to the one after it."""
-        rings = zip(self.offsets, self.lengths, self.newest, strict=True)
-        index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in rings if n])
-        return index, self.linked(index, np.roll(index, -1))
+        sub_buffers = zip(self.offsets, self.lengths, self.newest, strict=True)
+        index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in sub_buffers if n])
+        return index, self.same_episode(index, np.roll(index, -1))
 
     def written_since(self, newest: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each ring that has new rows, and those in order. `newest` is what it was then, or empty for all rows."""
         fresh = (
             (self.newest - newest) % np.maximum(self.lengths, 1) if len(newest) == len(self.newest) else self.lengths
         )
-        for ring in fresh.nonzero()[0].tolist():
-            offset = self.offsets[ring]
-            yield ring, offset + (self.newest[ring] - offset + np.arange(1 - fresh[ring], 1)) % self.lengths[ring]
+        for sub_buffer in fresh.nonzero()[0].tolist():
+            offset = self.offsets[sub_buffer]
+            yield (
+                sub_buffer,
+                offset
+                + (self.newest[sub_buffer] - offset + np.arange(1 - fresh[sub_buffer], 1)) % self.lengths[sub_buffer],
+            )
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""
         buffer = self.buffer
-        if isinstance(buffer, RowWriter) and buffer.kept:
-            return self._sample_with_kept(rng, count, buffer.kept)
+        if isinstance(buffer, RowWriter) and buffer.demonstration_rows:
+            return self._sample_with_demonstrations(rng, count, buffer.demonstration_rows)
         if isinstance(buffer, PrioritizedReplayBuffer):
             return np.asarray(buffer.weight.get_prefix_sum_idx(rng.random(count) * buffer.weight.reduce()))
         if buffer._sample_avail:
@@ -130,15 +138,17 @@ class Rows:
         """So many indices, at even distances over all the rows."""
         return self._at(np.arange(count) * self.count // count)
 
-    def _sample_with_kept(self, rng: np.random.Generator, count: int, kept: int) -> np.ndarray:
+    def _sample_with_demonstrations(self, rng: np.random.Generator, count: int, demonstration_rows: int) -> np.ndarray:
         """The kept rows come last. Every fourth draw is among them, unless chance would give them more."""
         tree = self.buffer.weight if isinstance(self.buffer, PrioritizedReplayBuffer) else None
         total = self.count if tree is None else tree.reduce()
-        others = self.count - kept if tree is None else tree.reduce(0, int(self.offsets[-1]))
+        others = self.count - demonstration_rows if tree is None else tree.reduce(0, int(self.offsets[-1]))
         place = rng.random(count)
-        if others > (1 - KEPT_SHARE) * total:
-            among_kept = (np.arange(count) + rng.integers(2**16)) * KEPT_SHARE % 1 < KEPT_SHARE
-            place = np.where(among_kept, others + place * (total - others), place * others) / total
+        if others > (1 - DEMONSTRATION_SHARE) * total:
+            among_demonstrations = (
+                np.arange(count) + rng.integers(2**16)
+            ) * DEMONSTRATION_SHARE % 1 < DEMONSTRATION_SHARE
+            place = np.where(among_demonstrations, others + place * (total - others), place * others) / total
         place = place.clip(max=1 - 1e-12) * total
         return self._at(place.astype(np.int64)) if tree is None else np.asarray(tree.get_prefix_sum_idx(place))
 

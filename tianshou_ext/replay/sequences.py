@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
+from tianshou_ext.replay.returns import intermediate_discounts, n_step_return, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.tree import Tree, tree_map
 
@@ -48,7 +48,7 @@ class Replay:
     """Whether a sequence has those rows. Otherwise it starts with its episode."""
 
     def returns(self, rows: Rows, gamma: float, read: Read, cuts: bool = False) -> dict[str, np.ndarray]:
-        """Each training step's n-step `reward`, `discount` and `discount_passed`, and where it bootstraps.
+        """Each training step's n-step `reward`, `discount` and `discount_intermediate`, and where it bootstraps.
 
         With `cuts`, `reward` and `discount` have a last axis for how many steps are taken.
         """
@@ -58,7 +58,7 @@ class Replay:
         rewards = read(rows, index)[:, time[:, None] + np.arange(n_step)]
         terminated = rows.columns["terminated"][np.take_along_axis(index, time + steps - 1, 1)]
         reward, discount = (returns_by_cut if cuts and n_step > 1 else n_step_return)(rewards, steps, terminated, gamma)
-        passed = {"discount_passed": passed_discounts(steps, n_step, gamma)} if n_step > 1 else {}
+        passed = {"discount_intermediate": intermediate_discounts(steps, n_step, gamma)} if n_step > 1 else {}
         return {"reward": reward, "discount": discount, "bootstrap": time + steps} | passed
 
 
@@ -73,9 +73,9 @@ def sequences_around(rows: Rows, anchors: np.ndarray, length: int, burn_in: int,
     span = max(length, burn_in)
     back, ahead = span + burn_in, span + n_step - 1
     window = rows.walk(anchors, np.arange(-back, ahead + 1))
-    linked = rows.linked(window[:, :-1], window[:, 1:])
-    first = back - leading_true(linked[:, :back][:, ::-1])
-    stop = back + 1 + leading_true(linked[:, back:])
+    same_episode = rows.same_episode(window[:, :-1], window[:, 1:])
+    first = back - leading_true(same_episode[:, :back][:, ::-1])
+    stop = back + 1 + leading_true(same_episode[:, back:])
 
     start = np.maximum(np.minimum(back - length // 2, stop - length), first)
     from_first = (start < first + burn_in) & (back < first + span)
@@ -93,9 +93,9 @@ def sequences_around(rows: Rows, anchors: np.ndarray, length: int, burn_in: int,
     )
 
 
-def split_into_sequences(linked: np.ndarray, length: int) -> Sequences:
+def split_into_sequences(same_episode: np.ndarray, length: int) -> Sequences:
     """Cut rows in time order into sequences that hold each once. `index` holds their positions."""
-    position = np.arange(len(linked))
-    episode_start = np.maximum.accumulate(np.where(np.r_[True, ~linked[:-1]], position, 0))
+    position = np.arange(len(same_episode))
+    episode_start = np.maximum.accumulate(np.where(np.r_[True, ~same_episode[:-1]], position, 0))
     start = position[(position - episode_start) % length == 0]
-    return Sequences.cut(position, start, np.diff(start, append=len(linked)), length)
+    return Sequences.cut(position, start, np.diff(start, append=len(same_episode)), length)

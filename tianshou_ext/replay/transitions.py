@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tianshou_ext.envs.goals import DESIRED
-from tianshou_ext.replay.returns import n_step_return, passed_discounts, returns_by_cut
+from tianshou_ext.replay.returns import intermediate_discounts, n_step_return, returns_by_cut
 from tianshou_ext.replay.rows import Read, Rows, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.tree import Fields, Tree, leaves
@@ -14,7 +14,7 @@ from tianshou_ext.tree import Fields, Tree, leaves
 _RECENT_ROWS = 512
 
 
-class Redrawn(NamedTuple):
+class Relabelled(NamedTuple):
     """For the drawn steps at `chosen`: their new goals, and what each row of their windows then gives."""
 
     chosen: np.ndarray
@@ -30,10 +30,10 @@ def windows(
     if n_step == 1:
         return index[:, None], np.ones(len(index), int), index
     window = rows.walk(index, np.arange(n_step))
-    linked = rows.linked(window[:, :-1], window[:, 1:])
+    same_episode = rows.same_episode(window[:, :-1], window[:, 1:])
     if cut_after is not None:
-        linked &= ~cut_after(window[:, :-1])
-    steps = 1 + leading_true(linked)
+        same_episode &= ~cut_after(window[:, :-1])
+    steps = 1 + leading_true(same_episode)
     return window, steps, window[np.arange(len(index)), steps - 1]
 
 
@@ -47,19 +47,19 @@ def transitions(
     mask_size: int,
     soft: bool = False,
     cuts: bool = False,
-    redraw: Callable[[np.ndarray], Redrawn | None] = lambda window: None,
+    relabel: Callable[[np.ndarray], Relabelled | None] = lambda window: None,
 ) -> Fields:
     """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
 
-    With `soft`, also `discount_passed` and the flat `obs_passed`: the states on the way. With `cuts`, the step may cut
+    With `soft`, also `discount_intermediate` and the flat `obs_intermediate`: the states on the way. With `cuts`, the step may cut
     each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an axis for how many steps are
-    taken, and `act_next` holds the actions that were taken in all those states but the last. `redraw` may give some of
+    taken, and `act_next` holds the actions that were taken in all those states but the last. `relabel` may give some of
     the steps other goals.
     """
     window, steps, last = windows(rows, index, n_step)
     rewards, terminated = read(rows, window), rows.columns["terminated"][last]
     cuts = cuts and n_step > 1
-    if new := redraw(window):
+    if new := relabel(window):
         # The later actions served another goal. So unless the step can cut the sum, only the first reward counts.
         own = np.minimum(steps[new.chosen], 1 + leading_true(~new.terminated)) if cuts else np.ones_like(new.chosen)
         steps[new.chosen], rewards[new.chosen] = own, new.reward
@@ -68,7 +68,7 @@ def transitions(
     reward, discount = (returns_by_cut if cuts else n_step_return)(rewards, steps, terminated, gamma)
     valid = np.ones(len(index), bool)
     if not rows.has_obs_next:  # At a time limit or the write position the next observation is lost.
-        valid = terminated | rows.linked(last, rows.walk(last, np.array([1]))[:, 0])
+        valid = terminated | rows.same_episode(last, rows.walk(last, np.array([1]))[:, 0])
     obs_next, mask_next = rows.inputs("obs_next", _up_to(window, steps, last) if cuts else last, mask_size)
     batch = {
         "obs": rows.inputs("obs", index, mask_size)[0],
@@ -83,11 +83,11 @@ def transitions(
     if cuts:
         batch["act_next"] = rows.columns["act"][window[:, 1:]]
     if soft and n_step > 1:
-        batch["discount_passed"] = passed_discounts(steps, n_step, gamma)
+        batch["discount_intermediate"] = intermediate_discounts(steps, n_step, gamma)
         if not cuts:
-            batch["obs_passed"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
+            batch["obs_intermediate"] = rows.inputs("obs", window[:, 1:].reshape(-1), mask_size)[0]
     if new:
-        for name in batch.keys() & {"obs", "obs_next", "obs_passed"}:
+        for name in batch.keys() & {"obs", "obs_next", "obs_intermediate"}:
             for desired, goal in zip(leaves(batch[name][DESIRED]), leaves(new.goal), strict=True):
                 desired.reshape(len(index), -1, *goal.shape[1:])[new.chosen] = goal[:, None]
     return batch

@@ -7,8 +7,8 @@ import numpy as np
 from tianshou_ext.envs.goals import ACHIEVED, DESIRED, Goals, OverRows
 from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import Redrawn, windows
-from tianshou_ext.rewards.reader import Reader
+from tianshou_ext.replay.transitions import Relabelled, windows
+from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.tree import Tree, take, tree_map
 
 _NEAREST, _FURTHEST = 10, 200
@@ -18,7 +18,7 @@ _UNCHECKED = {"sound": True, "asks_for_ends": True, "going_on": None, "ending": 
 an end that `compute_terminated` did not foresee."""
 
 
-class Hindsight(Reader):
+class Hindsight(RewardStage):
     """Checks the env's functions against every row that is written, and stops for good if they differ."""
 
     def __init__(self, share: float, gamma: float) -> None:
@@ -35,29 +35,29 @@ class Hindsight(Reader):
         return self.goals
 
     def catch_up(self, rows: Rows) -> None:
-        kept, goals = self.kept, self._goals
+        state, goals = self.state, self._goals
         rows.require_obs_next("hindsight")
-        if not (kept["sound"] and (fresh := [index for _, index in self.fresh(rows)])):
+        if not (state["sound"] and (fresh := [index for _, index in self.fresh(rows)])):
             return
         index = np.concatenate(fresh)
         rewards, terminated = rows.columns["rew"][index], rows.columns["terminated"][index]
         if problem := _disagreement(goals.reward, rows, index, rewards):
-            kept["sound"] = False
+            state["sound"] = False
             warnings.warn(
                 f"compute_reward {problem}. So hindsight is off, and only real goals are learnt from.", stacklevel=2
             )
             return
-        if kept["asks_for_ends"]:
+        if state["asks_for_ends"]:
             on = index[~terminated]
-            kept["asks_for_ends"] = bool(goals.terminated and not _disagreement(goals.terminated, rows, on, 0.0 * on))
+            state["asks_for_ends"] = bool(goals.terminated and not _disagreement(goals.terminated, rows, on, 0.0 * on))
         foreseen = self._said_to_end(rows, index, _goal(rows, "obs_next", DESIRED, index))
         unforeseen = terminated & ~foreseen & ~rows.columns["truncated"][index]  # A deadline is no goal's doing.
         for name, seen in (("going_on", rewards[~terminated]), ("ending", rewards[unforeseen])):
             if len(seen):
-                kept[name] = float(seen.max() if kept[name] is None else max(seen.max(), kept[name]))
+                state[name] = float(seen.max() if state[name] is None else max(seen.max(), state[name]))
 
     def forget_buffer(self) -> None:
-        self.kept |= _UNCHECKED
+        self.state |= _UNCHECKED
         self.forget_rows()
 
     def at_goal(self, rows: Rows, index: np.ndarray) -> np.ndarray:
@@ -65,10 +65,10 @@ class Hindsight(Reader):
         achieved = _goal(rows, "obs_next", ACHIEVED, index)
         return self._goals.reward(achieved, achieved)
 
-    def redraw(self, rows: Rows, window: np.ndarray, rng: np.random.Generator, free: np.ndarray) -> Redrawn | None:
+    def relabel(self, rows: Rows, window: np.ndarray, rng: np.random.Generator, free: np.ndarray) -> Relabelled | None:
         """`window` has the rows that each drawn step's return reaches. Only the `free` steps may be chosen."""
         chosen = np.flatnonzero((rng.random(len(window)) < self.share) & free)
-        if not (self.kept["sound"] and len(chosen)):
+        if not (self.state["sound"] and len(chosen)):
             return None
         window = window[chosen]
         ahead, steps, _ = windows(rows, window[:, 0], self.reach)
@@ -81,19 +81,19 @@ class Hindsight(Reader):
             by_goal = self._ends(rows, ended, _goal(rows, "obs_next", DESIRED, ended), rows.columns["rew"][ended])
             failed[failed.copy()] = ~by_goal | rows.columns["truncated"][ended]
         terminated = failed | self._ends(rows, index, desired, reward)
-        return Redrawn(chosen, goal, reward.reshape(window.shape), terminated.reshape(window.shape))
+        return Relabelled(chosen, goal, reward.reshape(window.shape), terminated.reshape(window.shape))
 
     def _ends(self, rows: Rows, index: np.ndarray, desired: Tree, reward: np.ndarray) -> np.ndarray:
         """Whether the goal ends the episode. `compute_terminated` may be a default that never says so."""
         return self._said_to_end(rows, index, desired) | self._earns_as_only_ends_do(reward)
 
     def _said_to_end(self, rows: Rows, index: np.ndarray, desired: Tree) -> np.ndarray:
-        if self.kept["asks_for_ends"] and self._goals.terminated:
+        if self.state["asks_for_ends"] and self._goals.terminated:
             return self._goals.terminated(_goal(rows, "obs_next", ACHIEVED, index), desired) != 0
         return np.zeros(len(index), bool)
 
     def _earns_as_only_ends_do(self, reward: np.ndarray) -> np.ndarray:
-        going_on, ending = self.kept["going_on"], self.kept["ending"]
+        going_on, ending = self.state["going_on"], self.state["ending"]
         if ending is None or (going_on is not None and ending <= going_on):
             return np.zeros(len(reward), bool)
         return reward > (-np.inf if going_on is None else going_on + 1e-5 * (ending - going_on))

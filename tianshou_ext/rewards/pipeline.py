@@ -7,31 +7,31 @@ import numpy as np
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.rows import COSTS, Rows
-from tianshou_ext.replay.transitions import Redrawn
+from tianshou_ext.replay.transitions import Relabelled
 from tianshou_ext.rewards.hindsight import Hindsight
-from tianshou_ext.rewards.late_pay import LatePay
 from tianshou_ext.rewards.novelty import Novelty
 from tianshou_ext.rewards.popart import PopArt
+from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 
 _GOAL_EVERY = 32
 
 
-class RewardWay:
+class RewardPipeline:
     """The buffer keeps what the env gave. A team's rewards have the agent on a last axis."""
 
     def __init__(
         self,
         popart: PopArt,
         clip: float | None,
-        late_pay: LatePay | None = None,
+        return_decomposition: ReturnDecomposition | None = None,
         novelty: Novelty | None = None,
         hindsight: Hindsight | None = None,
     ) -> None:
         self.popart, self.clip, self.team = popart, clip, bool(popart.scale.ndim)
-        self.late_pay, self.novelty, self.hindsight = late_pay, novelty, hindsight
+        self.return_decomposition, self.novelty, self.hindsight = return_decomposition, novelty, hindsight
         stages = {
             "popart": popart if popart.enabled else None,
-            "return_decomposition": late_pay,
+            "return_decomposition": return_decomposition,
             "novelty": novelty,
             "hindsight": hindsight,
         }
@@ -44,28 +44,30 @@ class RewardWay:
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """Of the rows at `index`, in the env's units."""
         rewards = self._clipped(rows, index)
-        rewards = rewards if self.late_pay is None else self.late_pay(rows, index, rewards)
+        rewards = rewards if self.return_decomposition is None else self.return_decomposition(rows, index, rewards)
         rewards = rewards if self.novelty is None else self.novelty(rows, index, rewards)
         if not self.prices.any():
             return rewards
         charge = rows.optional("info", COSTS)[index] @ self.prices
         return rewards - (charge[..., None] if self.team else charge)
 
-    def redraw(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: np.ndarray) -> Redrawn | None:
+    def relabel(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: np.ndarray) -> Relabelled | None:
         """Other goals for some of the `free` steps. Prices and the bonus do not depend on the goal."""
-        if self.hindsight is None or not (new := self.hindsight.redraw(rows, window, rng, free)):
+        if self.hindsight is None or not (new := self.hindsight.relabel(rows, window, rng, free)):
             return None
         window = window[new.chosen]
         return new._replace(reward=self.read(rows, window) - self._clipped(rows, window) + self._clip(new.reward))
 
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Call before an update. With `all_new`, the buffer was emptied since the last."""
-        for part in (self.popart, self.late_pay, self.novelty) if all_new else ():
+        for part in (self.popart, self.return_decomposition, self.novelty) if all_new else ():
             if part is not None:
                 part.forget_rows()
         if self.hindsight is not None:
             self.hindsight.catch_up(rows)
-        if self.late_pay is not None and self.late_pay.catch_up(rows, self._clipped, once=all_new):
+        if self.return_decomposition is not None and self.return_decomposition.catch_up(
+            rows, self._clipped, once=all_new
+        ):
             self.popart.start_again()
         if self.novelty is not None and self.novelty.catch_up(rows, self._clipped, once=all_new):
             self.popart.start_again()
@@ -73,14 +75,14 @@ class RewardWay:
 
     def forget_buffer(self) -> None:
         """The next update will get another buffer than the last, perhaps from another env."""
-        for part in (self.popart, self.late_pay, self.novelty, self.hindsight):
+        for part in (self.popart, self.return_decomposition, self.novelty, self.hindsight):
             if part is not None:
                 part.forget_buffer()
 
     def _with_some_goals(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """The scale must know what a goal pays before a real one is ever reached."""
         rewards, some = self.read(rows, index), index % _GOAL_EVERY == 0
-        if self.hindsight is not None and self.hindsight.kept["sound"] and some.any():
+        if self.hindsight is not None and self.hindsight.state["sound"] and some.any():
             rewards[some] = self._clip(self.hindsight.at_goal(rows, index[some]))
         return rewards
 

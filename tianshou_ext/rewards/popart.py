@@ -10,7 +10,7 @@ import numpy as np
 
 from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Read, Rows
-from tianshou_ext.rewards.reader import Reader
+from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 
 RETURN_RANGE = 5.0
@@ -30,7 +30,7 @@ class Rescaling(NamedTuple):
     factor: float
 
 
-class PopArt(Reader):
+class PopArt(RewardStage):
     """The first shift and scale come from the rewards. Then they follow the critic's targets, and forget the past.
 
     A team has one of each per agent. Agents that share a critic share its last layer, so all move together.
@@ -39,50 +39,50 @@ class PopArt(Reader):
     def __init__(self, gamma: float, agents: tuple[int, ...] = (), enabled: bool = True, frozen: bool = False) -> None:
         """Unless it is `enabled`, values stay in the env's units. `frozen` keeps the first estimate."""
         super().__init__(scale=np.ones(agents), shift=np.zeros(agents), known=np.zeros(agents, bool))
-        self.kept |= {"loaded": False, "mean": 0.0, "square": 1.0, "of_largest": 1.0}
+        self.state |= {"loaded": False, "mean": 0.0, "square": 1.0, "of_largest": 1.0}
         self.gamma = gamma
         self.enabled = enabled
         self.frozen = frozen
 
     @property
     def scale(self) -> np.ndarray:
-        return self.kept["scale"]
+        return self.state["scale"]
 
     @property
     def shift(self) -> np.ndarray:
-        return self.kept["shift"]
+        return self.state["shift"]
 
     def catch_up(self, rows: Rows, read: Read) -> None:
         """Make the first estimate for each agent that has just had its first reward. Until then any scale will do."""
-        kept = self.kept
-        if not self.enabled or kept["known"].all():
+        state = self.state
+        if not self.enabled or state["known"].all():
             return
-        paid = np.zeros_like(kept["known"])
+        paid = np.zeros_like(state["known"])
         for _, index in self.fresh(rows):
             paid = paid | (read(rows, index) != 0).any(0)
-        first = np.asarray(paid & ~kept["known"])
+        first = np.asarray(paid & ~state["known"])
         if not first.any():
             return
         shift, scale = self._from_rewards(rows, read)
-        if kept["loaded"]:
+        if state["loaded"]:
             same_scale = np.maximum(scale / self.scale, self.scale / scale) < _OTHER_UNITS
             same_shift = abs(shift - self.shift) < _OTHER_UNITS * np.maximum(scale, self.scale)
             first = first & ~(same_scale & same_shift)
-        kept |= {"shift": np.where(first, shift, self.shift), "scale": np.where(first, scale, self.scale)}
-        kept |= {"known": np.asarray(kept["known"] | paid), "mean": 0.0, "square": 1.0, "of_largest": 1.0}
+        state |= {"shift": np.where(first, shift, self.shift), "scale": np.where(first, scale, self.scale)}
+        state |= {"known": np.asarray(state["known"] | paid), "mean": 0.0, "square": 1.0, "of_largest": 1.0}
 
     def _from_rewards(self, rows: Rows, read: Read) -> np.ndarray:
         """The shift and the scale: [2], or for a team [2, agent]."""
-        index, linked = rows.ordered()
+        index, same_episode = rows.ordered()
         rewards = read(rows, index)
         if not self.scale.ndim:
-            return np.array(first_estimate(rewards, linked, rows.columns["terminated"][index], self.gamma))
+            return np.array(first_estimate(rewards, same_episode, rows.columns["terminated"][index], self.gamma))
         before = rows.columns["obs"]["status"][index]
         after = rows.columns["obs_next"]["status"][index]
         estimates = []
         for agent in range(rewards.shape[1]):
             acts = before[:, agent] == ACTING
-            goes_on = linked & (after[:, agent] == ACTING)
+            goes_on = same_episode & (after[:, agent] == ACTING)
             terminated = after[:, agent] == ABSENT
             estimates.append(first_estimate(rewards[acts, agent], goes_on[acts], terminated[acts], self.gamma))
         return np.array(estimates).T
@@ -92,29 +92,29 @@ class PopArt(Reader):
 
         Gives what the critics' last layers must undo, if the shift and the scale have moved.
         """
-        kept = self.kept
-        if self.frozen or not kept["known"].any():
+        state = self.state
+        if self.frozen or not state["known"].any():
             return None
-        kept["mean"] += rate * (mean - kept["mean"])
-        kept["square"] += rate * (square - kept["square"])
-        shift = kept["mean"]
-        variance = max(kept["square"] - shift**2, 0.0)
-        factor = max(variance**0.5, _FLOOR / kept["of_largest"])
+        state["mean"] += rate * (mean - state["mean"])
+        state["square"] += rate * (square - state["square"])
+        shift = state["mean"]
+        variance = max(state["square"] - shift**2, 0.0)
+        factor = max(variance**0.5, _FLOOR / state["of_largest"])
         if abs(shift) <= _SLACK and max(factor, 1 / factor) <= 1 + _SLACK:
             return None
-        kept |= {"shift": np.asarray(self.shift + shift * self.scale), "scale": np.asarray(self.scale * factor)}
-        kept |= {"mean": 0.0, "square": variance / factor**2, "of_largest": min(kept["of_largest"] * factor, 1.0)}
+        state |= {"shift": np.asarray(self.shift + shift * self.scale), "scale": np.asarray(self.scale * factor)}
+        state |= {"mean": 0.0, "square": variance / factor**2, "of_largest": min(state["of_largest"] * factor, 1.0)}
         return Rescaling(shift, factor)
 
     def forget_buffer(self) -> None:
         """The statistics were loaded, and the next update will get another buffer than they came from."""
-        loaded = bool(self.kept["known"].any())
+        loaded = bool(self.state["known"].any())
         self.start_again()
-        self.kept["loaded"] = loaded
+        self.state["loaded"] = loaded
 
     def start_again(self) -> None:
         """The rewards have changed their meaning, so estimate anew."""
-        self.kept |= {"known": np.zeros(self.scale.shape, bool), "loaded": False}
+        self.state |= {"known": np.zeros(self.scale.shape, bool), "loaded": False}
         self.forget_rows()
 
     def normalized_reward(self, reward: np.ndarray, discount: np.ndarray) -> np.ndarray:
@@ -127,7 +127,7 @@ class PopArt(Reader):
 
 
 def first_estimate(
-    rewards: np.ndarray, linked: np.ndarray, terminated: np.ndarray, gamma: float
+    rewards: np.ndarray, same_episode: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> tuple[float, float]:
     """The one value for all states that has no TD error on average, and the spread of the returns around it.
 
@@ -136,7 +136,7 @@ def first_estimate(
     leak = np.where(terminated, 1.0, 1 - gamma)
     shift = rewards.sum() / leak.sum() if leak.any() else 0.0
     nothing = np.zeros(len(rewards))
-    returns = gae(rewards - leak * shift, nothing, nothing, linked, gamma, 1.0)
+    returns = gae(rewards - leak * shift, nothing, nothing, same_episode, gamma, 1.0)
     largest = np.abs(returns).max(initial=0)
     if largest <= 1e-9 * abs(shift):
         return 0.0, abs(shift) / RETURN_RANGE or 1.0

@@ -32,9 +32,9 @@ def watch_steps(watch: State, fresh: dict[str, State]) -> None:
             watch["rate"] += (eventful - watch["rate"]) / _REMEMBERED
         watch["mode"] = DENSE if watch["rate"] >= _USUAL else SPARSE
         return
-    for ring, new in fresh.items():
-        old = watch["seen"].get(ring)
-        watch["seen"][ring] = new if old is None else tree_map(lambda *both: np.concatenate(both), old, new)
+    for sub_buffer, new in fresh.items():
+        old = watch["seen"].get(sub_buffer)
+        watch["seen"][sub_buffer] = new if old is None else tree_map(lambda *both: np.concatenate(both), old, new)
     steps = tree_map(lambda *parts: np.concatenate(parts), *watch["seen"].values())
     count = len(steps["done"])
     if count < _FEWEST_ROWS or count < watch.get("next", 0):
@@ -76,11 +76,11 @@ def _unexplained(watch: State, steps: State) -> np.ndarray:
 def _episodes(watch: State, fresh: dict[str, State]) -> list[bool]:
     """Whether each episode that ended had an event."""
     ended = []
-    for ring, steps in fresh.items():
-        length, eventful = watch["open"].get(ring, (0, False))
-        stops_wage = steps["terminated"] & steps["rewards"].any(1)
+    for sub_buffer, steps in fresh.items():
+        length, eventful = watch["open"].get(sub_buffer, (0, False))
+        stops_step_reward = steps["terminated"] & steps["rewards"].any(1)
         for odd, stops, done in zip(
-            *(part.tolist() for part in (_unexplained(watch, steps), stops_wage, steps["done"])), strict=True
+            *(part.tolist() for part in (_unexplained(watch, steps), stops_step_reward, steps["done"])), strict=True
         ):
             length += 1
             watch["longest"] = max(watch["longest"], length)
@@ -88,5 +88,5 @@ def _episodes(watch: State, fresh: dict[str, State]) -> list[bool]:
             if done:
                 ended.append(eventful)
                 length, eventful = 0, False
-        watch["open"][ring] = [length, eventful]
+        watch["open"][sub_buffer] = [length, eventful]
     return ended

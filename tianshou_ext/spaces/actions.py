@@ -12,8 +12,8 @@ import torch
 from gymnasium import Space, spaces
 
 from tianshou_ext.errors import UsageError
-from tianshou_ext.spaces.focus import Focus
 from tianshou_ext.spaces.structured import MixedSpace, option_counts
+from tianshou_ext.spaces.warp import ActionWarp
 from tianshou_ext.tree import Array
 
 BoundMethod = Literal["clip", "tanh"] | None
@@ -43,18 +43,18 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
 class ActionMap:
     """Converts batches of actions between the two scales."""
 
-    _focus: Focus | None = None
+    _warp: ActionWarp | None = None
     entropy_shift = 0.0
     """What a focus takes off the entropy of noise around its centre, since the useful values fill less of the scale."""
 
     @property
-    def focus(self) -> Focus | None:
-        return self._focus
+    def warp(self) -> ActionWarp | None:
+        return self._warp
 
-    @focus.setter
-    def focus(self, focus: Focus | None) -> None:
-        self._focus = focus
-        self.entropy_shift = 0.0 if focus is None else -float(np.log(focus.slope[focus.width > 0].clip(1)).sum())
+    @warp.setter
+    def warp(self, warp: ActionWarp | None) -> None:
+        self._warp = warp
+        self.entropy_shift = 0.0 if warp is None else -float(np.log(warp.slope[warp.width > 0].clip(1)).sum())
 
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
         self.space, self.scaling, self.bound = space, scaling, bound
@@ -89,8 +89,8 @@ class ActionMap:
         act = act.reshape(-1, self.size)
         if self.bound == "tanh":
             act = xp.where(constant(self.bounded), xp.tanh(act), act)
-        if self.focus is not None:
-            act = self.focus.outward(act, xp, constant)
+        if self.warp is not None:
+            act = self.warp.outward(act, xp, constant)
         act = constant(self.centre) + constant(self.radius) * act
         act = xp.minimum(xp.maximum(act, constant(self.low)), constant(self.high))
         if self.space.dtype.kind != "f":
@@ -102,8 +102,8 @@ class ActionMap:
             index = (act - self.start).astype(np.int64)
             return index if isinstance(self.space, spaces.Discrete) else index.reshape(-1, self.size)
         act = self.unscaled(act, np.asarray)
-        if self.focus is not None:
-            act = self.focus.inward(act)
+        if self.warp is not None:
+            act = self.warp.inward(act)
         if self.bound == "tanh":
             act = np.where(self.bounded, np.arctanh(np.clip(act, -1 + 1e-6, 1 - 1e-6)), act)
         return act.astype(np.float32)
@@ -115,10 +115,10 @@ class ActionMap:
     def executed(self, act: np.ndarray) -> np.ndarray:
         """What the env will really do with `act`, in the policy's scale."""
         done = self.from_env(self.to_env(act))
-        if self.focus is None:
+        if self.warp is None:
             return done
         # Rounding must not take an action that was beyond a bound back inside it.
-        beyond = (np.abs(self.focus.outward(act)) > 1) & self.bounded
+        beyond = (np.abs(self.warp.outward(act)) > 1) & self.bounded
         return np.where(beyond, (done + np.sign(act - done) * 1e-6).clip(-1, 1), done).astype(np.float32)
 
 

@@ -5,15 +5,15 @@ import contextlib
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from tianshou_ext.algorithms.base.holds import HOLD_CHANCE
+from tianshou_ext.algorithms.base.ez_greedy import HOLD_CHANCE
 from tianshou_ext.plan.run import whole_rounds
-from tianshou_ext.training.copying import Copying
-from tianshou_ext.training.jobs import Jobs, Stop
-from tianshou_ext.training.messages import say, slow_env_hint
-from tianshou_ext.training.saving import Saver
-from tianshou_ext.training.setup import Setup
+from tianshou_ext.training.build.setup import Setup
+from tianshou_ext.training.build.warm_start import warm_start
+from tianshou_ext.training.imitation.copying import Copying
+from tianshou_ext.training.periodic.jobs import Jobs, Stop
+from tianshou_ext.training.periodic.messages import say, slow_env_hint
+from tianshou_ext.training.periodic.saving import Saver
 from tianshou_ext.training.trainers import make_trainer
-from tianshou_ext.training.warm_start import warm_start
 
 _WARMUP_CHUNK = 250
 _HINT_SECONDS = 10
@@ -44,7 +44,7 @@ class Training:
     def go_on_from(self, saver: Saver) -> None:
         """With what a checkpoint has left to do of `prepare`."""
         if saver.state.copying is not None:
-            self._copying, self._saves_first = Copying(self.setup, saver.lessons), True
+            self._copying, self._saves_first = Copying(self.setup, saver.cloning_buffer), True
 
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
@@ -81,7 +81,7 @@ class Training:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)
         algorithm.totals = run.planned_at(0), run.total_at(self.step)
-        if (novelty := algorithm.way.novelty) is not None:
+        if (novelty := algorithm.reward_pipeline.novelty) is not None:
             novelty.progress = self.step / run.total_at(self.step)
             vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)
         for optimizer, rate in self._initial_rates.items():
@@ -99,7 +99,7 @@ class Training:
             self._may_hint = False
             say(self.run.progress, slow_env_hint(self.setup.plan, self.collector.env_seconds, self.step - self._first))
         self._jobs.collected(stats)
-        self._jobs.pricing.adapt()
+        self._jobs.lagrangian.adapt()
         self._unnoted += stats.n_collected_steps
         if (on_policy := self.run.updates_by(0) is None) or 2 * self._unnoted > self.run.buffer_rows:
             self._jobs.saver.note_observations(all_new=on_policy or self._unnoted >= self.run.buffer_rows)

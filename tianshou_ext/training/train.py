@@ -46,13 +46,13 @@ from tianshou_ext.store.folder import (
 )
 from tianshou_ext.store.plans import load_plan, saved_plan
 from tianshou_ext.store.policy_file import read_policy
-from tianshou_ext.training.budget import Budget, within_time
-from tianshou_ext.training.callbacks import Watchers, watchers
-from tianshou_ext.training.jobs import Jobs
+from tianshou_ext.training.build.setup import Setup, build, with_probe
 from tianshou_ext.training.loop import Training
-from tianshou_ext.training.messages import closing, opening, quoted, say, steps_taken
-from tianshou_ext.training.saving import Saver
-from tianshou_ext.training.setup import Setup, build, with_probe
+from tianshou_ext.training.periodic.budget import Budget, within_time
+from tianshou_ext.training.periodic.callbacks import Watchers, watchers
+from tianshou_ext.training.periodic.jobs import Jobs
+from tianshou_ext.training.periodic.messages import closing, opening, quoted, say, steps_taken
+from tianshou_ext.training.periodic.saving import Saver
 from tianshou_ext.tree import State
 
 _TRAIN_AGAIN = "Nothing had been saved, so train again. The same out will do."

@@ -91,8 +91,8 @@ class Learner(Algorithm, ABC):
         self.totals = (1, 1)
         """The steps of the run as first planned, and as planned now."""
         self._scheduled: list[Optimizer] | None = None
-        self.way = make_reward_pipeline(policy, self.settings)
-        for name, stage in self.way.saved.items():
+        self.reward_pipeline = make_reward_pipeline(policy, self.settings)
+        for name, stage in self.reward_pipeline.saved.items():
             self.add_module(name, stage)
         reuse_large_blocks()
 
@@ -102,7 +102,7 @@ class Learner(Algorithm, ABC):
 
     def _follow_targets(self, mean: float, square: float, rate: float) -> Rescaling | None:
         """PopArt's step: move the shift and the scale towards the latest targets, and keep the critics' outputs."""
-        if rescaling := self.way.popart.follow(mean, square, rate):
+        if rescaling := self.reward_pipeline.popart.follow(mean, square, rate):
             for head in self._value_heads():
                 head.rescale(*rescaling)
         return rescaling
@@ -169,7 +169,7 @@ class Learner(Algorithm, ABC):
             raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {advice}")
 
     @abstractmethod
-    def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
+    def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
 
     def count_env_steps(self, steps: int) -> None:
@@ -180,7 +180,7 @@ class Learner(Algorithm, ABC):
 
     def forget_buffer(self) -> None:
         """Call when the next update will get another buffer than the last."""
-        self.way.forget_buffer()
+        self.reward_pipeline.forget_buffer()
 
     def optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]
@@ -230,7 +230,7 @@ class Learner(Algorithm, ABC):
     def _as_sampled(self) -> Iterator[tuple[Rows, np.ndarray]]:
         """The buffer and the indices that a wrapper drew, with the rewards that it gave them."""
         buffer, indices, rewards = vars(self).pop("_sampled")
-        with self.way.changed(indices, rewards):
+        with self.reward_pipeline.changed(indices, rewards):
             yield Rows(buffer), indices
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

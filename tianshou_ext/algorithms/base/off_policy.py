@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from tianshou.data import PrioritizedReplayBuffer, ReplayBuffer
 from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
-from tianshou_ext.algorithms.base.advice import Advice, imitation_loss
+from tianshou_ext.algorithms.base.batches import Batch
+from tianshou_ext.algorithms.base.expert_actions import ExpertActions, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.algorithms.base.rewards import make_hindsight
@@ -26,7 +28,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows, her_part
-from tianshou_ext.replay.transitions import Redrawn, transitions
+from tianshou_ext.replay.transitions import Relabelled, transitions
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.tree import Fields
 
@@ -40,10 +42,8 @@ _CATCH_UP_ROWS, _CATCH_UP_BURST = 1024, 8
 class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     """Subclasses gather a batch on the host in `_gather`, and run their steps on it in `_learn`.
 
-    A batch has `weight`, which averages statistics over its valid elements, and `loss_weight`,
-    which also holds the importance weights. A step's `td` output is |TD error| per sample.
-
-    A step works in the unit of the reward's way. What is reported is converted back to the env's.
+    `batches.py` describes a batch. A step's `td` output is |TD error| per sample. Steps work with normalised values,
+    and what is reported is converted back to the env's units.
     """
 
     settings: OffPolicyLearning
@@ -77,12 +77,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             return self._in_env_units(self._critic_loss(self.runner.tensors(batch))[1]["td"])
 
     def _in_env_units(self, td: Tensor) -> np.ndarray:
-        return td.cpu().numpy() * self.way.popart.scale.mean().item()
+        return td.cpu().numpy() * self.reward_pipeline.popart.scale.mean().item()
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
         self.check_buffer(buffer)
-        if self.way.hindsight is None or self.way.hindsight.goals is None:
+        if self.reward_pipeline.hindsight is None or self.reward_pipeline.hindsight.goals is None:
             self._take_goals_from(buffer)
         started, rows = time.monotonic(), Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
@@ -108,18 +108,19 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             return
         if not isinstance(self.settings, GoalLearning):
             raise UsageError(f"{type(self).__name__} cannot learn from a HER buffer. Use DQN or REDQ.")
-        self.way.late_pay, self.way.hindsight = (
+        self.reward_pipeline.return_decomposition, self.reward_pipeline.hindsight = (
             None,
-            self.way.hindsight or make_hindsight(self.policy, her.future_p, self.settings.gamma),
+            self.reward_pipeline.hindsight or make_hindsight(self.policy, her.future_p, self.settings.gamma),
         )
-        self.way.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
+        self.reward_pipeline.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
 
-    def catch_up_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
-        """Its rate falls to 0, since in DQN the critic is the policy."""
+    def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
+        """Pretrain the critic on `buffer`, with the actor frozen. Its rate decays to 0, as DQN acts with it."""
         rates, before = {optimizer: optimizer.get_lr() for optimizer in self.optimizers()}, self.gradient_steps
         for done in range(0, steps, _CATCH_UP_BURST):
             for optimizer, rate in rates.items():
-                optimizer.set_lr(rate * min(1, 3 * (1 - done / steps)) * (optimizer in self._critic_optimizers()))
+                learns = optimizer in self._critic_optimizers()
+                optimizer.set_lr(rate * min(1, 3 * (1 - done / steps)) if learns else 0.0)
             self.gradient_steps = min(_CATCH_UP_BURST, steps - done)
             self.update(buffer, batch_size)
         for optimizer, rate in rates.items():
@@ -130,19 +131,19 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def _critic_optimizers(self) -> list[Optimizer]: ...
 
     @functools.cached_property
-    def _advice(self) -> Advice:
-        return Advice(self.policy)
+    def _expert_actions(self) -> ExpertActions:
+        return ExpertActions(self.policy)
 
-    def _advised(self, rows: Rows, index: np.ndarray) -> Fields:
+    def _expert_batch(self, rows: Rows, index: np.ndarray) -> Fields:
         """What a batch of the rows at `index` needs for `_imitation_loss`, while that has any weight."""
         if not self.imitation:
             return {}
-        advice = self._advice.gather(rows, index, self.progress)
-        return {"advice": advice, "imitation": np.array(self.imitation, np.float32)}
+        expert_actions = self._expert_actions.gather(rows, index, self.progress)
+        return {"expert": expert_actions, "imitation": np.array(self.imitation, np.float32)}
 
-    def _imitation_loss(self, leaning: Tensor, batch: Fields, weight: Tensor, spread: Tensor) -> Tensor:
+    def _imitation_loss(self, mean_or_logits: Tensor, batch: Batch, weight: Tensor, spread: Tensor) -> Tensor:
         """Its unit is `spread`, that of the values in the batch, so that its weight has none."""
-        loss = imitation_loss(leaning, batch["advice"], self.policy.copied_doubt)
+        loss = imitation_loss(mean_or_logits, batch["expert"], self.policy.label_smoothing)
         return batch["imitation"] * spread * weighted_mean(loss, weight)
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
@@ -158,20 +159,24 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             index = rows.ordered()[0]
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
                 self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
-        before = self.way.popart.scale
-        self.way.catch_up(rows)
-        self._unit_changed(before)
+        before = self.reward_pipeline.popart.scale
+        self.reward_pipeline.catch_up(rows)
+        self._scale_changed(before)
 
     def forget_buffer(self) -> None:
         super().forget_buffer()
-        self._unit_changed(self.way.popart.scale)
+        self._scale_changed(self.reward_pipeline.popart.scale)
 
-    def _unit_changed(self, before: np.ndarray) -> None:
+    def _scale_changed(self, before: np.ndarray) -> None:
         """Bring up to date what else is kept in the unit of the values."""
 
-    def _td_loss(self, q: Tensor, target: Tensor, batch: Fields) -> Tensor:
+    def _td_loss(self, q: Tensor, target: Tensor, batch: Batch) -> Tensor:
         delta = self.settings.huber_loss_delta
-        return td_loss(q, target, delta * batch["per_unit"] if delta and "per_unit" in batch else delta)
+        return td_loss(q, target, delta * batch["inverse_scale"] if delta and self.settings.return_scaling else delta)
+
+    @property
+    def _cuts_n_step(self) -> bool:
+        return self.settings.cut_n_step and self.settings.n_step > 1
 
     def _target_moments(self, target: Tensor, weight: Tensor, dim: int | None = None) -> dict[str, Tensor]:
         if not self.settings.return_scaling:
@@ -191,7 +196,11 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
         means = self._fetch_means(collected)
-        mean, square, popart = means.pop("target_mean", None), means.pop("target_square", None), self.way.popart
+        mean, square, popart = (
+            means.pop("target_mean", None),
+            means.pop("target_square", None),
+            self.reward_pipeline.popart,
+        )
         for name in means.keys() & _IN_REWARD_UNITS if self.settings.return_scaling else ():
             means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
         if mean is not None:
@@ -212,9 +221,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def _weighted(self, batch: Fields, importance: np.ndarray | None) -> Fields:
         batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), importance)
         if self.settings.return_scaling:
-            popart = self.way.popart
+            popart = self.reward_pipeline.popart
             batch["reward"] = popart.normalized_reward(batch["reward"], batch["discount"])
-            batch["per_unit"] = 1 / popart.scale[..., None]
+            batch["inverse_scale"] = 1 / popart.scale[..., None]
         return batch
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -222,12 +231,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return weight, weight if importance is None else (weight.T * importance).T
 
     def _transitions(self, rows: Rows, index: np.ndarray, rng: np.random.Generator, soft: bool = False) -> Fields:
-        def redraw(window: np.ndarray) -> Redrawn | None:
+        def relabel(window: np.ndarray) -> Relabelled | None:
             """A row keeps its goal for `td_errors`, and while its advice is imitated."""
-            if self.way.hindsight is None or rng is not self.rng:
+            if self.reward_pipeline.hindsight is None or rng is not self.rng:
                 return None
             free = ~rows.optional("policy", "has_expert_action")[index] if self.imitation else np.ones(len(index), bool)
-            return self.way.redraw(rows, rng, free, window)
+            return self.reward_pipeline.relabel(rows, rng, free, window)
 
         settings = self.settings
         return transitions(
@@ -235,11 +244,11 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             index,
             n_step=settings.n_step,
             gamma=settings.gamma,
-            read=self.way.read,
+            read=self.reward_pipeline.read,
             mask_size=self.policy.mask_size,
             soft=soft,
             cuts=settings.cut_n_step,
-            redraw=redraw,
+            relabel=relabel,
         )
 
     @abstractmethod
@@ -247,7 +256,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         """The arrays and the noise for one step, and `valid`."""
 
     @abstractmethod
-    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and its detached statistics with `td`."""
 
     @abstractmethod

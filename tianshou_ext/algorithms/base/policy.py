@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from tianshou.data import Batch, to_numpy
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.holds import hold
+from tianshou_ext.algorithms.base.ez_greedy import hold
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
@@ -20,11 +20,11 @@ from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.normalizer import ObservationNormalizer
 from tianshou_ext.replay.rows import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_actions
-from tianshou_ext.spaces.focus import Focus
 from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
+from tianshou_ext.spaces.warp import ActionWarp
 from tianshou_ext.store.state_dicts import FORMAT_VERSION, upgrade_in_place
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
 
@@ -42,7 +42,7 @@ class BasePolicy(ArrayPolicy, ABC):
     """What actions are sampled from. None for a policy that explores around a deterministic action."""
     copied_reach = math.inf
     """The furthest from 0 that it copies a Box action."""
-    copied_doubt = 0.1
+    label_smoothing = 0.1
     """The share of a copied choice that is left to chance."""
     has_built_in_critics = False
     """Set while `from_spaces` constructs the algorithm around it."""
@@ -116,12 +116,12 @@ class BasePolicy(ArrayPolicy, ABC):
     def output(self, inputs: Fields) -> Output:
         """The actor's, for a normalised `obs`. With memory, that is a sequence, and `actor` is the state before it."""
 
-    def leaning(self, output: Output) -> Tensor:
+    def mean_or_logits(self, output: Output) -> Tensor:
         """The actor's output as `Columns`: its Box actions without noise, and a logit for each option."""
         return self.distribution.columns(output)
 
     def imitating(self) -> contextlib.AbstractContextManager[None]:
-        """Around fitting `leaning` to another's actions."""
+        """Around fitting `mean_or_logits` to another's actions."""
         return contextlib.nullcontext()
 
     def explore_by(self, spread: np.ndarray) -> None:
@@ -237,14 +237,14 @@ class BasePolicy(ArrayPolicy, ABC):
 
     def get_extra_state(self) -> State:
         generators = {name: seeding.generator_state(getattr(self, name)) for name in ("rng", "eval_rng")}
-        warp = self.actions.focus and [values.tolist() for values in self.actions.focus]
+        warp = self.actions.warp and [values.tolist() for values in self.actions.warp]
         return generators | {"warp": warp, "format": FORMAT_VERSION}
 
-    def restore_focus(self, state: State) -> None:
-        self.actions.focus = state["warp"] and Focus(*map(np.array, state["warp"]))
+    def restore_warp(self, state: State) -> None:
+        self.actions.warp = state["warp"] and ActionWarp(*map(np.array, state["warp"]))
 
     def set_extra_state(self, state: State) -> None:
-        self.restore_focus(state)
+        self.restore_warp(state)
         for name in ("rng", "eval_rng"):
             seeding.restore_generator(getattr(self, name), state[name])
 
@@ -268,7 +268,7 @@ class TeamPolicy(BasePolicy, ABC):
 
     def map_action(self, act: Tree) -> np.ndarray:
         """The adapter takes joint actions, with each Box between -1 and 1."""
-        return np.asarray(act) if self.actions.focus is None else self.actions.focus.outward(np.asarray(act))
+        return np.asarray(act) if self.actions.warp is None else self.actions.warp.outward(np.asarray(act))
 
     @abstractmethod
     def raw_action(self, agent: int, obs: Tree) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from gymnasium import Space, spaces
 
 from tianshou_ext.nets.encoders import LARGE_IMAGE, SMALL_IMAGE, image_axes, is_byte_grid
-from tianshou_ext.rewards.late_pay import MOST_FIELDS
+from tianshou_ext.rewards.return_decomposition import MOST_FIELDS
 from tianshou_ext.settings.declared import Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree

@@ -56,9 +56,9 @@ class RecurrentPolicy(BasePolicy, ABC):
 
         Gives the actor's from before each row, in time order.
         """
-        index, linked = rows.ordered()
-        memories, now = zero_memories(len(index), self.memory_sizes()), np.flatnonzero(~np.roll(linked, 1))
-        while len(now := now[linked[now]]):
+        index, same_episode = rows.ordered()
+        memories, now = zero_memories(len(index), self.memory_sizes()), np.flatnonzero(~np.roll(same_episode, 1))
+        while len(now := now[same_episode[now]]):
             inputs = take(memories, now) | {"obs": rows.inputs("obs", index[now], self.mask_size)[0]}
             now = now + 1
             for name, state in self.runner.infer(lambda batch: self.advance(batch)[1], inputs, eager=True).items():

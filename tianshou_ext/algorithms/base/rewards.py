@@ -9,13 +9,13 @@ from tianshou_ext.algorithms.base.settings import GoalLearning, Learning
 from tianshou_ext.envs.goals import ACHIEVED, DESIRED, INTERFACE, has_goals
 from tianshou_ext.errors import UsageError
 from tianshou_ext.rewards.hindsight import Hindsight
-from tianshou_ext.rewards.late_pay import LatePay
 from tianshou_ext.rewards.novelty import Novelty
-from tianshou_ext.rewards.pipeline import RewardWay
+from tianshou_ext.rewards.pipeline import RewardPipeline
 from tianshou_ext.rewards.popart import PopArt
+from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 
 
-def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardWay:
+def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardPipeline:
     """PopArt can correct only a built-in critic's last layer, so with any other it keeps its first estimate."""
     for name in ("share_late_pay", "novelty"):
         if getattr(settings, name) and policy.observation_space is None:
@@ -23,10 +23,10 @@ def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardWay:
     agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
     spaces = (cast(Space, policy.observation_space), policy.action_space)
     relabelled = settings.hindsight if isinstance(settings, GoalLearning) else 0.0
-    return RewardWay(
+    return RewardPipeline(
         PopArt(settings.gamma, agents, enabled=settings.return_scaling, frozen=not policy.has_built_in_critics),
         settings.reward_clip,
-        LatePay(*spaces) if settings.share_late_pay else None,
+        ReturnDecomposition(*spaces) if settings.share_late_pay else None,
         Novelty(settings.novelty, settings.gamma, *spaces) if settings.novelty else None,
         make_hindsight(policy, relabelled, settings.gamma) if relabelled else None,
     )

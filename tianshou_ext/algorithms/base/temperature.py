@@ -11,12 +11,12 @@ from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.batches import Batch
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import temperature_loss
 from tianshou_ext.rewards.popart import Rescaling
-from tianshou_ext.tree import Fields
 
 _RELATIVE_START, _HIGH_START = 0.01, 0.3
 
@@ -60,8 +60,8 @@ class Temperature(nn.Module):
     def alpha(self) -> Tensor:
         return self.log_alpha.detach().exp().squeeze(0)
 
-    def for_step(self, batch: Fields) -> Tensor:
-        return self.alpha * batch["per_unit"][0] if self.optim is None and "per_unit" in batch else self.alpha
+    def for_step(self, batch: Batch) -> Tensor:
+        return self.alpha * batch["inverse_scale"][0] if self.optim is None and "inverse_scale" in batch else self.alpha
 
     def start(self, scale: float) -> None:
         """Call before the first step, once the unit of the values is known."""
@@ -91,9 +91,9 @@ class Temperature(nn.Module):
 class SoftLearner(OffPolicyLearner, ABC):
     temperature: Temperature
 
-    def _unit_changed(self, before: np.ndarray) -> None:
+    def _scale_changed(self, before: np.ndarray) -> None:
         if not self.progress["updates"]:
-            self.temperature.start((self.way.popart.scale / before).item())
+            self.temperature.start((self.reward_pipeline.popart.scale / before).item())
 
     def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
         if (move := super()._follow_targets(mean, square, share)) and self.temperature.optim is not None:

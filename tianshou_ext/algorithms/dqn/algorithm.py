@@ -10,11 +10,13 @@ from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
 from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor
 
+from tianshou_ext.algorithms.base.batches import TransitionBatch
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.dqn import recipe
 from tianshou_ext.algorithms.dqn.policy import COPIED_GAP, DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning
-from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
+from tianshou_ext.engine.optimizer import Optimizer, minimize
+from tianshou_ext.engine.target import Target
 from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import at_cut, greedy_value, near_best, steps_followed, td_target
 from tianshou_ext.nets.heads import DuelingHead, Network, Trunk, output_of
@@ -89,8 +91,10 @@ class DQN(OffPolicyLearner):
         """Copy the learning network to the target network now."""
         self.target.follow()
 
-    def _unit_changed(self, before: np.ndarray) -> None:
-        vars(self.policy).update(value_scale=self.way.popart.scale.item(), value_shift=self.way.popart.shift.item())
+    def _scale_changed(self, before: np.ndarray) -> None:
+        vars(self.policy).update(
+            value_scale=self.reward_pipeline.popart.scale.item(), value_shift=self.reward_pipeline.popart.shift.item()
+        )
 
     def _critic_optimizers(self) -> list[Optimizer]:
         return [self.optim]
@@ -100,7 +104,7 @@ class DQN(OffPolicyLearner):
 
     def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
         if move := super()._follow_targets(mean, square, share):
-            self._unit_changed(self.way.popart.scale)
+            self._scale_changed(self.reward_pipeline.popart.scale)
         return move
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
@@ -114,17 +118,17 @@ class DQN(OffPolicyLearner):
             gathered = self._transitions(rows, index, self.rng)
             for start in range(0, len(index), sample_size):
                 part = slice(start, start + sample_size)
-                yield index[part], self._weighted(take(gathered, part) | self._advised(rows, index[part]), None)
+                yield index[part], self._weighted(take(gathered, part) | self._expert_batch(rows, index[part]), None)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        return self._transitions(rows, index, rng) | self._advised(rows, index)
+        return self._transitions(rows, index, rng) | self._expert_batch(rows, index)
 
     @torch.no_grad()
-    def _target(self, batch: Fields) -> Tensor:
+    def _target(self, batch: TransitionBatch) -> Tensor:
         policy, chooser = self.policy, None
         obs_next, mask = policy.normalized(batch["obs_next"]), batch.get("mask_next")
         reward, discount = batch["reward"], batch["discount"]
-        if "act_next" in batch:
+        if self._cuts_n_step:
             flat = tree_map(lambda x: x.flatten(0, 1), obs_next)
             chooser = output_of(policy.model, flat).unflatten(0, reward.shape)
             passed = None if mask is None else mask[:, :-1]
@@ -138,14 +142,14 @@ class DQN(OffPolicyLearner):
             chooser = output_of(policy.model, obs_next)
         return td_target(reward, discount, greedy_value(q_next, chooser, mask))
 
-    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: TransitionBatch) -> tuple[Tensor, dict[str, Tensor]]:
         policy, target = self.policy, self._target(batch)
         every = output_of(policy.model, policy.normalized(batch["obs"]))
         q = every.gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
         q = q.where(q > torch.finfo(q.dtype).min, target)
         loss = weighted_mean(self._td_loss(q, target, batch), batch["loss_weight"])
-        if "advice" in batch:  # As in DQfD (Hester et al. 2018), with a soft margin. The TD loss is in squared units.
+        if "expert" in batch:  # As in DQfD (Hester et al. 2018), with a soft margin. The TD loss is in squared units.
             spread = spread_of(target, batch["weight"])
             gap = COPIED_GAP * (spread + 1e-6)
             loss = loss + self._imitation_loss(every / gap, batch, batch["weight"], spread * gap)
@@ -159,7 +163,7 @@ class DQN(OffPolicyLearner):
             **self._target_moments(target, batch["weight"]),
         }
 
-    def _step(self, batch: Fields) -> dict[str, Tensor]:
+    def _step(self, batch: TransitionBatch) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, self.optim)
         return stats
@@ -171,7 +175,7 @@ class DQN(OffPolicyLearner):
         if self.policy.param_noise is not None and updates % _NOISE_ADAPTATION_INTERVAL == 0:
             tensors, seed = self.runner.tensors(batch), int(self.rng.integers(2**62, 2**63))
             seen = {key: tensors[key] for key in ("obs_next", "mask_next") if key in tensors}
-            seen = tree_map(lambda x: x[:, -1], seen) if "act_next" in batch else seen
+            seen = tree_map(lambda x: x[:, -1], seen) if self._cuts_n_step else seen
             self.policy.adapt_param_noise(seen["obs_next"], seen.get("mask_next"), seed)
         return stats
 

@@ -32,7 +32,7 @@ class DQNPolicy(BasePolicy):
     `exploration` takes the `eps_*` and `param_noise*` settings.
     """
 
-    copied_doubt, may_hold = 0.01, True
+    label_smoothing, may_hold = 0.01, True
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class DQNPolicy(BasePolicy):
     def output(self, inputs: Fields) -> Tensor:
         return output_of(self.model, inputs["obs"])
 
-    def leaning(self, output: Tensor) -> Tensor:
+    def mean_or_logits(self, output: Tensor) -> Tensor:
         return output
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.batches import TeamBatch
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.maddpg import recipe
@@ -21,7 +22,8 @@ from tianshou_ext.algorithms.maddpg.networks import (
 )
 from tianshou_ext.algorithms.maddpg.policy import MADDPGPolicy
 from tianshou_ext.algorithms.maddpg.settings import MADDPGConfig, MADDPGExploration, MADDPGLearning
-from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
+from tianshou_ext.engine.optimizer import Optimizer, minimize
+from tianshou_ext.engine.target import Target
 from tianshou_ext.losses.reduce import mean_weights, spread_of, weighted_mean
 from tianshou_ext.losses.td import UNLIKELY, at_cut, steps_followed, td_target
 from tianshou_ext.replay.rows import Rows
@@ -127,14 +129,16 @@ class MADDPG(OffPolicyLearner):
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
         settings, policy = self.settings, self.policy
-        batch = joint_transitions(rows, index, settings.n_step, settings.gamma, self.way.read, settings.cut_n_step)
+        batch = joint_transitions(
+            rows, index, settings.n_step, settings.gamma, self.reward_pipeline.read, settings.cut_n_step
+        )
         shape = batch["act"].shape
         if policy.has_choices:
             batch["gumbel_next"] = _gumbel(rng, shape)
         if policy.has_box and settings.policy_noise:
             noise = settings.policy_noise * rng.standard_normal(shape, dtype=np.float32)
             batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
-        return batch | self._advised(rows, index)
+        return batch | self._expert_batch(rows, index)
 
     def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         weight = mean_weights(valid, axis=1)
@@ -145,8 +149,8 @@ class MADDPG(OffPolicyLearner):
         present = (obs["status"] != ABSENT).float()
         return self.policy.normalized(obs), present.T, present @ self.own_columns
 
-    def _cut(self, batch: Fields) -> Fields:
-        """The returns that end before the first joint action in which some agent's actor would not take part."""
+    def _cut(self, batch: TeamBatch) -> TeamBatch:
+        """With returns that end before the first joint action in which some agent's actor would not take part."""
         policy, act = self.policy, batch["act_next"].flatten(0, 1)
         obs, _, columns = self._view(tree_map(lambda x: x[:, :-1].flatten(0, 1), batch["obs_next"]))
         raw = policy.actors(obs["agents"])
@@ -156,8 +160,11 @@ class MADDPG(OffPolicyLearner):
         below = ((act - best).square() / (2 * noise**2)).where(policy.is_box, (best - act) * raw) * columns
         followed = (below @ self.own_columns.T <= UNLIKELY * self.action_values).all(-1)
         cut = steps_followed(followed.view(batch["act_next"].shape[:2]))
-        per_agent = {name: at_cut(batch[name].permute(1, 2, 0), cut).T for name in ("reward", "discount")}
-        return per_agent | {"obs_next": tree_map(lambda x: at_cut(x, cut), batch["obs_next"])}
+        batch = batch.copy()
+        batch["reward"] = at_cut(batch["reward"].permute(1, 2, 0), cut).T
+        batch["discount"] = at_cut(batch["discount"].permute(1, 2, 0), cut).T
+        batch["obs_next"] = tree_map(lambda x: at_cut(x, cut), batch["obs_next"])
+        return batch
 
     def _critic_optimizers(self) -> list[Optimizer]:
         return list(self.critic_optims)
@@ -165,13 +172,14 @@ class MADDPG(OffPolicyLearner):
     def _value_heads(self) -> list[Any]:
         return [critics.parts[0] for nets in (self.critics, self.target_critics.net) for critics in nets]
 
-    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
         settings, weight = self.settings, batch["weight"]
         with torch.no_grad():
-            batch = batch | (self._cut(batch) if "act_next" in batch else {})
+            if self._cuts_n_step:
+                batch = self._cut(batch)
             obs, present, columns = self._view(batch["obs_next"])
             act = self.policy.squash(self.target_actors.net(obs["agents"]), obs.get("legal"), batch.get("gumbel_next"))
-            if "target_noise" in batch:
+            if self.policy.has_box and settings.policy_noise:
                 act = (act + batch["target_noise"]).clamp(-1, 1)
             q_next = torch.stack([critics(obs, present, act * columns) for critics in self.target_critics.net]).amin(0)
             target = td_target(batch["reward"], batch["discount"], q_next)
@@ -193,7 +201,7 @@ class MADDPG(OffPolicyLearner):
             **self._target_moments(target, weight, dim=1),
         }
 
-    def _actor_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _actor_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
         settings, policy, weight, own = self.settings, self.policy, batch["weight"], self.own_columns
         obs, present, columns = self._view(batch["obs"])
         raw = policy.actors(obs["agents"])
@@ -205,19 +213,19 @@ class MADDPG(OffPolicyLearner):
             objective = objective + settings.logit_penalty * (own / own.sum(1, keepdim=True)) @ raw.square().T
         losses = weighted_mean(objective, weight, dim=1)
         loss = losses.sum()
-        if "advice" in batch:
+        if "expert" in batch:
             spread = torch.stack([spread_of(*own) for own in zip(q, weight, strict=True)]).mean()
-            loss = loss + self._imitation_loss(policy.leaning(raw), batch, weight.amax(0), spread)
+            loss = loss + self._imitation_loss(policy.mean_or_logits(raw), batch, weight.amax(0), spread)
         if settings.actor_l2:
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}
 
-    def _critic_step(self, batch: Fields) -> dict[str, Tensor]:
+    def _critic_step(self, batch: TeamBatch) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, *self.critic_optims)
         return stats
 
-    def _actor_step(self, batch: Fields) -> dict[str, Tensor]:
+    def _actor_step(self, batch: TeamBatch) -> dict[str, Tensor]:
         loss, stats = self._actor_loss(batch)
         minimize(loss, *self.policy_optims)
         self.target_actors.follow(self.settings.tau)
@@ -225,10 +233,10 @@ class MADDPG(OffPolicyLearner):
         return stats
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        advice = {key: batch.pop(key) for key in ("advice", "imitation") if key in batch}
+        expert_actions = {key: batch.pop(key) for key in ("expert", "imitation") if key in batch}
         stats = self.runner(self._critic_step, batch)
         if self.progress["updates"] % self.settings.actor_delay == 0:
-            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")} | advice
+            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")} | expert_actions
             if self.policy.has_choices:
                 actor_batch["gumbel"] = _gumbel(self.rng, batch["act"].shape)
             stats |= self.runner(self._actor_step, actor_batch)

@@ -76,7 +76,7 @@ class MADDPGPolicy(TeamPolicy):
     def output(self, inputs: Fields) -> Tensor:
         return self.actors.forward(inputs["obs"]["agents"])
 
-    def leaning(self, output: Tensor) -> Tensor:
+    def mean_or_logits(self, output: Tensor) -> Tensor:
         return output.tanh().where(self.is_box, output)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:

@@ -36,8 +36,8 @@ class TeamRollout(Rollout):
         agent, row = valid.T.nonzero()
         position = np.zeros(valid.shape, int)
         position[row, agent] = np.arange(len(row))
-        linked = joint.linked[row] & (columns["obs_next"]["status"][joint.index[row], agent] == ACTING)
-        return cls(joint.rows, joint.index[row], linked, position, valid, joint.units, agent, joint)
+        same_episode = joint.same_episode[row] & (columns["obs_next"]["status"][joint.index[row], agent] == ACTING)
+        return cls(joint.rows, joint.index[row], same_episode, position, valid, joint.samples, agent, joint)
 
     @property
     def agent(self) -> np.ndarray:
@@ -49,10 +49,10 @@ class TeamRollout(Rollout):
 
     @property
     def observations(self) -> Tree:
-        return self.units["obs"]
+        return self.samples["obs"]
 
-    def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
-        return per_unit.T[self.valid.T]
+    def in_time_order(self, per_sample: np.ndarray) -> np.ndarray:
+        return per_sample.T[self.valid.T]
 
 
 class MAPPO(PPO):
@@ -94,8 +94,8 @@ class MAPPO(PPO):
 
     def _arrange(self, rows: Rows) -> Rollout:
         joint = super()._arrange(rows)
-        if "legal" in joint.units["obs"]:
-            joint.units["mask"] = joint.units["obs"]["legal"] != 0
+        if "legal" in joint.samples["obs"]:
+            joint.samples["mask"] = joint.samples["obs"]["legal"] != 0
         return TeamRollout.of(joint)
 
     def _critic_values(self, obs: Tree) -> Tensor:

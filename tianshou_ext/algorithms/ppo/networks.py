@@ -1,13 +1,13 @@
-"""The heads and the policy options that both PPO variants build from a config."""
+"""The networks that PPO builds from a config, and the parts that its variants share."""
 
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from gymnasium import Space
 from torch import nn
 
 from tianshou_ext.algorithms.ppo.settings import PPOConfig
 from tianshou_ext.nets.distributions import Gaussian, Mixed, distribution_for
-from tianshou_ext.nets.heads import GaussianHead
+from tianshou_ext.nets.heads import GaussianHead, Network, Trunk
 from tianshou_ext.nets.layers import MLP, Activation, orthogonal_init
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
@@ -44,6 +44,21 @@ def actor_head(
 
 def value_head(in_size: int, hidden: tuple[int, ...], config: Layers, layer_norm: bool = False) -> nn.Module:
     return initialized(MLP(in_size, hidden, 1, config.activation, layer_norm=layer_norm), config, last_gain=1.0)
+
+
+def _trunk(observation_space: Space, action_space: Space, config: PPOConfig) -> Trunk:
+    encoder = config.make_encoder(observation_space, action_space)
+    return initialized(Trunk(encoder, config.hidden_sizes, config.activation), config)
+
+
+def build_actor(observation_space: Space, action_space: Space, config: PPOConfig) -> Network:
+    trunk = _trunk(observation_space, action_space, config)
+    return Network(trunk, actor_head(trunk.out_size, (), action_space, config))
+
+
+def build_critic(actor: Network, observation_space: Space, action_space: Space, config: PPOConfig) -> Network:
+    trunk = cast(Trunk, actor.trunk) if config.share_layers else _trunk(observation_space, action_space, config)
+    return Network(trunk, value_head(trunk.out_size, (), config))
 
 
 def policy_options(observation_space: Space, action_space: Space, config: PPOConfig) -> Values:

@@ -26,6 +26,8 @@ def auto(task: Task) -> Values:
         **task.for_self_play(),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
+    if task.image_side and task.guided:  # Behind a convolution, copying a nearly constant action saturates tanh.
+        values |= {"activation": "relu"}
     if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017
         values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
         values |= {"batch_size": 256, "ent_coef": 0.01, "recompute_advantage": False, "collect_steps": 1024}

@@ -18,11 +18,11 @@ class Rollout:
 
     rows: Rows
     index: np.ndarray
-    linked: np.ndarray
+    same_episode: np.ndarray
     position: np.ndarray
     """Where each element of each unit stands in time order."""
     valid: np.ndarray
-    units: Fields
+    samples: Fields
 
     @property
     def agent(self) -> np.ndarray:
@@ -38,10 +38,10 @@ class Rollout:
 
     @property
     def observations(self) -> Tree:
-        return tree_map(self.in_time_order, self.units["obs"])
+        return tree_map(self.in_time_order, self.samples["obs"])
 
-    def in_time_order(self, per_unit: np.ndarray) -> np.ndarray:
-        return per_unit[self.valid]
+    def in_time_order(self, per_sample: np.ndarray) -> np.ndarray:
+        return per_sample[self.valid]
 
     def minibatches(self, rng: np.random.Generator, size: int, normalize: bool, unit: float = 1.0) -> Iterator[Fields]:
         """One shuffled pass in parts of near-equal size, all padded to one shape. `unit` is the returns' size."""
@@ -52,15 +52,15 @@ class Rollout:
         chosen = rng.permutation(count)[slots % count]
         valid = (self.valid[chosen].T & (slots < count).T).T
         weight = mean_weights(valid.reshape(parts, -1), axis=1)
-        advantage = self.units["advantage"][chosen].reshape(parts, -1)
+        advantage = self.samples["advantage"][chosen].reshape(parts, -1)
         if normalize:
             advantage = standardized(advantage, weight, 1e-8 * unit)
         advantage, weight = advantage.astype(np.float32).reshape(valid.shape), weight.reshape(valid.shape)
         # Gathering many small batches at once costs little more than one.
-        together = max(1, _BYTES_AT_ONCE * count // (size * sum(leaf.nbytes for leaf in leaves(self.units))))
+        together = max(1, _BYTES_AT_ONCE * count // (size * sum(leaf.nbytes for leaf in leaves(self.samples))))
         for first in range(0, parts, together):
             some = slice(first, first + together)
-            gathered = take(self.units, chosen[some]) | {"advantage": advantage[some], "weight": weight[some]}
+            gathered = take(self.samples, chosen[some]) | {"advantage": advantage[some], "weight": weight[some]}
             yield from (take(gathered, part) for part in range(len(chosen[some])))
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -74,18 +75,18 @@ class RecurrentPPO(PPO):
         return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config, config.layer_norm))
 
     def _arrange(self, rows: Rows) -> Rollout:
-        index, linked = rows.ordered()
-        pieces = split_into_sequences(linked, min(self.settings.sequence_length, int(rows.lengths.max())))
+        index, same_episode = rows.ordered()
+        pieces = split_into_sequences(same_episode, min(self.settings.sequence_length, int(rows.lengths.max())))
         members = index[pieces.index]
         obs, mask = rows.inputs("obs", members, self.policy.mask_size)
-        units = {"obs": obs, "act": rows.columns["act"][members]} | ({} if mask is None else {"mask": mask})
-        units["memory"] = stored_memories(rows, members[:, 0], self.policy.memory_sizes())
-        return Rollout(rows, index, linked, pieces.index, pieces.valid, units)
+        samples = {"obs": obs, "act": rows.columns["act"][members]} | ({} if mask is None else {"mask": mask})
+        samples["memory"] = stored_memories(rows, members[:, 0], self.policy.memory_sizes())
+        return Rollout(rows, index, same_episode, pieces.index, pieces.valid, samples)
 
-    def _units_per_batch(self, batch_size: int) -> int:
+    def _samples_per_batch(self, batch_size: int) -> int:
         return max(1, batch_size // self.settings.sequence_length)
 
-    def _networks(self, batch: Fields) -> tuple[Output, Tensor | None]:
+    def _networks(self, batch: Mapping[str, Any]) -> tuple[Output, Tensor | None]:
         actor, obs = self.policy.actor, self.policy.normalized(batch["obs"])
         features = critic_features = actor.unroll(obs, batch["memory"]["actor"])[0]
         if not self._shared:
@@ -100,6 +101,6 @@ class RecurrentPPO(PPO):
 
         sequences = Sequences(rollout.index[rollout.position], rollout.valid.sum(1))
         obs = sequences.inputs(rollout.rows, self.policy.mask_size)[0]
-        state = rollout.units["memory"]["actor" if self._shared else "critic"]
+        state = rollout.samples["memory"]["actor" if self._shared else "critic"]
         values = self._predict(value, {"obs": obs, "state": state})
         return rollout.in_time_order(values[:, :-1]), rollout.in_time_order(values[:, 1:])

@@ -1,4 +1,4 @@
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -6,20 +6,34 @@ from gymnasium import Space, spaces
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.batches import REDQBatch
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftLearner, SoftStats, Temperature
 from tianshou_ext.algorithms.redq import recipe
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
 from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning
-from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
+from tianshou_ext.engine.optimizer import Optimizer, minimize
+from tianshou_ext.engine.target import Target
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import at_cut, entropy_bonus, near_gaussian, soft_value, steps_followed, td_target
+from tianshou_ext.nets.distributions import Params
 from tianshou_ext.nets.heads import CriticEnsemble, GaussianHead, Network, Trunk
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ActionMap, check_action_space
 from tianshou_ext.tree import Fields, Tree, tree_map
+
+
+class _NStep(NamedTuple):
+    """An n-step sum, the state s' that it bootstraps from, and the policy's parameters there and on the way."""
+
+    reward: Tensor
+    discount: Tensor
+    obs: Tree
+    params: Params
+    intermediate_params: Params | None = None
+    intermediate_discount: Tensor | None = None
 
 
 class REDQ(SoftLearner):
@@ -31,7 +45,7 @@ class REDQ(SoftLearner):
 
     Learning, Config, Stats = REDQLearning, REDQConfig, SoftStats
     auto = staticmethod(recipe.auto)
-    observation_fields = ("obs", "obs_next", "obs_passed")
+    observation_fields = ("obs", "obs_next", "obs_intermediate")
     policy: REDQPolicy
     settings: REDQLearning
 
@@ -114,11 +128,11 @@ class REDQ(SoftLearner):
         batch["noise"] = self.policy.distribution.noise(rng, count)
         if settings.optimism:
             batch["optimistic"] = np.array(self._optimistic, np.float32)
-        if "discount_passed" in batch:
-            batch["noise_passed"] = self.policy.distribution.noise(rng, batch["discount_passed"].size)
+        if settings.n_step > 1:
+            batch["noise_intermediate"] = self.policy.distribution.noise(rng, batch["discount_intermediate"].size)
         batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
         batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
-        return batch | self._advised(rows, index)
+        return batch | self._expert_batch(rows, index)
 
     def _dropout(self, rng: np.random.Generator, members: int, count: int) -> dict[str, np.ndarray]:
         return self.critic.mlp.dropout_masks(rng, members, count) if isinstance(self.critic, CriticEnsemble) else {}
@@ -145,35 +159,49 @@ class REDQ(SoftLearner):
         return (-actions.size if given is None else given) + actions.entropy_shift
 
     @torch.no_grad()
-    def _target(self, batch: Fields, alpha: Tensor) -> Tensor:
-        policy, settings, obs_next = self.policy, self.settings, self.policy.normalized(batch["obs_next"])
-        reward, discount, discount_passed = batch["reward"], batch["discount"], batch.get("discount_passed")
-        if "act_next" in batch:
-            ahead = policy.params(tree_map(lambda x: x.flatten(0, 1), obs_next))
-            ahead = tree_map(lambda x: x.unflatten(0, reward.shape), ahead)
-            cut = steps_followed(near_gaussian(ahead["mean"][:, :-1], ahead["std"][:, :-1], batch["act_next"]))
-            passed = tree_map(lambda x: x[:, :-1].flatten(0, 1), ahead)
-            discount_passed = batch["discount_passed"] * (
-                torch.arange(reward.shape[1] - 1, device=cut.device) < cut[:, None]
-            )
-            chosen = tree_map(lambda x: at_cut(x, cut), {"obs": obs_next, "params": ahead, "r": reward, "d": discount})
-            obs_next, params, reward, discount = chosen.values()
-        else:
-            params = policy.params(obs_next)
-            passed = policy.params(policy.normalized(batch["obs_passed"])) if "obs_passed" in batch else None
-        act_next, log_prob = policy.distribution.squashed(params, batch["noise"])
-        drawn = self._q(self.target.net, obs_next, act_next, batch["target_keep"], batch["members"])
+    def _target(self, batch: REDQBatch, alpha: Tensor) -> Tensor:
+        """[B]: y = R + discount (min_i Q_i(s', a') - alpha log pi(a'|s')), plus the entropy bonus on the way to s'."""
+        settings = self.settings
+        distribution = self.policy.distribution
+        ahead = self._cut_n_step(batch) if self._cuts_n_step else self._whole_n_step(batch)
+        act_next, log_prob = distribution.squashed(ahead.params, batch["noise"])
+        drawn = self._q(self.target.net, ahead.obs, act_next, batch["target_keep"], batch["members"])
         q_next = drawn.amin(0) if settings.target_mode == "min" else drawn.mean(0)
-        if "optimistic" in batch:
+        if settings.optimism:
             q_next = q_next.lerp(drawn.mean(0), batch["optimistic"])
-        unpaid = self._target_entropy if settings.centered_entropy else 0.0
-        target = td_target(reward, discount, soft_value(q_next, log_prob + unpaid, alpha))
-        if discount_passed is None:
+        baseline = self._target_entropy if settings.centered_entropy else 0.0
+        target = td_target(ahead.reward, ahead.discount, soft_value(q_next, log_prob + baseline, alpha))
+        if ahead.intermediate_discount is None:
             return target
-        entropy = -policy.distribution.squashed(passed, batch["noise_passed"])[1] - unpaid
-        return target + entropy_bonus(entropy.view(len(target), -1), discount_passed, alpha)
+        entropy = -distribution.squashed(ahead.intermediate_params, batch["noise_intermediate"])[1] - baseline
+        return target + entropy_bonus(entropy.view(len(target), -1), ahead.intermediate_discount, alpha)
 
-    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _whole_n_step(self, batch: REDQBatch) -> _NStep:
+        policy = self.policy
+        obs = policy.normalized(batch["obs_next"])
+        ahead = _NStep(batch["reward"], batch["discount"], obs, policy.params(obs))
+        if self.settings.n_step == 1:
+            return ahead
+        params = policy.params(policy.normalized(batch["obs_intermediate"]))
+        return ahead._replace(intermediate_params=params, intermediate_discount=batch["discount_intermediate"])
+
+    def _cut_n_step(self, batch: REDQBatch) -> _NStep:
+        """Each sum ends before the first action that today's policy would not take."""
+        obs = self.policy.normalized(batch["obs_next"])
+        params = self.policy.params(tree_map(lambda x: x.flatten(0, 1), obs))
+        params = tree_map(lambda x: x.unflatten(0, batch["reward"].shape), params)
+        cut = steps_followed(near_gaussian(params["mean"][:, :-1], params["std"][:, :-1], batch["act_next"]))
+        before_cut = torch.arange(self.settings.n_step - 1, device=cut.device) < cut[:, None]
+        return _NStep(
+            reward=at_cut(batch["reward"], cut),
+            discount=at_cut(batch["discount"], cut),
+            obs=tree_map(lambda x: at_cut(x, cut), obs),
+            params=tree_map(lambda x: at_cut(x, cut), params),
+            intermediate_params=tree_map(lambda x: x[:, :-1].flatten(0, 1), params),
+            intermediate_discount=batch["discount_intermediate"].where(before_cut, 0.0),
+        )
+
+    def _critic_loss(self, batch: REDQBatch) -> tuple[Tensor, dict[str, Tensor]]:
         policy, alpha = self.policy, self.temperature.for_step(batch)
         target = self._target(batch, alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
@@ -189,22 +217,22 @@ class REDQ(SoftLearner):
             **self._target_moments(target, batch["weight"]),
         }
 
-    def _critic_step(self, batch: Fields) -> dict[str, Tensor]:
+    def _critic_step(self, batch: REDQBatch) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, self.critic_optim)
         self.target.follow(self.settings.tau)
         return stats
 
-    def _actor_step(self, batch: Fields) -> dict[str, Tensor]:
+    def _actor_step(self, batch: REDQBatch) -> dict[str, Tensor]:
         policy = self.policy
         obs = policy.normalized(batch["obs"])
         output = policy.output({"obs": obs})
         act, log_prob = policy.distribution.squashed(policy.distribution.params(output), batch["noise"])
         q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
         loss = -weighted_mean(soft_value(q, log_prob, self.temperature.for_step(batch)), batch["weight"])
-        if "advice" in batch:
+        if "expert" in batch:
             spread = spread_of(q, batch["weight"])
-            loss = loss + self._imitation_loss(policy.leaning(output), batch, batch["weight"], spread)
+            loss = loss + self._imitation_loss(policy.mean_or_logits(output), batch, batch["weight"], spread)
         minimize(loss, self.policy_optim)
         return {
             "actor_loss": loss.detach(),
@@ -212,12 +240,12 @@ class REDQ(SoftLearner):
         }
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        advice = {key: batch.pop(key) for key in ("advice", "imitation") if key in batch}
+        expert_actions = {key: batch.pop(key) for key in ("expert", "imitation") if key in batch}
         stats, count = self.runner(self._critic_step, batch), len(batch["weight"])
         if self.progress["updates"] % self.settings.actor_delay == 0:
             noise = self.policy.distribution.noise(self.rng, count)
             keep = self._dropout(self.rng, self.settings.ensemble_size, count)
-            actor_batch: Fields = {key: batch[key] for key in ("obs", "weight", "per_unit") if key in batch}
-            actor_batch |= {"noise": noise, "keep": keep} | advice
+            actor_batch: Fields = {key: batch[key] for key in ("obs", "weight", "inverse_scale") if key in batch}
+            actor_batch |= {"noise": noise, "keep": keep} | expert_actions
             stats |= self.runner(self._actor_step, actor_batch)
         return stats

@@ -49,7 +49,7 @@ class REDQPolicy(BasePolicy):
     def output(self, inputs: Fields) -> Output:
         return output_of(self.actor, inputs["obs"])
 
-    def leaning(self, output: Output) -> Tensor:
+    def mean_or_logits(self, output: Output) -> Tensor:
         return output[0].tanh()
 
     def explore_by(self, spread: np.ndarray) -> None:

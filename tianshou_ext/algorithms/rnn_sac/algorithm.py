@@ -9,13 +9,15 @@ from tianshou.algorithm.optim import OptimizerFactory
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.batches import SequenceBatch
 from tianshou_ext.algorithms.base.recurrent import stored_memories, zero_memories
 from tianshou_ext.algorithms.base.settings import adam_pair, own_or
 from tianshou_ext.algorithms.base.temperature import SoftLearner, SoftStats, Temperature
 from tianshou_ext.algorithms.rnn_sac import recipe
 from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy, check_actions
 from tianshou_ext.algorithms.rnn_sac.settings import RNNSACConfig, RNNSACLearning
-from tianshou_ext.engine.optimizer import Optimizer, Target, minimize
+from tianshou_ext.engine.optimizer import Optimizer, minimize
+from tianshou_ext.engine.target import Target
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.reduce import spread_of, weighted_mean
 from tianshou_ext.losses.td import (
@@ -160,7 +162,7 @@ class RNNSAC(SoftLearner):
         if self._counts and not policy.actions.is_index:
             act = np.ravel_multi_index(tuple(np.moveaxis(act, -1, 0)), self._counts)
         batch = {"obs": obs, "act": act[:, : replay.valid.shape[1]], "valid": replay.valid}
-        batch |= replay.returns(rows, settings.gamma, self.way.read, settings.cut_n_step)
+        batch |= replay.returns(rows, settings.gamma, self.reward_pipeline.read, settings.cut_n_step)
         if settings.cut_n_step and settings.n_step > 1:
             batch["act_next"] = act[:, 1:]
         if mask is not None:
@@ -175,17 +177,17 @@ class RNNSAC(SoftLearner):
             batch["memory"] = zero_memories(len(index), self._memory_sizes)
         if policy.actions.is_box:
             batch["noise"] = policy.distribution.noise(rng, len(index), members.shape[1] + 1)
-        return batch | self._advised(rows, members[:, : replay.valid.shape[1]])
+        return batch | self._expert_batch(rows, members[:, : replay.valid.shape[1]])
 
-    def _unroll(self, net: RecurrentNet, name: str, batch: Fields) -> Tensor:
+    def _unroll(self, net: RecurrentNet, name: str, batch: SequenceBatch) -> Tensor:
         """Features for every step, the steps that only bootstrap included."""
         state = batch["memory"][name]
-        if "burn_obs" in batch:
+        if self.settings.burn_in:
             with torch.no_grad():
                 state = net.unroll(batch["burn_obs"], state)[1].where(batch["burns"], state)
         return net.unroll(batch["obs"], state)[0]
 
-    def _critic_features(self, critics: Any, batch: Fields) -> dict[str, Tensor]:
+    def _critic_features(self, critics: Any, batch: SequenceBatch) -> dict[str, Tensor]:
         own = {name: self._unroll(net, name, batch) for name, net in critics.items() if name in self._memory_sizes}
         return {name: own.get(name, own["critic"]) for name in critics}
 
@@ -210,22 +212,24 @@ class RNNSAC(SoftLearner):
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
-    def _cut(self, batch: Fields, params: Params) -> Fields:
-        """The returns that end before the first action which the policy would not take."""
-        act, passed = batch["act_next"], {name: value[:, 1:-1] for name, value in params.items()}
+    def _cut(self, batch: SequenceBatch, params: Params) -> SequenceBatch:
+        """With returns that end before the first action which the policy would not take."""
+        act, intermediate = batch["act_next"], {name: value[:, 1:-1] for name, value in params.items()}
         if self.policy.actions.is_box:
-            followed = near_gaussian(passed["mean"], passed["std"], act)
+            followed = near_gaussian(intermediate["mean"], intermediate["std"], act)
         else:
-            log_probs = self.policy.distribution.joint_log_probs(passed)
+            log_probs = self.policy.distribution.joint_log_probs(intermediate)
             followed = log_probs.gather(-1, act.unsqueeze(-1)).squeeze(-1) >= log_probs.amax(-1) - UNLIKELY * len(
                 self._counts
             )
         ahead = torch.arange(self.settings.n_step - 1, device=act.device)
         cut = steps_followed(followed.unfold(1, len(ahead), 1))
-        return {name: batch[name].gather(-1, cut.unsqueeze(-1)).squeeze(-1) for name in ("reward", "discount")} | {
-            "bootstrap": torch.minimum(batch["bootstrap"], torch.arange(cut.shape[1], device=act.device) + cut + 1),
-            "discount_passed": batch["discount_passed"] * (ahead < cut.unsqueeze(-1)),
-        }
+        batch = batch.copy()
+        batch["reward"] = batch["reward"].gather(-1, cut.unsqueeze(-1)).squeeze(-1)
+        batch["discount"] = batch["discount"].gather(-1, cut.unsqueeze(-1)).squeeze(-1)
+        batch["bootstrap"] = torch.minimum(batch["bootstrap"], torch.arange(cut.shape[1], device=act.device) + cut + 1)
+        batch["discount_intermediate"] = batch["discount_intermediate"].where(ahead < cut.unsqueeze(-1), 0.0)
+        return batch
 
     def _critic_optimizers(self) -> list[Optimizer]:
         return [self.critic_optim]
@@ -233,10 +237,13 @@ class RNNSAC(SoftLearner):
     def _value_heads(self) -> list[Any]:
         return [net.head for nets in (self.critics, self.target.net) for net in nets.values()]
 
-    def _losses(self, batch: Fields) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+    def _losses(self, batch: SequenceBatch) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """The critics' loss, the actor's loss, the entropy per step, and statistics."""
         policy, settings, distribution = self.policy, self.settings, self.policy.distribution
-        batch = batch | {key: policy.normalized(batch[key]) for key in ("obs", "burn_obs") if key in batch}
+        batch = batch.copy()
+        batch["obs"] = policy.normalized(batch["obs"])
+        if settings.burn_in:
+            batch["burn_obs"] = policy.normalized(batch["burn_obs"])
         weight, steps, alpha = batch["weight"], batch["weight"].shape[1], self.temperature.for_step(batch)
         # One unroll serves the actor's loss and, shifted, the targets.
         output = policy.actor.head(self._unroll(policy.actor, "actor", batch))
@@ -249,11 +256,12 @@ class RNNSAC(SoftLearner):
             values, earning = self._soft_values(self.target.net, lagged, params, sample, alpha), entropy
             if settings.centered_entropy:
                 values, earning = values - alpha * aim, entropy - aim
-            batch = batch | (self._cut(batch, params) if "act_next" in batch else {})
+            if self._cuts_n_step:
+                batch = self._cut(batch, params)
             target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
-            if "discount_passed" in batch:
-                passed = earning[:, 1:-1].unfold(1, settings.n_step - 1, 1)
-                target = target + entropy_bonus(passed, batch["discount_passed"], alpha)
+            if settings.n_step > 1:
+                intermediate = earning[:, 1:-1].unfold(1, settings.n_step - 1, 1)
+                target = target + entropy_bonus(intermediate, batch["discount_intermediate"], alpha)
 
         features = {name: value[:, :steps] for name, value in self._critic_features(self.critics, batch).items()}
         if sample is None:
@@ -274,10 +282,10 @@ class RNNSAC(SoftLearner):
         else:
             losses = -self._soft_values(self.critics, fixed, params, sample, alpha)
         actor_loss = weighted_mean(losses, weight)
-        if "advice" in batch:
-            leaning = policy.leaning(output)[:, :steps]
+        if "expert" in batch:
+            mean_or_logits = policy.mean_or_logits(output)[:, :steps]
             unit = torch.ones_like(alpha) if settings.match_critics else spread_of(target, weight)
-            actor_loss = actor_loss + self._imitation_loss(leaning, batch, weight, unit)
+            actor_loss = actor_loss + self._imitation_loss(mean_or_logits, batch, weight, unit)
 
         q, valid = q.detach(), weight > 0
         td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share
@@ -292,11 +300,11 @@ class RNNSAC(SoftLearner):
         }
         return critic_loss, actor_loss, entropy[:, :steps], stats
 
-    def _critic_loss(self, batch: Fields) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_loss(self, batch: SequenceBatch) -> tuple[Tensor, dict[str, Tensor]]:
         loss, _, _, stats = self._losses(batch)
         return loss, stats
 
-    def _target_entropy(self, batch: Fields) -> Tensor | float:
+    def _target_entropy(self, batch: SequenceBatch) -> Tensor | float:
         settings, size = self.settings, self.policy.distribution.size
         if settings.target_entropy is not None:
             return settings.target_entropy + self.policy.actions.entropy_shift
@@ -308,7 +316,7 @@ class RNNSAC(SoftLearner):
         legal = torch.stack([part.sum(-1) for part in parts])
         return settings.target_entropy_share * legal.clamp(min=1).log().sum(0)
 
-    def _step(self, batch: Fields) -> dict[str, Tensor]:
+    def _step(self, batch: SequenceBatch) -> dict[str, Tensor]:
         critic_loss, actor_loss, entropy, stats = self._losses(batch)
         # The actor goes first: its backward pass reads the critics' heads, but theirs never reads it.
         minimize(actor_loss, self.policy_optim)

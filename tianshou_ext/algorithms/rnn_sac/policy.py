@@ -44,7 +44,7 @@ class RNNSACPolicy(RecurrentPolicy):
         self.actor, self.distribution = actor, distribution_for(action_space)
         self.deterministic_eval = deterministic_eval
 
-    def leaning(self, output: Output) -> Tensor:
+    def mean_or_logits(self, output: Output) -> Tensor:
         return output[0].tanh() if self.actions.is_box else output
 
     def explore_by(self, spread: np.ndarray) -> None:

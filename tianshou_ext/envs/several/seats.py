@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from pettingzoo import AECEnv
 
-from tianshou_ext.envs.players import Slipping, opponent_for
+from tianshou_ext.envs.players.player import Slipping, opponent_for
 from tianshou_ext.envs.results import scalars
 from tianshou_ext.envs.wrappers import PreviousActionReward, Step, layers
 from tianshou_ext.errors import UsageError

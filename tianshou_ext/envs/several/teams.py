@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
-from tianshou_ext.envs.players import opponent_for
+from tianshou_ext.envs.players.player import opponent_for
 from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw

@@ -1,0 +1,23 @@
+"""The weights of PPO's loss terms that change during a run."""
+
+from tianshou_ext.algorithms.ppo.settings import PPOLearning
+from tianshou_ext.settings.declared import value_at
+
+_ENTROPY_UNDER_A_PRICE = 0.05
+"""A policy that has grown sure of a costly choice tries no other, however high the price."""
+
+
+def entropy_coefficient(
+    settings: PPOLearning, step: int, totals: tuple[int, int], priced_choices: bool
+) -> float | None:
+    """None for no entropy term. `totals` are the run's steps as first planned and as planned now.
+
+    `priced_choices` says whether a limit puts a price on discrete actions now.
+    """
+    if schedule := settings.ent_coef_schedule:
+        first, now = totals
+        ends_with_the_run = schedule[-1][0] == first  # It then follows that end when it moves.
+        return value_at(schedule, step * first // now if ends_with_the_run else step)
+    if settings.ent_coef:
+        return settings.ent_coef
+    return _ENTROPY_UNDER_A_PRICE if priced_choices else None

@@ -1,0 +1,159 @@
+"""Tracing a step into one graph, and running that as a shared library on the CPU."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tianshou_ext.engine.compiling import libraries
+from tianshou_ext.engine.compiling.cache import compiler_path
+from tianshou_ext.engine.global_rng import LOCK
+from tianshou_ext.engine.kernels import decompositions
+
+FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
+Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
+_THIN, _SMALL_PRODUCT = 8, 2**16
+
+
+def _thin_product(a: Tensor, b: Tensor) -> Tensor:
+    """A call to BLAS costs more than a small, thin product, which as a plain sum also fuses with its neighbours."""
+    # Over a short inner axis the sum is not vectorised, and nor is the activation that is fused with it.
+    if min(a.shape[0], b.shape[1]) > _THIN or a.numel() * b.shape[1] > _SMALL_PRODUCT:
+        return NotImplemented
+    return (a.unsqueeze(2) * b).sum(1)
+
+
+def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    product = NotImplemented if factors else _thin_product(a, b)
+    return product if product is NotImplemented else product + bias
+
+
+@contextlib.contextmanager
+def undone(state: list[Tensor]) -> Iterator[None]:
+    """Tracing and warming up really run the step. This takes their effect back."""
+    saved = [tensor.detach().clone() for tensor in state]
+    try:
+        with torch.random.fork_rng(devices=[state[0].device] if state[0].is_cuda else []):
+            yield
+    finally:
+        for tensor, value in zip(state, saved, strict=True):
+            tensor.detach().copy_(value)
+
+
+def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
+    """Forward, backward and optimizer as one call. `state` is all that the step may change."""
+    inputs = [torch.tensor(array) for array in examples]
+    with aside(state):
+        graph, used, names = _trace(step, state, inputs)
+        arguments = [*used, *inputs]
+        library = libraries.library(graph, arguments)
+    call = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+    run = functools.partial(call, arguments)
+    # Inductor draws other random numbers than the eager kernels do.
+    if not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
+        check_agreement(lambda: list(step(inputs).values()), run, state)
+    return fed(run, inputs, names)
+
+
+def check_agreement(
+    eager: Callable[[], Sequence[Tensor]], fast: Callable[[], Sequence[Tensor]], state: list[Tensor]
+) -> None:
+    """Raise unless `fast` does what `eager` does. It rests on torch's private names, whose meaning may change.
+
+    Rounding can flip a choice between equals, or Adam's step for a gradient near 0, so a few tensors may differ.
+    """
+    before = [tensor.detach().clone() for tensor in state]
+
+    def effects(call: Callable[[], Sequence[Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+        with aside(state):
+            outputs = [output.detach().clone() for output in call()]
+            return outputs, [now.detach().double() - old.double() for now, old in zip(state, before, strict=True)]
+
+    def differs(expected: Tensor, found: Tensor, floor: float) -> bool:
+        return bool((expected.double() - found.double()).norm() > 0.25 * expected.double().norm() + floor)
+
+    (outputs, changes), (fast_outputs, fast_changes) = effects(eager), effects(fast)
+    moved = [differs(*pair, 0.0) for pair in zip(changes, fast_changes, strict=True) if pair[0].any() or pair[1].any()]
+    values = [pair for pair in zip(outputs, fast_outputs, strict=True) if pair[0].is_floating_point()]
+    if 4 * sum(moved) > len(moved) or any(differs(*pair, 1e-2) for pair in values):
+        raise ValueError("its result is not that of the eager step")
+
+
+def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[str]) -> Prepared:
+    """`call` reads `inputs`, so each batch is copied into those."""
+    views = [x.numpy() for x in inputs]
+
+    def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
+        for view, array in zip(views, arrays, strict=True):
+            view[...] = array
+        return dict(zip(names, call(), strict=True))
+
+    return run
+
+
+@contextlib.contextmanager
+def aside(state: list[Tensor]) -> Iterator[None]:
+    with LOCK, undone(state), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About torch's own internals.
+        yield
+
+
+def _trace(
+    step: FlatStep, state: list[Tensor], inputs: list[Tensor]
+) -> tuple[torch.fx.GraphModule, list[Tensor], list[str]]:
+    """The graph, the tensors that it takes before the inputs, and its outputs' names.
+
+    torch.compile's own tracer would break the graph at the backward pass, and check guards per call.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    names: list[str] = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        outputs = step(list(tensors[len(state) :]))  # It reaches `state` through its module.
+        names[:] = outputs
+        return list(outputs.values())
+
+    table: dict = decompositions() | {
+        torch.ops.aten.mm.default: _thin_product,
+        torch.ops.aten.addmm.default: _thin_affine,
+    }
+    with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
+        graph = make_fx(flat, decomposition_table=table)(*state, *inputs)
+    graph.graph.eliminate_dead_code()
+    _keep_contiguous(graph.graph)
+    used = []
+    for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), state, strict=False):
+        if node.users:
+            used.append(tensor.detach())
+        else:
+            graph.graph.erase_node(node)
+    # A tensor from outside `state`, such as a critic's weight while acting, would be frozen into the library.
+    for node in graph.graph.find_nodes(op="get_attr"):
+        used.insert(0, getattr(graph, str(node.target)).detach())
+        with graph.graph.inserting_before():
+            node.replace_all_uses_with(graph.graph.placeholder(f"outside_{len(used)}"))
+        graph.graph.erase_node(node)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
+    graph.graph.set_codegen(torch.fx.CodeGen())
+    return torch.fx.GraphModule({}, graph.graph), used, names
+
+
+def _keep_contiguous(graph: torch.fx.Graph) -> None:
+    """The traced views of a contiguous convolution would fail if the backend made it channels-last."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        if node.meta["val"].is_contiguous():
+            users = list(node.users)
+            with graph.inserting_after(node):
+                pinned = graph.call_function(torch.ops.aten.contiguous.default, (node,))
+            for user in users:
+                user.replace_input_with(node, pinned)
+
+
+def has_compiler() -> bool:
+    return compiler_path() is not None

@@ -1,0 +1,1 @@
+"""Whoever acts in an env: a rule, a trained agent or random play."""

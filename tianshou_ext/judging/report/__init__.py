@@ -1,0 +1,1 @@
+"""Pictures for people: the report and learning curves."""

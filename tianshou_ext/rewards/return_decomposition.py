@@ -1,0 +1,214 @@
+"""Paying each step its share of a reward that comes only at the episode's end (after Ren et al. 2022).
+
+A ridge regression on features of the step is fitted so that its sums over the episodes match their returns. The last
+step gets what the others were not paid, so every episode keeps its return (as in RUDDER, Arjona-Medina et al. 2019).
+Even so, a learner that bootstraps follows wrong shares. So they are used only while they predict new episodes.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from tianshou_ext.replay.rows import STARTS, Read, Rows
+from tianshou_ext.rewards.stage import RewardStage
+from tianshou_ext.spaces.masks import mask_size, network_space
+from tianshou_ext.spaces.structured import option_counts
+from tianshou_ext.tree import State, leaves, tree_map
+
+_EPISODES_TO_TELL, _SHORTEST, _MOST_ROWS_TO_TELL = 12, 16, 50_000
+MOST_FIELDS = 256
+_MOST_PAIRED, _RANDOM_FEATURES, _CLIP = 24, 64, 10.0
+_MOST_ACTION_FIELDS = 32
+"""More are projected on so many random directions, since a fit takes the cube of the features."""
+_REFIT_GROWTH, _ROWS_AT_ONCE = 1.1, 4096
+_PENALTIES = np.logspace(-9, 1, 21)
+_FEWEST_TESTS, _MOST_TESTS = 8, 32
+"""The latest episodes that test the fit. Each is predicted before it is learnt from."""
+_GOOD_FIT, _POOR_FIT = 0.1, 0.25
+"""Unexplained shares of the variance of their returns: below which sharing starts, and above which it ends."""
+WATCHING, SHARING, OFF, FITTING = range(4)
+
+
+def first_state() -> State:
+    return {"mode": WATCHING, "step_reward": None, "rows": 0, "last_rewards": []}
+
+
+class ReturnDecomposition(RewardStage):
+    """Watches the first episodes, and leaves the rewards alone unless they are long and all paid at their end."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        super().__init__(**first_state())
+        self._spaces, self._mask_size = network_space(observation_space, action_space), mask_size(action_space)
+        self._choices = [] if isinstance(action_space, spaces.Box) else option_counts(action_space)
+        self._projection: np.ndarray | None = None
+
+    def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        if self.state["mode"] != SHARING or len(self.state["shares"]) != rows.buffer.maxsize:
+            return rewards
+        return self.state["shares"][index].reshape(rewards.shape)
+
+    def forget_buffer(self) -> None:
+        """Another run's env may pay in another way."""
+        self.state = first_state() | {"newest": self.state["newest"][:0]}
+
+    def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
+        """With `once`, these rows will not be read again. Says whether the rewards have just changed their meaning."""
+        state = self.state
+        if state["mode"] == WATCHING:
+            self._watch(rows, given)
+        if state["mode"] in (WATCHING, OFF):
+            return False
+        was_sharing, fresh = state["mode"] == SHARING, list(_in_parts(self.fresh(rows)))
+        for sub_buffer, index in fresh:
+            self._add(sub_buffer, rows, index, given)
+        if refits := state["episodes"] >= max(_REFIT_GROWTH * state["fitted"], 1):
+            state["weights"] = ridge(state["xx"], state["xy"], state["yy"], state["episodes"])
+            state["fitted"] = state["episodes"]
+        sharing = self.unexplained < (_POOR_FIT if was_sharing else _GOOD_FIT)
+        state["mode"] = SHARING if sharing else FITTING
+        if not sharing:
+            state.pop("shares", None)
+            return was_sharing
+        if len(state.get("shares", ())) != rows.buffer.maxsize or (refits and not once):
+            state |= {"shares": np.zeros((rows.buffer.maxsize, len(state["step_reward"]))), "advanced": {}}
+            fresh = list(_in_parts(rows.written_since(state["newest"][:0])))
+        for sub_buffer, index in fresh:
+            self._share(sub_buffer, rows, index, given)
+        return not was_sharing
+
+    @property
+    def unexplained(self) -> float:
+        """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
+        returns, errors = self.state["tests"][:, 0], self.state["tests"][:, 1]
+        if len(returns) < _FEWEST_TESTS or not (varies := returns.var(0) > 0).any():
+            return np.inf
+        return float((np.square(errors).mean(0)[varies] / returns.var(0)[varies]).max())
+
+    def _watch(self, rows: Rows, given: Read) -> None:
+        """Before its end, an episode may pay the same at every step."""
+        state = self.state
+        for _, index in _in_parts(self.fresh(rows)):
+            rewards, done = given(rows, index).reshape(len(index), -1), rows.columns["done"][index]
+            if state["step_reward"] is None and not done.all():
+                state["step_reward"] = rewards[~done][0].copy()
+            if (rewards[~done] != state["step_reward"]).any():
+                state["mode"] = OFF
+                return
+            steps = self._steps(rows, index)
+            steps = steps - state.setdefault("origin", steps[0].copy())
+            state["sums"] = state.get("sums", 0.0) + np.stack([steps.sum(0), np.square(steps).sum(0)])
+            state["rows"] += len(index)
+            state["last_rewards"] = state["last_rewards"] + rewards[done].tolist()
+        if len(state["last_rewards"]) >= _EPISODES_TO_TELL:
+            self._decide()
+        elif state["rows"] > _MOST_ROWS_TO_TELL:
+            state["mode"] = OFF
+
+    def _decide(self) -> None:
+        """A win or a loss is no sum of parts, and is left to the critic. A sum takes many different values."""
+        state = self.state
+        times = np.unique(state.pop("last_rewards"), axis=0, return_counts=True)[1]
+        if state["rows"] < _SHORTEST * times.sum() or len(times) < 4 or 2 * times.max() > times.sum():
+            state["mode"] = OFF
+            return
+        shift, square = state.pop("sums") / state["rows"]
+        spread, fields = np.sqrt((square - shift**2).clip(0)), len(shift)
+        state |= {"mean": state.pop("origin") + shift, "per_spread": 1 / np.where(spread > 0, spread, np.inf)}
+        state["random_features"] = np.random.default_rng(0).standard_normal((fields, _RANDOM_FEATURES)) / fields**0.5
+        width, agents = self._features(state["mean"][None], np.ones(1)).shape[1], len(state["step_reward"])
+        state |= {"xx": np.zeros((width, width)), "xy": np.zeros((width, agents)), "yy": np.zeros(agents), "open": {}}
+        state |= {"mode": FITTING, "episodes": 0, "fitted": 0, "tests": np.zeros((0, 2, agents))}
+        self.forget_rows()
+
+    def _add(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Each ring keeps the sums of its open episode. One whose start or end was not seen is dropped."""
+        state, done = self.state, rows.columns["done"][index]
+        rewards = given(rows, index).reshape(len(index), -1) - state["step_reward"]
+        starts = _starts(rows, index)
+        firsts = np.flatnonzero(np.r_[True, starts[1:]])
+        sums = np.add.reduceat(np.hstack([self._features(self._steps(rows, index), done), rewards]), firsts)
+        if not starts[0]:
+            sums[0] += state["open"].get(str(sub_buffer), np.nan)
+        ended = done[np.r_[firsts[1:], len(done)] - 1]
+        state["open"][str(sub_buffer)] = np.zeros_like(sums[-1]) if ended[-1] else sums[-1]
+        whole = sums[ended & ~np.isnan(sums[:, 0])]
+        if not len(whole):
+            return
+        x, y = np.hsplit(whole, [len(state["xx"])])
+        if state["fitted"]:
+            tests = np.stack([y, y - x @ state["weights"]], 1)
+            state["tests"] = np.concatenate([state["tests"], tests])[-_MOST_TESTS:]
+        state |= {"xx": state["xx"] + x.T @ x, "xy": state["xy"] + x.T @ y, "yy": state["yy"] + (y * y).sum(0)}
+        state["episodes"] += len(x)
+
+    def _share(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Each ring keeps what the steps of its open episode have been paid in advance."""
+        state, done = self.state, rows.columns["done"][index]
+        advance = self._features(self._steps(rows, index), done) @ state["weights"]
+        advance[done] = 0
+        starts = _starts(rows, index)
+        firsts = np.flatnonzero(np.r_[True, starts[1:]])
+        advanced = np.add.reduceat(advance, firsts)
+        if not starts[0]:
+            advanced[0] += state["advanced"].get(str(sub_buffer), 0.0)
+        lasts = np.r_[firsts[1:], len(done)] - 1
+        advance[lasts[done[lasts]]] = -advanced[done[lasts]]
+        state["advanced"][str(sub_buffer)] = np.zeros_like(advanced[-1]) if done[-1] else advanced[-1]
+        state["shares"][index] = given(rows, index).reshape(len(index), -1) + advance
+
+    def _steps(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """A row per step: the observation, its change, and the action."""
+        before, after = (self._flat(rows, key, index) for key in ("obs", "obs_next"))
+        act = rows.columns["act"][index].reshape(len(index), -1)
+        act = _one_hot(act, self._choices) if self._choices else act.clip(-1, 1)
+        if act.shape[1] > _MOST_ACTION_FIELDS:
+            if self._projection is None:
+                self._projection = np.random.default_rng(1).standard_normal((act.shape[1], _MOST_ACTION_FIELDS))
+                self._projection[:, 0] = np.linspace(
+                    -1, 1, act.shape[1]
+                )  # Many options are often levels of one amount.
+            act = act @ self._projection
+        return np.hstack([before, after - before, act])
+
+    def _flat(self, rows: Rows, key: str, index: np.ndarray) -> np.ndarray:
+        def flat(space: Space, values: np.ndarray) -> np.ndarray:
+            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                return _one_hot((values - space.start).reshape(len(index), -1), option_counts(space))
+            return values.reshape(len(index), -1).astype(np.float64)
+
+        return np.hstack(leaves(tree_map(flat, self._spaces, rows.inputs(key, index, self._mask_size)[0])))
+
+    def _features(self, steps: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """A constant, the fields, their positive parts, products of pairs, random bends, and the last state."""
+        z = ((steps - self.state["mean"]) * self.state["per_spread"]).clip(-_CLIP, _CLIP)
+        first, second = np.triu_indices(z.shape[1] if z.shape[1] <= _MOST_PAIRED else 0)
+        rest = [np.maximum(z, 0), z[:, first] * z[:, second] / 2, np.maximum(z @ self.state["random_features"], 0)]
+        # The factors are a prior: most of a reward is linear in what it is made of.
+        return np.hstack([np.full((len(z), 1), 1.0), z, 0.3 * np.hstack(rest), done[:, None], done[:, None] * z])
+
+
+def _in_parts(sub_buffers: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
+    for sub_buffer, index in sub_buffers:
+        yield from ((sub_buffer, index[first : first + _ROWS_AT_ONCE]) for first in range(0, len(index), _ROWS_AT_ONCE))
+
+
+def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
+    """Which of one ring's rows, in time order, are known to begin an episode."""
+    after_an_end, marks = np.r_[False, rows.columns["done"][index[:-1]]], rows.optional("policy", "start")
+    return after_an_end if marks is None else after_an_end | (marks[index] == STARTS)
+
+
+def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:
+    return np.hstack([indices[:, i, None] == np.arange(count) for i, count in enumerate(counts)]).astype(np.float64)
+
+
+def ridge(xx: np.ndarray, xy: np.ndarray, yy: np.ndarray, count: int) -> np.ndarray:
+    """Weights from the sums of products of `count` examples. Generalised cross-validation picks the penalty."""
+    strengths, axes = np.linalg.eigh(xx)
+    strengths, along = strengths.clip(0)[:, None], axes.T @ xy
+    penalties = (_PENALTIES * strengths.mean())[:, None, None]
+    errors = yy - (along**2 * (strengths + 2 * penalties) / (strengths + penalties) ** 2).sum(1)
+    unused = count - 1.4 * (strengths / (strengths + penalties)).sum(1)  # Above 1, as is usual against overfitting.
+    best = np.where(unused > 0, errors.clip(0) / unused**2, np.inf).argmin(0)
+    return axes @ (along / (strengths + penalties[best, 0, 0]))

@@ -1,0 +1,70 @@
+"""A policy's scale for Box actions whose useful values are a small part of their declared range.
+
+Near the centre it is linear, with the slope of those values. Further out it grows exponentially, so that -1 and 1
+still reach the bounds. A bound at which the copied actions rest is reached a little sooner, since a squashed action
+never comes to -1 or 1, and a fit is never exact.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from tianshou_ext.tree import Array
+
+_NARROW = 0.25
+"""Values that take up more of the range than this leave it as it is."""
+_UNBOUNDED_REACH = 10.0
+"""Where there are no bounds, -1 and 1 lie this many widths from the centre."""
+_OVERSHOOT, _LINEAR = 0.05, 1e3
+"""The share of the scale that lies beyond such a bound, and a width so large that the scale is a straight line."""
+AT_A_BOUND = 1 - 1e-6
+
+
+class ActionWarp(NamedTuple):
+    """Per column, from u to centre + width * sinh(shift + slope * u). A column of width 0 stays as it is."""
+
+    centre: np.ndarray
+    width: np.ndarray
+    shift: np.ndarray
+    slope: np.ndarray
+
+    @classmethod
+    def around(
+        cls, mean: np.ndarray, spread: np.ndarray, bounded: np.ndarray, is_box: np.ndarray, rests: np.ndarray
+    ) -> "ActionWarp | None":
+        """Bounds are at -1 and 1, and `rests` is [2, column]: whether actions rest at the lower and the upper.
+
+        A constant has no spread, so its distance from a bound, or from 0, stands in.
+        """
+        width = np.where(spread > 0, 2 * spread, np.where(bounded, 1 - np.abs(mean), np.abs(mean)))
+        narrow = is_box & (width > 1e-7) & ((width < _NARROW) | ~bounded)
+        rests = rests & is_box & bounded
+        used, width = narrow | rests.any(0), np.where(narrow, width, _LINEAR)
+        low, high = (np.arcsinh(np.where(bounded, (end - mean) / width, end * _UNBOUNDED_REACH)) for end in (-1, 1))
+        below, above = _OVERSHOOT * (high - low) / 2 * rests
+        low, high = low - below, high + above
+        return cls(mean, width * used, (high + low) / 2, (high - low) / 2) if used.any() else None
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(((self.width > 0) & (self.width != _LINEAR)).any())
+
+    def part(self, columns: slice) -> "ActionWarp":
+        return ActionWarp(*(values[columns] for values in self))
+
+    def outward(self, act: Array, xp: ModuleType = np, constant: Callable[[np.ndarray], Array] = np.asarray) -> Array:  # type: ignore[assignment]
+        """In float64. ONNX Runtime has no sinh for that type."""
+        used = self.width > 0
+        angle = constant(self.shift * used) + constant(self.slope * used) * act
+        return (
+            constant(self.centre * used)
+            + constant(self.width / 2) * (xp.exp(angle) - xp.exp(-angle))
+            + constant(1.0 - used) * act
+        )
+
+    def inward(self, act: np.ndarray) -> np.ndarray:
+        used = self.width > 0
+        angle = np.arcsinh((act - self.centre) / np.where(used, self.width, 1))
+        return np.where(used, (angle - self.shift) / self.slope, act)

@@ -1,0 +1,1 @@
+"""Everything that a run trains with, before its first step."""

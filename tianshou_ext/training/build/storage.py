@@ -1,0 +1,122 @@
+"""Choosing a run's buffer, and refusing sizes that cannot fit before any memory is taken."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from tianshou.data import ReplayBuffer
+from torch import Tensor, nn
+
+from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.engine.machine import available_memory
+from tianshou_ext.errors import UsageError
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.plan.run import RunSettings, whole_rounds
+from tianshou_ext.prepare.description import Description
+from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
+from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
+from tianshou_ext.settings.declared import Shapes, Values
+from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.tree import leaves
+
+_ROW_OVERHEAD = 32
+_FRAME_OVERHEAD = 200
+_MAX_ENVS = 10_000
+_WORKER_BYTES = 20e6
+_FEW_FIELDS = 2000
+
+
+def _observation_bytes(env: Description) -> int:
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in _parts(env))
+
+
+def _parts(env: Description) -> list[Any]:
+    return leaves(space_tree(env.interface.policy_spaces()[0]))
+
+
+def row_bytes(env: Description, policy: BasePolicy) -> int:
+    obs = _observation_bytes(env)
+    obs = obs // _parts(env)[0].shape[0] + _FRAME_OVERHEAD if env.stacks_frames else 2 * obs
+    return obs + 8 * policy.actions.size + 4 * policy.recorded_floats() + _ROW_OVERHEAD
+
+
+class _OneFeature(nn.Module):
+    """Stands in for the user's encoder, which is called only for the real networks."""
+
+    def __init__(self, space: object) -> None:
+        super().__init__()
+
+    def forward(self, obs: object) -> Tensor:
+        return torch.zeros(2, 1)
+
+
+def _surely_small(plan: Plan, env: Description) -> bool:
+    """Worth knowing, since the first use of torch's meta device takes seconds."""
+    sized = any(
+        not isinstance(plan.given[name], bool) for name in plan.given.keys() & plan.entry.shaping(Shapes.NETWORKS)
+    )
+    return not sized and sum(map(spaces.flatdim, [*_parts(env), env.interface.policy_spaces()[1]])) <= _FEW_FIELDS
+
+
+def check_sizes(plan: Plan, env: Description) -> None:
+    """Each figure is a lower bound. Networks that may be large are built with shapes and no storage."""
+    run, kind = plan.run, plan.entry.algorithm
+    if run.num_envs > _MAX_ENVS and not env.native_count:
+        raise UsageError(f"num_envs is {run.num_envs:,}, and the limit is {_MAX_ENVS:,}. For more, use a vector env.")
+    config: Values = plan.config.to_dict() | ({"encoder": _OneFeature} if plan.values()["encoder"] else {})
+    device = "cpu" if _surely_small(plan, env) else "meta"
+    try:
+        with torch.device(device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            config |= {"orthogonal_init": False} if "orthogonal_init" in config else {}
+            algorithm = kind.from_spaces(*env.interface.policy_spaces(), seed=0, device=device, **config)
+    except (RuntimeError, TypeError, OverflowError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise UsageError("The networks are too large for torch to count their weights. Lower their sizes.") from error
+    rows, per_row = plan.config.rows_per_update(run.largest_batch), row_bytes(env, algorithm.policy)
+    weights = sum(tensor.nbytes for tensor in (*algorithm.parameters(), *algorithm.buffers()))
+    trained = [(name, p) for name, p in algorithm.named_parameters() if p.requires_grad]
+    units = sum(p.numel() for name, p in trained if "bias" in name)
+    sizes = " or ".join(name for name, value in config.items() if name.endswith(("_size", "_sizes")) and value)
+    on_host, stored = resolve_device(run.device).type == "cpu", run.rows_for(_seats(run, env))
+    needs = {
+        f"A buffer of {stored:,} transitions ({per_row:,} bytes each)": (stored * per_row, run.sized_by),
+        "The networks, with their optimizers,": (weights, sizes),
+        f"An update on {rows:,} rows": (
+            rows * (_observation_bytes(env) + 4 * units * on_host),
+            f"batch_size or {sizes}",
+        ),
+        f"{run.num_envs:,} subprocesses": (run.num_envs * _WORKER_BYTES * (run.vector_env == "subprocess"), "num_envs"),
+    }
+    what, (most, setting) = max(needs.items(), key=lambda item: item[1][0])
+    if (total := sum(size for size, _ in needs.values())) > (available := available_memory()):
+        raise UsageError(
+            f"{what} would take {most / 1e9:,.1f} GB, and the run {total / 1e9:,.1f} GB in all, but "
+            f"{available / 1e9:.1f} GB of memory is free. Lower {setting}. {kind.too_large}".strip()
+        )
+
+
+def _seats(run: RunSettings, env: Description) -> int:
+    return env.own_seats if run.all_seats else 1
+
+
+def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
+    rows, sub_buffers = run.rows_for(seats := _seats(run, env)), seats * run.num_envs
+    buffer: RowWriter
+    if run.priorities:
+        prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
+        buffer = prioritized(rows, sub_buffers, **run.priorities)
+    else:
+        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, sub_buffers)
+    buffer.env_sub_buffers = run.num_envs
+    return buffer
+
+
+def make_cloning_buffer(plan: Plan, env: Description) -> ReplayBuffer:
+    """For the steps in which an on-policy run copies a rule. A vector env may spend steps on its resets."""
+    rows = 2 * whole_rounds(plan.run.steps_to_copy + 1, plan.run.num_envs)
+    return (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, plan.run.num_envs)

@@ -1,0 +1,1 @@
+"""Starting from a rule or from demonstrations."""
