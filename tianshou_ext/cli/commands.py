@@ -62,7 +62,8 @@ def _training_arguments(
 ) -> tuple[str | None, str | None, Parsed, Values]:
     """(algorithm, env, the command's own options, settings). The flags depend on the first two."""
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), args))
-    flags, wants_help = list(args[len(names) :]), bool({"-h", "--help"} & set(args))
+    flags = list(args[len(names) :])
+    wants_help = bool({"-h", "--help"} & set(args))
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
     config = next((path for flag, path in itertools.pairwise(words) if flag == "--config"), None)
     usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is auto, or one of {', '.join(SETTINGS)}. {_ENV_HELP}"
@@ -209,7 +210,8 @@ def _eval(
     def summary(returns: np.ndarray) -> dict[str, float]:
         return {name: float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
 
-    overall, agents = summary(result.returns), {name: summary(r) for name, r in result.agent_returns.items()}
+    overall = summary(result.returns)
+    agents = {name: summary(r) for name, r in result.agent_returns.items()}
     overall |= {"low": result.low, "high": result.high}
     info = {key: summary(values) for key, values in result.info.items()}
     if as_json:

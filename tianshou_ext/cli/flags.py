@@ -64,7 +64,8 @@ def stand_in(own: type, args: Sequence[str]) -> str:
 
 def flag_names(algorithm: str, own: type, args: Sequence[str]) -> set[str]:
     """The settings that `args` name. An unknown one is refused."""
-    own_names, names = list(typing.get_type_hints(own)), _named(args)
+    own_names = list(typing.get_type_hints(own))
+    names = _named(args)
     for name in names:
         check_setting_name(algorithm, name, own_names)
     return set(names) - set(own_names)
@@ -77,12 +78,13 @@ def parse_settings(
     from tianshou_ext.plan.run import MAY_BE_AUTO
     from tianshou_ext.plan.table import entry_for
 
-    entry, own_names = entry_for(algorithm), list(typing.get_type_hints(own))
+    entry = entry_for(algorithm)
+    own_names = list(typing.get_type_hints(own))
     hints = {name: hint for name, hint in entry.hints().items() if name not in own_names}
-    args, given = list(args), flag_names(algorithm, own, args)
+    given = flag_names(algorithm, own, args)
     forms = {name: entry.declarations()[name].form or _metavar(hint) for name, hint in hints.items()}
     forms |= {name: f"{forms[name]}|{AUTO}" for name in MAY_BE_AUTO}
-    args, switches = _without_auto_compile(args)
+    args, switches = _without_auto_compile(list(args))
     for i, word in enumerate(args):
         if word.startswith("--") and word != "--help":
             flag, equals, value = word[2:].partition("=")

@@ -28,7 +28,8 @@ from tianshou_ext.spaces.joint import ABSENT, JointActionSpace
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
 
-_NO_RETURNS, _NO_LENGTHS = np.zeros(0), np.zeros(0, int)
+_NO_RETURNS = np.zeros(0)
+_NO_LENGTHS = np.zeros(0, int)
 
 
 def ended_for_good(rows: Fields, team: bool) -> Fields:
@@ -72,7 +73,8 @@ class FastCollector(Collector):
         super().__init__(policy, cast(BaseVectorEnv, env), buffer, exploration_noise, raise_on_nan_in_buffer=False)
         if not isinstance(self.policy, ArrayPolicy):
             raise UsageError("FastCollector drives tianshou_ext's policies. Use Tianshou's Collector here.")
-        self.stepper, self._seed_episodes = stepper_for(self.env), seed_episodes
+        self.stepper = stepper_for(self.env)
+        self._seed_episodes = seed_episodes
         self.on_end: Callable[[Info], None] | None = None
         """Gets the last `info` of each episode."""
         self.steer: Callable[[Decision, np.ndarray], np.ndarray] | None = None
@@ -89,7 +91,8 @@ class FastCollector(Collector):
         """By env and attribute, the latest value that `set_env_attr` gave it, which a resumed run sets again."""
         if isinstance(env, RunEnvs | NativeEnvs):
             env.on_change = self._note_change
-        self._seed, self._info_keys = seed, (*self.policy.info_keys, *info_keys)
+        self._seed = seed
+        self._info_keys = (*self.policy.info_keys, *info_keys)
         self._episodes = [Journal() for _ in range(self.env_num)]
         self._obs: Any = None
         self._infos: list[Info] = []
@@ -152,7 +155,8 @@ class FastCollector(Collector):
         render: float | None = None,
         gym_reset_kwargs: Values | None = None,
     ) -> CollectStats:
-        ids, first_step = list(range(self.env_num)), self.collect_step
+        ids = list(range(self.env_num))
+        first_step = self.collect_step
         finished: list[Journal] = []
         if n_episode and n_episode < len(ids):
             ids = self._keep(ids, ids[:n_episode])
@@ -183,7 +187,8 @@ class FastCollector(Collector):
         )
 
     def _keep(self, ids: list[int], rows: list[int]) -> list[int]:
-        self._obs, self._infos = take(self._obs, rows), [self._infos[row] for row in rows]
+        self._obs = take(self._obs, rows)
+        self._infos = [self._infos[row] for row in rows]
         self._state = self._state and take(self._state, rows)
         return [ids[row] for row in rows]
 
@@ -214,7 +219,9 @@ class FastCollector(Collector):
             self.collect_step -= int(idle.sum())
             self._record(take(rows, ~idle), (~idle).nonzero()[0].tolist())
             forget(decision.state, idle)
-        self._obs, self._infos, self._state = obs_next, infos, decision.state
+        self._obs = obs_next
+        self._infos = infos
+        self._state = decision.state
         ended = done.nonzero()[0].tolist()
         for row in ended if self.on_end else ():
             self.on_end(infos[row])  # type: ignore[misc]
@@ -226,7 +233,8 @@ class FastCollector(Collector):
                 self.buffer.write(rows, ids)
             else:
                 self.buffer.add(Batch(rows), np.array(ids))
-        journal, act = self._seed is not None and not self.stepper.lockstep, rows["act"]
+        journal = self._seed is not None and not self.stepper.lockstep
+        act = rows["act"]
         for row, reward in enumerate(rows["rew"].tolist()):
             episode = self._episodes[ids[row]]
             episode.total += reward
@@ -274,7 +282,9 @@ class FastCollector(Collector):
         """Replay each env's episode so far. Returns the envs where that failed, which start anew."""
         if len(state["episodes"]) != self.env_num:
             raise UsageError(f"The checkpoint has {len(state['episodes'])} envs, not {self.env_num}.")
-        self._seed, self._obs, self._state = state["seed"], state["obs"], state["state"]
+        self._seed = state["seed"]
+        self._obs = state["obs"]
+        self._state = state["state"]
         self._episodes = [Journal(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
         if state["stepper"]:
             self.stepper.load_state_dict(state["stepper"])

@@ -58,7 +58,8 @@ class Players:
 
     def __init__(self, players: Sequence[Player], rng: np.random.Generator | None = None) -> None:
         """With `rng`, they all draw from that instead."""
-        self.players, self._shared = players, rng
+        self.players = players
+        self._shared = rng
         self._rngs = [rng or np.random.default_rng([i, 2]) for i in range(len(players))]
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
@@ -75,13 +76,15 @@ class BatchedPolicy:
     """One policy acts for all the envs at once, in the form that it is trained in. It learns nothing from them."""
 
     def __init__(self, policy: ArrayPolicy, explores: bool = False) -> None:
-        self.policy, self.explores = policy, explores
+        self.policy = policy
+        self.explores = explores
         self._ids = np.zeros(0, int)
         self._state: Fields | None = None
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
         if len(ids) >= len(self._ids) or not np.isin(ids, self._ids).all():
-            self._ids, self._state = np.array(ids), None
+            self._ids = np.array(ids)
+            self._state = None
         forget(self._state, self._ids.searchsorted(ids))
 
     def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
@@ -93,7 +96,8 @@ class BatchedPolicy:
             torch_train_mode(policy, False) if policy.mode_matters else contextlib.nullcontext(),
         ):
             decision = policy.decide(obs, info_masks(infos, policy.mask_size), self._state)
-            self._ids, self._state = ids, decision.state
+            self._ids = ids
+            self._state = decision.state
             with policy_within_training_step(policy, self.explores):
                 return policy.map_action(policy.explore(decision) if self.explores else decision.act)
 
@@ -123,13 +127,15 @@ def _play_round(
     watch: Watch | None,
 ) -> None:
     """Envs in lockstep play on, uncounted, until the last episode ends."""
-    ids, steps = np.arange(envs.count if envs.lockstep else len(episodes)), 0
+    ids = np.arange(envs.count if envs.lockstep else len(episodes))
+    steps = 0
     seeds = [episodes[env].seed if env < len(episodes) else None for env in ids]
     obs, infos = envs.reset(ids.tolist(), [{} if seed is None else {"seed": seed} for seed in seeds])
     batched.reset(ids.tolist(), seeds)
     for env, episode in enumerate(episodes if envs.lockstep and seeds[0] is not None else ()):
         episode.seed = cast(int, seeds[0]) + env  # As Gymnasium seeds the envs of a vector.
-    live, rewards = ids < len(episodes), np.zeros(len(ids))
+    live = ids < len(episodes)
+    rewards = np.zeros(len(ids))
     while live.any():
         on_step()
         check_finite(obs, "In evaluation, the observation obs", ids, steps)
@@ -145,19 +151,20 @@ def _play_round(
             episodes[ids[row]].rewards.append(rewards[row])
         done = terminated | truncated
         for row in np.flatnonzero(live & (done | cut(steps))):
-            episode, live[row] = episodes[ids[row]], False
-            episode.info, episode.terminated, episode.truncated = dict(infos[row]), terminated[row], truncated[row]
+            episode = episodes[ids[row]]
+            live[row] = False
+            episode.info = dict(infos[row])
+            episode.terminated = terminated[row]
+            episode.truncated = truncated[row]
             if watch:
                 watch(episode, take(obs, row), None, infos[row])
         if not envs.lockstep and not live.all():
             rows = np.flatnonzero(live)
-            ids, live, obs, rewards, infos = (
-                ids[rows],
-                live[rows],
-                take(obs, rows),
-                rewards[rows],
-                [infos[r] for r in rows],
-            )
+            ids = ids[rows]
+            live = live[rows]
+            obs = take(obs, rows)
+            rewards = rewards[rows]
+            infos = [infos[r] for r in rows]
         elif envs.lockstep and live.any():
             if ended := np.flatnonzero(done).tolist():
                 restart_rows(obs, infos, None, ended, envs.reset(ended, [{}] * len(ended)))

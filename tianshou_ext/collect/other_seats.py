@@ -17,7 +17,8 @@ class OtherSeats:
         """Whether the learner takes every row for a sample of its policy."""
         self.waiting: list[dict[str, Fields]] = [{} for _ in range(envs)]
         """By env and seat, the latest move."""
-        self._mask_size, self._write = mask_size, write
+        self._mask_size = mask_size
+        self._write = write
 
     def moved(self, envs: Sequence[int], obs: Tree, infos: Sequence[Info], act: np.ndarray, record: Fields) -> None:
         if known := [row for row, env in enumerate(envs) if infos[row][SEAT] in self.waiting[env]]:

@@ -19,7 +19,8 @@ from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, State, Tree, stack, take, tree_map
 
 _CURRENT = -1
-_CURRENT_SHARE, _CURRENT_SHARE_ALL_SEATS = 0.5, 0.8
+_CURRENT_SHARE = 0.5
+_CURRENT_SHARE_ALL_SEATS = 0.8
 """Of the games. Where every seat is learnt from, one against the current policy gives twice the rows."""
 _RANDOM_MOVES = 0.05
 """Of a rival's moves. They lead the learner into positions that its own habits would never reach."""
@@ -37,10 +38,16 @@ class SelfPlay(Stepper):
         snapshot_every: int,
         others: OtherSeats | None = None,
     ) -> None:
-        self.inner, self.policy, self.count, self.others = inner, policy, inner.count, others
+        self.inner = inner
+        self.policy = policy
+        self.count = inner.count
+        self.others = others
         self.pool: list[ArrayPolicy] = []
-        self._pool_size, self._snapshot_every = pool_size, snapshot_every
-        self._rng, self._steps, self._snapshots = seeding.generator(seed, seeding.RIVALS), 0, 0
+        self._pool_size = pool_size
+        self._snapshot_every = snapshot_every
+        self._rng = seeding.generator(seed, seeding.RIVALS)
+        self._steps = 0
+        self._snapshots = 0
         self._rivals = [_CURRENT] * self.count
         self._moves: list[list[np.ndarray]] = [[] for _ in range(self.count)]
         """The rivals' moves in each episode so far, which a replay repeats."""
@@ -53,7 +60,8 @@ class SelfPlay(Stepper):
         for env in ids:
             current = not self.pool or self._rng.random() < share
             self._rivals[env] = _CURRENT if current else int(self._rng.integers(len(self.pool)))
-            self._moves[env], self._memories[env] = [], {}
+            self._moves[env] = []
+            self._memories[env] = {}
             if self.others:
                 self.others.ended(env, {})
         return self._opened(ids, self.inner.reset(ids, kwargs))
@@ -68,7 +76,8 @@ class SelfPlay(Stepper):
             self._steps += len(ids)
             if self._pool_size and self._steps >= self._snapshot_every:
                 self._remember(self._snapshots % self._pool_size, self.policy.state_dict())
-                self._steps, self._snapshots = 0, self._snapshots + 1
+                self._steps = 0
+                self._snapshots = self._snapshots + 1
         steps = self._answered(ids, self.inner.step(ids, actions))
         if self.others and not self._replaying:
             for row in np.flatnonzero(steps[2] | steps[3]).tolist():
@@ -103,17 +112,20 @@ class SelfPlay(Stepper):
             known = [memories.get(seat) for memories, seat in seats]
             blank = next((tree_map(np.zeros_like, state) for state in known if state is not None), None)
             state = blank and stack([state or blank for state in known])
-            seen, told = take(obs, rows), [infos[row] for row in rows]
+            seen = take(obs, rows)
+            told = [infos[row] for row in rows]
             with torch_train_mode(policy, False) if policy.mode_matters else contextlib.nullcontext():
                 decision = policy.decide(seen, info_masks(told, policy.mask_size), state, self._rng)
-            act, at_random = decision.act, self._rng.random(len(rows)) < _RANDOM_MOVES
+            act = decision.act
+            at_random = self._rng.random(len(rows)) < _RANDOM_MOVES
             others = self.others if rival == _CURRENT else None
             if at_random.any() and not (others and others.on_policy):
                 act[at_random] = policy.random_actions(decision)[at_random]
             if others:
                 others.moved([envs[row] for row in rows], seen, told, act, decision.record)
             for i, (row, (memories, seat), move) in enumerate(zip(rows, seats, policy.map_action(act), strict=True)):
-                moves[row], memories[seat] = move, tree_map(np.asarray, take(decision.state, i))
+                moves[row] = move
+                memories[seat] = tree_map(np.asarray, take(decision.state, i))
                 self._moves[envs[row]].append(move)
         return [moves[row] for row in range(len(envs))]
 
@@ -122,7 +134,8 @@ class SelfPlay(Stepper):
 
     @contextlib.contextmanager
     def replaying(self, env: int, seeding: Values, generators: States | None) -> Iterator[Starts]:
-        self._script, self._replaying = list(self._moves[env]), True
+        self._script = list(self._moves[env])
+        self._replaying = True
         try:
             with self.inner.replaying(env, seeding, generators) as starts:
                 yield self._opened([env], starts)

@@ -62,11 +62,14 @@ class WorkerStepper(Stepper):
     def __init__(self, envs: BaseVectorEnv) -> None:
         if envs.is_async:
             raise UsageError("FastCollector steps all envs together. Build them without wait_num or timeout.")
-        self.envs, self.count, direct = envs, len(envs), type(envs).step is BaseVectorEnv.step
+        self.envs = envs
+        self.count = len(envs)
+        direct = type(envs).step is BaseVectorEnv.step
         while isinstance(envs, VectorEnvWrapper):
             envs = envs.venv
         self._workers: list[Any] = envs.workers
-        self._direct, self._local = direct, list[gym.Env]()
+        self._direct = direct
+        self._local = list[gym.Env]()
         if isinstance(envs.workers[0], DummyEnvWorker):
             for held in map(vars, self._workers):
                 held["env"] = with_masks_in_info(held["env"])
@@ -124,7 +127,8 @@ class PlainStepper(Stepper):
     """Observations and actions stay as the env has them, for players that are no policy of this run."""
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
-        self.envs, self.count = envs, len(envs)
+        self.envs = envs
+        self.count = len(envs)
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
         results = [checked_reset(self.envs[i].reset(**given)) for i, given in zip(ids, kwargs, strict=True)]
@@ -139,21 +143,26 @@ class NativeStepper(Stepper):
 
     def __init__(self, envs: NativeEnvs, plain: bool = False) -> None:
         """With `plain`, observations stay as the env has them."""
-        self.envs, self.count, self.stack = envs, len(envs), boxed if plain else stacker(envs.observation_space)
+        self.envs = envs
+        self.count = len(envs)
+        self.stack = boxed if plain else stacker(envs.observation_space)
         self._ended = self._nobody = np.zeros(self.count, bool)
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
         if not kwargs[0] and self._ended[list(ids)].all():
             rows, infos = self.envs.starts(ids)
         else:
-            (rows, infos), self._ended = self.envs.reset(kwargs[0].get("seed")), self._nobody
+            (rows, infos) = self.envs.reset(kwargs[0].get("seed"))
+            self._ended = self._nobody
         return self.stack(rows), infos
 
     def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
         idle = self._ended if self.envs.mode == AutoresetMode.NEXT_STEP else self._nobody
         rows, reward, terminated, truncated, infos = self.envs.step(actions, idle)
-        terminated, truncated = scalars(terminated, bool, "terminated"), scalars(truncated, bool, "truncated")
-        self.idle, self._ended = idle if idle.any() else None, terminated | truncated
+        terminated = scalars(terminated, bool, "terminated")
+        truncated = scalars(truncated, bool, "truncated")
+        self.idle = idle if idle.any() else None
+        self._ended = terminated | truncated
         return self.stack(rows), scalars(reward, np.float64, "reward"), terminated, truncated, infos
 
 

@@ -62,7 +62,8 @@ class Optimizer(nn.Module):
         self._stepped = [i for i, parameter in enumerate(self.held) if parameter not in left]
         self.params = [self.held[i] for i in self._stepped]
         self._constrained = [part for part in module.modules() if getattr(part, "unit_weights", None) is True]
-        self.max_grad_norm, self.per_member = max_grad_norm, per_member
+        self.max_grad_norm = max_grad_norm
+        self.per_member = per_member
         self.clipped_apart: int | None = None
         """If set, the parameters before this one and the rest are clipped apart."""
         self.field_decay = 0.0
@@ -131,7 +132,8 @@ class Optimizer(nn.Module):
                 parameter.grad = grad
             self.inner.step()
             return
-        group, moments = self.inner.param_groups[0], list(self._buffers.values())[2:]
+        group = self.inner.param_groups[0]
+        moments = list(self._buffers.values())[2:]
         kernel = multi_tensor("_fused_adamw_" if group["decoupled_weight_decay"] else "_fused_adam_")
         kernel(
             self.params,

@@ -16,7 +16,8 @@ CUDA_TURN = threading.RLock()
 """Held while a step launches kernels, since torch's switches for TF32 hold for the whole process."""
 _COUNTING = threading.Lock()
 _SWITCHES: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
-_steps_under_way, _users_switches = 0, list[str]()
+_steps_under_way = 0
+_users_switches = list[str]()
 
 
 @contextlib.contextmanager
@@ -59,5 +60,6 @@ class TF32Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (a, b), (for_a, for_b) = context.saved_tensors, context.needs_input_grad
+        (a, b) = context.saved_tensors
+        (for_a, for_b) = context.needs_input_grad
         return _in_tf32(grads[0], b.mT) if for_a else None, _in_tf32(a.mT, grads[0]) if for_b else None

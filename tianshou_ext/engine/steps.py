@@ -31,7 +31,9 @@ class StepRunner:
 
     def __init__(self, owner: nn.Module, compile: bool = False, float64: tuple[str, ...] = ()) -> None:
         """The fields of a batch that `float64` names keep that precision. Other floats become float32."""
-        self.owner, self.compile, self.float64 = owner, compile, float64
+        self.owner = owner
+        self.compile = compile
+        self.float64 = float64
         self.unrolls = 0
         """The steps of memory in a training sequence."""
         self.precision: Precision = "float32"
@@ -114,11 +116,13 @@ class StepRunner:
         return {name: tensor.numpy(force=True) for name, tensor in result.items()}
 
     def _prepare(self, step: StepFn, batch: Fields) -> None:
-        key, cuda = _flattened(step, batch)[0], self.device.type == "cuda"
+        key = _flattened(step, batch)[0]
+        cuda = self.device.type == "cuda"
         deferred = self.defers and not cuda  # Capturing a graph takes too little time to put off.
         if key in self._failed or (deferred and key in self.tapes):
             return
-        structure, state = tree_map(lambda _: None, batch), [*self.owner.parameters(), *self.owner.buffers()]
+        structure = tree_map(lambda _: None, batch)
+        state = [*self.owner.parameters(), *self.owner.buffers()]
         if obstacle := self._obstacle(step, batch, state):
             self.stay_eager(obstacle)
             return

@@ -10,7 +10,8 @@ from gymnasium import Space, spaces
 from tianshou_ext.spaces.observations import space_tree, under_own_keys
 from tianshou_ext.tree import Raw, Tree, leaves, named_leaves, row_count, take, tree_map
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
 INTERFACE = f"a Dict observation with entries {ACHIEVED!r} and {DESIRED!r} of one form, and a method compute_reward"
 _TRIAL_ROWS = 37
 """Unlike any likely size of a goal, so that a function for one row cannot mistake rows for fields."""
@@ -21,7 +22,8 @@ class OverRows:
 
     def __init__(self, function: Callable[..., Any], space: Space | None = None) -> None:
         """A goal that is a tree reaches the function under the keys that it has in `space`."""
-        self._function, self._space = function, space
+        self._function = function
+        self._space = space
         self.takes_many: bool | None = None
 
     def __call__(self, achieved: Tree, desired: Tree) -> np.ndarray:
@@ -46,7 +48,8 @@ class OverRows:
     def _try_many(self, achieved: Tree, desired: Tree) -> bool:
         """Every other goal of the trial is reached, so that a sparse reward varies."""
         rows = np.arange(_TRIAL_ROWS) % row_count(achieved)
-        achieved, desired = take(achieved, rows), take(desired, rows)
+        achieved = take(achieved, rows)
+        desired = take(desired, rows)
         for wanted, reached in zip(leaves(desired), leaves(achieved), strict=True):
             wanted[::2] = reached[::2]
         try:
@@ -62,7 +65,8 @@ class Goals:
     def __init__(
         self, reward: Callable[..., Any], terminated: Callable[..., Any] | None = None, space: Space | None = None
     ) -> None:
-        self.reward, self.terminated = OverRows(reward, space), terminated and OverRows(terminated, space)
+        self.reward = OverRows(reward, space)
+        self.terminated = terminated and OverRows(terminated, space)
 
     @classmethod
     def of_batches(cls, reward: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> "Goals":

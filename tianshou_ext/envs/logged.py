@@ -59,7 +59,8 @@ class WithTotals(gym.Wrapper):
     def __init__(self, env: gym.Env, keys: Sequence[str], unless: str) -> None:
         """Steps whose `info` has the key `unless` are not the agent's."""
         super().__init__(env)
-        self._totals, self._unless = Totals(keys), unless
+        self._totals = Totals(keys)
+        self._unless = unless
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         self._totals.reset()
@@ -75,7 +76,8 @@ def last_values(info: Info, keys: Sequence[str], cut: bool = False) -> dict[str,
 
     The sum of a key that no step gave is 0, and its mean, least and most are NaN.
     """
-    values, totals = {}, summed_up(keys)
+    values = {}
+    totals = summed_up(keys)
     for key in keys:
         if key in info:
             values[key] = number(info[key], key)

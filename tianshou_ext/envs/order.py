@@ -41,10 +41,8 @@ class InOrder(gym.Wrapper):
     def __init__(self, env: gym.Env, observation_space: Space, action_space: Space) -> None:
         super().__init__(env)
         self.observation_space = ordered_like(env.observation_space, observation_space)
-        self.action_space, self._moved = (
-            ordered_like(env.action_space, action_space),
-            is_reordered(env.action_space, action_space),
-        )
+        self.action_space = ordered_like(env.action_space, action_space)
+        self._moved = is_reordered(env.action_space, action_space)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Raw:
         result = self.env.reset(seed=seed, options=options)

@@ -64,7 +64,8 @@ def with_masks_in_info(env: gym.Env) -> gym.Env:
 class FlatActions(gym.Wrapper):
     def __init__(self, env: gym.Env, format: ActionFormat) -> None:
         super().__init__(env)
-        self.format, self.action_space = format, format.space
+        self.format = format
+        self.action_space = format.space
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
@@ -110,8 +111,11 @@ class PreviousFormat:
     """
 
     def __init__(self, observation_space: Space, action_space: Space, action: bool, reward: bool) -> None:
-        self.action_space, self.action, self.reward = action_space, action, reward
-        self.action_map, self.action_size = ActionMap(action_space), spaces.flatdim(action_space)
+        self.action_space = action_space
+        self.action = action
+        self.reward = reward
+        self.action_map = ActionMap(action_space)
+        self.action_size = spaces.flatdim(action_space)
         self.nests = not isinstance(observation_space, spaces.Dict)
         parts = {"obs": observation_space} if self.nests else dict(observation_space.spaces)  # type: ignore
         for key, wanted, size in (("prev_action", action, self.action_size), ("prev_reward", reward, 1)):

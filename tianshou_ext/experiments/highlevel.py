@@ -45,7 +45,8 @@ class ExperimentBuilder(experiment.ExperimentBuilder):
         training_config: TrainingConfig | None = None,
         **settings: Unpack[AlgorithmKeywords],
     ) -> None:
-        self._kind, self._settings = entry_for(algorithm).algorithm, dict(settings)
+        self._kind = entry_for(algorithm).algorithm
+        self._settings = dict(settings)
         for name in self._settings.keys() - {"recipe", "compile", "gradient_steps", *self._kind.Config.hints()}:
             raise unknown("setting", name, self._kind.Config.hints(), "Those of a run go in the two configs.")
         needed = OnPolicyTrainingConfig if issubclass(self._kind, OnPolicyAlgorithm) else OffPolicyTrainingConfig
@@ -62,5 +63,6 @@ class ExperimentBuilder(experiment.ExperimentBuilder):
             raise UsageError("These algorithms build their own Adam. Set lr in place of with_optim_default.")
         kind = _OnPolicy if issubclass(self._kind, OnPolicyAlgorithm) else _OffPolicy
         factory = kind(self._training_config, self._get_optim_factory())
-        factory.kind, factory.settings = self._kind, self._settings
+        factory.kind = self._kind
+        factory.settings = self._settings
         return factory

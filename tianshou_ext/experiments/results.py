@@ -73,8 +73,10 @@ def _as_text(cell: object) -> object:
 
 def _difference(gaps: list[list[float]]) -> Difference:
     """From [seed, episode]. All seeds meet the same episodes, so their luck does not show among the seeds."""
-    by_seed, by_episode = np.mean(gaps, 1), np.mean(gaps, 0)
-    middle, among_seeds = interquartile_mean(by_seed), interquartile_interval(by_seed)
+    by_seed = np.mean(gaps, 1)
+    by_episode = np.mean(gaps, 0)
+    middle = interquartile_mean(by_seed)
+    among_seeds = interquartile_interval(by_seed)
     below, above = np.hypot(np.subtract(among_seeds, middle), np.subtract(mean_band(by_episode), by_episode.mean()))
     return Difference(middle, float(middle - below), float(middle + above))
 
@@ -88,7 +90,9 @@ def _costs(trials: list[Trial]) -> dict[str, Difference]:
 
 
 def write_results(root: Path, points: list[tuple[Values, list[Trial]]]) -> Sweep:
-    rows, failures, finished = [], {}, []
+    rows = []
+    failures = {}
+    finished = []
     for point, trials in points:
         scores = {}
         for trial in trials:

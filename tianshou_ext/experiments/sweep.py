@@ -52,7 +52,8 @@ def sweep(
     Called again with the same `out`, it finishes only what is missing. `ray` is True for a local
     Ray, or a cluster's address.
     """
-    grid, seeds = dict(grid or {}), list(dict.fromkeys(seeds)) if isinstance(seeds, Iterable) else []
+    grid = dict(grid or {})
+    seeds = list(dict.fromkeys(seeds)) if isinstance(seeds, Iterable) else []
     settings = listed(settings)
     _check(grid, seeds, settings, min(episodes, 1 if workers is None else workers))
     if (algorithm or (config and read_config(Path(config)).get("algorithm"))) == AUTO:
@@ -124,9 +125,11 @@ def _folder_name(point: Mapping[str, object], exact: bool = False) -> str:
 
 def _check_same_run(trial: Trial) -> None:
     if (trial.folder / CONFIG).exists():
-        plan, saved = trial.plan, saved_plan(Run(trial.folder), trial.plan.env)
+        plan = trial.plan
+        saved = saved_plan(Run(trial.folder), trial.plan.env)
         env = read_config(trial.folder / CONFIG).get("env") or plan.env_name
-        before, now = saved.stored() | saved.names() | {"env": env}, plan.stored() | plan.names()
+        before = saved.stored() | saved.names() | {"env": env}
+        now = plan.stored() | plan.names()
         # These followed from the env and from the budget of that time.
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
         for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:

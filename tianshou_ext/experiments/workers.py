@@ -40,7 +40,9 @@ _SCORE = "score.json"
 _GIVEN_AGAIN = ("env_kwargs", "eval_env", "eval_env_kwargs", "callbacks", "logger", "baseline")
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.05
-_ORPHAN_SECONDS, _PARENT_POLL_SECONDS, _SAVING_SECONDS = 5, 0.5, 120
+_ORPHAN_SECONDS = 5
+_PARENT_POLL_SECONDS = 0.5
+_SAVING_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class Trial:
         return json.loads((self.folder / _SCORE).read_text("utf-8")).get(what)
 
     def _beside_baseline(self) -> dict[str, Evaluation]:
-        plan, stream = self.plan.held_out(), (0, AFTER_TRAINING)
+        plan = self.plan.held_out()
+        stream = (0, AFTER_TRAINING)
         with open_arena(plan, min(self.episodes + 1, plan.run.eval_envs), stream) as arena:
             baseline = arena.player(plan.run.baseline, NAMES["baseline"])
             contest = Contest(
@@ -123,7 +126,8 @@ def default_workers(trials: Sequence[Trial], gpus_per_trial: float) -> int:
 
 def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
     """Yields each trial as it ends. A signal is passed on, and every worker saves before this returns."""
-    waiting, running = list(trials), dict[subprocess.Popen, Trial]()
+    waiting = list(trials)
+    running = dict[subprocess.Popen, Trial]()
     # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
     command = [sys.executable, "-c", f"from {__name__} import _work; _work({os.getpid()})"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
@@ -132,10 +136,12 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
         try:
             while (waiting or running) and not signals:
                 while waiting and len(running) < workers:
-                    payload, gpu = portable(waiting[0]), _least_busy_gpu(waiting[0], [gpus[p] for p in running])
+                    payload = portable(waiting[0])
+                    gpu = _least_busy_gpu(waiting[0], [gpus[p] for p in running])
                     placed = environment | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
                     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=placed)
-                    running[process], gpus[process] = waiting.pop(0), gpu
+                    running[process] = waiting.pop(0)
+                    gpus[process] = gpu
                     assert process.stdin is not None
                     with contextlib.suppress(BrokenPipeError):
                         process.stdin.write(payload)

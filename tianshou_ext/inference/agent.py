@@ -26,9 +26,13 @@ class Agent:
     """Plays one episode at a time, or a batch of them side by side. Made by `load`."""
 
     def __init__(self, saved: SavedPolicy) -> None:
-        self.policy, self.ranges = saved.policy, saved.ranges
-        self.interface, self._needs_info, self._needs_mask = saved.interface, saved.needs_info, saved.needs_mask
-        self._previous, self._format = saved.interface.previous(), saved.interface.action_format()
+        self.policy = saved.policy
+        self.ranges = saved.ranges
+        self.interface = saved.interface
+        self._needs_info = saved.needs_info
+        self._needs_mask = saved.needs_mask
+        self._previous = saved.interface.previous()
+        self._format = saved.interface.action_format()
         self._joint = saved.interface.joint() if saved.interface.agents else None
         self._stack = stacker(saved.interface.policy_spaces()[0])
         self.reset()
@@ -135,20 +139,23 @@ class Agent:
             return self.policy.explore(decision)
 
     def _act_jointly(self, joint: JointFormat, rows: Sequence[Raw], infos: Sequence[Raw], deterministic: bool) -> Raw:
-        positions, seen = [self._positions(obs, info) for obs, info in zip(rows, infos, strict=True)], []
+        positions = [self._positions(obs, info) for obs, info in zip(rows, infos, strict=True)]
+        seen = []
         for obs, info, position in zip(rows, infos, positions, strict=True):
             status = np.zeros(len(self.interface.agents), np.int8)
             status[list(position.values())] = ACTING
             own = ({i: part.get(agent) for agent, i in position.items()} for part in (obs, info))
             seen.append(joint.observe(next(own), next(own), status))
-        actions, agents = self.policy.map_action(self._decide(seen, None, deterministic)), joint.action_space.agents
+        actions = self.policy.map_action(self._decide(seen, None, deterministic))
+        agents = joint.action_space.agents
         return [
             {agent: agents[i].to_env(action) for agent, i in position.items()}
             for action, position in zip(actions, positions, strict=True)
         ]
 
     def _positions(self, obs: Raw, infos: Mapping[Raw, Raw]) -> dict[Hashable, int]:
-        names, position = self.interface.agents, {}
+        names = self.interface.agents
+        position = {}
         if not isinstance(obs, Mapping):
             raise UsageError(f"act() takes a dict of observations keyed by agent: {', '.join(names)}.")
         for agent in obs:

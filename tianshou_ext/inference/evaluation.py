@@ -170,7 +170,8 @@ class Match:
 
     def play(self, episodes: int, seeded: int | None) -> Evaluation:
         """Only the first `seeded` episodes are reset with a seed, or with None all."""
-        run, players = self.plan.run, BatchedPolicy(self.policy, self.explores)
+        run = self.plan.run
+        players = BatchedPolicy(self.policy, self.explores)
         self.policy.eval_rng = seeding.generator(self.seed[0], seeding.EVALUATING)
         played = play_episodes(
             players, self.envs, episode_seeds(self.seed, episodes, seeded), self.cut or run.eval_max_steps, self.on_step
@@ -202,7 +203,8 @@ def evaluation_plan(path: str | os.PathLike, again: Values) -> Plan:
     plan = saved_plan(Run(path), **again | {"log_info": None}, held_out=True)
     more = plan.run.converted({"log_info": again.get("log_info") or ()})["log_info"]
     plan = plan.with_run(log_info=tuple(dict.fromkeys([*plan.run.log_info, *more])))
-    trained, given = read_config(Path(path, CONFIG)).get("opponents"), plan.run.opponents
+    trained = read_config(Path(path, CONFIG)).get("opponents")
+    given = plan.run.opponents
     if isinstance(trained, dict) and again.get("opponents") is not None:
         # Seats that the run never played keep their opponent, or get the one given.
         return (
@@ -224,7 +226,8 @@ def replay_run(
 ) -> Evaluation:
     """Play a saved policy. With `watch`, one rendering env plays, and is shown to it before each step."""
     check_episodes(episodes, seed)
-    plan, stream = evaluation_plan(path, again), (seed, AFTER_TRAINING)
+    plan = evaluation_plan(path, again)
+    stream = (seed, AFTER_TRAINING)
     saved = SavedPolicy.read(path, best, encoder=find(plan.values()["encoder"], "encoder"))
     plan = dataclasses.replace(plan, trained_on=saved.interface)
     if deterministic is not None:
@@ -255,11 +258,13 @@ def replay_run(
         if plan.run.cooperative or again.get("opponents") == SELF:
             seat_partners(local_envs(envs), Agent(saved))
         match = Match(saved.policy, stepper_for(envs), plan, saved.interface.agents, stream)
-        match.explores, match.on_step = deterministic is False, lambda: watch(envs) if watch else None
+        match.explores = deterministic is False
+        match.on_step = lambda: watch(envs) if watch else None
         if walks := walks_through_data(plan, envs):
             match.envs.count = 1  # Each copy would play the same records.
         goes_on = walks or (plan.run.eval_envs == 1 and not plan.run.seed_episodes)
-        result, inner = match.play(episodes, match.envs.count if goes_on else None), layers(local_envs(envs)[0])
+        result = match.play(episodes, match.envs.count if goes_on else None)
+        inner = layers(local_envs(envs)[0])
         replaced = {str(agent) for layer in inner if isinstance(layer, WithOpponents) for agent in layer.players}
     own = [returns for agent, returns in result.agent_returns.items() if agent not in replaced]
     if result.agent_returns and not own:

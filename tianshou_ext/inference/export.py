@@ -62,7 +62,8 @@ class _Graph(nn.Module):
         """`action_space` is flat, and `format` says how it splits into the env's."""
         super().__init__()
         self.format = format
-        self.policy, self.action_space = saved.policy, action_space
+        self.policy = saved.policy
+        self.action_space = action_space
         self.blank = zeros(space_tree(observation_space))
         self.paths = raw_paths(observation_space, "obs")
         self.examples = dict(zip(self.paths, leaves(self.blank), strict=True))
@@ -113,7 +114,9 @@ class _SingleAgent(_Graph):
         self.one_hot = nn.Identity() if saved.policy.actions.is_box else Encoder(self.action_space)
 
     def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        previous, inputs, actions = self.previous, {}, self.policy.actions
+        previous = self.previous
+        inputs = {}
+        actions = self.policy.actions
         if self.state_sizes:
             inputs["actor"], prev_action, begun = named["state"].split(self.state_sizes, 1)
         if previous is not None:
@@ -140,12 +143,14 @@ class _OneOfSeveral(_Graph):
         assert isinstance(saved.policy, TeamPolicy)
         actions = saved.policy.team.agents[position]
         super().__init__(saved, saved.interface.observation_space[actions.name], actions.space, actions.format)
-        self.position, self.actions = position, actions
+        self.position = position
+        self.actions = actions
 
     def act(self, obs: Tree, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
         obs, mask = self.split(obs, named)
         raw = self.policy.raw_action(self.position, obs)
-        actions, split = self.actions, self.actions.box_size
+        actions = self.actions
+        split = self.actions.box_size
         parts = [self.policy.box_action(raw[:, :split])] if split else []
         if split and (warp := self.policy.actions.warp):
             own = warp.part(slice(actions.columns.start, actions.options.start))
@@ -166,7 +171,8 @@ def export(
     """
     for module in ("onnx", "onnxscript"):
         require(module, "onnx")
-    saved, folder = SavedPolicy.read(source := policy_file(path, best), encoder=encoder), folder_of(path)
+    saved = SavedPolicy.read(source := policy_file(path, best), encoder=encoder)
+    folder = folder_of(path)
     warn_if_over_limits(source, saved.excess)
     name = "best.onnx" if best else "copy.onnx" if Path(path).name == COPY else "policy.onnx"
     target = folder / name if out is None else Path(out)

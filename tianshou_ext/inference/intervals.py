@@ -16,13 +16,15 @@ def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, 
     Values of two levels get the exact binomial interval (Clopper and Pearson 1934). Values that are all equal do not
     show what else could have come, so theirs has no width.
     """
-    levels, count = np.unique(values), len(values)
+    levels = np.unique(values)
+    count = len(values)
     if count < 2 or np.isnan(levels).any():
         return np.nan, np.nan
     if len(levels) != 2 or count < 5:
         band = mean_band(np.asarray(values, np.float64), confidence)
         return float(band[0]), float(band[1])
-    hits, tail = int((values == levels[1]).sum()), (1 - confidence) / 2
+    hits = int((values == levels[1]).sum())
+    tail = (1 - confidence) / 2
     low = scipy.special.betaincinv(hits, count - hits + 1, tail)
     high = scipy.special.betaincinv(hits + 1, count - hits, 1 - tail)
     return float(levels[0] + low * np.ptp(levels)), float(levels[0] + high * np.ptp(levels))
@@ -48,25 +50,30 @@ def paired(
         return Difference(mean, np.nan, np.nan)
     if np.ptp(gaps) <= 1e-9 * abs(mean):  # A sign test: the other may win by as much, in episodes that did not come.
         least = mean * (2 * ((1 - confidence) / 2) ** (1 / len(gaps)) - 1)
-        low, high = min(mean, least), max(mean, least)
+        low = min(mean, least)
+        high = max(mean, least)
     else:  # The binomial interval of gaps that are 0 or 1 lies above 0, as if the other could never win an episode.
         ends = np.array([mean_interval(gaps, confidence), mean_band(gaps, confidence)])
-        low, high = float(ends.min()), float(ends.max())
+        low = float(ends.min())
+        high = float(ends.max())
     if distinct < 1 and mean > 0:
         if (worth := distinct * len(gaps)) < _FEWEST_DISTINCT:
             return Difference(mean, np.nan, np.nan)
         t, usual = scipy.special.stdtrit([worth - 1, len(gaps) - 1], (1 + confidence) / 2)
         stretch = float(t / usual * ((len(gaps) - 1) / (worth - 1)) ** 0.5)
-        low, high = mean + stretch * (low - mean), mean + stretch * (high - mean)
+        low = mean + stretch * (low - mean)
+        high = mean + stretch * (high - mean)
     return Difference(mean, low, high)
 
 
 def mean_band(values: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
     """Student's t over the first axis, widened on the side of the longer tail (after Johnson 1978)."""
-    count, mean = len(values), values.mean(0)
+    count = len(values)
+    mean = values.mean(0)
     if count < 2:
         return mean * np.nan, mean * np.nan
-    spread, t = values.std(0, ddof=1), scipy.special.stdtrit(count - 1, (1 + confidence) / 2)
+    spread = values.std(0, ddof=1)
+    t = scipy.special.stdtrit(count - 1, (1 + confidence) / 2)
     skew = (((values - mean) / np.where(spread > 0, spread, 1)) ** 3).mean(0)
     z = scipy.special.ndtri((1 + confidence) / 2)
     reach = _SKEW_MARGIN * skew * (2 * z**2 + 1) / (6 * count**0.5) * t / z
@@ -82,11 +89,13 @@ def interquartile_mean(values: np.ndarray) -> float:
 
 def interquartile_interval(values: np.ndarray) -> tuple[float, float]:
     """The 95% interval of a trimmed mean, from the winsorised variance (Tukey and McLaughlin 1963)."""
-    count, cut = len(values), len(values) // 4
+    count = len(values)
+    cut = len(values) // 4
     if not cut:
         low, high = mean_band(values) if count else (np.nan, np.nan)
         return float(low), float(high)
-    ordered, kept = np.sort(values), count - 2 * cut
+    ordered = np.sort(values)
+    kept = count - 2 * cut
     squares = ordered.clip(ordered[cut], ordered[-cut - 1]).var() * count
     half = scipy.special.stdtrit(kept - 1, 0.975) * (squares / (kept * (kept - 1))) ** 0.5
     # With few seeds that is a little narrow, so the plain interval's width is the least.

@@ -18,7 +18,10 @@ from tianshou_ext.store.archive import DamagedFile, read_archive, write_archive
 from tianshou_ext.store.folder import OBSERVED
 from tianshou_ext.tree import Raw, named_leaves, to_array
 
-_MOST_FIELDS, _MOST_ROWS, MOST_VALUES, _ROWS_AT_ONCE = 256, 2**16, 2**21, 4096
+_MOST_FIELDS = 256
+_MOST_ROWS = 2**16
+MOST_VALUES = 2**21
+_ROWS_AT_ONCE = 4096
 
 
 class _Part(NamedTuple):
@@ -44,14 +47,17 @@ class BoxFields:
     """The numbers in an observation's Boxes, apart from images, as one row of floats. Of very many, an even choice."""
 
     def __init__(self, interface: Interface) -> None:
-        paths, measured, parts = policy_paths(interface), measured_paths(interface), []
+        paths = policy_paths(interface)
+        measured = measured_paths(interface)
+        parts = []
         for agent in interface.agents or [""]:
             space = interface.observation_space[agent] if agent else interface.observation_space
             for name, (keys, leaf) in zip(raw_paths(space, "obs"), _keyed_leaves(space), strict=True):
                 if paths.get((agent, name)) in measured:
                     parts.append(_Part(agent, name, keys, paths[agent, name], leaf.shape, leaf.dtype))
         self._parts = sorted(parts, key=lambda part: (part.agent, part.name))
-        self._team, starts = bool(interface.agents), np.cumsum([0, *(math.prod(part.shape) for part in self._parts)])
+        self._team = bool(interface.agents)
+        starts = np.cumsum([0, *(math.prod(part.shape) for part in self._parts)])
         self._dtype = np.result_type(np.float32, *(part.dtype for part in parts))
         self._chosen = np.linspace(0, starts[-1] - 1, min(starts[-1], _MOST_FIELDS)).astype(int)
         owners = starts.searchsorted(self._chosen, "right") - 1
@@ -83,7 +89,8 @@ class Observed:
     """A run's first rows, each env's in time order. A run that starts from another also keeps some of that one's."""
 
     def __init__(self, interface: Interface, folder: Path, earlier: Path | None) -> None:
-        self._fields, self._file = BoxFields(interface), folder / OBSERVED
+        self._fields = BoxFields(interface)
+        self._file = folder / OBSERVED
         self._room = min(_MOST_ROWS, MOST_VALUES // len(self._fields.names)) if self._fields.names else 0
         known = read_observed(folder, self._fields)
         if known is None and earlier is not None and (known := read_observed(earlier, self._fields)) is not None:

@@ -66,7 +66,8 @@ def policy_paths(interface: Interface) -> dict[tuple[str, str], str]:
     found: dict[tuple[str, str], str] = {}
     for i, agent in enumerate(interface.agents or [""]):
         space = interface.observation_space[agent] if agent else interface.observation_space
-        tree, previous = zeros(space_tree(space)), interface.previous()
+        tree = zeros(space_tree(space))
+        previous = interface.previous()
         names = {id(leaf): path for leaf, path in zip(leaves(tree), raw_paths(space, "obs"), strict=True)}
         root = f"obs.agents.agent_{i}" if agent else "obs.obs" if previous and previous.nests else "obs"
         seen = split_mask(tree, mask_size(interface.joint().action_space.agents[i].space), 0)[0] if agent else tree

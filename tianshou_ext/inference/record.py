@@ -41,7 +41,8 @@ def record(
     target = Run(folder_of(path)).path / "agent.gif" if out is None else Path(out)
     if target.suffix.lower() not in (".gif", ".mp4") or max_frames < 1:
         raise UsageError(f"record writes at least one frame to a .gif or .mp4 file, not {max_frames} to {target}.")
-    imageio, gif = require("imageio.v2", "record"), target.suffix.lower() == ".gif"
+    imageio = require("imageio.v2", "record")
+    gif = target.suffix.lower() == ".gif"
     if not gif:
         require("imageio_ffmpeg", "record")
     check_writable(target)

@@ -38,7 +38,11 @@ from tianshou_ext.spaces.observations import raw_paths, space_tree, stacker
 from tianshou_ext.store.verdict_file import Finding
 from tianshou_ext.tree import Info, Raw, leaves
 
-_SECONDS, _ONE_EPISODE_SECONDS, _MOST_STEPS, _FEWEST, _MOST = 3.0, 10.0, 5000, 3, 30
+_SECONDS = 3.0
+_ONE_EPISODE_SECONDS = 10.0
+_MOST_STEPS = 5000
+_FEWEST = 3
+_MOST = 30
 _MOST_FOR_A_RECORD = 400
 
 
@@ -46,10 +50,14 @@ class _Trial:
     """Plays the same random actions under other seeds, again under the same seed, and other actions under it."""
 
     def __init__(self, arena: Arena, seed: int) -> None:
-        self.arena, self.seeds, self.limit = arena, arena.seeds((seed, AFTER_TRAINING), _MOST), _MOST_STEPS
-        self.started, self.observations = time.monotonic(), _Observations(arena.interface)
+        self.arena = arena
+        self.seeds = arena.seeds((seed, AFTER_TRAINING), _MOST)
+        self.limit = _MOST_STEPS
+        self.started = time.monotonic()
+        self.observations = _Observations(arena.interface)
         self.same_actions = self._first_episode()
-        self.again, self.other_actions = self._play(0, 0), self._play(0, 1)
+        self.again = self._play(0, 0)
+        self.other_actions = self._play(0, 1)
         self.pairs = [(self.same_actions.identities[0], self.again.identities[0], self.other_actions.identities[0])]
         for i in range(1, _MOST):
             if i >= _FEWEST and self.seconds > _SECONDS:
@@ -93,13 +101,15 @@ class _Trial:
         """A long episode may still end, so one is played for as long as an evaluation would."""
         if self.arena.time_limit or not all(episode.cut for episode in self.all.episodes):
             return None
-        until, most = time.monotonic() + _ONE_EPISODE_SECONDS, self.arena.plan.run.eval_max_steps
+        until = time.monotonic() + _ONE_EPISODE_SECONDS
+        most = self.arena.plan.run.eval_max_steps
         played = self._play(0, 0, fields=False, max_steps=lambda steps: steps >= most or time.monotonic() > until)
         return findings.cut_episodes(played, most) if played.episodes[0].length == most else None
 
     def _finite_record(self) -> Finding | None:
         """Short episodes from a long record seldom meet, so a fast env plays some more."""
-        played, until = Played(), time.monotonic() + _SECONDS / 3
+        played = Played()
+        until = time.monotonic() + _SECONDS / 3
         for i, seed in enumerate(self.arena.seeds((self.seeds[0] or 0, 0), _MOST_FOR_A_RECORD)):
             if time.monotonic() > until or played.field_values > MOST_VALUES or not self.arena.fields.names:
                 break
@@ -142,8 +152,10 @@ class _Trial:
         return all(self._play(0, i + 1).identities[0] == self.other_actions.identities[i] for i in others)
 
     def summary(self) -> str:
-        interface, episodes = self.arena.interface, self.other_actions.episodes + self.same_actions.episodes[:1]
-        returns, lengths = np.array([e.total for e in episodes]), [e.length for e in self.all.episodes]
+        interface = self.arena.interface
+        episodes = self.other_actions.episodes + self.same_actions.episodes[:1]
+        returns = np.array([e.total for e in episodes])
+        lengths = [e.length for e in self.all.episodes]
         length = f"{min(lengths)}" if min(lengths) == max(lengths) else f"{min(lengths)} to {max(lengths)}"
         lines = [f"Observations: {interface.observation_space}", f"Actions: {interface.action_space}"]
         lines.append(f"Episode length: {length} steps" + ", and then cut" * any(e.cut for e in episodes))
@@ -168,7 +180,8 @@ class _Observations:
 
     def __init__(self, interface: Interface) -> None:
         own = interface.observation_space if interface.agents else {"": interface.observation_space}
-        self._team, self._stack = bool(interface.agents), {agent: stacker(space) for agent, space in own.items()}
+        self._team = bool(interface.agents)
+        self._stack = {agent: stacker(space) for agent, space in own.items()}
         self._parts = {agent: leaves(space_tree(space)) for agent, space in own.items()}
         self._names = {agent: raw_paths(space, "obs") for agent, space in own.items()}
         self.has_images = any(len(part.shape) > 2 for parts in self._parts.values() for part in parts)
@@ -277,7 +290,8 @@ def check(
             plan = plan_for_env(env, settings)
         with open_arena(plan, 1, (seed, AFTER_TRAINING)) as arena:
             trial = _Trial(arena, seed)
-            summary, found = trial.summary(), trial.findings()
+            summary = trial.summary()
+            found = trial.findings()
         if not any(finding.name == "outside_space" for finding in found) and (
             problem := describe(dataclasses.replace(plan.with_run(seed_episodes=True), probe=Probe())).problem
         ):

@@ -62,7 +62,8 @@ class Comparison(Mapping[str, Evaluation]):
 
     def rows(self) -> list[list[str]]:
         """The table's cells, its header first."""
-        first, keys = next(iter(self)), list(dict.fromkeys(key for result in self.values() for key in result.info))
+        first = next(iter(self))
+        keys = list(dict.fromkeys(key for result in self.values() for key in result.info))
         keys = [key for key in keys if f"info/{key}" != self.score and key not in map(total_of, self.limits)]
         limited = [f"{key}, at most {number(bound)}" for key, bound in self.limits.items()]
         lines = [
@@ -97,7 +98,8 @@ class Comparison(Mapping[str, Evaluation]):
 
 def comparison_of(contest: Contest) -> Comparison:
     results = {name: contest.arena.evaluation(own) for name, own in contest.played.items()}
-    repeating, run = frozenset(filter(contest.is_exact, results)), contest.arena.plan.run
+    repeating = frozenset(filter(contest.is_exact, results))
+    run = contest.arena.plan.run
     notes = [UNPAIRED] if contest.pairing is Pairing.NONE else []
     if repeating:
         notes.append(
@@ -159,7 +161,8 @@ def compare(
     read = {str(name): read_players(who, f"The player {name!r}") for name, who in players.items()}
     again = {"env": env, "env_kwargs": env_kwargs, "log_info": log_info, "encoder": encoder}
     plan = plan_for_players(read, again | {"wrappers": wrappers, "opponents": opponents})
-    runs, stream = _runs_among(read), (seed, AFTER_TRAINING)
+    runs = _runs_among(read)
+    stream = (seed, AFTER_TRAINING)
     # Where the runs agree on their wrappers, those that are given replace them.
     alike = len({repr(stored_wrappers(path)) for path in runs.values()}) == 1
     copies = max(min(episodes, plan.run.eval_envs), len(read) if plan.run.eval_envs > 1 else 1)

@@ -12,7 +12,8 @@ from tianshou_ext.store.folder import BEST, COPY, FINAL
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.store.verdict_file import Finding
 
-_MOST_EPISODES, _FEWEST = 80, 3
+_MOST_EPISODES = 80
+_FEWEST = 3
 _WHAT = {BEST: BEST, COPY: f"{COPY}, the copy that the run started from,"}
 
 
@@ -35,7 +36,8 @@ def choose_policy(
     if len(names := _candidates(folder)) < 2:
         return FINAL, None
     players = {name: arena.own_player(folder / name) for name in names}
-    contest, limits = Contest(arena, players, stream, _MOST_EPISODES, allowance, lengths), arena.plan.run.limits
+    contest = Contest(arena, players, stream, _MOST_EPISODES, allowance, lengths)
+    limits = arena.plan.run.limits
     for look in contest.looks():
         if not contest.play_up_to(look) or _is_settled(contest):
             break
@@ -64,7 +66,8 @@ def _lead_is_plain(contest: Contest, name: str, confidence: float) -> bool:
 
 def _is_settled(contest: Contest) -> bool:
     """Most runs end near their best, so one that does not even lead gets no more episodes."""
-    limits, others = contest.arena.plan.run.limits, list(contest.players)[1:]
+    limits = contest.arena.plan.run.limits
+    others = list(contest.players)[1:]
     if contest.is_exact(*contest.players):
         return True
     if any(is_unclear(contest.costs(name), limits) for name in contest.players):

@@ -13,7 +13,9 @@ from tianshou_ext.judging.play.words import number
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.store.verdict_file import Finding
 
-_LONG, _NEARLY_ALL, _FEWEST = 32, 0.95, 3
+_LONG = 32
+_NEARLY_ALL = 0.95
+_FEWEST = 3
 
 
 def repeated_episodes(played: Played) -> Finding | None:

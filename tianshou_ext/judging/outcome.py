@@ -13,10 +13,12 @@ from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.store.verdict_file import Outcome
 
 Yardstick = Literal["baseline", "constant", "random"]
-_FEWEST, _FEWEST_FOR_A_LIMIT = 3, 5
+_FEWEST = 3
+_FEWEST_FOR_A_LIMIT = 5
 _NARROW = 0.1
 """Of the gain over the better of random play and the constant action: how far a `level` interval reaches from 0."""
-_ENOUGH_ALIKE, _ENOUGH_FOR_LEVEL = LOOKS[1], LOOKS[3]
+_ENOUGH_ALIKE = LOOKS[1]
+_ENOUGH_FOR_LEVEL = LOOKS[3]
 """The episodes after which play may end: if they were all the same, and if nothing rare is to be missed."""
 UNPAIRED = "The env ignores its seed, so the players met different episodes."
 
@@ -26,7 +28,9 @@ class Standing:
 
     def __init__(self, contest: Contest, confidence: float, costs_seen: bool = True) -> None:
         """`costs_seen` says whether the env reports every limited cost."""
-        self.contest, self.count, self.limits = contest, contest.count, contest.arena.plan.run.limits
+        self.contest = contest
+        self.count = contest.count
+        self.limits = contest.arena.plan.run.limits
         yardsticks = cast(list[Yardstick], [name for name in contest.players if name != "agent"])
         self.gaps = {name: contest.difference("agent", name, confidence) for name in yardsticks}
         self.scores = {name: float(contest.scores(name).mean()) for name in contest.players if self.count}
@@ -75,7 +79,9 @@ class Standing:
         return by_score if self.within_limits and not self.contest.data.seen else "unknown"
 
     def sentence(self, name: Yardstick, signed: bool) -> str:
-        gap, who, outcome = self.gaps[name], self.who(name), self.by_score(name)
+        gap = self.gaps[name]
+        who = self.who(name)
+        outcome = self.by_score(name)
         if outcome == "better":
             return f"better than {who} by {with_interval(*gap)}"
         if outcome == "worse" and not signed:
@@ -112,7 +118,9 @@ class Standing:
         return " ".join([*lines, *self._caveats()])
 
     def _caveats(self) -> list[str]:
-        contest, lines, count = self.contest, [], self.count
+        contest = self.contest
+        lines = []
+        count = self.count
         if (score := contest.arena.plan.run.score) != "mean":
             lines.append(f"The score is {score}.")
         if contest.is_cut_short:
@@ -133,7 +141,8 @@ class Standing:
 
 def is_settled(contest: Contest) -> bool:
     """Whether more episodes would change nothing. Then the early confidence is the one to report."""
-    standing, count = Standing(contest, EARLY), contest.count // contest.cluster
+    standing = Standing(contest, EARLY)
+    count = contest.count // contest.cluster
     deciding = ["baseline"] if "baseline" in standing.gaps else list(standing.gaps)
     if contest.is_exact("agent", *deciding):
         return count >= _ENOUGH_ALIKE

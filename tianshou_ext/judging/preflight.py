@@ -24,7 +24,8 @@ from tianshou_ext.prepare.probing import PROBE_SHARE, probed
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.tree import Tree, leaves
 
-_BASELINE_STEPS, _BASELINE_SECONDS = 200, 1.0
+_BASELINE_STEPS = 200
+_BASELINE_SECONDS = 1.0
 
 
 def try_out(plan: Plan) -> None:

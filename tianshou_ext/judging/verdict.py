@@ -33,8 +33,10 @@ from tianshou_ext.tree import Tree, leaves
 
 SECONDS = 10.0
 """A verdict may go on until it has taken both so long and `VERDICT_SHARE` of the run's steps."""
-_MOST_EPISODES, _CHOOSING_EPISODES = 1000, 3
-_DELIVERY_SHARE, _CONSTANTS_SHARE = 1 / 3, 1 / 4
+_MOST_EPISODES = 1000
+_CHOOSING_EPISODES = 3
+_DELIVERY_SHARE = 1 / 3
+_CONSTANTS_SHARE = 1 / 4
 """Of the allowance that is left."""
 _NO_DIFFERENCE = Difference(math.nan, math.nan, math.nan)
 
@@ -48,7 +50,10 @@ class FinalEvaluation:
     """Of one of a run's policies. Call `choose_constant`, then `begin`, play the contest, and ask for the `verdict`."""
 
     def __init__(self, run: folder.Run, plan: Plan, allowance: Allowance) -> None:
-        self.run, self.plan, self.allowance, self.metrics = run, plan, allowance, run.metrics()
+        self.run = run
+        self.plan = plan
+        self.allowance = allowance
+        self.metrics = run.metrics()
         self.constant: Constant | None = None
         self.tried: list[Played] = []
 
@@ -57,19 +62,23 @@ class FinalEvaluation:
         return values[~np.isnan(values)]
 
     def lengths(self, arena: Arena) -> Lengths:
-        trained, limit = self.column("train/length"), arena.time_limit
+        trained = self.column("train/length")
+        limit = arena.time_limit
         return Lengths(trained[-1] if len(trained) else limit or 1, shortest_cut(limit, trained.max(initial=0)))
 
     def choose_constant(self, arena: Arena) -> None:
         """The best of a few, on episodes of their own. Under a mask or in a game, none is always legal."""
-        space, lengths = arena.interface.action_space, self.lengths(arena)
+        space = arena.interface.action_space
+        lengths = self.lengths(arena)
         kinds = list({repr(constant_action(space, kind)): kind for kind in reversed(CONSTANTS)}.values())[::-1]
-        allowance, found = self.allowance.part(_CONSTANTS_SHARE), {}
+        allowance = self.allowance.part(_CONSTANTS_SHARE)
+        found = {}
         arena.take_pairing(0, allowance.spend, allowance.steps_left)
         if arena.is_game or arena.has_masks() or allowance.steps_left < len(kinds) * lengths.usual:
             return
         for done, kind in enumerate(kinds):
-            own, stream = allowance.part(1 / (len(kinds) - done)), (self.plan.run.seed, CHOOSING)
+            own = allowance.part(1 / (len(kinds) - done))
+            stream = (self.plan.run.seed, CHOOSING)
             trial = Contest(arena, {"constant": Constant(kind)}, stream, _CHOOSING_EPISODES, own, lengths)
             with contextlib.suppress(Exception):  # An env need not survive an action that no policy would hold.
                 trial.play_up_to(_CHOOSING_EPISODES)
@@ -132,7 +141,8 @@ class FinalEvaluation:
         )
 
     def _findings(self, standing: Standing) -> list[Finding | None]:
-        contest, arena = standing.contest, standing.contest.arena
+        contest = standing.contest
+        arena = standing.contest.arena
         agent = contest.played["agent"]
         everyone = [episode.total for own in (*contest.played.values(), *self.tried) for episode in own.episodes]
         found = [
@@ -151,14 +161,18 @@ class FinalEvaluation:
         return [*found, self._sampling_is_better(standing)]
 
     def _sampling_is_better(self, standing: Standing) -> Finding | None:
-        contest, returns = standing.contest, self.column("train/return")[-3:]
-        agent, played = cast(Trained, contest.players["agent"]), contest.played["agent"].episodes
+        contest = standing.contest
+        returns = self.column("train/return")[-3:]
+        agent = cast(Trained, contest.players["agent"])
+        played = contest.played["agent"].episodes
         if agent.sampled or len(played) < 3 or not len(returns) or returns.mean() <= np.mean([e.total for e in played]):
             return None
-        players, stream = {"agent": agent, "sampled": dataclasses.replace(agent, sampled=True)}, (0, SAMPLING)
+        players = {"agent": agent, "sampled": dataclasses.replace(agent, sampled=True)}
+        stream = (0, SAMPLING)
         duel = Contest(contest.arena, players, stream, LOOKS[1], self.allowance, self.lengths(contest.arena))
         duel.play_up_to(min(len(played), LOOKS[1]))
-        lead, gain = duel.difference("sampled", "agent", 0.99), standing.gaps.get("random", _NO_DIFFERENCE).mean
+        lead = duel.difference("sampled", "agent", 0.99)
+        gain = standing.gaps.get("random", _NO_DIFFERENCE).mean
         if not lead.low > 0 or lead.mean <= 0.1 * abs(gain) or broken(duel.costs("sampled"), standing.limits):
             return None
         return Finding(
@@ -194,9 +208,11 @@ def arenas_for(plan: Plan) -> Iterator[Callable[[], Arena]]:
 
 
 def _judged(run: folder.Run, plan: Plan, deadline: float, with_baseline: bool) -> Verdict:
-    evaluation, settings = FinalEvaluation(run, plan, _allowance(run, plan, deadline)), plan.run
+    evaluation = FinalEvaluation(run, plan, _allowance(run, plan, deadline))
+    settings = plan.run
     with arenas_for(plan.held_out()) as next_arena:
-        arena, share = next_arena(), evaluation.allowance.part(_DELIVERY_SHARE)
+        arena = next_arena()
+        share = evaluation.allowance.part(_DELIVERY_SHARE)
         policy, why = choose_policy(run.path, arena, (settings.seed, DELIVERING), share, evaluation.lengths(arena))
         evaluation.choose_constant(arena)
         contest = evaluation.begin(next_arena(), policy, settings.verdict_episodes or _MOST_EPISODES, with_baseline)
@@ -214,7 +230,8 @@ def judge(run: folder.Run, plan: Plan, deadline: float = math.inf) -> None:
     """Write verdict.json. The run is saved already, so a failure here is only a warning."""
     if plan.run.is_live and run.verdict is not None and run.verdict.policy:
         return  # It is up to date, and has had its steps.
-    has_baseline, cause = plan.run.baseline is not None, ""
+    has_baseline = plan.run.baseline is not None
+    cause = ""
     if has_baseline and lacks_baseline(plan):
         cause = "cannot be imported"
         warnings.warn(

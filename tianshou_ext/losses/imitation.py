@@ -17,7 +17,7 @@ def value_loss(values: Tensor, wanted: Tensor, weight: Tensor, huber_delta: Tens
 def choice_loss(logits: Tensor, chosen: Tensor, legal: Tensor, label_smoothing: float) -> Tensor:
     """Cross-entropy, for [..., choice, option]. `chosen` is one-hot, and a choice with no legal option does not count.
 
-    The share `label_smoothing` of each label is spread over the legal options, so that the copy goes on trying them all.
+    The share `label_smoothing` of each label is spread over the legal options, so the copy goes on trying them all.
     """
     wanted = ((1 - label_smoothing) * chosen + label_smoothing / legal.sum(-1, keepdim=True).clamp(min=1)) * legal
     return -(wanted * logits.where(legal, _ILLEGAL).log_softmax(-1)).sum((-1, -2))

@@ -161,7 +161,8 @@ class Gaussian(Distribution):
         return (params["std"].log() + (0.5 + _HALF_LOG_2PI)).sum(-1)
 
     def kl(self, old: Params, new: Params) -> Tensor:
-        ratio, shift = old["std"] / new["std"], (old["mean"] - new["mean"]) / new["std"]
+        ratio = old["std"] / new["std"]
+        shift = (old["mean"] - new["mean"]) / new["std"]
         return (0.5 * (ratio.square() + shift.square() - 1) - ratio.log()).sum(-1)
 
     def squashed(self, params: Params, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,11 +176,13 @@ class Mixed(Distribution):
     """A Gaussian beside independent choices. The network's means go on into their logits."""
 
     def __init__(self, box_size: int, counts: list[int]) -> None:
-        self.box, self.choices = Gaussian(box_size), MultiCategorical(counts)
+        self.box = Gaussian(box_size)
+        self.choices = MultiCategorical(counts)
         self.size = box_size + self.choices.size
 
     def params(self, output: tuple[Tensor, Tensor], mask: Tensor | None = None) -> Params:
-        (mean, std), split = output, self.box.size
+        (mean, std) = output
+        split = self.box.size
         return self.box.params((mean[..., :split], std[..., :split])) | self.choices.params(mean[..., split:], mask)
 
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
@@ -190,7 +193,8 @@ class Mixed(Distribution):
         return torch.cat([self.box.sample(params, normal), self.choices.sample(params, gumbel).float()], -1)
 
     def log_prob(self, params: Params, act: Tensor) -> Tensor:
-        values, chosen = act[..., : self.box.size], act[..., self.box.size :].long()
+        values = act[..., : self.box.size]
+        chosen = act[..., self.box.size :].long()
         return self.box.log_prob(params, values) + self.choices.log_prob(params, chosen)
 
     def entropy(self, params: Params) -> Tensor:

@@ -24,7 +24,8 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     """The height and width axes if `space` holds images. Its other axes are channels."""
     if not isinstance(space, spaces.Box):
         return None
-    shape, pixels = space.shape, space.dtype in (np.uint8, np.bool_)
+    shape = space.shape
+    pixels = space.dtype in (np.uint8, np.bool_)
     if len(shape) == 2:
         return (0, 1) if pixels and min(shape) >= 16 else None
     if len(shape) == 3:
@@ -65,7 +66,8 @@ class EnsembleConv(nn.Module):
 
     def forward(self, x: Tensor, members: Tensor | None = None) -> Tensor:
         """`x` has one set of channels per member, or a single set that all of them read."""
-        weight, bias = select(self.weight, members), select(self.bias, members)
+        weight = select(self.weight, members)
+        bias = select(self.bias, members)
         groups = x.shape[1] // weight.shape[2]
         return F.conv2d(x, weight.flatten(0, 1), bias.flatten(), self.stride, groups=groups)
 
@@ -75,7 +77,8 @@ class _Image(nn.Module):
 
     def __init__(self, space: spaces.Box, axes: tuple[int, int], size: int | None, board: int, bits: bool) -> None:
         super().__init__()
-        self.shape, self.size = space.shape, size
+        self.shape = space.shape
+        self.size = size
         self.order = [axis + 1 for axis in (*(a for a in range(len(self.shape)) if a not in axes), *axes)]
         self.height, self.width = height, width = self.shape[axes[0]], self.shape[axes[1]]
         self.channels = channels = math.prod(self.shape) // (height * width)
@@ -86,11 +89,15 @@ class _Image(nn.Module):
         self.layers = nn.ModuleList()
         self.framed = board > 0 and min(height, width) < SMALL_IMAGE
         if self.framed:
-            channels, height, width = channels + 1, height + 3, width + 3
+            channels = channels + 1
+            height = height + 3
+            width = width + 3
         for out, kernel, stride in [(board, 4, 1)] if self.framed else _conv_plan(min(height, width)):
             layer = (channels, out, kernel, stride)
             self.layers.append(nn.Conv2d(*layer) if size is None else EnsembleConv(size, *layer))
-            channels, height, width = out, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            channels = out
+            height = (height - kernel) // stride + 1
+            width = (width - kernel) // stride + 1
         self.out_size = channels * height * width
 
     def forward(self, x: Tensor, members: Tensor | None) -> Tensor:
@@ -117,7 +124,8 @@ class _Image(nn.Module):
 class _Vector(nn.Module):
     def __init__(self, space: Any) -> None:
         super().__init__()
-        self.rank, self.out_size = len(space.shape), math.prod(space.shape)
+        self.rank = len(space.shape)
+        self.out_size = math.prod(space.shape)
 
     def forward(self, x: Tensor, members: Tensor | None) -> Tensor:
         return (x.flatten(-self.rank) if self.rank else x.unsqueeze(-1)).float()
@@ -151,7 +159,8 @@ class _Waves(nn.Module):
         super().__init__()
         lengths = torch.logspace(0, 1, count, base=_FASTEST_WAVE)
         self.register_buffer("rates", F.normalize(torch.randn(fields, count), dim=0) * lengths)
-        self.out_size, self.height = 2 * count, 2 / count**0.5
+        self.out_size = 2 * count
+        self.height = 2 / count**0.5
 
     def forward(self, x: Tensor) -> Tensor:
         angles = x @ self.rates

@@ -40,7 +40,8 @@ class Network(nn.Module):
 
     def __init__(self, trunk: Trunk, head: nn.Module) -> None:
         super().__init__()
-        self.trunk, self.head = trunk, head
+        self.trunk = trunk
+        self.head = head
 
     def forward(self, obs: Tree) -> Output:
         return self.head.forward(self.trunk.forward(obs))
@@ -51,7 +52,8 @@ class DuelingHead(nn.Module):
 
     def __init__(self, in_size: int, hidden: Sequence[int], actions: int, **style: Unpack[Style]) -> None:
         super().__init__()
-        self.value, self.advantage = MLP(in_size, hidden, 1, **style), MLP(in_size, hidden, actions, **style)
+        self.value = MLP(in_size, hidden, 1, **style)
+        self.advantage = MLP(in_size, hidden, actions, **style)
 
     def forward(self, x: Tensor) -> Tensor:
         advantage = self.advantage.forward(x)
@@ -88,7 +90,8 @@ class GaussianHead(nn.Module):
     @torch.no_grad()
     def set_std(self, std: np.ndarray) -> None:
         """For every input."""
-        last, log_std = cast(nn.Linear, self.mlp.layers[-1]), torch.as_tensor(np.log(std))
+        last = cast(nn.Linear, self.mlp.layers[-1])
+        log_std = torch.as_tensor(np.log(std))
         if self.log_std is None:
             last.weight[len(std) :] = 0
         (last.bias[len(std) :] if self.log_std is None else self.log_std).copy_(log_std)
@@ -101,7 +104,8 @@ class ActionValueHead(nn.Module):
         self, in_size: int, hidden: Sequence[int], actions: int, copies: int = 1, **style: Unpack[Style]
     ) -> None:
         super().__init__()
-        self.mlp, self.copies = MLP(in_size + copies * actions, hidden, 1, **style), copies
+        self.mlp = MLP(in_size + copies * actions, hidden, 1, **style)
+        self.copies = copies
 
     def forward(self, features: Tensor, act: Tensor) -> Tensor:
         return self.mlp.forward(torch.cat([features, *[act] * self.copies], -1))
@@ -124,7 +128,8 @@ class CriticEnsemble(nn.Module):
         **style: Unpack[Style],
     ) -> None:
         super().__init__()
-        self.encoder, self.copies = encoder, copies
+        self.encoder = encoder
+        self.copies = copies
         self.mlp = MLP(
             self.encoder.out_size + copies * actions, hidden, 1, ensemble_size=size, dropout=dropout, **style
         ).reading(encoder.out_size)

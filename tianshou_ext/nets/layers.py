@@ -34,7 +34,8 @@ class EnsembleLinear(nn.Module):
     ones to evaluate, in any order and with repeats.
     """
 
-    fields, output_axis = 0, -1
+    fields = 0
+    output_axis = -1
 
     def __init__(self, size: int, in_size: int, out_size: int) -> None:
         super().__init__()
@@ -42,7 +43,8 @@ class EnsembleLinear(nn.Module):
         self.bias = uniform_parameter(in_size, size, 1, out_size)
 
     def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
-        weight, bias = select(self.weight, members), select(self.bias, members)
+        weight = select(self.weight, members)
+        bias = select(self.bias, members)
         x = x.expand(weight.shape[0], -1, -1)
         if precision == "tf32":
             return TF32Product.apply(x, weight) + bias
@@ -75,7 +77,8 @@ class Style(TypedDict, total=False):
 
 
 class Linear(nn.Linear):
-    fields, output_axis = 0, -2
+    fields = 0
+    output_axis = -2
     """How many of its first inputs are an observation's fields."""
 
     def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
@@ -111,8 +114,12 @@ class MLP(nn.Module):
             for a, b in itertools.pairwise(sizes)
         )
         self.norms = nn.ModuleList(LayerNorm(ensemble_size, width) for width in hidden if layer_norm)
-        self.hidden, self.out_size, self.activation, self.dropout = tuple(hidden), sizes[-1], activation, dropout
-        self.layer_norm, self.unit_weights = layer_norm, layer_norm and unit_weights
+        self.hidden = tuple(hidden)
+        self.out_size = sizes[-1]
+        self.activation = activation
+        self.dropout = dropout
+        self.layer_norm = layer_norm
+        self.unit_weights = layer_norm and unit_weights
         self._input_axis = -1 if ensemble_size is None else -2
         self.after_step()
 

@@ -17,7 +17,8 @@ from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 _CLIP = 10.0
 _OTHER_UNIT = 30.0
 """Random play differs less than this from a trained policy, in a field's spread and in spreads of its mean."""
-_SETTLED, _WAITING_ROWS = 256, 16
+_SETTLED = 256
+_WAITING_ROWS = 16
 
 
 def pixel_axes(space: spaces.Box) -> tuple[int, int] | None:

@@ -39,7 +39,8 @@ class OwnEncoder(nn.Module):
         self._nested = own is not observation_space and not isinstance(own, spaces.Dict)
         names = {"obs"} if self._nested else set(cast(Fields, space_tree(own)) if isinstance(tree, dict) else ())
         self._around = [key for key in tree if key not in names] if isinstance(tree, dict) else []
-        self.space, inner = own, cast(Fields, tree)["obs"] if self._nested else tree
+        self.space = own
+        inner = cast(Fields, tree)["obs"] if self._nested else tree
         self._ranks = tree_map(lambda part: len(part.shape), inner)
         if problem := call_problem(make, own):
             raise UsageError(f"encoder is called with the observation space alone: {problem}.")
@@ -77,7 +78,8 @@ class OwnEncoder(nn.Module):
     def forward(self, obs: Tree, members: Tensor | None = None) -> Tensor:
         obs = {self._bare: obs} if self._bare else obs
         own = tree_map(lambda _, x: x, self._ranks, obs["obs"] if self._nested else obs)
-        first, rank = leaves(own)[0], leaves(self._ranks)[0]
+        first = leaves(own)[0]
+        rank = leaves(self._ranks)[0]
         lead = first.shape[: first.ndim - rank]
         features = self._features(tree_map(lambda x: x.flatten(0, len(lead) - 1), own)).unflatten(0, lead)
         return torch.cat([features, *(obs[key] for key in self._around)], -1) if self._around else features

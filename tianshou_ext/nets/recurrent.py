@@ -42,7 +42,11 @@ class RecurrentNet(nn.Module):
             raise UsageError(f"rnn must be a torch.nn.LSTM or GRU, not {type(rnn).__name__}.")
         if rnn.bidirectional or rnn.proj_size:
             raise UsageError("rnn must run forwards only, without projections: an agent cannot see ahead.")
-        self.encoder, self.rnn, self.head, self.norm, self.skip = encoder, rnn, head, norm, skip
+        self.encoder = encoder
+        self.rnn = rnn
+        self.head = head
+        self.norm = norm
+        self.skip = skip
         self.state_size = rnn.hidden_size * rnn.num_layers * (2 if isinstance(rnn, nn.LSTM) else 1)
 
     def shares_memory(self, other: "RecurrentNet") -> bool:
@@ -60,7 +64,8 @@ class RecurrentNet(nn.Module):
 
     def unroll(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """Features for the head, [batch, time, size], and the state after the last step."""
-        around, rnn = self._encode(obs), self.rnn
+        around = self._encode(obs)
+        rnn = self.rnn
         inputs = around[-1] if rnn.batch_first else around[-1].transpose(0, 1)
         layers = state.unflatten(1, (-1, rnn.hidden_size)).transpose(0, 1).contiguous()
         if isinstance(rnn, nn.LSTM):
@@ -74,7 +79,8 @@ class RecurrentNet(nn.Module):
     def step(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """`unroll` for one observation per row, without the sequence kernel's cost of setting up."""
         output = (around := self._encode(obs))[-1]
-        rnn, cells = self.rnn, []
+        rnn = self.rnn
+        cells = []
         layers = list(state.split(rnn.hidden_size, 1))
         weights: Any = rnn.all_weights
         for i in range(rnn.num_layers):
@@ -95,7 +101,8 @@ class Memory:
     """All of a `RecurrentNet` but its head. Networks made from the same one share it."""
 
     def __init__(self, trunk: Trunk, kind: RNNKind, size: int, layers: int, norm: bool, skip: bool) -> None:
-        self.trunk, self.skip = trunk, skip and bool(trunk.mlp.hidden)
+        self.trunk = trunk
+        self.skip = skip and bool(trunk.mlp.hidden)
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(trunk.out_size, size, layers)
         self.norm = LayerNorm(None, size) if norm else None
         self.out_size = self.skip * trunk.encoder.out_size + trunk.out_size + size

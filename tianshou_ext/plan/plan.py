@@ -75,7 +75,8 @@ class Plan:
     @classmethod
     def resolve(cls, algorithm: str, env: EnvSource, *layers: Mapping[str, object]) -> "Plan":
         """`layers` are the user's settings, in rising precedence."""
-        entry, name = entry_for(algorithm), source_name(env)
+        entry = entry_for(algorithm)
+        name = source_name(env)
         given: Values = {}
         for layer in layers:
             for key in layer:
@@ -98,7 +99,8 @@ class Plan:
         task = dataclasses.replace(task, steps=_settled(given).get("steps", task.steps) or USUAL_STEPS, given=given)
         chosen = (entry.algorithm.auto(task) if given["recipe"] == "auto" else {}) | {"compile": AUTO}
         chosen = {name: value for name, value in chosen.items() if name not in given}
-        run, config = entry.run(**entry.run.pick(_settled(chosen | given)), record=record), entry.algorithm.Config
+        run = entry.run(**entry.run.pick(_settled(chosen | given)), record=record)
+        config = entry.algorithm.Config
         return cls(algorithm, env, run, config(**config.pick(chosen | given)), given, chosen)
 
     def fitted(self, task: Task, **known: object) -> "Plan":
@@ -134,7 +136,8 @@ class Plan:
 
     def held_out(self) -> "Plan":
         """With the env of its evaluations in the place of the one that it trains on."""
-        env, kwargs = self.env, self.run.env_kwargs
+        env = self.env
+        kwargs = self.run.env_kwargs
         if self.run.eval_env is not None:
             if is_unnamed(env := self.run.eval_env):
                 raise UsageError(f"This run's eval_env {env} cannot be imported. Give it again, in Python.")

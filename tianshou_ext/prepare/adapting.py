@@ -93,7 +93,8 @@ def _for_one(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bo
             seen, taken = native.own_spaces
             native.own_spaces = ordered_like(seen, then.observation_space), ordered_like(taken, then.action_space)
         interface = interface_of(plan, native)
-        native.actions, native.previous = interface.action_format(), interface.previous()
+        native.actions = interface.action_format()
+        native.previous = interface.previous()
         native.observation_space, native.action_space = interface.policy_spaces()
         return native
     env = with_masks_in_info(env)
@@ -125,6 +126,7 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
         observations, action = env.own_spaces
     else:
         raw = env.env if isinstance(env, PreviousActionReward) and any(plan.run.previous) else env
-        observations, action = raw.observation_space, (raw.env if isinstance(raw, FlatActions) else raw).action_space
+        observations = raw.observation_space
+        action = (raw.env if isinstance(raw, FlatActions) else raw).action_space
     one_choice = plan.entry.algorithm.one_choice and is_structured(action)
     return Interface(observations, action, None, *plan.run.previous, one_choice)

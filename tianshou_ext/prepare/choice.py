@@ -38,7 +38,8 @@ _OF_THE_ENV = (
 """The settings that the probe depends on."""
 _ON_POLICY_STEP = 3e-4
 """About the seconds that PPO adds to each step of the env."""
-_ENOUGH, _ENOUGH_FOR_A_TEAM = 50_000, 500_000
+_ENOUGH = 50_000
+_ENOUGH_FOR_A_TEAM = 500_000
 """The steps from which PPO learns most small problems, for each action value."""
 _COSTLY_STEP = 2e-3
 """Seconds. Beside such a step, replaying it many times adds little to the time of a run."""
@@ -69,16 +70,19 @@ def _pays_several(env: gym.Env) -> bool:
 def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | None = None) -> Plan:
     """`given` are the user's settings, in rising precedence. `earlier` is the algorithm of a run to start from."""
     merged = {name: value for layer in given for name, value in layer.items()}
-    allowed, ours = algorithms_with(merged), dict[str, object](vector_env=AUTO)
+    allowed = algorithms_with(merged)
+    ours = dict[str, object](vector_env=AUTO)
     if "steps" not in merged and str(merged.get("max_seconds")).lower() not in ("none", "null"):
         ours["steps"] = AUTO
     of_the_env = [{name: layer[name] for name in _OF_THE_ENV if name in layer} for layer in (ours, *given)]
-    probe, ranked = None, [(earlier or "", "the run that it starts from used it")]
+    probe = None
+    ranked = [(earlier or "", "the run that it starts from used it")]
     if not earlier:
         with OwnGenerators(0):
             first = Plan.resolve("ppo", env, *of_the_env)
             stand_in = probed(plan_for_env(env, {name: first.given.get(name) for name in _OF_THE_ENV}))
-            probe, ranked = stand_in.probe, _ranked(stand_in)
+            probe = stand_in.probe
+            ranked = _ranked(stand_in)
     if not (fitting := [(name, why) for name, why in ranked if name in allowed]):
         odd = [name for name in merged if name not in SETTINGS[ranked[0][0]]]
         raise UsageError(f"auto would take {ranked[0][0]} for this env, which has no setting {odd[0]!r}.")
@@ -93,9 +97,11 @@ def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | Non
 def _ranked(plan: Plan) -> list[tuple[str, str]]:
     """The algorithms that can drive the env, best first, each with its reason."""
     assert plan.probe is not None
-    team, seconds = plan.entry.algorithm.multi_agent, plan.probe.step_seconds
+    team = plan.entry.algorithm.multi_agent
+    seconds = plan.probe.step_seconds
     with contextlib.closing(open_env(plan, Opponents())) as env:
-        interface, goals = interface_of(plan, env), goals_of(env.observation_space, all_layers(env))
+        interface = interface_of(plan, env)
+        goals = goals_of(env.observation_space, all_layers(env))
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)
     direct = ["mappo"] if team else ["ppo", "recurrent-ppo"]
@@ -106,20 +112,26 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
         steps = plan.seconds / (seconds / cores + _ON_POLICY_STEP)
         budget = f"{plan.seconds:g} s at {1000 * seconds:.2g} ms a step"
     else:
-        steps, budget = plan.run.steps, f"{plan.run.steps:,} steps"
+        steps = plan.run.steps
+        budget = f"{plan.run.steps:,} steps"
     enough = (
         _ENOUGH_FOR_A_TEAM if team else _ENOUGH * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
     )
     if not replaying or replaying == ["rnn-sac"]:
-        order, why = direct + replaying, "only it takes these actions"
+        order = direct + replaying
+        why = "only it takes these actions"
     elif goals is not None:
-        order, why = replaying + direct, "the env has goals, and it also learns from those that were missed"
+        order = replaying + direct
+        why = "the env has goals, and it also learns from those that were missed"
     elif steps < enough:
-        order, why = replaying + direct, f"{budget} are little for this env, and it learns from each step many times"
+        order = replaying + direct
+        why = f"{budget} are little for this env, and it learns from each step many times"
     elif seconds >= _COSTLY_STEP and "steps" not in plan.open:
-        order, why = replaying + direct, f"a step takes {1000 * seconds:.2g} ms, and it learns from each many times"
+        order = replaying + direct
+        why = f"a step takes {1000 * seconds:.2g} ms, and it learns from each many times"
     else:
-        order, why = direct + replaying, f"{budget} are plenty for this env, and it takes the most steps a second"
+        order = direct + replaying
+        why = f"{budget} are plenty for this env, and it takes the most steps a second"
     order.sort(key=lambda name: "sequence_length" in SETTINGS[name])  # No probe can tell that memory is needed.
     return [(name, "the agents act together, " * team + why) for name in order]
 

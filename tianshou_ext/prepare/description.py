@@ -59,11 +59,16 @@ def describe(plan: Plan) -> Description:
     probe = probed(plan).probe
     assert probe is not None
     with contextlib.closing(open_env(plan, Opponents())) as env:
-        interface, inner, seed = interface_of(plan, env), all_layers(env), plan.run.seed
+        interface = interface_of(plan, env)
+        inner = all_layers(env)
+        seed = plan.run.seed
         if isinstance(env, NativeEnvs):
-            info, from_method, count = env.reset(seed)[1][0], env.masks_from_method, len(env)
+            info = env.reset(seed)[1][0]
+            from_method = env.masks_from_method
+            count = len(env)
         else:
-            info, count = checked_reset(env.reset(seed=seed))[1], None
+            info = checked_reset(env.reset(seed=seed))[1]
+            count = None
             if not plan.run.seed_episodes:
                 warn_if_unrepeatable(env, seed)
             from_method = any(isinstance(layer, MaskInInfo) for layer in inner)

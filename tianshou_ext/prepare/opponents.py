@@ -49,7 +49,8 @@ class Opponents:
         return WithOpponents(as_parallel(env), {agent: self._player(who) for agent, who in fixed.items()}, self.shown)
 
     def one_seat(self, env: ParallelEnv | AECEnv, opponents: object, algorithm: str) -> SeatEnv:
-        agents, together = env.possible_agents, isinstance(env, ParallelEnv)
+        agents = env.possible_agents
+        together = isinstance(env, ParallelEnv)
         contest = is_contest(env)
         if opponents is None and not contest and len(agents) > 1:
             raise UsageError(
@@ -65,7 +66,8 @@ class Opponents:
                     "Name all but one, or use mappo."
                 )
         else:
-            chosen, seats = dict.fromkeys(agents, opponents or SELF), agents
+            chosen = dict.fromkeys(agents, opponents or SELF)
+            seats = agents
         others = [agent for agent in agents if [agent] != list(seats)]
         players = {agent: self._player(chosen.get(agent, SELF)) for agent in others}
         partners = [agent for agent in others if chosen.get(agent, SELF) == SELF]

@@ -35,7 +35,9 @@ PROBE_SHARE = 0.1
 """Of a run's steps, and of its `max_seconds`."""
 SLOW_STEP = 1e-3
 """Seconds. A message to a subprocess and back takes about a tenth of this."""
-_EPISODES, _GAMES, _LEAST_STEPS = 5, 30, 500
+_EPISODES = 5
+_GAMES = 30
+_LEAST_STEPS = 500
 _MOST_FIELDS = 1024
 """A larger array, such as an image, is not searched for a clock."""
 

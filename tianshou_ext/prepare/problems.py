@@ -24,7 +24,8 @@ def space_problem(interface: Interface, info: Info) -> str:
         agents = interface.joint().action_space.agents
         problems = [mask_problem(space_tree(interface.observation_space[a.name]), a.space, {}) for a in agents]
         return next((f"For {a.name}, {problem}" for a, problem in zip(agents, problems, strict=True) if problem), "")
-    tree, format = space_tree(interface.observation_space), interface.action_format()
+    tree = space_tree(interface.observation_space)
+    format = interface.action_format()
     if problem := _emptiness(interface.observation_space):
         return problem
     if format and isinstance(tree, dict) and (masks := [tree[key] for key in INFO_KEYS if key in tree]):

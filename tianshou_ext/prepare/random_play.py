@@ -21,7 +21,8 @@ from tianshou_ext.plan.probe import is_cooperative
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.own import RANDOM
 
-_SIDE_BY_SIDE, _GAMES = 5, 30
+_SIDE_BY_SIDE = 5
+_GAMES = 30
 
 
 class _Timed(PlainStepper):
@@ -54,7 +55,11 @@ class RandomPlay:
     """Random episodes, for at most so many steps in all, and until a time on the clock of `time.monotonic`."""
 
     def __init__(self, env: gym.Env | NativeEnvs, seed: int, most_steps: int, until: float = math.inf) -> None:
-        self.env, self.seed, self.most_steps, self.steps, self._until = env, seed, most_steps, 0, until
+        self.env = env
+        self.seed = seed
+        self.most_steps = most_steps
+        self.steps = 0
+        self._until = until
         self.stepper = NativeStepper(env, plain=True) if isinstance(env, NativeEnvs) else _Timed(env)
         player = RandomPlayer(env.observation_space, env.action_space)
         self.players = Players([player] * self.stepper.count, np.random.default_rng(seed))
@@ -69,7 +74,8 @@ class RandomPlay:
 
     def episodes(self, seed: int | None, watch: Watch | None = None) -> list[Episode]:
         """One, or in a vector env a few side by side. Each takes at least a step."""
-        most, seeds = self.left, [seed] * min(self.stepper.count, _SIDE_BY_SIDE)
+        most = self.left
+        seeds = [seed] * min(self.stepper.count, _SIDE_BY_SIDE)
         try:
             played = play_episodes(self.players, self.stepper, seeds, lambda n: n >= most or not self.left, watch=watch)
         except UsageError:

@@ -48,12 +48,15 @@ def warn_if_unrepeatable(env: gym.Env, seed: int) -> None:
         return repr((generators.read(), random.getstate(), np.random.get_state(legacy=False)))
 
     generators = Generators(env)
-    seeded, before, global_before = generators.objects(), random.getstate(), np.random.get_state(legacy=False)
+    seeded = generators.objects()
+    before = random.getstate()
+    global_before = np.random.get_state(legacy=False)
     env.reset()
     untouched = (random.getstate(), repr(np.random.get_state(legacy=False))) == (before, repr(global_before))
     if untouched and all(any(rng is old for old in seeded) for rng in generators.objects()):
         return
-    start, outcomes = global_rng_state(), set()
+    start = global_rng_state()
+    outcomes = set()
     for _ in range(2):
         restore_global_rng(start)
         env.reset(seed=seed)

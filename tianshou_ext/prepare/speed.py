@@ -10,7 +10,8 @@ from tianshou_ext.prepare.probing import SLOW_STEP
 
 _WORKERS_START = 10.0
 """Seconds of stepping that it takes to repay starting the subprocesses."""
-_REPAID_AFTER, _TAPED_FIRST = 80_000, 40_000
+_REPAID_AFTER = 80_000
+_TAPED_FIRST = 40_000
 """In updates. Over the first, a build would save about its own time, so a run that is stopped early never waits."""
 _DECISIONS_PER_UPDATE = 10
 """A build saves about as much on one update as on so many calls of the policy."""

@@ -121,7 +121,8 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
         buffer.set_batch(_load_columns(buffer, state["columns"]))
     if isinstance(buffer, PrioritizedReplayBuffer):
         buffer.weight[np.arange(buffer.maxsize)] = state["priorities"]["values"]
-        buffer._max_prio, buffer._beta = state["priorities"]["max"][()], state["priorities"]["beta"]
+        buffer._max_prio = state["priorities"]["max"][()]
+        buffer._beta = state["priorities"]["beta"]
     if isinstance(buffer, FrameStackBuffer):
         frames = state["frames"]
         vars(buffer).update({name: frames[name] for name in _FRAME_FIELDS})

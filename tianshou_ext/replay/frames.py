@@ -59,22 +59,27 @@ class FrameStackBuffer(RowWriter):
         self.frames = FrameStore()
         self.frame_shape: tuple[int, ...] = ()
         self.frame_dtype = "uint8"
-        self.oldest_frame, self.next_frame = list(range(self.buffer_num)), list(range(self.buffer_num))
+        self.oldest_frame = list(range(self.buffer_num))
+        self.next_frame = list(range(self.buffer_num))
 
     def keep(self, size: int) -> None:
         super().keep(size)
-        self.oldest_frame, self.next_frame = list(range(self.buffer_num)), list(range(self.buffer_num))
+        self.oldest_frame = list(range(self.buffer_num))
+        self.next_frame = list(range(self.buffer_num))
 
     def reset(self, keep_statistics: bool = False) -> None:
         super().reset(keep_statistics)
-        self.frames, self.oldest_frame = FrameStore(), list(self.next_frame)
+        self.frames = FrameStore()
+        self.oldest_frame = list(self.next_frame)
 
     def add(self, batch: RolloutBatchProtocol, buffer_ids: np.ndarray | list[int] | None = None) -> typing.NoReturn:
         raise UsageError("A frame-stack buffer is filled by FastCollector only.")
 
     def write(self, rows: Fields, env_ids: Sequence[int]) -> np.ndarray:
-        obs, obs_next = rows["obs"], rows["obs_next"]
-        self.frame_shape, self.frame_dtype = obs.shape[2:], obs.dtype.name
+        obs = rows["obs"]
+        obs_next = rows["obs_next"]
+        self.frame_shape = obs.shape[2:]
+        self.frame_dtype = obs.dtype.name
         numbers = np.empty((2, *obs.shape[:2]), np.int64)
         for i, env in enumerate(env_ids):
             previous = self._meta.obs_next[self.last_index[env]].tolist() if self._lengths[env] else []

@@ -43,7 +43,8 @@ def gae(
     `next_values` is zero after termination, and the sum stops at a row that is not `same_episode`.
     """
     advantages = (rewards + gamma * next_values - values).tolist()
-    decays, running = (same_episode * (gamma * gae_lambda)).tolist(), 0.0
+    decays = (same_episode * (gamma * gae_lambda)).tolist()
+    running = 0.0
     for i in reversed(range(len(advantages))):
         advantages[i] = running = advantages[i] + decays[i] * running
     return np.array(advantages)

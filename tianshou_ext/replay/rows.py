@@ -18,7 +18,8 @@ from tianshou_ext.replay.frames import FrameStackBuffer
 from tianshou_ext.spaces.masks import flat_mask, split_mask
 from tianshou_ext.tree import Fields, Tree, from_batch, leaves, take
 
-STARTS, CONTINUES = 1, -1
+STARTS = 1
+CONTINUES = -1
 """Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
 COSTS = "costs"
 """The key in a row's `info` of what its step added to each limited sum."""
@@ -33,9 +34,11 @@ class Rows:
         self.buffer = buffer
         self.columns: Fields = vars(buffer._meta)
         if isinstance(buffer, ReplayBufferManager):
-            self.offsets, self.lengths = buffer._offset, buffer._lengths
+            self.offsets = buffer._offset
+            self.lengths = buffer._lengths
         else:
-            self.offsets, self.lengths = np.zeros(1, int), np.array([len(buffer)])
+            self.offsets = np.zeros(1, int)
+            self.lengths = np.array([len(buffer)])
         self.count = int(self.lengths.sum())
         if not self.count:
             raise UsageError("The buffer is empty. Collect some steps before updating.")
@@ -61,7 +64,8 @@ class Rows:
     def observations(self, key: str, index: np.ndarray) -> Tree:
         """`obs` or `obs_next`, stacked if the buffer stacks frames."""
         if key == "obs_next" and not self.has_obs_next:
-            key, index = "obs", self.walk(index, np.array([1]))[..., 0]
+            key = "obs"
+            index = self.walk(index, np.array([1]))[..., 0]
         if self.buffer.stack_num == 1 and not isinstance(self.buffer, FrameStackBuffer):
             return take(self.columns[key], index)
         flat = from_batch(self.buffer.get(index.reshape(-1), key))

@@ -52,7 +52,8 @@ class Replay:
 
         With `cuts`, `reward` and `discount` have a last axis for how many steps are taken.
         """
-        index, time = self.sequences.index, np.arange(self.valid.shape[1])
+        index = self.sequences.index
+        time = np.arange(self.valid.shape[1])
         n_step = index.shape[1] - len(time) + 1
         steps = np.clip(self.sequences.lengths[:, None] - time, 1, n_step)
         rewards = read(rows, index)[:, time[:, None] + np.arange(n_step)]
@@ -71,7 +72,8 @@ def sequences_around(rows: Rows, anchors: np.ndarray, length: int, burn_in: int,
     on up to `max(length, burn_in)` rows, so that no row is out of every sequence's reach.
     """
     span = max(length, burn_in)
-    back, ahead = span + burn_in, span + n_step - 1
+    back = span + burn_in
+    ahead = span + n_step - 1
     window = rows.walk(anchors, np.arange(-back, ahead + 1))
     same_episode = rows.same_episode(window[:, :-1], window[:, 1:])
     first = back - leading_true(same_episode[:, :back][:, ::-1])

@@ -51,18 +51,20 @@ def transitions(
 ) -> Fields:
     """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
 
-    With `soft`, also `discount_intermediate` and the flat `obs_intermediate`: the states on the way. With `cuts`, the step may cut
-    each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an axis for how many steps are
-    taken, and `act_next` holds the actions that were taken in all those states but the last. `relabel` may give some of
-    the steps other goals.
+    With `soft`, also `discount_intermediate` and the flat `obs_intermediate`: the states on the way. With
+    `cuts`, the step may cut each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an
+    axis for how many steps are taken, and `act_next` holds the actions that were taken in all those states but
+    the last. `relabel` may give some of the steps other goals.
     """
     window, steps, last = windows(rows, index, n_step)
-    rewards, terminated = read(rows, window), rows.columns["terminated"][last]
+    rewards = read(rows, window)
+    terminated = rows.columns["terminated"][last]
     cuts = cuts and n_step > 1
     if new := relabel(window):
         # The later actions served another goal. So unless the step can cut the sum, only the first reward counts.
         own = np.minimum(steps[new.chosen], 1 + leading_true(~new.terminated)) if cuts else np.ones_like(new.chosen)
-        steps[new.chosen], rewards[new.chosen] = own, new.reward
+        steps[new.chosen] = own
+        rewards[new.chosen] = new.reward
         terminated[new.chosen] = new.terminated[np.arange(len(own)), own - 1]
         last = window[np.arange(len(index)), steps - 1]
     reward, discount = (returns_by_cut if cuts else n_step_return)(rewards, steps, terminated, gamma)
@@ -102,7 +104,8 @@ def joint_transitions(
 ) -> Fields:
     """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
     rows.require_obs_next("MADDPG")
-    before, after = rows.columns["obs"]["status"], rows.columns["obs_next"]["status"]
+    before = rows.columns["obs"]["status"]
+    after = rows.columns["obs_next"]["status"]
 
     def someone_left(step: np.ndarray) -> np.ndarray:
         return ((before[step] == ACTING) & (after[step] != ACTING)).any(-1)

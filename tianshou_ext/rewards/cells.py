@@ -14,7 +14,8 @@ _WIDTHS = np.geomspace(0.25, 2, 8)
 """Of each grid's cells, in spreads of the first observations."""
 _AXES = 4
 """More measurements than this are projected on so many random directions, other ones for each grid."""
-_MOST_CODES, _BLOCKS = 256, 8
+_MOST_CODES = 256
+_BLOCKS = 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -39,9 +40,11 @@ def split(space: SpaceTree, obs: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 def fit_grids(codes: np.ndarray, measurements: np.ndarray, seed: int) -> State:
     """A measurement that has not varied yet counts only as changed or not, since its unit is unknown."""
-    rng, fields = np.random.default_rng(seed), measurements.shape[1]
+    rng = np.random.default_rng(seed)
+    fields = measurements.shape[1]
     origin = measurements[0]
-    spread, widths = (measurements - origin).std(0), _WIDTHS if fields else _WIDTHS[:1]
+    spread = (measurements - origin).std(0)
+    widths = _WIDTHS if fields else _WIDTHS[:1]
     axes = (
         np.eye(fields)[:, None] if fields <= _AXES else rng.standard_normal((fields, len(widths), _AXES)) / fields**0.5
     )
@@ -59,7 +62,8 @@ def fit_grids(codes: np.ndarray, measurements: np.ndarray, seed: int) -> State:
 
 def cells_of(grids: State, codes: np.ndarray, measurements: np.ndarray) -> np.ndarray:
     """[row, grid]: the slot of each row's cell. Two cells share one only by chance."""
-    moved, spread = measurements - grids["origin"], grids["spread"]
+    moved = measurements - grids["origin"]
+    spread = grids["spread"]
     standard = np.where(spread > 0, moved / np.where(spread > 0, spread, 1), 3 * np.sign(moved))
     places = np.floor(np.tensordot(standard.clip(-1e9, 1e9), grids["axes"], 1) + grids["shifts"]).astype(np.int64)
     keys = (places * grids["per_axis"]).sum(-1) + (codes @ grids["per_code"])[:, None] + grids["per_grid"]

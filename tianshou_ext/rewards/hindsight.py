@@ -11,7 +11,8 @@ from tianshou_ext.replay.transitions import Relabelled, windows
 from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.tree import Tree, take, tree_map
 
-_NEAREST, _FURTHEST = 10, 200
+_NEAREST = 10
+_FURTHEST = 200
 """Limits on how many steps ahead a goal may come from. Between them it is two horizons of the discount."""
 _UNCHECKED = {"sound": True, "asks_for_ends": True, "going_on": None, "ending": None}
 """Whether `compute_reward` and `compute_terminated` hold, the best reward of a step that went on, and the best of
@@ -23,7 +24,8 @@ class Hindsight(RewardStage):
 
     def __init__(self, share: float, gamma: float) -> None:
         super().__init__(**_UNCHECKED)
-        self.share, self.reach = share, round(np.clip(2 / max(1 - gamma, 1e-9), _NEAREST, _FURTHEST))
+        self.share = share
+        self.reach = round(np.clip(2 / max(1 - gamma, 1e-9), _NEAREST, _FURTHEST))
         self.goals: Goals | None = None
 
     @property
@@ -35,12 +37,14 @@ class Hindsight(RewardStage):
         return self.goals
 
     def catch_up(self, rows: Rows) -> None:
-        state, goals = self.state, self._goals
+        state = self.state
+        goals = self._goals
         rows.require_obs_next("hindsight")
         if not (state["sound"] and (fresh := [index for _, index in self.fresh(rows)])):
             return
         index = np.concatenate(fresh)
-        rewards, terminated = rows.columns["rew"][index], rows.columns["terminated"][index]
+        rewards = rows.columns["rew"][index]
+        terminated = rows.columns["terminated"][index]
         if problem := _disagreement(goals.reward, rows, index, rewards):
             state["sound"] = False
             warnings.warn(
@@ -74,7 +78,8 @@ class Hindsight(RewardStage):
         ahead, steps, _ = windows(rows, window[:, 0], self.reach)
         reached = _goal(rows, "obs_next", ACHIEVED, ahead[np.arange(len(chosen)), rng.integers(steps)])
         goal = tree_map(lambda new, old: new.astype(old.dtype), reached, _goal(rows, "obs_next", DESIRED, chosen[:0]))
-        index, desired = window.reshape(-1), tree_map(lambda part: part.repeat(window.shape[1], 0), goal)
+        index = window.reshape(-1)
+        desired = tree_map(lambda part: part.repeat(window.shape[1], 0), goal)
         reward = self._goals.reward(_goal(rows, "obs_next", ACHIEVED, index), desired)
         failed = rows.columns["terminated"][index]
         if len(ended := index[failed]):  # An end that the goal did not cause comes under any goal.
@@ -93,7 +98,8 @@ class Hindsight(RewardStage):
         return np.zeros(len(index), bool)
 
     def _earns_as_only_ends_do(self, reward: np.ndarray) -> np.ndarray:
-        going_on, ending = self.state["going_on"], self.state["ending"]
+        going_on = self.state["going_on"]
+        ending = self.state["ending"]
         if ending is None or (going_on is not None and ending <= going_on):
             return np.zeros(len(reward), bool)
         return reward > (-np.inf if going_on is None else going_on + 1e-5 * (ending - going_on))
@@ -121,7 +127,10 @@ def _disagreement(function: OverRows, rows: Rows, index: np.ndarray, given: np.n
         found = function(achieved, after) if len(index) else given
         if not (odd := ~np.isclose(found, given, rtol=1e-5, atol=0)).any():
             return ""
-        achieved, found, given, excused = take(achieved, odd), found[odd], given[odd], False
+        achieved = take(achieved, odd)
+        found = found[odd]
+        given = given[odd]
+        excused = False
         for desired in (take(before, odd), take(after, odd)):
             ends = [function(_nudged(achieved, desired, sign), desired) for sign in (-1, 1)]
             excused |= np.isclose(given.clip(np.min(ends, 0), np.max(ends, 0)), given, rtol=1e-5, atol=0)

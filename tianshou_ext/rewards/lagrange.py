@@ -14,14 +14,21 @@ _FIRST, _LOWEST, _HIGHEST = map(math.log, (0.1, 0.003, 300.0))
 """In spreads of the reward for a typical cost. Below the lowest, the price is 0."""
 _FIRST_FOR_NOTHING = math.log(3.0)
 """For a bound of 0. There is nothing to trade, and a policy that has grown sure of a costly choice tries no other."""
-_RISE, _FALL, _PROPORTIONAL, _FORESIGHT = 40.0, 20.0, 0.5, 0.03
-_DAMPING, _SLOWEST = 4.0, 8.0
+_RISE = 40.0
+_FALL = 20.0
+_PROPORTIONAL = 0.5
+_FORESIGHT = 0.03
+_DAMPING = 4.0
+_SLOWEST = 8.0
 _LARGEST_CHANGE = 0.5
 """Between two updates. A critic that cannot follow the price reinforces whatever the policy does already."""
-_SETTLES_FROM, _SETTLED = 0.5, 0.8
+_SETTLES_FROM = 0.5
+_SETTLED = 0.8
 """Between these shares of the run the price ceases to fall, so that the run ends on the right side of the bound."""
-_MEMORY, _CHECK_SHARE = 0.015, 0.5
-_MARGIN_IN_SPREADS, _MOST_MARGIN = 0.5, 0.25
+_MEMORY = 0.015
+_CHECK_SHARE = 0.5
+_MARGIN_IN_SPREADS = 0.5
+_MOST_MARGIN = 0.25
 
 
 @dataclass
@@ -65,7 +72,8 @@ class LagrangeMultiplier:
         self.checked = [_towards(old, new, _CHECK_SHARE) for old, new in zip(self.checked or now, now, strict=True)]
 
     def _seen(self, costs: Sequence[float]) -> float:
-        self.least, self.most = float(min(self.least, *costs)), float(max(self.most, *costs))
+        self.least = float(min(self.least, *costs))
+        self.most = float(max(self.most, *costs))
         return float(np.mean(costs))
 
     def expected(self, trust: float = 1.0) -> float | None:
@@ -108,12 +116,14 @@ class LagrangeMultiplier:
         gain = _RISE if error > 0 else _FALL * unsettled
         if self.integral is None:
             self.integral = self.crossed_at = _FIRST if self.bound else _FIRST_FOR_NOTHING
-            self.over, self.pending = True, 0.0
+            self.over = True
+            self.pending = 0.0
         else:
             self._take_back_half(self.integral, error, unsettled)
             wanted = self.pending + min(gain * share, _LARGEST_CHANGE) * integrated_error
             change = min(max(wanted, -_LARGEST_CHANGE), _LARGEST_CHANGE)
-            integral, self.pending = min(self.integral + change, _HIGHEST), wanted - change
+            integral = min(self.integral + change, _HIGHEST)
+            self.pending = wanted - change
             self.integral = None if integral < _LOWEST else integral
         # Until the first reward, the cost is all that there is to learn from, and any unit will do.
         unit = self.scale or 1 / self.cost_size
@@ -126,7 +136,9 @@ class LagrangeMultiplier:
         """
         if (error > 0) != self.over:
             back = (self.crossed_at - integral) / 2 * (1 if error > 0 else unsettled)
-            self.over, self.pending, self.crossed_at = error > 0, back, integral + back
+            self.over = error > 0
+            self.pending = back
+            self.crossed_at = integral + back
 
 
 def _towards(old: float | None, new: float, share: float) -> float:

@@ -19,10 +19,13 @@ from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.tree import SpaceTree, State
 
 _NO_PLACE = ("prev_action", "prev_reward", DESIRED)
-_FADES_FROM, _GONE = 0.5, 0.8
+_FADES_FROM = 0.5
+_GONE = 0.8
 """Shares of the run."""
 _AUTO = 1.0
-_ROWS_TO_MEASURE, _ROWS_AT_ONCE, _REMEMBERED_ROWS = 256, 4096, 500
+_ROWS_TO_MEASURE = 256
+_ROWS_AT_ONCE = 4096
+_REMEMBERED_ROWS = 500
 _OTHER_UNIT = 3.0
 
 
@@ -36,10 +39,14 @@ class Novelty(RewardStage):
         self, weight: float | Literal["auto"], gamma: float, observation_space: Space, action_space: Space
     ) -> None:
         super().__init__(watch=sparsity.new_watch(), counting={})
-        self.weight, self.gamma, self.progress = weight, gamma, 0.0
+        self.weight = weight
+        self.gamma = gamma
+        self.progress = 0.0
         """`progress` is the share of the run that has passed."""
-        self._team, self._mask_size = isinstance(action_space, JointActionSpace), mask_size(action_space)
-        self._space, self._columns = network_space(observation_space, action_space), Columns(action_space)
+        self._team = isinstance(action_space, JointActionSpace)
+        self._mask_size = mask_size(action_space)
+        self._space = network_space(observation_space, action_space)
+        self._columns = Columns(action_space)
         self._collected: np.ndarray | None = None
 
     @property
@@ -76,7 +83,8 @@ class Novelty(RewardStage):
         index = rows.ordered()[0] if begins else np.concatenate(list(fresh.values()))
         if begins:
             self._begin(rows, index)
-        state, parts = self.state["counting"], np.array_split(index, -(-len(index) // _ROWS_AT_ONCE))
+        state = self.state["counting"]
+        parts = np.array_split(index, -(-len(index) // _ROWS_AT_ONCE))
         cells = np.concatenate([self._cells(rows, part) for part in parts])
         np.add.at(state["visits"], cells.reshape(-1), np.float32(1))
         if once:
@@ -107,8 +115,10 @@ class Novelty(RewardStage):
 
     def _measure_unit(self, rewards: np.ndarray) -> bool:
         """A usual step's reward, or one step's share of the largest. Until there is a reward, any will do."""
-        state, sizes = self.state["counting"], np.abs(rewards)
-        before, usual = state["unit"], 0.0 if state["unit"] else np.median(sizes)
+        state = self.state["counting"]
+        sizes = np.abs(rewards)
+        before = state["unit"]
+        usual = 0.0 if state["unit"] else np.median(sizes)
         state["unit"] = float(max(before, usual, max(1 - self.gamma, 1e-3) * sizes.max()))
         return state["unit"] > _OTHER_UNIT * before
 
@@ -130,10 +140,12 @@ class Novelty(RewardStage):
 
     def _first_visits(self, rows: Rows, fresh: dict[int, np.ndarray], cells: np.ndarray) -> np.ndarray:
         """`cells` are those of the `fresh` rows, ring after ring. Each ring keeps the cells of its open episode."""
-        open_cells, found = self.state["counting"]["open"], []
+        open_cells = self.state["counting"]["open"]
+        found = []
         sub_buffers = np.split(cells, np.cumsum([len(index) for index in fresh.values()])[:-1])
         for (sub_buffer, index), own in zip(fresh.items(), sub_buffers, strict=True):
-            done, earlier = rows.columns["done"][index], open_cells.get(str(sub_buffer), np.zeros(0, np.int64))
+            done = rows.columns["done"][index]
+            earlier = open_cells.get(str(sub_buffer), np.zeros(0, np.int64))
             keys = own + ((done.cumsum() - done) << SLOTS_LOG2)[:, None, None]
             unique, first = np.unique(np.r_[earlier, keys.reshape(-1)], return_index=True)
             found.append(

@@ -27,8 +27,12 @@ class RewardPipeline:
         novelty: Novelty | None = None,
         hindsight: Hindsight | None = None,
     ) -> None:
-        self.popart, self.clip, self.team = popart, clip, bool(popart.scale.ndim)
-        self.return_decomposition, self.novelty, self.hindsight = return_decomposition, novelty, hindsight
+        self.popart = popart
+        self.clip = clip
+        self.team = bool(popart.scale.ndim)
+        self.return_decomposition = return_decomposition
+        self.novelty = novelty
+        self.hindsight = hindsight
         stages = {
             "popart": popart if popart.enabled else None,
             "return_decomposition": return_decomposition,
@@ -81,7 +85,8 @@ class RewardPipeline:
 
     def _with_some_goals(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """The scale must know what a goal pays before a real one is ever reached."""
-        rewards, some = self.read(rows, index), index % _GOAL_EVERY == 0
+        rewards = self.read(rows, index)
+        some = index % _GOAL_EVERY == 0
         if self.hindsight is not None and self.hindsight.state["sound"] and some.any():
             rewards[some] = self._clip(self.hindsight.at_goal(rows, index[some]))
         return rewards
@@ -98,7 +103,8 @@ class RewardPipeline:
             raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
         if self._changed is None:
             return column[index]
-        (changed, values), stored = self._changed, rows.columns["rew"][index]
+        (changed, values) = self._changed
+        stored = rows.columns["rew"][index]
         place = changed.searchsorted(index).clip(max=len(changed) - 1)
         rewards = np.where(changed[place] == index, values[place], stored)
         return column[index] + (rewards - stored)[..., None] if self.team else rewards

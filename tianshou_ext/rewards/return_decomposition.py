@@ -16,16 +16,23 @@ from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import State, leaves, tree_map
 
-_EPISODES_TO_TELL, _SHORTEST, _MOST_ROWS_TO_TELL = 12, 16, 50_000
+_EPISODES_TO_TELL = 12
+_SHORTEST = 16
+_MOST_ROWS_TO_TELL = 50_000
 MOST_FIELDS = 256
-_MOST_PAIRED, _RANDOM_FEATURES, _CLIP = 24, 64, 10.0
+_MOST_PAIRED = 24
+_RANDOM_FEATURES = 64
+_CLIP = 10.0
 _MOST_ACTION_FIELDS = 32
 """More are projected on so many random directions, since a fit takes the cube of the features."""
-_REFIT_GROWTH, _ROWS_AT_ONCE = 1.1, 4096
+_REFIT_GROWTH = 1.1
+_ROWS_AT_ONCE = 4096
 _PENALTIES = np.logspace(-9, 1, 21)
-_FEWEST_TESTS, _MOST_TESTS = 8, 32
+_FEWEST_TESTS = 8
+_MOST_TESTS = 32
 """The latest episodes that test the fit. Each is predicted before it is learnt from."""
-_GOOD_FIT, _POOR_FIT = 0.1, 0.25
+_GOOD_FIT = 0.1
+_POOR_FIT = 0.25
 """Unexplained shares of the variance of their returns: below which sharing starts, and above which it ends."""
 WATCHING, SHARING, OFF, FITTING = range(4)
 
@@ -39,7 +46,8 @@ class ReturnDecomposition(RewardStage):
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(**first_state())
-        self._spaces, self._mask_size = network_space(observation_space, action_space), mask_size(action_space)
+        self._spaces = network_space(observation_space, action_space)
+        self._mask_size = mask_size(action_space)
         self._choices = [] if isinstance(action_space, spaces.Box) else option_counts(action_space)
         self._projection: np.ndarray | None = None
 
@@ -59,7 +67,8 @@ class ReturnDecomposition(RewardStage):
             self._watch(rows, given)
         if state["mode"] in (WATCHING, OFF):
             return False
-        was_sharing, fresh = state["mode"] == SHARING, list(_in_parts(self.fresh(rows)))
+        was_sharing = state["mode"] == SHARING
+        fresh = list(_in_parts(self.fresh(rows)))
         for sub_buffer, index in fresh:
             self._add(sub_buffer, rows, index, given)
         if refits := state["episodes"] >= max(_REFIT_GROWTH * state["fitted"], 1):
@@ -80,7 +89,8 @@ class ReturnDecomposition(RewardStage):
     @property
     def unexplained(self) -> float:
         """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
-        returns, errors = self.state["tests"][:, 0], self.state["tests"][:, 1]
+        returns = self.state["tests"][:, 0]
+        errors = self.state["tests"][:, 1]
         if len(returns) < _FEWEST_TESTS or not (varies := returns.var(0) > 0).any():
             return np.inf
         return float((np.square(errors).mean(0)[varies] / returns.var(0)[varies]).max())
@@ -89,7 +99,8 @@ class ReturnDecomposition(RewardStage):
         """Before its end, an episode may pay the same at every step."""
         state = self.state
         for _, index in _in_parts(self.fresh(rows)):
-            rewards, done = given(rows, index).reshape(len(index), -1), rows.columns["done"][index]
+            rewards = given(rows, index).reshape(len(index), -1)
+            done = rows.columns["done"][index]
             if state["step_reward"] is None and not done.all():
                 state["step_reward"] = rewards[~done][0].copy()
             if (rewards[~done] != state["step_reward"]).any():
@@ -113,17 +124,20 @@ class ReturnDecomposition(RewardStage):
             state["mode"] = OFF
             return
         shift, square = state.pop("sums") / state["rows"]
-        spread, fields = np.sqrt((square - shift**2).clip(0)), len(shift)
+        spread = np.sqrt((square - shift**2).clip(0))
+        fields = len(shift)
         state |= {"mean": state.pop("origin") + shift, "per_spread": 1 / np.where(spread > 0, spread, np.inf)}
         state["random_features"] = np.random.default_rng(0).standard_normal((fields, _RANDOM_FEATURES)) / fields**0.5
-        width, agents = self._features(state["mean"][None], np.ones(1)).shape[1], len(state["step_reward"])
+        width = self._features(state["mean"][None], np.ones(1)).shape[1]
+        agents = len(state["step_reward"])
         state |= {"xx": np.zeros((width, width)), "xy": np.zeros((width, agents)), "yy": np.zeros(agents), "open": {}}
         state |= {"mode": FITTING, "episodes": 0, "fitted": 0, "tests": np.zeros((0, 2, agents))}
         self.forget_rows()
 
     def _add(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
         """Each ring keeps the sums of its open episode. One whose start or end was not seen is dropped."""
-        state, done = self.state, rows.columns["done"][index]
+        state = self.state
+        done = rows.columns["done"][index]
         rewards = given(rows, index).reshape(len(index), -1) - state["step_reward"]
         starts = _starts(rows, index)
         firsts = np.flatnonzero(np.r_[True, starts[1:]])
@@ -144,7 +158,8 @@ class ReturnDecomposition(RewardStage):
 
     def _share(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
         """Each ring keeps what the steps of its open episode have been paid in advance."""
-        state, done = self.state, rows.columns["done"][index]
+        state = self.state
+        done = rows.columns["done"][index]
         advance = self._features(self._steps(rows, index), done) @ state["weights"]
         advance[done] = 0
         starts = _starts(rows, index)
@@ -195,7 +210,8 @@ def _in_parts(sub_buffers: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[i
 
 def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
     """Which of one ring's rows, in time order, are known to begin an episode."""
-    after_an_end, marks = np.r_[False, rows.columns["done"][index[:-1]]], rows.optional("policy", "start")
+    after_an_end = np.r_[False, rows.columns["done"][index[:-1]]]
+    marks = rows.optional("policy", "start")
     return after_an_end if marks is None else after_an_end | (marks[index] == STARTS)
 
 
@@ -206,7 +222,8 @@ def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:
 def ridge(xx: np.ndarray, xy: np.ndarray, yy: np.ndarray, count: int) -> np.ndarray:
     """Weights from the sums of products of `count` examples. Generalised cross-validation picks the penalty."""
     strengths, axes = np.linalg.eigh(xx)
-    strengths, along = strengths.clip(0)[:, None], axes.T @ xy
+    strengths = strengths.clip(0)[:, None]
+    along = axes.T @ xy
     penalties = (_PENALTIES * strengths.mean())[:, None, None]
     errors = yy - (along**2 * (strengths + 2 * penalties) / (strengths + penalties) ** 2).sum(1)
     unused = count - 1.4 * (strengths / (strengths + penalties)).sum(1)  # Above 1, as is usual against overfitting.

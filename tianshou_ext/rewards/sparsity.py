@@ -8,10 +8,14 @@ import numpy as np
 
 from tianshou_ext.tree import State, tree_map
 
-_EPISODES, _FEWEST_ROWS, _MOST_ROWS = 4, 250, 4000
+_EPISODES = 4
+_FEWEST_ROWS = 250
+_MOST_ROWS = 4000
 """It decides after so many episodes and the fewest rows, or after the most rows."""
 _DENSE_ROWS = 0.05
-_RARE, _USUAL, _REMEMBERED = 0.25, 0.6, 30
+_RARE = 0.25
+_USUAL = 0.6
+_REMEMBERED = 30
 """Shares of the episodes with an event: up to which the env is sparse, and from which it is no longer."""
 WATCHING, SPARSE, DENSE = range(3)
 
@@ -39,7 +43,8 @@ def watch_steps(watch: State, fresh: dict[str, State]) -> None:
     count = len(steps["done"])
     if count < _FEWEST_ROWS or count < watch.get("next", 0):
         return
-    watch["next"], watch["effort"] = 1.2 * count, _fit_effort(steps)
+    watch["next"] = 1.2 * count
+    watch["effort"] = _fit_effort(steps)
     if _unexplained(watch, steps).mean() > _DENSE_ROWS:
         watch |= {"mode": DENSE, "seen": {}}
     elif steps["done"].sum() >= _EPISODES or count >= _MOST_ROWS:
@@ -87,6 +92,7 @@ def _episodes(watch: State, fresh: dict[str, State]) -> list[bool]:
             eventful = eventful or odd or (stops and length < watch["longest"])
             if done:
                 ended.append(eventful)
-                length, eventful = 0, False
+                length = 0
+                eventful = False
         watch["open"][sub_buffer] = [length, eventful]
     return ended

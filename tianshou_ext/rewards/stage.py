@@ -19,7 +19,8 @@ class RewardStage(nn.Module):
 
     def fresh(self, rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
         """Each ring's rows since the last call, in time order."""
-        since, self.state["newest"] = self.state["newest"], rows.newest.astype(np.int64)
+        since = self.state["newest"]
+        self.state["newest"] = rows.newest.astype(np.int64)
         return rows.written_since(since)
 
     def forget_rows(self) -> None:

@@ -99,7 +99,8 @@ class Settings:
     @classmethod
     def converted(cls, values: Mapping[str, object]) -> Values:
         """The entries that are settings of this class, each in its declared type and within its range."""
-        hints, result = cls.hints(), {}
+        hints = cls.hints()
+        result = {}
         for name, given in cls.pick(values).items():
             about = cls.declarations()[name]
             try:

@@ -38,7 +38,8 @@ def read_pairs(text: str) -> dict[str, object]:
             return json.loads(text)
         except ValueError:
             return dict(_parse(text))
-    pairs, words = {}, re.split(r"[\s,]+(?=[^\W\d][\w.-]*=)", text.strip())
+    pairs = {}
+    words = re.split(r"[\s,]+(?=[^\W\d][\w.-]*=)", text.strip())
     while words and words != [""]:
         name, value = words.pop(0).split("=", 1)
         while words and value[:1] in tuple("'\"") and not _is_literal(value):  # A quoted text with a = in it.

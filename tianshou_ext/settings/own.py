@@ -18,7 +18,8 @@ from tianshou_ext.tree import tree_map
 Code = str | Callable[..., object]
 """A function or a class, or `module:name`."""
 Wrapper = tuple[Code, Values]
-SELF, RANDOM = "self", "random"
+SELF = "self"
+RANDOM = "random"
 
 
 def _words(value: Any) -> list[Any]:
@@ -84,8 +85,13 @@ def wrappers_setting(help: str, shapes: Shapes) -> Any:
 
 
 def functions_setting(help: str, shapes: Shapes) -> Any:
-    read, store = lambda value: tuple(map(_code, _words(value))), lambda value: list(map(_label, value))
-    return Declaration(help, shapes, form="MODULE:NAME ...", read=read, store=store).field(())
+    return Declaration(
+        help,
+        shapes,
+        form="MODULE:NAME ...",
+        read=lambda value: tuple(map(_code, _words(value))),
+        store=lambda value: list(map(_label, value)),
+    ).field(())
 
 
 def names_setting(help: str, shapes: Shapes) -> Any:
@@ -128,7 +134,8 @@ def read_players(value: Any, setting: str) -> object:
 
 
 def player_setting(help: str, shapes: Shapes) -> Any:
-    read, store = functools.partial(read_players, setting="baseline"), functools.partial(tree_map, _label)
+    read = functools.partial(read_players, setting="baseline")
+    store = functools.partial(tree_map, _label)
     return Declaration(help, shapes, form="WHO|AGENT=WHO ...", read=read, store=store).field(None)
 
 

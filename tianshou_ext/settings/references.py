@@ -55,7 +55,8 @@ def find(reference: object, setting: str) -> Any:
 
 def import_name(value: object) -> str:
     """The text that finds this again in another process, or "" if there is none."""
-    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
+    module = getattr(value, "__module__", "__main__")
+    name = getattr(value, "__qualname__", "")
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         if module != "__main__" and operator.attrgetter(name)(sys.modules[module]) is value:
             return f"{module}:{name}"
@@ -76,7 +77,9 @@ def reference_to(value: object, data: bool = True) -> str:
     if name := import_name(value):
         return name
     label = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
-    digest, seen, pending = hashlib.sha256(), dict[int, object](), [value]
+    digest = hashlib.sha256()
+    seen = dict[int, object]()
+    pending = [value]
     while pending:
         item = pending.pop()
         if item is None or isinstance(item, str | bytes | int | float):

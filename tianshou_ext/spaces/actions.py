@@ -57,9 +57,12 @@ class ActionMap:
         self.entropy_shift = 0.0 if warp is None else -float(np.log(warp.slope[warp.width > 0].clip(1)).sum())
 
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
-        self.space, self.scaling, self.bound = space, scaling, bound
+        self.space = space
+        self.scaling = scaling
+        self.bound = bound
         self.size = int(np.prod(space.shape))
-        self.is_box, self.is_index = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
+        self.is_box = isinstance(space, spaces.Box)
+        self.is_index = isinstance(space, spaces.Discrete)
         if not self.is_box:
             self.start = np.asarray(getattr(space, "start", 0))
             return
@@ -67,7 +70,8 @@ class ActionMap:
         # Limits near the largest float stand for "no limit", and scaling to them would overflow.
         self.bounded = np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
         low, high = (np.where(self.bounded & scaling, limit, unit) for limit, unit in ((self.low, -1), (self.high, 1)))
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self.centre = (high + low) / 2
+        self.radius = (high - low) / 2
         self.divisor = np.where(self.radius > 0, self.radius, 1)
         reach = np.where(self.bounded & (bound is not None), self.radius, np.inf)
         self.low = np.clip(self.centre - reach, self.low, self.high)

@@ -19,11 +19,13 @@ class Columns:
         choices = [(choice.start, choice.stop) for agent in agents for choice in agent.choices]
         starts, stops = np.array(choices, int).reshape(-1, 2).T[..., None]
         columns = starts + np.arange((stops - starts).max(initial=1))
-        self.choice_exists, self.choice_columns = columns < stops, np.minimum(columns, stops - 1)
+        self.choice_exists = columns < stops
+        self.choice_columns = np.minimum(columns, stops - 1)
 
     def of(self, act: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
         """From actions as a policy gives them, with the leading axes `lead`."""
-        act, agent = act.reshape(*lead, -1), self.agents[0]
+        act = act.reshape(*lead, -1)
+        agent = self.agents[0]
         if self.is_joint:
             return act
         hot = [act[..., agent.box_size + i, None] == np.arange(count) for i, count in enumerate(agent.counts)]

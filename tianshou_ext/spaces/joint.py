@@ -23,13 +23,16 @@ class AgentActions:
 
     def __init__(self, name: str, space: Any, start: int) -> None:
         self.format = ActionFormat(space) if is_structured(space) else None
-        self.name, self.env_space, self.space = name, space, self.format.space if self.format else space
+        self.name = name
+        self.env_space = space
+        self.space = self.format.space if self.format else space
         if not isinstance(self.space, ACTION_SPACES):
             raise UsageError(
                 f"Agent {name} acts in {space}, which is not supported. "
                 "Wrap the env so that it takes a Box, Discrete, MultiDiscrete or MultiBinary action."
             )
-        self.map, self.counts = ActionMap(self.space), option_counts(self.space)
+        self.map = ActionMap(self.space)
+        self.counts = option_counts(self.space)
         self.box_size = self.map.size - len(self.counts)
         self.size = self.box_size + sum(self.counts)
         self.columns = slice(start, start + self.size)
@@ -79,7 +82,8 @@ class JointFormat:
         action_spaces: Mapping[str, Space],
         state_space: Space | None = None,
     ) -> None:
-        self.observation_spaces, self.state_space = dict(observation_spaces), state_space
+        self.observation_spaces = dict(observation_spaces)
+        self.state_space = state_space
         self.action_space = JointActionSpace(action_spaces)
         agents = self.action_space.agents
         self._stackers = [stacker(observation_spaces[a.name], f"The observation of {a.name}") for a in agents]
@@ -95,7 +99,8 @@ class JointFormat:
             tree["state"] = space_tree(state_space)
             self._stack_state = stacker(state_space, "state()")
         self.saw_mask_in_info = False
-        self.observation_space, self._blank = tree_space(tree), zeros(tree)
+        self.observation_space = tree_space(tree)
+        self._blank = zeros(tree)
 
     def observe(
         self, obs: Mapping[int, Raw], infos: Mapping[int, Raw], status: np.ndarray, state: Raw = None

@@ -103,7 +103,8 @@ def info_mask(info: Info, size: int) -> np.ndarray | None:
         flat = np.concatenate([np.ravel(part) for part in mask]) if in_parts else np.ravel(mask)
         negative = flat.dtype.kind != "b" and flat.min() < 0
     except (TypeError, ValueError, IndexError):
-        flat, negative = np.zeros(size), True
+        flat = np.zeros(size)
+        negative = True
     if flat.size != size or (isinstance(size, _Switches) and not in_parts and np.shape(mask)[-1] not in (2, size)):
         raise UsageError(_misfit("info['action_mask']", flat.size, size))
     if negative or flat.dtype.kind not in "biuf":

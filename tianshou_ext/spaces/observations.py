@@ -104,7 +104,8 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
             return np.array([bag(text) for text in observations])
 
         return stack_texts
-    dtype, shape = space.dtype, space.shape
+    dtype = space.dtype
+    shape = space.shape
     assert shape is not None
     assert dtype is not None
     whole = dtype.kind != "f"
@@ -129,7 +130,8 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
 
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return stack_leaf
-    first, end = space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    first = space.start
+    end = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
     def stack_categories(observations: Sequence[Raw]) -> np.ndarray:
         array = stack_leaf(observations)

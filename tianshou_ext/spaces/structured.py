@@ -19,7 +19,8 @@ class MixedSpace(spaces.Box):
     def __init__(self, low: np.ndarray, high: np.ndarray, counts: list[int]) -> None:
         free = np.full(len(counts), np.inf)
         super().__init__(np.r_[low, -free], np.r_[high, free], dtype=np.float64)
-        self.box_size, self.counts = len(low), counts
+        self.box_size = len(low)
+        self.counts = counts
 
 
 def is_structured(space: Space) -> bool:
@@ -64,15 +65,18 @@ class ActionFormat:
     space: Any
 
     def __init__(self, structured: Space, one_choice: bool = False) -> None:
-        self.structured, self.parts = structured, _leaves(structured, "action")
+        self.structured = structured
+        self.parts = _leaves(structured, "action")
         if not self.parts:
             raise UsageError(f"The action space {structured} is empty, so there is nothing to choose.")
         boxes = [part for _, part in self.parts if isinstance(part, spaces.Box)]
         self.counts = counts = [count for _, part in self.parts for count in option_counts(part)]
-        self.box_size, self.merged = sum(box.low.size for box in boxes), one_choice and not boxes
+        self.box_size = sum(box.low.size for box in boxes)
+        self.merged = one_choice and not boxes
         if boxes:
             low, high = (np.concatenate([getattr(box, end).ravel() for box in boxes]) for end in ("low", "high"))
-            low, high = low.astype(np.float64), high.astype(np.float64)
+            low = low.astype(np.float64)
+            high = high.astype(np.float64)
             self.space = MixedSpace(low, high, counts) if counts else spaces.Box(low, high, dtype=np.float64)
         else:
             self.space = spaces.Discrete(combinations(counts)) if one_choice else spaces.MultiDiscrete(counts)
@@ -82,9 +86,11 @@ class ActionFormat:
         if self.merged:
             strides = math.prod(self.counts) // np.cumprod(self.counts)
             flat = flat.reshape(-1, 1) // constant(strides) % constant(np.array(self.counts))
-        values, starts = [], {True: 0, False: self.box_size}
+        values = []
+        starts = {True: 0, False: self.box_size}
         for _, part in self.parts:
-            is_box, size = isinstance(part, spaces.Box), math.prod(part.shape)
+            is_box = isinstance(part, spaces.Box)
+            size = math.prod(part.shape)
             value = flat[:, starts[is_box] : starts[is_box] + size].reshape(-1, *part.shape)
             starts[is_box] += size
             value = value + constant(np.asarray(getattr(part, "start", 0)))

@@ -17,7 +17,8 @@ _NARROW = 0.25
 """Values that take up more of the range than this leave it as it is."""
 _UNBOUNDED_REACH = 10.0
 """Where there are no bounds, -1 and 1 lie this many widths from the centre."""
-_OVERSHOOT, _LINEAR = 0.05, 1e3
+_OVERSHOOT = 0.05
+_LINEAR = 1e3
 """The share of the scale that lies beyond such a bound, and a width so large that the scale is a straight line."""
 AT_A_BOUND = 1 - 1e-6
 
@@ -41,10 +42,12 @@ class ActionWarp(NamedTuple):
         width = np.where(spread > 0, 2 * spread, np.where(bounded, 1 - np.abs(mean), np.abs(mean)))
         narrow = is_box & (width > 1e-7) & ((width < _NARROW) | ~bounded)
         rests = rests & is_box & bounded
-        used, width = narrow | rests.any(0), np.where(narrow, width, _LINEAR)
+        used = narrow | rests.any(0)
+        width = np.where(narrow, width, _LINEAR)
         low, high = (np.arcsinh(np.where(bounded, (end - mean) / width, end * _UNBOUNDED_REACH)) for end in (-1, 1))
         below, above = _OVERSHOOT * (high - low) / 2 * rests
-        low, high = low - below, high + above
+        low = low - below
+        high = high + above
         return cls(mean, width * used, (high + low) / 2, (high - low) / 2) if used.any() else None
 
     @property

@@ -104,7 +104,8 @@ def restore_checkpoint(
 
 
 def _check_fit(path: str | os.PathLike, content: State, algorithm: Algorithm) -> None:
-    saved, own = content["algorithm"], algorithm.state_dict()
+    saved = content["algorithm"]
+    own = algorithm.state_dict()
     for name in [*own, *saved]:
         shapes = [tuple(getattr(state[name], "shape", ())) if name in state else None for state in (saved, own)]
         if shapes[0] != shapes[1]:

@@ -12,7 +12,8 @@ from tianshou_ext.settings.literals import stored_pairs
 from tianshou_ext.store.migrations import check_version, upgraded_config
 from tianshou_ext.store.state_dicts import FORMAT_VERSION
 
-CONFIG, VERSIONS = "config.toml", "versions.json"
+CONFIG = "config.toml"
+VERSIONS = "versions.json"
 _TABLES = (*ENV_KWARGS, "opponents", "baseline", "start_from", "limits", "record")
 
 

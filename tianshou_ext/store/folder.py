@@ -28,10 +28,16 @@ from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.store.version import __version__
 
-METRICS, TENSORBOARD = "metrics.csv", "tensorboard"
-FINAL, BEST, STOPPED, VERDICT = "final.npz", "best.npz", "stopped.txt", "verdict.json"
-COPY, OBSERVED = "copy.npz", "observed.npz"
-CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.npz", "checkpoint.previous.npz"
+METRICS = "metrics.csv"
+TENSORBOARD = "tensorboard"
+FINAL = "final.npz"
+BEST = "best.npz"
+STOPPED = "stopped.txt"
+VERDICT = "verdict.json"
+COPY = "copy.npz"
+OBSERVED = "observed.npz"
+CHECKPOINT = "checkpoint.npz"
+PREVIOUS_CHECKPOINT = "checkpoint.previous.npz"
 _LOCK = ".lock"
 
 

@@ -24,7 +24,8 @@ class MetricsLog:
         self, folder: Path, columns: list[str], step: int, state: State | None, logger: BaseLogger | None
     ) -> None:
         """`step` is that of the last row to keep."""
-        self._path, state = folder / METRICS, state or {"sums": {}}
+        self._path = folder / METRICS
+        state = state or {"sums": {}}
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0], state["sums"])
         self._last: dict[str, str] = state.get("last", {})
         header, rows = read_metrics(self._path)
@@ -34,7 +35,8 @@ class MetricsLog:
         self._pending: list[dict[str, str]] = []
         self._rewrite(["step", *columns, *header, *self._last], kept)
         writer = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)
-        self._tensorboard, self._logger = TensorboardLogger(writer, write_flush=False), logger
+        self._tensorboard = TensorboardLogger(writer, write_flush=False)
+        self._logger = logger
         if isinstance(logger, WandbLogger) and logger.tensorboard_logger is None:  # It copies our TensorBoard events.
             logger.load(writer)
             self._logger = None

@@ -97,5 +97,6 @@ def saved_plan(run: Run, env: EnvSource | None = None, *, held_out: bool = False
         changes = plan.run.eval_env_kwargs
         if plan.env_name != (eval_env or config.get("env")):
             changes = still_open(plan.env, changes)
-        kwargs, plan = kwargs | changes, plan.setting(eval_env=None, eval_env_kwargs={})
+        kwargs = kwargs | changes
+        plan = plan.setting(eval_env=None, eval_env_kwargs={})
     return plan.with_run(env_kwargs=kwargs | env_kwargs)

@@ -59,7 +59,8 @@ class SavedPolicy:
     ) -> "SavedPolicy":
         """From a run folder, or from one of its policy files. It imports nothing that they name."""
         content = read_policy(path, best)
-        algorithm, needed = entry_for(content["algorithm"]).algorithm, content["config"]["encoder"]
+        algorithm = entry_for(content["algorithm"]).algorithm
+        needed = content["config"]["encoder"]
         if (needed is None) != (encoder is None):
             raise UsageError(
                 f"{path} was trained with the encoder {needed}. Pass that as encoder=, or as --encoder."

@@ -124,7 +124,8 @@ def aligned_moments(saved: State, algorithm: nn.Module) -> State:
     Moments are numbered in the order that the parameters had when they were saved, which is also the
     order of the parameters' own keys in the file.
     """
-    place, names = {name: i for i, name in enumerate(saved)}, dict[int, list[str]]()
+    place = {name: i for i, name in enumerate(saved)}
+    names = dict[int, list[str]]()
     for name, parameter in algorithm.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     aligned = dict(saved)

@@ -21,8 +21,10 @@ _HINT_SECONDS = 10
 
 class Training:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.run = setup, setup.plan.run
-        self.algorithm, self.collector = setup.algorithm, setup.collector
+        self.setup = setup
+        self.run = setup.plan.run
+        self.algorithm = setup.algorithm
+        self.collector = setup.collector
         # Read before a checkpoint replaces them.
         self._initial_rates = {optimizer: optimizer.get_lr() for optimizer in self.algorithm.optimizers()}
         self._copying: Copying | None = None
@@ -44,7 +46,8 @@ class Training:
     def go_on_from(self, saver: Saver) -> None:
         """With what a checkpoint has left to do of `prepare`."""
         if saver.state.copying is not None:
-            self._copying, self._saves_first = Copying(self.setup, saver.cloning_buffer), True
+            self._copying = Copying(self.setup, saver.cloning_buffer)
+            self._saves_first = True
 
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
@@ -57,8 +60,11 @@ class Training:
             self._learn(jobs)
 
     def _learn(self, jobs: Jobs) -> None:
-        self._jobs, self.collector.on_end = jobs, jobs.episode_ended
-        self._unnoted, self._first, self._may_hint = 0, self.step, True
+        self._jobs = jobs
+        self.collector.on_end = jobs.episode_ended
+        self._unnoted = 0
+        self._first = self.step
+        self._may_hint = True
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
         trainer = make_trainer(
@@ -76,7 +82,9 @@ class Training:
 
     def _before_collection(self) -> int:
         self._run_jobs()
-        run, algorithm, count = self.run, self.algorithm, self.run.next_collection(self.step)
+        run = self.run
+        algorithm = self.algorithm
+        count = self.run.next_collection(self.step)
         if (due := run.updates_by(self.step + count)) is not None:
             algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
         algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)

@@ -56,7 +56,8 @@ from tianshou_ext.training.periodic.saving import Saver
 from tianshou_ext.tree import State
 
 _TRAIN_AGAIN = "Nothing had been saved, so train again. The same out will do."
-_MANY_ENVS, _FEWEST_ROUNDS = 32, 50
+_MANY_ENVS = 32
+_FEWEST_ROUNDS = 50
 _NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline", "eval_env", *ENV_KWARGS)
 
 
@@ -110,7 +111,8 @@ def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
             warnings.warn(f"All {steps} steps are warm-up, so nothing is learnt. Lower warmup_steps.", stacklevel=3)
         _warn_of_too_many_envs(setup)
         _warn_of_unused_goals(setup)
-        training, watching = Training(setup), watchers(plan.run)
+        training = Training(setup)
+        watching = watchers(plan.run)
         training.prepare()
         stack.enter_context(locked(folder := create_folder(plan)))  # After the env workers start, or they inherit it.
         check_unused(folder)
@@ -130,8 +132,10 @@ def _start(plan: Plan, began: float) -> tuple[Run, Plan, Budget | None]:
 
 def _warn_of_too_many_envs(setup: Setup) -> None:
     """Every env takes a step between two updates, and none gets far into its episode."""
-    run, length = setup.plan.run, setup.env.task.time_limit or 0
-    each, needed = run.steps // run.num_envs, min(max(length // 3, _FEWEST_ROUNDS), 5 * _FEWEST_ROUNDS)
+    run = setup.plan.run
+    length = setup.env.task.time_limit or 0
+    each = run.steps // run.num_envs
+    needed = min(max(length // 3, _FEWEST_ROUNDS), 5 * _FEWEST_ROUNDS)
     if run.recipe == "auto" and run.num_envs >= _MANY_ENVS and each < needed and run.steps:
         warnings.warn(
             f"{run.steps:,} steps on {run.num_envs:,} envs leave each only {each}, which allows too few updates "
@@ -216,7 +220,9 @@ def continue_run(
         stack.enter_context(locked(run.path))
         if before:
             before["interface"].check_same(setup.env.interface)
-        training, saver, watching = Training(setup), Saver(setup, run.path), watchers(plan.run)
+        training = Training(setup)
+        saver = Saver(setup, run.path)
+        watching = watchers(plan.run)
         saver.restore()
         settings_before = (before["settings"] if before else {}) | saver.settings_before
         check_edits(settings_before, plan, run.path / CONFIG)
@@ -243,7 +249,8 @@ def continue_run(
 
 
 def _check_same_env_kwargs(before: Values, config: Path) -> None:
-    then, now = before.get("env_kwargs"), read_config(config).get("env_kwargs", {})
+    then = before.get("env_kwargs")
+    now = read_config(config).get("env_kwargs", {})
     if then is not None and pprint.pformat(keyword_arguments(then)) != pprint.pformat(keyword_arguments(now)):
         raise UsageError(
             f"env_kwargs was changed in {config}, so what the run has learnt and stored is of another env. Put it "
@@ -267,10 +274,8 @@ def _train(training: Training, saver: Saver, watching: Watchers, budget: Budget 
             if saver.state.best_excess and not training.run.gives_verdict:
                 warnings.warn("No evaluation of this run kept the limits. best.npz came closest.", stacklevel=2)
     except Exception as error:
-        cause, command = (
-            error if isinstance(error, OSError) else error.__cause__,
-            _how_to_resume(training.setup.plan, saver),
-        )
+        cause = error if isinstance(error, OSError) else error.__cause__
+        command = _how_to_resume(training.setup.plan, saver)
         nothing_saved = never_began(saver.folder)
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             intact = "The last checkpoint is intact. " if (saver.folder / CHECKPOINT).exists() else ""

@@ -19,11 +19,18 @@ from tianshou_ext.replay.sequences import split_into_sequences
 from tianshou_ext.spaces.warp import ActionWarp
 from tianshou_ext.tree import Fields, leaves
 
-_PASSES, _FEWEST_STEPS, _FIRST_STEPS, _MOST_STEPS = 60, 60, 240, 600
-_BATCH, _RATE = 256, 5e-3
-_LARGE, _LARGE_BATCH, _LARGE_RATE = 2000, 64, 5e-4
+_PASSES = 60
+_FEWEST_STEPS = 60
+_FIRST_STEPS = 240
+_MOST_STEPS = 600
+_BATCH = 256
+_RATE = 5e-3
+_LARGE = 2000
+_LARGE_BATCH = 64
+_LARGE_RATE = 5e-4
 """For observations of more than so many numbers."""
-_SEQUENCE, _REMEMBERINGS = 16, 4
+_SEQUENCE = 16
+_REMEMBERINGS = 4
 _RESTS = 0.01
 """The share of the advice at a bound from which the copy must be able to reach it."""
 _NOISE = 0.4
@@ -43,13 +50,16 @@ class Likeness(NamedTuple):
 
 class BehaviourCloning:
     def __init__(self, algorithm: Learner) -> None:
-        self.algorithm, self.policy, self.expert_actions = algorithm, algorithm.policy, ExpertActions(algorithm.policy)
+        self.algorithm = algorithm
+        self.policy = algorithm.policy
+        self.expert_actions = ExpertActions(algorithm.policy)
         self._memory = np.zeros(0)
         """The actor's, from before each row in time order."""
 
     def warp(self, rows: Rows) -> bool:
         """Bring the policy's scale, and the rows' actions with it, to that of the advice. Says whether it changed."""
-        actions, is_box = self.policy.actions, self.expert_actions.columns.column_is_box
+        actions = self.policy.actions
+        is_box = self.expert_actions.columns.column_is_box
         if not is_box.any() or actions.bound != "clip" or not (self.expert_actions.columns.is_joint or actions.scaling):
             return False
         mean, spread = (values[: actions.size] for values in self.expert_actions.moments(rows))
@@ -57,7 +67,8 @@ class BehaviourCloning:
         sides = (self.expert_actions.at_bounds(act) * counts)[:, : actions.size]
         rests = np.array([(sides == side).mean(0) >= _RESTS for side in (-1, 1)])
         if warp := ActionWarp.around(mean, spread, actions.bounded, is_box[: actions.size], rests):
-            actions.warp, index = warp, rows.ordered()[0]
+            actions.warp = warp
+            index = rows.ordered()[0]
             for column in (rows.columns["act"], rows.optional("policy", "expert_action")):
                 column[index] = warp.inward(column[index])
         return warp is not None
@@ -71,7 +82,9 @@ class BehaviourCloning:
     def fit(self, rows: Rows, effort: float = 1.0) -> None:
         """Exploration then starts at the scale of the advice, or at that of the fit's errors if they are larger."""
         first = "expert_scale" not in self.algorithm.progress
-        algorithm, policy, unit = self.algorithm, self.policy, self.measure(rows)
+        algorithm = self.algorithm
+        policy = self.policy
+        unit = self.measure(rows)
         index, position, valid = self._samples(rows)
         large = sum(leaf.size for leaf in leaves(rows.observations("obs", index[:1]))) > _LARGE
         size, rate = (_LARGE_BATCH, _LARGE_RATE) if large else (_BATCH, _RATE)
@@ -107,7 +120,10 @@ class BehaviourCloning:
     def likeness(self, rows: Rows, index: np.ndarray) -> Likeness:
         """On the rows at `index`."""
         act, wanted, counts = self._beside_expert(rows, index)
-        columns, agreement, error, shares = self.expert_actions.columns, None, None, []
+        columns = self.expert_actions.columns
+        agreement = None
+        error = None
+        shares = []
         if (box := counts & columns.column_is_box).any():
             error = math.sqrt(np.square((act - wanted) / self.expert_actions.unit(rows))[box].mean())
             shares.append(error**2)
@@ -123,16 +139,16 @@ class BehaviourCloning:
         self._remember(rows)
         valid = valid & np.isin(index[position], chosen)
         needed = valid.reshape(len(valid), -1).any(1)
-        position, valid, runner = position[needed], valid[needed], self.policy.runner
+        position = position[needed]
+        valid = valid[needed]
+        runner = self.policy.runner
         with runner.predicting():
             parts = np.array_split(position, -(-position.size // _BATCH))
             found = [
                 self._mean_or_logits(runner.tensors(self._batch(rows, index, part))).cpu().numpy() for part in parts
             ]
-        mean_or_logits, (wanted, counts) = (
-            np.concatenate(found)[valid],
-            self.expert_actions.wanted(rows, index[position][valid]),
-        )
+        mean_or_logits = np.concatenate(found)[valid]
+        (wanted, counts) = self.expert_actions.wanted(rows, index[position][valid])
         limit = np.where(self.policy.actions.bounded.all() if self.policy.actions.is_box else False, 1, np.inf)
         return (
             self.expert_actions.columns.one_hot(mean_or_logits.clip(-limit, limit), mean_or_logits, counts),

@@ -12,7 +12,8 @@ from tianshou_ext.spaces.joint import ACTING
 from tianshou_ext.spaces.warp import AT_A_BOUND
 from tianshou_ext.tree import Fields, State
 
-_LEAST_SPREAD, _SPREAD_OF_A_CONSTANT = 0.02, 0.5
+_LEAST_SPREAD = 0.02
+_SPREAD_OF_A_CONSTANT = 0.5
 _HUBER_DELTA = 0.1
 """In spreads of the advice."""
 
@@ -31,7 +32,8 @@ class ExpertActions:
     """Reads the advice in one buffer."""
 
     def __init__(self, policy: BasePolicy) -> None:
-        self.policy, self.columns = policy, Columns(policy.action_space)
+        self.policy = policy
+        self.columns = Columns(policy.action_space)
 
     def wanted(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As columns, and which of those count: an absent agent's do not, nor an option that a mask forbids."""
@@ -54,7 +56,8 @@ class ExpertActions:
 
     def at_bounds(self, act: np.ndarray) -> np.ndarray:
         """-1 or 1 where a Box value in these columns is at a bound of the env's, and else 0."""
-        actions, sides = self.policy.actions, np.zeros(act.shape)
+        actions = self.policy.actions
+        sides = np.zeros(act.shape)
         if actions.is_box and actions.bound == "clip":
             own = act[..., : actions.size]
             own = own if actions.warp is None else actions.warp.outward(own)
@@ -69,7 +72,8 @@ class ExpertActions:
     def gather(self, rows: Rows, index: np.ndarray, progress: State) -> Fields:
         """What `imitation_loss` takes. `progress` is the algorithm's."""
         unit = np.array(progress["expert_scale"])
-        columns, (act, counts) = self.columns, self.wanted(rows, index)
+        columns = self.columns
+        (act, counts) = self.wanted(rows, index)
         batch: Fields = {}
         if columns.column_is_box.any():
             # The gap that is left to a bound must be small beside the advice, too.

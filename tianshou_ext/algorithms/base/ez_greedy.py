@@ -21,11 +21,14 @@ def hold(
     random_actions: Callable[[Decision], np.ndarray],
 ) -> None:
     """Replace some envs' actions. A hold is kept in the state, so it ends with its episode."""
-    count, state = len(decision.act), state or {}
-    left, held = np.array(state.get("held_for", np.zeros(count, int))), state.get("held", decision.act)
+    count = len(decision.act)
+    state = state or {}
+    left = np.array(state.get("held_for", np.zeros(count, int)))
+    held = state.get("held", decision.act)
     if (starts := (left == 0) & (rng.random(count) < chance)).any():
         held = held.copy()
-        held[starts], left[starts] = random_actions(decision)[starts], rng.choice(_STEPS, starts.sum(), p=_SHARES)
+        held[starts] = random_actions(decision)[starts]
+        left[starts] = rng.choice(_STEPS, starts.sum(), p=_SHARES)
     decision.act = decision.act.copy()
     decision.act[left > 0] = held[left > 0]
     decision.state |= {"held": decision.act.copy(), "held_for": np.maximum(left - 1, 0)}

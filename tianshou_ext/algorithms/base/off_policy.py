@@ -36,7 +36,8 @@ _VALUES = {"q_mean", "q_min", "q_max"}
 _IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
 _REMEMBERED_STEPS = 100
 """The gradient steps whose targets the centre and the unit of the values follow."""
-_CATCH_UP_ROWS, _CATCH_UP_BURST = 1024, 8
+_CATCH_UP_ROWS = 1024
+_CATCH_UP_BURST = 8
 
 
 class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
@@ -84,7 +85,8 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self.check_buffer(buffer)
         if self.reward_pipeline.hindsight is None or self.reward_pipeline.hindsight.goals is None:
             self._take_goals_from(buffer)
-        started, rows = time.monotonic(), Rows(buffer)
+        started = time.monotonic()
+        rows = Rows(buffer)
         collected: dict[str, list[Tensor]] = defaultdict(list)
         # On an accelerator, priorities wait for the end of the burst so that the host never blocks.
         pending: list[tuple[np.ndarray, Tensor]] = []
@@ -108,15 +110,16 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             return
         if not isinstance(self.settings, GoalLearning):
             raise UsageError(f"{type(self).__name__} cannot learn from a HER buffer. Use DQN or REDQ.")
-        self.reward_pipeline.return_decomposition, self.reward_pipeline.hindsight = (
-            None,
-            self.reward_pipeline.hindsight or make_hindsight(self.policy, her.future_p, self.settings.gamma),
+        self.reward_pipeline.return_decomposition = None
+        self.reward_pipeline.hindsight = self.reward_pipeline.hindsight or make_hindsight(
+            self.policy, her.future_p, self.settings.gamma
         )
         self.reward_pipeline.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
 
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Pretrain the critic on `buffer`, with the actor frozen. Its rate decays to 0, as DQN acts with it."""
-        rates, before = {optimizer: optimizer.get_lr() for optimizer in self.optimizers()}, self.gradient_steps
+        rates = {optimizer: optimizer.get_lr() for optimizer in self.optimizers()}
+        before = self.gradient_steps
         for done in range(0, steps, _CATCH_UP_BURST):
             for optimizer, rate in rates.items():
                 learns = optimizer in self._critic_optimizers()
@@ -196,11 +199,9 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
         means = self._fetch_means(collected)
-        mean, square, popart = (
-            means.pop("target_mean", None),
-            means.pop("target_square", None),
-            self.reward_pipeline.popart,
-        )
+        mean = means.pop("target_mean", None)
+        square = means.pop("target_square", None)
+        popart = self.reward_pipeline.popart
         for name in means.keys() & _IN_REWARD_UNITS if self.settings.return_scaling else ():
             means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
         if mean is not None:

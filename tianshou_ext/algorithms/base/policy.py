@@ -46,7 +46,8 @@ class BasePolicy(ArrayPolicy, ABC):
     """The share of a copied choice that is left to chance."""
     has_built_in_critics = False
     """Set while `from_spaces` constructs the algorithm around it."""
-    may_hold, hold_chance = False, 0.0
+    may_hold = False
+    hold_chance = 0.0
     """Whether its learner can use steps with an action that was held, and the chance to start one in training."""
 
     def __init__(
@@ -151,8 +152,10 @@ class BasePolicy(ArrayPolicy, ABC):
         rival: np.random.Generator | None = None,
     ) -> Decision:
         obs, own_mask = split_mask(obs, self.mask_size)
-        count, training = len(leaves(obs)[0]), self.is_within_training_step and rival is None
-        inputs, record = {"obs": obs}, {}
+        count = len(leaves(obs)[0])
+        training = self.is_within_training_step and rival is None
+        inputs = {"obs": obs}
+        record = {}
         # Collectors zero the state when an episode ends and drop it on a reset, which marks the starts.
         started = np.zeros(count, bool) if state is None else state["started"]
         record["start"] = _START_MARKS.take(started)

@@ -57,7 +57,8 @@ class RecurrentPolicy(BasePolicy, ABC):
         Gives the actor's from before each row, in time order.
         """
         index, same_episode = rows.ordered()
-        memories, now = zero_memories(len(index), self.memory_sizes()), np.flatnonzero(~np.roll(same_episode, 1))
+        memories = zero_memories(len(index), self.memory_sizes())
+        now = np.flatnonzero(~np.roll(same_episode, 1))
         while len(now := now[same_episode[now]]):
             inputs = take(memories, now) | {"obs": rows.inputs("obs", index[now], self.mask_size)[0]}
             now = now + 1

@@ -18,7 +18,8 @@ from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import temperature_loss
 from tianshou_ext.rewards.popart import Rescaling
 
-_RELATIVE_START, _HIGH_START = 0.01, 0.3
+_RELATIVE_START = 0.01
+_HIGH_START = 0.3
 
 
 @dataclass(kw_only=True)

@@ -43,7 +43,9 @@ class DQNStats(TrainingStats):
 class DQN(OffPolicyLearner):
     """Deep Q-learning, with double Q, a dueling head and n-step returns as options."""
 
-    Learning, Config, Stats = DQNLearning, DQNConfig, DQNStats
+    Learning = DQNLearning
+    Config = DQNConfig
+    Stats = DQNStats
     auto = staticmethod(recipe.auto)
     one_choice = True
     policy: DQNPolicy
@@ -125,15 +127,19 @@ class DQN(OffPolicyLearner):
 
     @torch.no_grad()
     def _target(self, batch: TransitionBatch) -> Tensor:
-        policy, chooser = self.policy, None
-        obs_next, mask = policy.normalized(batch["obs_next"]), batch.get("mask_next")
-        reward, discount = batch["reward"], batch["discount"]
+        policy = self.policy
+        chooser = None
+        obs_next = policy.normalized(batch["obs_next"])
+        mask = batch.get("mask_next")
+        reward = batch["reward"]
+        discount = batch["discount"]
         if self._cuts_n_step:
             flat = tree_map(lambda x: x.flatten(0, 1), obs_next)
             chooser = output_of(policy.model, flat).unflatten(0, reward.shape)
             passed = None if mask is None else mask[:, :-1]
             cut = steps_followed(near_best(chooser[:, :-1], batch["act_next"], passed))
-            obs_next, mask = tree_map(lambda x: at_cut(x, cut), obs_next), None if mask is None else at_cut(mask, cut)
+            obs_next = tree_map(lambda x: at_cut(x, cut), obs_next)
+            mask = None if mask is None else at_cut(mask, cut)
             reward, discount, chooser = (at_cut(part, cut) for part in (reward, discount, chooser))
         q_next = output_of(self.target.net, obs_next)
         if not self.settings.is_double:
@@ -143,7 +149,8 @@ class DQN(OffPolicyLearner):
         return td_target(reward, discount, greedy_value(q_next, chooser, mask))
 
     def _critic_loss(self, batch: TransitionBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        policy, target = self.policy, self._target(batch)
+        policy = self.policy
+        target = self._target(batch)
         every = output_of(policy.model, policy.normalized(batch["obs"]))
         q = every.gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
@@ -169,11 +176,13 @@ class DQN(OffPolicyLearner):
         return stats
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        stats, updates = self.runner(self._step, batch), self.progress["updates"]
+        stats = self.runner(self._step, batch)
+        updates = self.progress["updates"]
         if updates % self.settings.target_update_freq == 0:
             self.update_target()
         if self.policy.param_noise is not None and updates % _NOISE_ADAPTATION_INTERVAL == 0:
-            tensors, seed = self.runner.tensors(batch), int(self.rng.integers(2**62, 2**63))
+            tensors = self.runner.tensors(batch)
+            seed = int(self.rng.integers(2**62, 2**63))
             seen = {key: tensors[key] for key in ("obs_next", "mask_next") if key in tensors}
             seen = tree_map(lambda x: x[:, -1], seen) if self._cuts_n_step else seen
             self.policy.adapt_param_noise(seen["obs_next"], seen.get("mask_next"), seed)

@@ -41,8 +41,10 @@ class ParameterNoise(nn.Module):
 
     def adapt(self, model: nn.Module, obs: Tree, mask: Tensor | None, seed: int, target: float) -> None:
         """Shrink the scale if softmax(Q) moves by more than `target` in KL, and grow it otherwise."""
-        q, perturbed = without_state(model(obs)), self.perturbed_output(model, obs, seed)
+        q = without_state(model(obs))
+        perturbed = self.perturbed_output(model, obs, seed)
         del self._directions[seed]
-        legal, softmax = legal_actions(q, mask), Categorical(q.shape[-1])
+        legal = legal_actions(q, mask)
+        softmax = Categorical(q.shape[-1])
         divergence = softmax.kl(softmax.params(q, legal), softmax.params(perturbed, legal)).mean()
         self.scale.mul_(torch.where(divergence > target, 1 / _ADAPTATION, _ADAPTATION))

@@ -32,7 +32,8 @@ class DQNPolicy(BasePolicy):
     `exploration` takes the `eps_*` and `param_noise*` settings.
     """
 
-    label_smoothing, may_hold = 0.01, True
+    label_smoothing = 0.01
+    may_hold = True
 
     def __init__(
         self,
@@ -49,13 +50,15 @@ class DQNPolicy(BasePolicy):
         self.exploration = settings = DQNExploration.parse(exploration)
         self.param_noise = ParameterNoise(settings.param_noise_scale) if settings.param_noise else None
         self._epsilon: State = {"steps": 0, "fixed": None}
-        self.value_scale, self.value_shift = 1.0, 0.0
+        self.value_scale = 1.0
+        self.value_shift = 0.0
         """The unit and the centre of the model's outputs, which the algorithm keeps up to date."""
 
     @property
     def eps(self) -> float:
         """The current chance of a random action in training."""
-        settings, fixed = self.exploration, self._epsilon["fixed"]
+        settings = self.exploration
+        fixed = self._epsilon["fixed"]
         if fixed is not None:
             return fixed
         if self._epsilon["steps"] >= settings.eps_steps:
@@ -124,7 +127,8 @@ class DQNPolicy(BasePolicy):
 
     @torch.no_grad()
     def _perturbed_actions(self, noise: ParameterNoise, decision: Decision) -> np.ndarray:
-        actions, seeds = [], decision.state["noise_seed"].tolist()
+        actions = []
+        seeds = decision.state["noise_seed"].tolist()
         noise.keep_only(seeds)
         for row, seed in enumerate(seeds):
             inputs = self.runner.tensors(take(decision.inputs, [row]))

@@ -54,7 +54,9 @@ class MADDPG(OffPolicyLearner):
     observations, flat and side by side (or the state), and `act` is the joint action.
     """
 
-    Learning, Config, Stats = MADDPGLearning, MADDPGConfig, MADDPGStats
+    Learning = MADDPGLearning
+    Config = MADDPGConfig
+    Stats = MADDPGStats
     auto = staticmethod(recipe.auto)
     multi_agent = True
     too_large = "Or use mappo, which keeps no replay buffer and shares one critic between the agents."
@@ -77,7 +79,9 @@ class MADDPG(OffPolicyLearner):
         **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
-        team, use_state, limit = policy.team, self.settings.use_state, self.settings.max_grad_norm
+        team = policy.team
+        use_state = self.settings.use_state
+        limit = self.settings.max_grad_norm
         team.check_state(use_state)
         given = [nets for nets in (critics, critics2) if nets is not None]
         self.critics: Any = nn.ModuleList(
@@ -128,7 +132,8 @@ class MADDPG(OffPolicyLearner):
         }
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        settings, policy = self.settings, self.policy
+        settings = self.settings
+        policy = self.policy
         batch = joint_transitions(
             rows, index, settings.n_step, settings.gamma, self.reward_pipeline.read, settings.cut_n_step
         )
@@ -151,7 +156,8 @@ class MADDPG(OffPolicyLearner):
 
     def _cut(self, batch: TeamBatch) -> TeamBatch:
         """With returns that end before the first joint action in which some agent's actor would not take part."""
-        policy, act = self.policy, batch["act_next"].flatten(0, 1)
+        policy = self.policy
+        act = batch["act_next"].flatten(0, 1)
         obs, _, columns = self._view(tree_map(lambda x: x[:, :-1].flatten(0, 1), batch["obs_next"]))
         raw = policy.actors(obs["agents"])
         best = policy.squash(raw, obs.get("legal"), None)
@@ -173,7 +179,8 @@ class MADDPG(OffPolicyLearner):
         return [critics.parts[0] for nets in (self.critics, self.target_critics.net) for critics in nets]
 
     def _critic_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, weight = self.settings, batch["weight"]
+        settings = self.settings
+        weight = batch["weight"]
         with torch.no_grad():
             if self._cuts_n_step:
                 batch = self._cut(batch)
@@ -186,11 +193,14 @@ class MADDPG(OffPolicyLearner):
         obs, present, columns = self._view(batch["obs"])
         q = torch.stack([critics(obs, present, batch["act"] * columns) for critics in self.critics])
         losses = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"], dim=1)
-        loss, valid = losses.sum(), weight > 0
+        loss = losses.sum()
+        valid = weight > 0
         if settings.critic_l2:
             for critics in self.critics:
                 loss = loss + settings.critic_l2 / 2 * critics.squared_weights(weight.sum(1))
-        td, q, seen = (q.detach() - target).abs().mean(0) * valid, q.detach().mean(0), valid.any(1)
+        td = (q.detach() - target).abs().mean(0) * valid
+        q = q.detach().mean(0)
+        seen = valid.any(1)
         return loss, {
             "critic_loss": losses.detach(),
             "q_mean": weighted_mean(q, weight, dim=1),
@@ -202,7 +212,10 @@ class MADDPG(OffPolicyLearner):
         }
 
     def _actor_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, policy, weight, own = self.settings, self.policy, batch["weight"], self.own_columns
+        settings = self.settings
+        policy = self.policy
+        weight = batch["weight"]
+        own = self.own_columns
         obs, present, columns = self._view(batch["obs"])
         raw = policy.actors(obs["agents"])
         fresh = policy.squash(raw, obs.get("legal"), batch.get("gumbel"), settings.gumbel_temperature)

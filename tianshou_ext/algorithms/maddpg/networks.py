@@ -83,7 +83,8 @@ class OwnActors(TeamNetwork):
 class OwnCritics(TeamNetwork):
     def __init__(self, team: Team, nets: Mapping[Hashable, nn.Module], use_state: bool) -> None:
         super().__init__()
-        self.parts, self.use_state = _own_parts(team, nets, "critic"), use_state
+        self.parts = _own_parts(team, nets, "critic")
+        self.use_state = use_state
         seen = [team.tree["state"]] if use_state else team.tree["agents"].values()
         self.encoders = nn.ModuleList(Encoder(space) for space in seen).to(self.parts[0].agents.device)
         if any(True for _ in self.encoders.parameters()):
@@ -141,7 +142,8 @@ class BatchedActors(TeamNetwork):
 
     def __init__(self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None) -> None:
         super().__init__()
-        self.team, self._own = team, [] if own is None else [own]
+        self.team = team
+        self._own = [] if own is None else [own]
         seen = own.spaces if own else [group.space for group in team.groups]
         self.parts = nn.ModuleList(
             GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
@@ -159,7 +161,8 @@ class BatchedActors(TeamNetwork):
     def alone(self, agent: int, obs: Tree) -> Tensor:
         """One agent's raw action, from its observation alone."""
         group = self.team.group_of[agent]
-        part, position = self.parts[group], self.team.groups[group].agents.index(agent)
+        part = self.parts[group]
+        position = self.team.groups[group].agents.index(agent)
         members = torch.tensor([position]) if part.members is None else part.members[position : position + 1]
         obs = self._own[0].nets[group](obs) if self._own else obs
         return part.forward(tree_map(lambda x: x.unsqueeze(0), obs), members, slice(position, position + 1)).squeeze(0)
@@ -180,10 +183,12 @@ class _CriticEnsemble(Part):
         """`sources` are the spaces that it sees, each with the number of agents who have it."""
         agents = list(range(len(team.agents)))
         super().__init__(agents, team.owners(agents, share))
-        self.team, self.use_state = team, use_state
+        self.team = team
+        self.use_state = use_state
         encoders = [Encoder(space, self.size) for space, _ in sources]
         layers = [MLP(encoder.out_size, encoder_sizes, ensemble_size=self.size) for encoder in encoders]
-        self.encoders, self.encoder_layers = nn.ModuleList(encoders), nn.ModuleList(layers)
+        self.encoders = nn.ModuleList(encoders)
+        self.encoder_layers = nn.ModuleList(layers)
         seen = sum(layer.out_size * count for layer, (_, count) in zip(layers, sources, strict=True))
         # The first layer is split, so that observations, which all critics share, are not copied for each.
         width = hidden[0] if hidden else 1
@@ -204,7 +209,8 @@ class _CriticEnsemble(Part):
                 part.div_(factor)
 
     def forward(self, sources: list[Tree], present: Tensor, act: Tensor) -> Tensor:
-        members, features = self.members, []
+        members = self.members
+        features = []
         for g, source in enumerate(sources):
             rows = tree_map(lambda x: x.flatten(0, 1).unsqueeze(0), source)
             encoded = self.encoder_layers[g](self.encoders[g](rows, members), members)
@@ -230,7 +236,9 @@ class BatchedCritics(TeamNetwork):
         own: GroupEncoders | None,
     ) -> None:
         super().__init__()
-        self.team, self.use_state, self._own = team, use_state, [] if own is None else [own]
+        self.team = team
+        self.use_state = use_state
+        self._own = [] if own is None else [own]
         seen = own.spaces if own else [group.space for group in team.groups]
         sources = [(space, len(group.agents)) for space, group in zip(seen, team.groups, strict=True)]
         sources = [(team.tree["state"], 1)] if use_state else sources

@@ -42,7 +42,8 @@ class MADDPGPolicy(TeamPolicy):
         super().__init__(action_space, observation_space, normalize_obs, action_scaling=False)
         self.actors: Any = actors if isinstance(actors, TeamNetwork) else OwnActors(team, actors)
         self.exploration = MADDPGExploration.parse(exploration)
-        self.has_box, self.has_choices = bool(team.column_is_box.any()), bool(len(team.choice_columns))
+        self.has_box = bool(team.column_is_box.any())
+        self.has_choices = bool(len(team.choice_columns))
         slots = np.zeros(team.size, int)
         slots[team.choice_columns[team.choice_exists]] = np.flatnonzero(team.choice_exists)
         tables = {
@@ -103,7 +104,8 @@ class MADDPGPolicy(TeamPolicy):
     def explore(self, decision: Decision) -> np.ndarray:
         if not self.is_within_training_step:
             return decision.act
-        box, scores = decision.act, decision.outputs["logits"]
+        box = decision.act
+        scores = decision.outputs["logits"]
         if self.has_box:
             box = box + (decision.state["ou_noise"] if "ou_noise" in decision.state else self._gaussian(box.shape))
         if self.has_choices:

@@ -61,7 +61,8 @@ class MAPPO(PPO):
     `critic(obs)` takes the joint observation of a `ParallelEnvAdapter`, and gives [batch, agents].
     """
 
-    Learning, Config = MAPPOLearning, MAPPOConfig
+    Learning = MAPPOLearning
+    Config = MAPPOConfig
     auto = staticmethod(recipe.auto)
     multi_agent = True
     policy: MAPPOPolicy

@@ -33,7 +33,8 @@ class Roles(nn.Module):
     def __init__(self, team: Team, share: bool) -> None:
         super().__init__()
         owners = np.array(team.owners(list(range(len(team.agents))), share))
-        self.team, self.members = team, [np.flatnonzero(owners == role).tolist() for role in range(owners.max() + 1)]
+        self.team = team
+        self.members = [np.flatnonzero(owners == role).tolist() for role in range(owners.max() + 1)]
         self.actions = [team.agents[agents[0]] for agents in self.members]
         self.spaces = [team.groups[team.group_of[agents[0]]].space for agents in self.members]
         order = np.concatenate(self.members)
@@ -67,7 +68,8 @@ class TeamDistribution(Distribution):
     """Independent agents. Actions are joint ones, and all else comes per agent, as [batch, agent]."""
 
     def __init__(self, roles: Roles) -> None:
-        self.roles, self.size = roles, roles.team.size
+        self.roles = roles
+        self.size = roles.team.size
         self.parts = {str(role): _own_distribution(actions) for role, actions in enumerate(roles.actions)}
 
     def params(self, output: Output, mask: Tensor | None = None) -> Fields:
@@ -83,13 +85,16 @@ class TeamDistribution(Distribution):
         return self.roles.joined_columns([Distribution.columns(self, own) for own in output])
 
     def noise(self, rng: np.random.Generator, *lead: int) -> np.ndarray:
-        shape, is_box = (*lead, self.size), self.roles.team.column_is_box
+        shape = (*lead, self.size)
+        is_box = self.roles.team.column_is_box
         return np.where(is_box, rng.standard_normal(shape), rng.gumbel(size=shape)).astype(np.float32)
 
     def sample(self, params: Fields, noise: Tensor | None) -> Tensor:
-        noises, columns = [None] * len(params) if noise is None else self.roles.columns(noise), []
+        noises = [None] * len(params) if noise is None else self.roles.columns(noise)
+        columns = []
         for (role, part), own, actions in zip(self.parts.items(), noises, self.roles.actions, strict=True):
-            flat, split = part.sample(params[role], own), actions.box_size
+            flat = part.sample(params[role], own)
+            split = actions.box_size
             hot = [
                 flat[..., split + i, None] == torch.arange(count, device=flat.device)
                 for i, count in enumerate(actions.counts)
@@ -157,7 +162,8 @@ class OwnActor(nn.Module):
 
     def __init__(self, net: nn.Module, box: bool) -> None:
         super().__init__()
-        self.net, self.box = net, box
+        self.net = net
+        self.box = box
 
     def forward(self, obs: Tree, agents: slice = slice(None)) -> Output:
         obs = tree_map(lambda x: x[:, 0], obs)
@@ -183,7 +189,8 @@ class TeamCritic(nn.Module):
 
     def __init__(self, roles: Roles, config: MAPPOConfig) -> None:
         super().__init__()
-        self.roles, self.joins = roles, config.centralized_critic and not config.use_state
+        self.roles = roles
+        self.joins = config.centralized_critic and not config.use_state
 
         def encoding(encoder: Encoder | OwnEncoder) -> Trunk:
             wide = config.centralized_critic and encoder.out_size > 2 * _SUMMARY
@@ -194,7 +201,8 @@ class TeamCritic(nn.Module):
         widths = [(encoder.out_size, len(agents)) for encoder, agents in zip(encoders, roles.members, strict=True)]
         context = self.state.out_size if self.state else self.joins * sum(width * count for width, count in widths)
         bodies = [initialized(_Indexed(width + context, count, config), config) for width, count in widths]
-        self.encoders, self.bodies = nn.ModuleList(encoders), nn.ModuleList(bodies)
+        self.encoders = nn.ModuleList(encoders)
+        self.bodies = nn.ModuleList(bodies)
         self.heads = nn.ModuleList(value_head(body.mlp.out_size, (), config) for body in bodies)
 
     def forward(self, obs: Fields) -> Tensor:

@@ -7,7 +7,8 @@ from tianshou_ext.algorithms.ppo.recipe import falling_entropy
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
 
-_COLLECTION_BYTES, _BATCH_BYTES = 2e8, 2e7
+_COLLECTION_BYTES = 2e8
+_BATCH_BYTES = 2e7
 
 
 def auto(task: Task) -> Values:

@@ -10,7 +10,8 @@ luck of later guesses, however small each is.
 
 import numpy as np
 
-_LOWEST, _WITHOUT_NOISE = 0.3, (0.95, 0.98)
+_LOWEST = 0.3
+_WITHOUT_NOISE = (0.95, 0.98)
 _SIZES = (0.1, 0.3)
 """The typical error, in spreads of the values, at which luck begins to count and at which it is all."""
 _CORRELATIONS = (0.1, 0.3)
@@ -26,7 +27,8 @@ def td_noise_in(
     errors: np.ndarray, same_episode: np.ndarray, before: float, rewards: np.ndarray | None = None
 ) -> float:
     """From 0 to 1, as a running mean. `errors` and `rewards` are in time order, and in units of the values' spread."""
-    errors, pairs = errors - np.median(errors), same_episode[:-1]
+    errors = errors - np.median(errors)
+    pairs = same_episode[:-1]
     if pairs.sum() < 2 or not errors.any():
         return before
     size = np.median(np.abs(errors)) / _NORMAL_MEDIAN

@@ -136,7 +136,9 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     def _networks(self, batch: Mapping[str, Any]) -> tuple[Output, Tensor | None]:
         """The actor's output and the critic's values."""
-        actor, critic, obs = self.policy.actor, self.critic, self.policy.normalized(batch["obs"])
+        actor = self.policy.actor
+        critic = self.critic
+        obs = self.policy.normalized(batch["obs"])
         if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
             features = actor.trunk.forward(obs)
             return actor.head(features), critic.head(features).squeeze(-1)
@@ -152,7 +154,8 @@ class PPO(Learner, OnPolicyAlgorithm):
             return self._critic_values(self.policy.normalized(batch["obs"]))
 
         values = self._predict(value, {"obs": rollout.samples["obs"]})
-        next_values, cuts = np.roll(values, -1, 0), ~rollout.same_episode
+        next_values = np.roll(values, -1, 0)
+        cuts = ~rollout.same_episode
         last_obs = rollout.rows.inputs("obs_next", rollout.index[cuts], self.policy.mask_size)[0]
         next_values[cuts] = self._predict(value, {"obs": last_obs})
         return values, next_values
@@ -193,7 +196,8 @@ class PPO(Learner, OnPolicyAlgorithm):
         return {"params": params, "log_prob": self.policy.distribution.log_prob(params, batch["act"])}
 
     def _policy_change(self, batch: Fields) -> dict[str, Tensor]:
-        new, distribution = self._old_policy(batch), self.policy.distribution
+        new = self._old_policy(batch)
+        distribution = self.policy.distribution
         ratio = probability_ratio(new["log_prob"], batch["log_prob"])
         return {
             "kl": distribution.kl(batch["params"], new["params"]),
@@ -261,7 +265,8 @@ class PPO(Learner, OnPolicyAlgorithm):
         """Pretrain the critic on `buffer`. A KL penalty holds the actor in place where the two share layers."""
         if self.critic is None:
             return
-        advantages, done = self._begin(Rows(buffer)), 0
+        advantages = self._begin(Rows(buffer))
+        done = 0
         optimizer = Optimizer(self.critic, AdamOptimizerFactory(lr=self.optim.get_lr()), self.settings.max_grad_norm)
         while done < steps:
             self._estimate(advantages, first=True)
@@ -273,7 +278,8 @@ class PPO(Learner, OnPolicyAlgorithm):
                 done += 1
 
     def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
-        settings, coefficients = self.settings, self._apply_schedules()
+        settings = self.settings
+        coefficients = self._apply_schedules()
         advantages = self._begin(rows)
         rollout = advantages.rollout
         self._estimate(advantages, first=True)

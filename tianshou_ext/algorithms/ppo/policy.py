@@ -33,7 +33,8 @@ class PPOPolicy(BasePolicy):
         check_action_space(action_space, "PPO", ACTION_SPACES)
         super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
         self.actor: Any = actor
-        self.distribution, self.deterministic_eval = distribution_for(action_space), deterministic_eval
+        self.distribution = distribution_for(action_space)
+        self.deterministic_eval = deterministic_eval
         if action_bound_method == "tanh":
             self.copied_reach = math.atanh(SQUASHED_REACH)
 

@@ -55,7 +55,8 @@ class Rollout:
         advantage = self.samples["advantage"][chosen].reshape(parts, -1)
         if normalize:
             advantage = standardized(advantage, weight, 1e-8 * unit)
-        advantage, weight = advantage.astype(np.float32).reshape(valid.shape), weight.reshape(valid.shape)
+        advantage = advantage.astype(np.float32).reshape(valid.shape)
+        weight = weight.reshape(valid.shape)
         # Gathering many small batches at once costs little more than one.
         together = max(1, _BYTES_AT_ONCE * count // (size * sum(leaf.nbytes for leaf in leaves(self.samples))))
         for first in range(0, parts, together):

@@ -28,7 +28,8 @@ class RecurrentPPO(PPO):
     The actor and the critic are `RecurrentNet`s. Given the same encoder and rnn, they share one memory.
     """
 
-    Learning, Config = RecurrentPPOLearning, RecurrentPPOConfig
+    Learning = RecurrentPPOLearning
+    Config = RecurrentPPOConfig
     auto = staticmethod(recipe.auto)
     _guesses = True
     policy: RecurrentPPOPolicy
@@ -69,9 +70,12 @@ class RecurrentPPO(PPO):
 
     @classmethod
     def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
-        memory, actor = cls._memory(policy.observation_space, policy.action_space, config), policy.actor
+        memory = cls._memory(policy.observation_space, policy.action_space, config)
+        actor = policy.actor
         if config.share_layers:
-            memory.trunk, memory.rnn, memory.norm = actor.encoder, actor.rnn, actor.norm
+            memory.trunk = actor.encoder
+            memory.rnn = actor.rnn
+            memory.norm = actor.norm
         return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config, config.layer_norm))
 
     def _arrange(self, rows: Rows) -> Rollout:
@@ -87,7 +91,8 @@ class RecurrentPPO(PPO):
         return max(1, batch_size // self.settings.sequence_length)
 
     def _networks(self, batch: Mapping[str, Any]) -> tuple[Output, Tensor | None]:
-        actor, obs = self.policy.actor, self.policy.normalized(batch["obs"])
+        actor = self.policy.actor
+        obs = self.policy.normalized(batch["obs"])
         features = critic_features = actor.unroll(obs, batch["memory"]["actor"])[0]
         if not self._shared:
             critic_features = self.critic.unroll(obs, batch["memory"]["critic"])[0]

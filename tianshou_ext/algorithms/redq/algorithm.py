@@ -43,7 +43,9 @@ class REDQ(SoftLearner):
     Layers that the actor and the critic share are trained by the critic's loss alone.
     """
 
-    Learning, Config, Stats = REDQLearning, REDQConfig, SoftStats
+    Learning = REDQLearning
+    Config = REDQConfig
+    Stats = SoftStats
     auto = staticmethod(recipe.auto)
     observation_fields = ("obs", "obs_next", "obs_intermediate")
     policy: REDQPolicy
@@ -62,7 +64,8 @@ class REDQ(SoftLearner):
         **settings: object,
     ) -> None:
         super().__init__(policy, settings, seed, compile, gradient_steps)
-        self.critic, self.target = critic, Target(critic)
+        self.critic = critic
+        self.target = Target(critic)
         self.policy_optim = Optimizer(policy.actor, policy_optim, self.settings.max_grad_norm, leave=critic)
         self.critic_optim = Optimizer(critic, critic_optim, self.settings.max_grad_norm)
         self.temperature = Temperature(
@@ -122,7 +125,8 @@ class REDQ(SoftLearner):
         return self.settings.optimism and not self.progress.get("terminated")
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        settings, count = self.settings, len(index)
+        settings = self.settings
+        count = len(index)
         batch = self._transitions(rows, index, rng, soft=True)
         batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
         batch["noise"] = self.policy.distribution.noise(rng, count)
@@ -141,7 +145,8 @@ class REDQ(SoftLearner):
         """[member, batch] values, of the given members or of all."""
         if isinstance(critic, CriticEnsemble):
             return critic.forward(obs, act, members, keep).squeeze(-1)
-        q, expected = critic(obs, act), (self.settings.ensemble_size, len(act))
+        q = critic(obs, act)
+        expected = (self.settings.ensemble_size, len(act))
         if q.shape not in (expected, (*expected, 1)):
             raise UsageError(f"The critic gave shape {tuple(q.shape)}, not (ensemble_size, batch) = {expected}.")
         q = q.reshape(expected)
@@ -155,7 +160,8 @@ class REDQ(SoftLearner):
 
     @property
     def _target_entropy(self) -> float:
-        actions, given = self.policy.actions, self.settings.target_entropy
+        actions = self.policy.actions
+        given = self.settings.target_entropy
         return (-actions.size if given is None else given) + actions.entropy_shift
 
     @torch.no_grad()
@@ -202,7 +208,8 @@ class REDQ(SoftLearner):
         )
 
     def _critic_loss(self, batch: REDQBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        policy, alpha = self.policy, self.temperature.for_step(batch)
+        policy = self.policy
+        alpha = self.temperature.for_step(batch)
         target = self._target(batch, alpha)
         q = self._q(self.critic, policy.normalized(batch["obs"]), batch["act"], batch["keep"])
         loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
@@ -241,7 +248,8 @@ class REDQ(SoftLearner):
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
         expert_actions = {key: batch.pop(key) for key in ("expert", "imitation") if key in batch}
-        stats, count = self.runner(self._critic_step, batch), len(batch["weight"])
+        stats = self.runner(self._critic_step, batch)
+        count = len(batch["weight"])
         if self.progress["updates"] % self.settings.actor_delay == 0:
             noise = self.policy.distribution.noise(self.rng, count)
             keep = self._dropout(self.rng, self.settings.ensemble_size, count)

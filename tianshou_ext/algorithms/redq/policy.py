@@ -22,7 +22,8 @@ class REDQPolicy(BasePolicy):
     from NumPy's global generator, which the algorithm's seed does not control.
     """
 
-    copied_reach, may_hold = SQUASHED_REACH, True
+    copied_reach = SQUASHED_REACH
+    may_hold = True
 
     def __init__(
         self,
@@ -40,8 +41,10 @@ class REDQPolicy(BasePolicy):
         if action_bound_method not in ("clip", None):
             raise UsageError("REDQ's actions are squashed already: action_bound_method must be 'clip' or None.")
         super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
-        self.actor, self.distribution = actor, Gaussian(self.actions.size)
-        self.exploration_noise, self.deterministic_eval = exploration_noise, deterministic_eval
+        self.actor = actor
+        self.distribution = Gaussian(self.actions.size)
+        self.exploration_noise = exploration_noise
+        self.deterministic_eval = deterministic_eval
 
     def params(self, normalized_obs: Tree) -> Params:
         return self.distribution.params(output_of(self.actor, normalized_obs))
@@ -63,7 +66,8 @@ class REDQPolicy(BasePolicy):
         decision.act = self.actions.executed(decision.act)
 
     def explore(self, decision: Decision) -> np.ndarray:
-        noise, act = self.exploration_noise, decision.act
+        noise = self.exploration_noise
+        act = decision.act
         if not (noise and self.is_within_training_step):
             return act
         if isinstance(noise, BaseNoise):

@@ -14,7 +14,8 @@ _AFFORDS_OPTIMISM = 50_000
 
 
 def auto(task: Task) -> Values:
-    given, actions = task.given, task.action_values
+    given = task.given
+    actions = task.action_values
     observed = sum(math.prod(part.shape) for part in task.observed)
     updates = given.get("updates_per_step", task.by_budget(1 if actions <= _FEW_ACTIONS else 2, -0.3, 1, 3))
     explores_long = task.long_horizon and task.steps >= _AFFORDS_OPTIMISM

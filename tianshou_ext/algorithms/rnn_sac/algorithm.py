@@ -49,7 +49,9 @@ class RNNSAC(SoftLearner):
     For MultiDiscrete that is one per combination, the last part varying fastest.
     """
 
-    Learning, Config, Stats = RNNSACLearning, RNNSACConfig, SoftStats
+    Learning = RNNSACLearning
+    Config = RNNSACConfig
+    Stats = SoftStats
     auto = staticmethod(recipe.auto)
     observation_fields = ("obs", "burn_obs")
     policy: RNNSACPolicy
@@ -154,10 +156,12 @@ class RNNSAC(SoftLearner):
         return max(1, sample_size // self.settings.sequence_length)
 
     def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        settings, policy = self.settings, self.policy
+        settings = self.settings
+        policy = self.policy
         rows.require_obs_next("Recurrent SAC")
         replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
-        members, (obs, mask) = replay.sequences.index, replay.sequences.inputs(rows, policy.mask_size)
+        members = replay.sequences.index
+        (obs, mask) = replay.sequences.inputs(rows, policy.mask_size)
         act = rows.columns["act"][members]
         if self._counts and not policy.actions.is_index:
             act = np.ravel_multi_index(tuple(np.moveaxis(act, -1, 0)), self._counts)
@@ -214,7 +218,8 @@ class RNNSAC(SoftLearner):
 
     def _cut(self, batch: SequenceBatch, params: Params) -> SequenceBatch:
         """With returns that end before the first action which the policy would not take."""
-        act, intermediate = batch["act_next"], {name: value[:, 1:-1] for name, value in params.items()}
+        act = batch["act_next"]
+        intermediate = {name: value[:, 1:-1] for name, value in params.items()}
         if self.policy.actions.is_box:
             followed = near_gaussian(intermediate["mean"], intermediate["std"], act)
         else:
@@ -239,12 +244,16 @@ class RNNSAC(SoftLearner):
 
     def _losses(self, batch: SequenceBatch) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """The critics' loss, the actor's loss, the entropy per step, and statistics."""
-        policy, settings, distribution = self.policy, self.settings, self.policy.distribution
+        policy = self.policy
+        settings = self.settings
+        distribution = self.policy.distribution
         batch = batch.copy()
         batch["obs"] = policy.normalized(batch["obs"])
         if settings.burn_in:
             batch["burn_obs"] = policy.normalized(batch["burn_obs"])
-        weight, steps, alpha = batch["weight"], batch["weight"].shape[1], self.temperature.for_step(batch)
+        weight = batch["weight"]
+        steps = batch["weight"].shape[1]
+        alpha = self.temperature.for_step(batch)
         # One unroll serves the actor's loss and, shifted, the targets.
         output = policy.actor.head(self._unroll(policy.actor, "actor", batch))
         params = distribution.params(output, batch.get("mask"))
@@ -253,9 +262,11 @@ class RNNSAC(SoftLearner):
         aim = self._target_entropy(batch)
         with torch.no_grad():
             lagged = self._critic_features(self.target.net, batch)
-            values, earning = self._soft_values(self.target.net, lagged, params, sample, alpha), entropy
+            values = self._soft_values(self.target.net, lagged, params, sample, alpha)
+            earning = entropy
             if settings.centered_entropy:
-                values, earning = values - alpha * aim, entropy - aim
+                values = values - alpha * aim
+                earning = entropy - aim
             if self._cuts_n_step:
                 batch = self._cut(batch, params)
             target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
@@ -287,8 +298,10 @@ class RNNSAC(SoftLearner):
             unit = torch.ones_like(alpha) if settings.match_critics else spread_of(target, weight)
             actor_loss = actor_loss + self._imitation_loss(mean_or_logits, batch, weight, unit)
 
-        q, valid = q.detach(), weight > 0
-        td, share = (q - target).abs().mean(0) * valid, settings.priority_max_share
+        q = q.detach()
+        valid = weight > 0
+        td = (q - target).abs().mean(0) * valid
+        share = settings.priority_max_share
         stats = {
             "critic_loss": critic_loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -305,7 +318,8 @@ class RNNSAC(SoftLearner):
         return loss, stats
 
     def _target_entropy(self, batch: SequenceBatch) -> Tensor | float:
-        settings, size = self.settings, self.policy.distribution.size
+        settings = self.settings
+        size = self.policy.distribution.size
         if settings.target_entropy is not None:
             return settings.target_entropy + self.policy.actions.entropy_shift
         if self.policy.actions.is_box:

@@ -41,7 +41,8 @@ class RNNSACPolicy(RecurrentPolicy):
         check_actions(action_space)
         check_recurrent(actor, "actor", "REDQ")
         super().__init__(action_space, observation_space, normalize_obs, action_scaling)
-        self.actor, self.distribution = actor, distribution_for(action_space)
+        self.actor = actor
+        self.distribution = distribution_for(action_space)
         self.deterministic_eval = deterministic_eval
 
     def mean_or_logits(self, output: Output) -> Tensor:

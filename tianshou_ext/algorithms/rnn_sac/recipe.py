@@ -11,7 +11,8 @@ from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
-    given, box = task.given, isinstance(task.action_space, spaces.Box)
+    given = task.given
+    box = isinstance(task.action_space, spaces.Box)
     length = given.get("sequence_length", task.whole_episode or (8 if box else 16))
     whole = length >= (task.time_limit or math.inf)
     values = task.for_any_units() | {
@@ -55,5 +56,6 @@ def auto(task: Task) -> Values:
 
 
 def _memory_width(given: Values) -> int:
-    size, layers = given.get("rnn_size", Shared.rnn_size), given.get("rnn_layers", Shared.rnn_layers)
+    size = given.get("rnn_size", Shared.rnn_size)
+    layers = given.get("rnn_layers", Shared.rnn_layers)
     return max(size * layers, (given.get("critic_rnn_size") or size) * (given.get("critic_rnn_layers") or layers))

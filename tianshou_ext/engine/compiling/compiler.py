@@ -16,7 +16,8 @@ from tianshou_ext.engine.kernels import decompositions
 
 FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
 Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
-_THIN, _SMALL_PRODUCT = 8, 2**16
+_THIN = 8
+_SMALL_PRODUCT = 2**16
 
 
 def _thin_product(a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +77,8 @@ def check_agreement(
     def differs(expected: Tensor, found: Tensor, floor: float) -> bool:
         return bool((expected.double() - found.double()).norm() > 0.25 * expected.double().norm() + floor)
 
-    (outputs, changes), (fast_outputs, fast_changes) = effects(eager), effects(fast)
+    (outputs, changes) = effects(eager)
+    (fast_outputs, fast_changes) = effects(fast)
     moved = [differs(*pair, 0.0) for pair in zip(changes, fast_changes, strict=True) if pair[0].any() or pair[1].any()]
     values = [pair for pair in zip(outputs, fast_outputs, strict=True) if pair[0].is_floating_point()]
     if 4 * sum(moved) > len(moved) or any(differs(*pair, 1e-2) for pair in values):

@@ -16,7 +16,8 @@ from tianshou_ext.engine.precision import CUDA_TURN
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """Freeing an earlier run's graphs would invalidate a capture, and a failed one leaves its own stream current."""
-    stream, collecting = torch.cuda.current_stream(), gc.isenabled()
+    stream = torch.cuda.current_stream()
+    collecting = gc.isenabled()
     gc.collect()
     gc.disable()
     try:
@@ -29,11 +30,14 @@ def _undisturbed() -> Iterator[None]:
 
 def captured(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
     """Record the step's kernels once, reading from a fixed block that each batch is copied into."""
-    device, staging = state[0].device, Staging(examples)
+    device = state[0].device
+    staging = Staging(examples)
     with CUDA_TURN, torch.cuda.device(device):  # Torch allows one capture at a time in a process.
         block = torch.empty(staging.size, dtype=torch.uint8, device=device)
         staging.send(examples, block)
-        inputs, side, graph = unpack(block, examples), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        inputs = unpack(block, examples)
+        side = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         with undone(state):
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):

@@ -44,7 +44,8 @@ def side_effect(run: Callable[[], object], owner: nn.Module, state: list[Tensor]
         for _, own, _ in before
     ]
     with undone(state):
-        python, numpy = random.getstate(), np.random.get_state()
+        python = random.getstate()
+        numpy = np.random.get_state()
         run()
         found = "draws from a generator outside torch" * (
             repr((python, numpy)) != repr((random.getstate(), np.random.get_state()))

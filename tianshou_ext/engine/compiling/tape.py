@@ -50,7 +50,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is torch.ops.aten.lift_fresh.default:  # A literal, which the step may go on to change.
             func = torch.ops.aten.lift_fresh_copy.default
-        result, schema = func(*args, **(kwargs or {})), func._schema
+        result = func(*args, **(kwargs or {}))
+        schema = func._schema
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
         inputs = [self.value(given.get(each.name, each.default_value), each.type) for each in schema.arguments]
         outputs = self._node(schema.name, inputs, len(schema.returns)).outputs()
@@ -71,14 +72,16 @@ class _Recorder(TorchDispatchMode):
 
 def taped(step: FlatStep, state: list[Tensor], examples: list[Any]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
-    inputs, learns = [torch.tensor(array) for array in examples], torch.is_grad_enabled()
+    inputs = [torch.tensor(array) for array in examples]
+    learns = torch.is_grad_enabled()
     with aside(state), _Recorder() as recorder:
         outputs = step(inputs)
     graph = recorder.graph
     for tensor in outputs.values():
         graph.registerOutput(recorder.value(tensor))
     graph.makeMultiOutputIntoTuple()
-    function, arguments = torch._C._create_function_from_graph("step", graph), [x.detach() for x in recorder.arguments]
+    function = torch._C._create_function_from_graph("step", graph)
+    arguments = [x.detach() for x in recorder.arguments]
 
     def call() -> tuple[Tensor, ...]:
         with (

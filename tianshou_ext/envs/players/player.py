@@ -30,7 +30,8 @@ class Player(Protocol):
 
 class RandomPlayer:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self._space, self._stack = action_space, stacker(observation_space)
+        self._space = action_space
+        self._stack = stacker(observation_space)
 
     def reset(self, rng: np.random.Generator) -> None:
         self._rng = rng
@@ -43,7 +44,8 @@ class AgentPlayer:
     """A trained agent, in the seat of `agent` if it is a team's."""
 
     def __init__(self, trained: Any, agent: Hashable = None) -> None:
-        self._trained, self._agent = trained, agent
+        self._trained = trained
+        self._agent = agent
 
     def reset(self, rng: np.random.Generator) -> None:
         self._trained.reset()
@@ -56,7 +58,9 @@ class Slipping:
     """Now and then another player makes its move."""
 
     def __init__(self, player: Player, other: Player, chance: float) -> None:
-        self._player, self._other, self._chance = player, other, chance
+        self._player = player
+        self._other = other
+        self._chance = chance
 
     def reset(self, rng: np.random.Generator) -> None:
         self._rng = rng
@@ -72,7 +76,9 @@ class RulePlayer:
     """A function of the observation, and perhaps of `info`. It gets copies, which it may write into."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._resets, self._takes_info = rule, resets_of(rule), takes_info(rule)
+        self._rule = rule
+        self._resets = resets_of(rule)
+        self._takes_info = takes_info(rule)
 
     def reset(self, rng: np.random.Generator) -> None:
         for reset in self._resets:
@@ -106,7 +112,9 @@ class LegalActions:
 
     def __init__(self, observation_space: Space, action_space: Space, name: str, clipped: set[str]) -> None:
         """`clipped` has the names of the players that have had their warning, which each gets once."""
-        self.name, self._actions, self._clipped = name, AgentActions(name, action_space, 0), clipped
+        self.name = name
+        self._actions = AgentActions(name, action_space, 0)
+        self._clipped = clipped
         self._stack = stacker(observation_space)
 
     def __call__(self, given: Raw, obs: Raw, info: Info) -> Raw:
@@ -144,7 +152,10 @@ class LegalActions:
 
 def shown(obs: Raw) -> str:
     form = reprlib.Repr()
-    form.maxother, form.maxdict, form.maxlist, form.maxtuple = 300, 20, 20, 20
+    form.maxother = 300
+    form.maxdict = 20
+    form.maxlist = 20
+    form.maxtuple = 20
     return form.repr(obs)
 
 
@@ -152,7 +163,9 @@ class CheckedPlayer:
     """Its errors say who failed, and on which observation."""
 
     def __init__(self, player: Player, legal: Callable[[Raw, Raw, Info], Raw], name: str) -> None:
-        self._player, self._legal, self._name = player, legal, name
+        self._player = player
+        self._legal = legal
+        self._name = name
 
     def reset(self, rng: np.random.Generator) -> None:
         self._player.reset(rng)

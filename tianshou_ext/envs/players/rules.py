@@ -109,7 +109,8 @@ def _remembers(rule: Rule, space: Space | None) -> bool:
     """Whether two clones that see the same observations in opposite orders answer differently."""
     if space is None or (isinstance(rule, FunctionType) and all(isinstance(x, _NO_STATE) for x in _parts(rule))):
         return False
-    space, before = copy.deepcopy(space), global_rng_state()
+    space = copy.deepcopy(space)
+    before = global_rng_state()
     space.seed(0)
     observations = [space.sample() for _ in range(_TRIAL_CALLS)]
     extra: list[Info] = [{}] if takes_info(rule) else []

@@ -18,7 +18,8 @@ def by_seat(
     opponents: Mapping[Any, object], agents: Sequence[Hashable], what: str = "opponents"
 ) -> dict[Hashable, object]:
     """The longest key that fits wins."""
-    names, chosen = [str(agent) for agent in agents], dict[Hashable, object]()
+    names = [str(agent) for agent in agents]
+    chosen = dict[Hashable, object]()
     for key in sorted(opponents, key=lambda key: len(str(key))):
         seats = [a for a, name in zip(agents, names, strict=True) if plays(str(key), name, names)]
         if not seats:

@@ -38,7 +38,8 @@ class ParallelEnvAdapter(gym.Env):
             {name: env.action_space(agent) for name, agent in named.items()},
             state_space,
         )
-        self.observation_space, self.action_space = self.format.observation_space, self.format.action_space
+        self.observation_space = self.format.observation_space
+        self.action_space = self.format.action_space
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
         self._acting: list[int] = []
@@ -48,14 +49,17 @@ class ParallelEnvAdapter(gym.Env):
 
     def log(self, keys: Sequence[str]) -> None:
         """From now on `info` has each of these, as the mean over the agents who gave it."""
-        self._keys, self._totals = keys, Totals(keys)
+        self._keys = keys
+        self._totals = Totals(keys)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         super().reset(seed=seed)
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
         self._check_keys(self.env.agents, observations=obs)
         self._totals.reset()
-        self._acting, self._returns, self._logged = [], np.zeros(len(self.agents)), {}
+        self._acting = []
+        self._returns = np.zeros(len(self.agents))
+        self._logged = {}
         return self._observe(obs, infos, {}, {}), self._info(np.zeros(len(self.agents)))
 
     def step(self, action: np.ndarray) -> tuple[Raw, float, bool, bool, Info]:
@@ -106,7 +110,8 @@ class ParallelEnvAdapter(gym.Env):
         return {"agent_rewards": reward, "agent_returns": self._returns}
 
     def _observe(self, obs: Mapping, infos: Mapping, terminations: Mapping, truncations: Mapping) -> Raw:
-        live, status = set(self.env.agents), []
+        live = set(self.env.agents)
+        status = []
         if strangers := live.difference(self.agents):
             raise UsageError(f"Agents {sorted(map(str, strangers))} appeared, but are not in possible_agents.")
         for i, agent in enumerate(self.agents):

@@ -46,10 +46,14 @@ class SeatEnv(gym.Env):
         partners: Sequence[Hashable] = (),
     ) -> None:
         """With `plays_out`, the others finish a game that the learner has left. `partners` would be its own kind."""
-        self.env, self.seats, self.plays_out, self.partners = env, list(seats), plays_out, partners
+        self.env = env
+        self.seats = list(seats)
+        self.plays_out = plays_out
+        self.partners = partners
         self._accumulates = False
         self.players = {agent: opponent_for(who, env, agent) for agent, who in opponents.items() if who != SELF}
-        self.observation_space, self.action_space = env.observation_space(seats[0]), env.action_space(seats[0])
+        self.observation_space = env.observation_space(seats[0])
+        self.action_space = env.action_space(seats[0])
         ours = [agent for agent in env.possible_agents if agent in seats or agent not in self.players]
         for agent in ours:
             if (env.observation_space(agent), env.action_space(agent)) != (self.observation_space, self.action_space):
@@ -70,7 +74,8 @@ class SeatEnv(gym.Env):
         self.seat = self.seats[self.np_random.integers(len(self.seats))]
         self._returns: dict[Hashable, float] = {}
         self._left: dict[Hashable, float] = {}
-        self._owed, self._ending = 0.0, cast(Step | None, None)
+        self._owed = 0.0
+        self._ending = cast(Step | None, None)
         for player in self.players.values():
             player.reset(self.np_random)
         self._has_moved = False
@@ -89,7 +94,8 @@ class SeatEnv(gym.Env):
         obs, reward, terminated, truncated, info = step
         if self._has_moved:
             return step
-        self._owed, self._ending = self._owed + float(reward), step if terminated or truncated else None
+        self._owed = self._owed + float(reward)
+        self._ending = step if terminated or truncated else None
         return obs, 0.0, False, False, info
 
     def _move(self, action: Raw) -> None:
@@ -103,7 +109,8 @@ class SeatEnv(gym.Env):
             )
 
     def _turn(self) -> tuple[Hashable, Raw, float, bool, bool, Info]:
-        agent, (obs, reward, terminated, truncated, info) = self.env.agent_selection, self.env.last()
+        agent = self.env.agent_selection
+        (obs, reward, terminated, truncated, info) = self.env.last()
         reward = scalars([reward], np.float64, "reward").item()
         self._returns[agent] = self._returns.get(agent, 0.0) + reward
         self._last = obs, {**(info or {}), SEAT: str(agent), SEAT_REWARD: reward}
@@ -114,9 +121,11 @@ class SeatEnv(gym.Env):
         while self.env.agents:
             agent, obs, reward, terminated, truncated, info = self._turn()
             if agent == self.seat:
-                reward, self._owed = reward + self._owed, 0.0
+                reward = reward + self._owed
+                self._owed = 0.0
                 if (terminated or truncated) and self.plays_out:
-                    obs, info = copy.deepcopy(obs), info | self._result()
+                    obs = copy.deepcopy(obs)
+                    info = info | self._result()
                 elif (terminated or truncated) and self.self_play:
                     info = info | {LAST_REWARDS: self._last_rewards()}
                 return obs, reward, terminated, truncated, info
@@ -138,7 +147,8 @@ class SeatEnv(gym.Env):
 
     def _result(self) -> Info:
         """The learner has left. The others play on, since any of them may yet pass it."""
-        env, totals = self.env, self._returns
+        env = self.env
+        totals = self._returns
         for move in range(_MOST_MOVES_AFTER):
             if all(env.terminations.get(agent) or env.truncations.get(agent) for agent in env.agents):
                 break
@@ -150,7 +160,8 @@ class SeatEnv(gym.Env):
         returns = {
             agent: totals.get(agent, 0.0) + np.asarray(unread.get(agent, 0.0)).item() for agent in totals | unread
         }
-        best, worst = max(returns.values()), min(returns.values())
+        best = max(returns.values())
+        worst = min(returns.values())
         outcome = -1 if returns[self.seat] < best else int(best > worst) if len(returns) > 1 else int(np.sign(best))
         return {OUTCOME: outcome, RETURNS: list(returns.values())}
 
@@ -174,7 +185,8 @@ class PreviousBySeat(PreviousActionReward):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         obs, info = super().reset(seed=seed, options=options)
-        self._mover, self._actions = info[SEAT], dict[str, Raw]()
+        self._mover = info[SEAT]
+        self._actions = dict[str, Raw]()
         return obs, info
 
     def step(self, action: Raw) -> Step:

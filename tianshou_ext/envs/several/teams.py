@@ -14,7 +14,8 @@ from tianshou_ext.envs.results import checked_reset, checked_step
 from tianshou_ext.errors import UsageError
 from tianshou_ext.tree import Info, Raw
 
-_MOST_EPISODES_WITHOUT, _MOST_STEPS_WITHOUT = 100, 100_000
+_MOST_EPISODES_WITHOUT = 100
+_MOST_STEPS_WITHOUT = 100_000
 
 
 def is_tuple_team(env: object) -> bool:
@@ -29,8 +30,11 @@ class TupleTeam(ParallelEnv):
     """
 
     def __init__(self, env: gym.Env) -> None:
-        self.env, self.metadata, self.render_mode = env, env.metadata, env.render_mode
-        seen, taken = cast(spaces.Tuple, env.observation_space), cast(spaces.Tuple, env.action_space)
+        self.env = env
+        self.metadata = env.metadata
+        self.render_mode = env.render_mode
+        seen = cast(spaces.Tuple, env.observation_space)
+        taken = cast(spaces.Tuple, env.action_space)
         self._spaces = {f"agent_{i}": pair for i, pair in enumerate(zip(seen, taken, strict=True))}
         self.possible_agents = list(self._spaces)
 
@@ -56,7 +60,8 @@ class TupleTeam(ParallelEnv):
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
         obs, info = checked_reset(self.env.reset(seed=seed, options=options))
-        self.agents, self._last = list(self.possible_agents), dict[str, Raw]()
+        self.agents = list(self.possible_agents)
+        self._last = dict[str, Raw]()
         return self._each(obs, "observations", shared=False), self._infos(info)
 
     def step(self, actions: dict[str, Raw]) -> Raw:
@@ -81,7 +86,8 @@ class Tidied(BaseParallelWrapper):
 
     def __init__(self, env: ParallelEnv) -> None:
         super().__init__(env)
-        self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
+        self.metadata = getattr(env, "metadata", {})
+        self.render_mode = getattr(env, "render_mode", None)
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> Raw:
         obs, infos = checked_reset(self.env.reset(seed=seed, options=options))
@@ -131,7 +137,8 @@ class WithOpponents(BaseParallelWrapper):
 
     def step(self, actions: dict[Hashable, Raw]) -> Raw:
         obs, rewards, *rest = self._wait_for_the_team(self._step_all(actions))
-        rewards, self._owed = _summed(rewards, self._owed), {}
+        rewards = _summed(rewards, self._owed)
+        self._owed = {}
         return self._own(obs, rewards, *rest)
 
     def _step_all(self, actions: dict[Hashable, Raw]) -> Sequence[Raw]:

@@ -23,7 +23,8 @@ _HOME = Path(__file__).with_name("ray_home")
 """Not a temporary folder, which could be removed before the server has looked."""
 _API_SERVER = "dashboard"
 _LOCK = threading.Lock()
-_borrowers, _ours = 0, False
+_borrowers = 0
+_ours = False
 """How many are inside `borrowed_ray`, and whether the last of them is to shut Ray down."""
 
 

@@ -43,7 +43,9 @@ class NativeEnvs:
     """Gives each autoreset mode one form: `step` returns an episode's true last observation, and `starts` the next."""
 
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
-        self.envs, self.count, self._totals = envs, envs.num_envs, [Totals(info_keys) for _ in range(envs.num_envs)]
+        self.envs = envs
+        self.count = envs.num_envs
+        self._totals = [Totals(info_keys) for _ in range(envs.num_envs)]
         self._info_keys = (*INFO_KEYS, *info_keys, *self._totals[0].names)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
@@ -136,10 +138,8 @@ class NativeEnvs:
         obs, info = checked_reset(self.envs.reset() if self._pool else self.envs.reset(seed=seed))
         for totals in self._totals:
             totals.reset()
-        self._next, self._last_step = (
-            (self._rows(obs), self._infos(info)),
-            (np.zeros(self.count), np.zeros(self.count, bool)),
-        )
+        self._next = (self._rows(obs), self._infos(info))
+        self._last_step = (np.zeros(self.count), np.zeros(self.count, bool))
         return self._extended(self._next[0]), list(self._next[1])
 
     def step(self, actions: np.ndarray, idle: np.ndarray) -> tuple[Sequence[Raw], Raw, Raw, Raw, list[Info]]:
@@ -151,8 +151,11 @@ class NativeEnvs:
         obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
         reward, terminated, truncated = without_tensors((reward, terminated, truncated))
         over = np.asarray(terminated, bool) & (self.mode != AutoresetMode.SAME_STEP)
-        rows, infos, done = self._rows(obs), self._infos(info, over=over), np.logical_or(terminated, truncated)
-        self._next, self._last_step = (rows, infos), (reward, done)
+        rows = self._rows(obs)
+        infos = self._infos(info, over=over)
+        done = np.logical_or(terminated, truncated)
+        self._next = (rows, infos)
+        self._last_step = (reward, done)
         last_obs = next((info[key] for key in _LAST_OBS if key in info), None) if done.any() else None
         if self.mode != AutoresetMode.SAME_STEP and (last_obs is not None or (done & idle).any()):
             raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {_DECLARE}")
@@ -163,7 +166,8 @@ class NativeEnvs:
                     if self._declared
                     else f"The vector env does not say when it starts a new episode. {_DECLARE}"
                 )
-            last, last_rows = self._last_infos(info), self._rows(last_obs)
+            last = self._last_infos(info)
+            last_rows = self._rows(last_obs)
             rows = [last_rows[env] if done[env] else row for env, row in enumerate(rows)]
             infos = [last[env] if done[env] else own for env, own in enumerate(infos)]
         elif done.any() and self.mode == AutoresetMode.DISABLED:

@@ -36,7 +36,9 @@ class Hosted:
     """What a worker does with its env. Attributes are those of the outermost layer that has them."""
 
     def __init__(self, env: gym.Env, info_keys: Sequence[str] = ()) -> None:
-        self.env, self.generators, self._info_keys = env, Generators(env), info_keys
+        self.env = env
+        self.generators = Generators(env)
+        self._info_keys = info_keys
 
     def _filtered(self, result: Sequence[Raw]) -> Raw:
         """The rest of `info` is never read, and may not survive pickling."""
@@ -184,7 +186,8 @@ class ProcessWorker(RemoteWorker):
 @contextlib.contextmanager
 def _script_hidden() -> Iterator[None]:
     """Or multiprocessing would run the user's script again in the worker. Its code travels in the payload."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:
@@ -196,7 +199,9 @@ def _serve(connection: Connection, payload: bytes | Callable[[], Hosted], enviro
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by a simulator that the env starts.
     os.environ.update(environment)
-    parent, server, name = multiprocessing.parent_process(), _Server(payload), ""
+    parent = multiprocessing.parent_process()
+    server = _Server(payload)
+    name = ""
     assert parent is not None
     threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # type: ignore[func-returns-value]
     with contextlib.suppress(EOFError, ConnectionError):

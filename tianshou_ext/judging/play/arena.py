@@ -50,7 +50,9 @@ from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import Info, Raw, Tree, leaves, to_array
 
 _ROUNDING = 1e-5
-_TRIAL_STEPS, _FEWEST_TRIAL_STEPS, _TRIAL_SECONDS = 200, 3, 0.01
+_TRIAL_STEPS = 200
+_FEWEST_TRIAL_STEPS = 3
+_TRIAL_SECONDS = 0.01
 
 
 class Pairing(enum.Enum):
@@ -141,11 +143,17 @@ def _stepper(envs: Sequence[gym.Env | NativeEnvs]) -> Stepper:
 
 class Arena:
     def __init__(self, plan: Plan, envs: Envs, seating: Opponents) -> None:
-        self.plan, self.envs, self.native = plan, local_envs(envs), isinstance(envs, NativeEnvs)
-        self.interface, self.walks = interface_of(plan, self.envs[0]), walks_through_data(plan, envs, every_copy=True)
-        self.stepper, self.fields, self._seating = _stepper(self.envs), BoxFields(self.interface), seating
+        self.plan = plan
+        self.envs = local_envs(envs)
+        self.native = isinstance(envs, NativeEnvs)
+        self.interface = interface_of(plan, self.envs[0])
+        self.walks = walks_through_data(plan, envs, every_copy=True)
+        self.stepper = _stepper(self.envs)
+        self.fields = BoxFields(self.interface)
+        self._seating = seating
         game = next((layer for layer in layers(self.envs[0]) if isinstance(layer, SeatEnv)), None)
-        self.is_game, self.cooperative = game is not None, plan.run.cooperative
+        self.is_game = game is not None
+        self.cooperative = plan.run.cooperative
         if game and game.partners and self.cooperative is None:
             self.cooperative = seats_are_partners(game.env)
         self.steps = 0
@@ -171,7 +179,8 @@ class Arena:
 
     def player(self, who: object, name: str, best: bool = False) -> object:
         """From the form that `read_players` gives. A run plays behind its own wrappers."""
-        encoder, runs = self.plan.values()["encoder"], [x for x in leaves(cast(Tree, who)) if _is_run(x)]
+        encoder = self.plan.values()["encoder"]
+        runs = [x for x in leaves(cast(Tree, who)) if _is_run(x)]
         for run in runs if isinstance(who, Mapping) else ():
             check_same_wrappers(run, self.plan, name)
         if not (runs == [who] and (own := wrappers_for(runs[0], self.plan, name, as_made(self.envs[0])))):
@@ -207,7 +216,8 @@ class Arena:
         for place in 2 * list(range(len(self.envs))):
             plays.append(self.play(RANDOM, "", [0], copy_id=place, max_steps=cut, on_step=spend).identities)
             left.append(counters(self.envs[place]))
-        count, after = len(self.envs), global_rng_text()
+        count = len(self.envs)
+        after = global_rng_text()
         restore_global_rng(seeded_state(0))
         if plays[:count] == plays[count:] and (self.native or left[:count] == left[count:]) and not self.walks:
             return Pairing.BY_SEED if after == global_rng_text() else Pairing.BY_GLOBAL_SEED
@@ -216,7 +226,8 @@ class Arena:
         return Pairing.BY_GLOBAL_SEED if plays[0] == plays[count] else Pairing.NONE
 
     def has_masks(self) -> bool:
-        interface, info = self.interface, self.stepper.reset([0], [{"seed": 0}])[1][0]
+        interface = self.interface
+        info = self.stepper.reset([0], [{"seed": 0}])[1][0]
         spaces = [(interface.observation_space[a], interface.action_space[a]) for a in interface.agents]
         for seen, taken in spaces or [(interface.observation_space, interface.action_space)]:
             if split_mask(space_tree(seen), mask_size(AgentActions("", taken, 0).space), 0)[1] is not None:
@@ -242,7 +253,8 @@ class Arena:
         With `whole`, the traces keep the observations and the infos, and with `fields` the numbers in their Boxes.
         `on_step` gets the steps that are about to be taken, and `rng` seeds a player's own chance.
         """
-        traces, rows = dict[Episode, Trace](), dict[Episode, list[np.ndarray]]()
+        traces = dict[Episode, Trace]()
+        rows = dict[Episode, list[np.ndarray]]()
         envs = (who.envs if isinstance(who, Trained) else None) or self.envs
         fields = fields and envs is self.envs and bool(self.fields.names)
 
@@ -265,7 +277,8 @@ class Arena:
 
         if self.cooperative:
             seat_partners(envs, who.agent if isinstance(who, Trained) else who)
-        episodes, limit = list[Episode](), max_steps or self.plan.run.eval_max_steps
+        episodes = list[Episode]()
+        limit = max_steps or self.plan.run.eval_max_steps
         for stepper, own in self._turns(who, envs, seeds, copy_id):
             if copy_id is not None and own[0] is not None:
                 restore_global_rng(seeded_state(own[0]))

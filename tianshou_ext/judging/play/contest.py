@@ -18,7 +18,8 @@ from tianshou_ext.store.verdict_file import Difference
 
 LOOKS = (10, 20, 40, 80, 160, 320, 640)
 """After so many episodes the answer may be plain already."""
-EARLY, LAST = 0.999, 0.957
+EARLY = 0.999
+LAST = 0.957
 """The confidence of an early look, and of the last. Together they leave at most 5% for a wrong answer."""
 _ROUND_SHARE = 0.1
 """Of the allowance: what one player's round of episodes may take before they count as endless."""
@@ -55,13 +56,15 @@ class Allowance:
 
     @property
     def steps_left(self) -> float:
-        now, each = time.monotonic(), self.step_seconds
+        now = time.monotonic()
+        each = self.step_seconds
         return min(max(self.steps - self.taken, (self.began + self.seconds - now) / each), (self.deadline - now) / each)
 
     def part(self, share: float) -> "Allowance":
         """Of what is left. Spending it spends this one too."""
         now = time.monotonic()
-        seconds, steps = max(self.began + self.seconds - now, 0), max(self.steps - self.taken, 0)
+        seconds = max(self.began + self.seconds - now, 0)
+        steps = max(self.steps - self.taken, 0)
         return Allowance(share * seconds, share * steps, now + share * (self.deadline - now), parent=self)
 
 
@@ -85,8 +88,11 @@ class Contest:
         allowance: Allowance | None = None,
         lengths: Lengths | None = None,
     ) -> None:
-        self.arena, self.players, self.most = arena, dict(players), most
-        self.allowance, lengths = allowance or Allowance(), lengths or Lengths()
+        self.arena = arena
+        self.players = dict(players)
+        self.most = most
+        self.allowance = allowance or Allowance()
+        lengths = lengths or Lengths()
         self.pairing = arena.take_pairing(len(players), self.allowance.spend, self.allowance.steps_left)
         self.played = {name: Played() for name in players}
         seconds = _ROUND_SHARE * self.allowance.steps_left * self.allowance.step_seconds
@@ -98,7 +104,8 @@ class Contest:
             self.cluster = min(arena.stepper.count, max(1, most // LOOKS[0]), LOOKS[0])
         walks = arena.walks and not arena.native
         self._seeds = iter(episode_seeds(stream, 2 * most + 1, 1 if walks else None))
-        self._order, self._usual_length = np.random.default_rng(stream), lengths.usual
+        self._order = np.random.default_rng(stream)
+        self._usual_length = lengths.usual
 
     @property
     def count(self) -> int:
@@ -140,7 +147,9 @@ class Contest:
 
     def play_round(self, size: int, whole: bool = False) -> dict[str, Played]:
         """The players go in a random order, so that an env that drifts from episode to episode favours none."""
-        seeds, names, played = [next(self._seeds) for _ in range(size)], list(self.players), {}
+        seeds = [next(self._seeds) for _ in range(size)]
+        names = list(self.players)
+        played = {}
 
         def on_step(steps: int) -> None:
             if self.allowance.steps_left < steps:
@@ -180,5 +189,6 @@ class Contest:
         return paired(self.scores(a), self.scores(b), repeated, confidence, self.cluster, self.data.distinct)
 
     def costs(self, name: str) -> Costs:
-        limits, played = self.arena.plan.run.limits, self.played[name]
+        limits = self.arena.plan.run.limits
+        played = self.played[name]
         return mean_costs(self.arena.evaluation(played), limits, played.repeats) if self.count else {}

@@ -52,8 +52,10 @@ def data_use(played: Mapping[str, Played], names: list[str], known: np.ndarray |
     A field that the player moves may recur because it acts as it did in training, as in a job shop. So the field must
     be one that no action moves, or else, where the env has chance, recur for the least able player too.
     """
-    first, other = next(iter(played.values())), played.get(RANDOM, [*played.values()][-1])
-    has_chance, distinct = not first.repeats, 1.0
+    first = next(iter(played.values()))
+    other = played.get(RANDOM, [*played.values()][-1])
+    has_chance = not first.repeats
+    distinct = 1.0
     for field, name in enumerate(names):
         if not ((ours := _series(first, field)) and (theirs := _series(other, field))):
             break

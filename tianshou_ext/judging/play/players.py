@@ -71,7 +71,8 @@ class Trained:
 
 class _ConstantPlayer:
     def __init__(self, action: Raw, team: bool) -> None:
-        self._action, self._team = action, team
+        self._action = action
+        self._team = team
 
     def reset(self, rng: np.random.Generator) -> None:
         pass
@@ -111,8 +112,10 @@ class _OneRule:
     """
 
     def __init__(self, rule: Any, interface: Interface, name: str, clipped: set[str], alone: bool) -> None:
-        seen, taken = interface.observation_space, interface.action_space
-        self._whole, self._name = rule_player(rule, None, name, alone), name
+        seen = interface.observation_space
+        taken = interface.action_space
+        self._whole = rule_player(rule, None, name, alone)
+        self._name = name
         self._checks = {a: LegalActions(seen[a], taken[a], f"{name}, for {a},", clipped) for a in interface.agents}
         self._make_each = lambda: _team_player(dict.fromkeys(interface.agents, rule), interface, name, clipped, False)
         self._player: Player | None = None
@@ -126,12 +129,14 @@ class _OneRule:
             return self._player.act(obs, reward, info)
         whole = CheckedPlayer(_WithAgentInfos(self._whole), self._legal, self._name)
         try:
-            actions, self._player = whole.act(obs, reward, info), whole
+            actions = whole.act(obs, reward, info)
+            self._player = whole
         except Exception as for_all:
             try:
                 each = self._make_each()
                 each.reset(self._rng)
-                actions, self._player = each.act(obs, reward, info), each
+                actions = each.act(obs, reward, info)
+                self._player = each
             except Exception as for_one:
                 for_all.add_note(f"As a rule for one agent, it fails too: {last_line(for_one)}")
                 raise for_all from None
@@ -156,7 +161,9 @@ class _WithAgentInfos:
 
 
 def _team_player(who: Any, interface: Interface, name: str, clipped: set[str], alone: bool) -> Player:
-    seen, taken, agents = interface.observation_space, interface.action_space, interface.agents
+    seen = interface.observation_space
+    taken = interface.action_space
+    agents = interface.agents
     if not (isinstance(who, Mapping) or (isinstance(who, str) and who == RANDOM)):
         return _OneRule(who, interface, name, clipped, alone)
     chosen: dict[Any, Any] = by_seat(who, agents, name) if isinstance(who, Mapping) else dict.fromkeys(agents, who)
@@ -176,7 +183,10 @@ class _AgentLineup:
 
     def __init__(self, who: Trained, in_rounds: bool, team: bool) -> None:
         """`in_rounds` says that every reset begins a new round, in which no earlier episode goes on."""
-        self._agent, self._sampled, self._in_rounds, self._team = who.agent, who.sampled, in_rounds, team
+        self._agent = who.agent
+        self._sampled = who.sampled
+        self._in_rounds = in_rounds
+        self._team = team
         self._rows: dict[int, tuple[Raw, float, Info]] = {}
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
@@ -207,7 +217,8 @@ def batched_players(
 
     With `seed`, a player's chance follows from that, and not from the episodes' seeds.
     """
-    team, rng = bool(interface.agents), None if seed is None else np.random.default_rng(seed)
+    team = bool(interface.agents)
+    rng = None if seed is None else np.random.default_rng(seed)
     if isinstance(who, Trained):
         return _AgentLineup(who, not lockstep, team)
     if isinstance(who, Constant):
@@ -225,10 +236,8 @@ def found_player(who: object, name: str, interface: Interface, encoder: object =
     if isinstance(who, Mapping):
         return {agent: _found(one, name, encoder, best) for agent, one in who.items()}
     if isinstance(found := _found(who, name, encoder, best), Trained):
-        own, given = (
-            found.agent.interface,
-            {key: getattr(interface, key) for key in ("observation_space", "action_space")},
-        )
+        own = found.agent.interface
+        given = {key: getattr(interface, key) for key in ("observation_space", "action_space")}
         try:
             own.check_same(dataclasses.replace(own, **given))
         except UsageError as error:
@@ -241,7 +250,8 @@ def _found(who: object, name: str, encoder: object, best: bool) -> object:
         agent = load_opponent(who, cast(Code | None, encoder), best)
         sampled = not agent.policy.deterministic_eval
     elif isinstance(who, Agent):
-        agent, sampled = copy.deepcopy(who), False
+        agent = copy.deepcopy(who)
+        sampled = False
     else:
         return who if isinstance(who, str) and who == RANDOM else find(who, name)
     agent.ranges = {}

@@ -9,18 +9,22 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-_FEW_VALUES, _DAILY_PROFILE = 100, 300
+_FEW_VALUES = 100
+_DAILY_PROFILE = 300
 """A day has 96 quarters of an hour, and 288 times five minutes."""
 _RUN = 8
 """So many values in a row identify a place in a record, even if each is rounded."""
-_RECURS, _SMOOTH, _ON_A_LATTICE = 0.3, 0.2, 0.25
+_RECURS = 0.3
+_SMOOTH = 0.2
+_ON_A_LATTICE = 0.25
 _MIXERS = np.random.default_rng(0).integers(2**62, size=_RUN)
 
 
 def replays(known: np.ndarray, episodes: Sequence[np.ndarray], has_chance: bool = True) -> bool:
     """Whether one field's values in `episodes` come from a record of which `known` is a part."""
     known, *episodes = _as_float32([known, *episodes])
-    known, met = _changes(known), _changes(np.concatenate(episodes))
+    known = _changes(known)
+    met = _changes(np.concatenate(episodes))
     values, counts = np.unique(known, return_counts=True)
     if len(values) <= _FEW_VALUES or len(met) < _RUN or np.isin(np.unique(met), values).mean() < _RECURS:
         return False
@@ -30,7 +34,8 @@ def replays(known: np.ndarray, episodes: Sequence[np.ndarray], has_chance: bool 
     drawn_evenly = (np.quantile(counts, [0.9, 0.99]) <= 3 * np.median(counts) + np.array([1, 3])).all()
     if drawn_evenly and not _on_a_lattice(values):
         return True
-    seen, runs = _keys(sliding_window_view(values.searchsorted(known), _RUN)), _runs_of_ranks(met, values)
+    seen = _keys(sliding_window_view(values.searchsorted(known), _RUN))
+    runs = _runs_of_ranks(met, values)
     # With its changes in the opposite order, a run is as likely by chance, but is not in the record.
     control = runs[:, :1] + runs[:, -1:] - runs[:, ::-1]
     return bool(np.isin(_keys(runs), seen).mean() - np.isin(_keys(control), seen).mean() >= _RECURS)
@@ -74,13 +79,15 @@ def _runs_of_ranks(series: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _is_smooth(series: np.ndarray) -> bool:
     """As a clock is, or its sine. Medians leave out the jumps between episodes."""
-    wide, rounding = series.astype(np.float64), 8 * np.median(np.spacing(np.abs(series)))
+    wide = series.astype(np.float64)
+    rounding = 8 * np.median(np.spacing(np.abs(series)))
     return bool(np.median(np.abs(np.diff(wide, 4))) <= _SMOOTH * np.median(np.abs(np.diff(wide))) + rounding)
 
 
 def _is_profile(episodes: Sequence[np.ndarray], has_chance: bool) -> bool:
     """It comes round again within an episode, or is the same in episodes that otherwise differ."""
-    shortest, longest = min(map(len, episodes)), _changes(max(episodes, key=len))
+    shortest = min(map(len, episodes))
+    longest = _changes(max(episodes, key=len))
     if has_chance and all(np.array_equal(own[:shortest], episodes[0][:shortest]) for own in episodes):
         return True
     if len(longest) < _RUN:

@@ -48,10 +48,12 @@ def wrappers_for(run: str, plan: Plan, name: str, made: AnyEnv) -> tuple[list[Wr
     With them, whether the two also differ in the wrappers that make the task, such as a reward's or a time limit.
     Finding out takes some random steps in `made`, a copy of the env without wrappers.
     """
-    labels, own_labels = plan.references["wrappers"], stored_wrappers(run)
+    labels = plan.references["wrappers"]
+    own_labels = stored_wrappers(run)
     if own_labels in (None, labels):
         return None
-    ours, theirs = list(plan.run.wrappers), list(RunSettings.converted({"wrappers": own_labels})["wrappers"])
+    ours = list(plan.run.wrappers)
+    theirs = list(RunSettings.converted({"wrappers": own_labels})["wrappers"])
     for i, label in enumerate(cast(list, own_labels)):
         theirs[i] = ours[labels.index(label)] if label in labels else theirs[i]
         if is_unnamed(theirs[i][0]):
@@ -93,7 +95,8 @@ class _Tap(gym.Wrapper):
 
 def _views(made: AnyEnv, stack: Sequence[Wrapper], first: int, name: str) -> list[bool]:
     """For each wrapper from `first` on, whether it changes observations or actions, as random play shows."""
-    env, views = with_wrappers(made, stack[:first]), []
+    env = with_wrappers(made, stack[:first])
+    views = []
     for wrapper in stack[first:]:
         if not isinstance(env, gym.Env):
             raise _refusal(name, "only an env with one agent can show each player its own")

@@ -21,7 +21,9 @@ if typing.TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MAX_POINTS, _MAX_PANELS_ACROSS, _MAX_LABEL_SETTINGS = 300, 3, 4
+_MAX_POINTS = 300
+_MAX_PANELS_ACROSS = 3
+_MAX_LABEL_SETTINGS = 4
 
 
 def plot(
@@ -60,7 +62,8 @@ def plot(
         alike = {"format", "seed", *entry_for(config["algorithm"]).shaping(Shapes.NOTHING)}
         config = {name: value for name, value in config.items() if name not in alike}
         if metric in table and (logged := ~np.isnan(table[metric])).any():
-            env, kwargs = config.pop("env") or _unnamed(run), keyword_arguments(config.pop("env_kwargs"))
+            env = config.pop("env") or _unnamed(run)
+            kwargs = keyword_arguments(config.pop("env_kwargs"))
             title = titles.setdefault(repr((env, kwargs)), _title(env, kwargs, titles.values()))
             panels[title].append((shown_settings(config), table["step"][logged], table[metric][logged]))
             of_returns = metric in ("eval/return", "train/return") and config.get("score", "mean") == "mean"

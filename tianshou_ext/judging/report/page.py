@@ -32,7 +32,9 @@ from tianshou_ext.store.folder import Run, folder_of
 from tianshou_ext.store.policy_file import policy_file, read_policy
 from tianshou_ext.store.verdict_file import Finding
 
-_MOST_PICTURES, _MOST_ACTIONS, _FIELDS_PER_ACTION = 9, 4, 3
+_MOST_PICTURES = 9
+_MOST_ACTIONS = 4
+_FIELDS_PER_ACTION = 3
 _MOST_STEPS_SHOWN = 2000
 _IN_EVERY_REPORT = (b"img-src data:; style-src 'unsafe-inline'", b'<p class="verdict ')
 
@@ -63,7 +65,8 @@ def report(
     opponents: object = None,
 ) -> Path:
     """Write one self-contained page, by default report.html in the run folder. Every player plays `episodes`."""
-    run, policy = Run(folder_of(path)), policy_file(path).name
+    run = Run(folder_of(path))
+    policy = policy_file(path).name
     check_episodes(episodes, 0)
     target = run.path / "report.html" if out is None else Path(out)
     _check_target(target)
@@ -75,19 +78,22 @@ def report(
             f"This run's baseline {plan.run.baseline} cannot be imported. Give it again as baseline=, or give "
             'baseline="none" for a report without it.'
         )
-    evaluation, config = FinalEvaluation(run, plan, Allowance()), read_config(run.path / CONFIG)
+    evaluation = FinalEvaluation(run, plan, Allowance())
+    config = read_config(run.path / CONFIG)
     with arenas_for(plan) as next_arena:
         evaluation.choose_constant(next_arena())
         contest = evaluation.begin(next_arena(), policy, episodes, plan.run.baseline is not None)
         contest.play_up_to(episodes)
         as_trained = not (env_kwargs or config.get("eval_env_kwargs")) and plan.env_name == config.get("env")
         contest.weigh_data(read_observed(run.path, contest.arena.fields), as_trained)
-        comparison, standing = comparison_of(contest), evaluation.standing(contest, 0.95)
+        comparison = comparison_of(contest)
+        standing = evaluation.standing(contest, 0.95)
         verdict = evaluation.verdict(standing, policy, _why_delivered(run, policy), signed=True)
         contest.cutoff.length = min(contest.cutoff.length, _MOST_STEPS_SHOWN)
         last = contest.play_round(1, whole=True)
         shown = {name: last[name] for name in ("agent", verdict.against)}
-        agent, trace = cast(Trained, contest.players["agent"]).agent, shown["agent"].traces[0]
+        agent = cast(Trained, contest.players["agent"]).agent
+        trace = shown["agent"].traces[0]
         infos = [info.get(AGENT_INFOS, info) for info in trace.infos]
         moved = list(responses(agent, trace.observations, infos, _FIELDS_PER_ACTION).values())[:_MOST_ACTIONS]
     keys = [summed_up([key]).get(key, (key,))[0] for key in (*plan.run.info_keys, *UNASKED)]
@@ -130,7 +136,8 @@ def _episode(
     """Each heading, its pictures, and how many were left out. The fields that move the actions come first."""
     groups: dict[str, dict[str, dict[str, np.ndarray]]] = {}
     for name, played in shown.items():
-        (trace,), (episode,) = played.traces, played.episodes
+        (trace,) = played.traces
+        (episode,) = played.episodes
         infos = [
             {key: info[key] for key in keys if is_number(info.get(key))} for info in (*trace.infos[1:], episode.info)
         ]

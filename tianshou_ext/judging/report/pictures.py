@@ -67,7 +67,8 @@ def curve(metrics: Mapping[str, np.ndarray], scores: Mapping[str, float], rival:
     logged = {name: ~np.isnan(metrics.get(name, np.zeros(0))) for name in ("eval/score", "train/return")}
     if not (name := next((name for name, rows in logged.items() if rows.any()), "")):
         return ""
-    axes, values = _axes("", "steps of practice", width=6.4), metrics[name][logged[name]]
+    axes = _axes("", "steps of practice", width=6.4)
+    values = metrics[name][logged[name]]
     axes.plot(metrics["step"][logged[name]], values, color=COLORS["agent"], marker="o", markersize=3, label="agent")
     scores = scores if name == "eval/score" or score == "mean" else {}
     kept = np.r_[values[len(values) // 4 :], [scores[who] for who in ("agent", rival) if who in scores]]

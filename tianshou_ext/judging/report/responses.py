@@ -10,7 +10,9 @@ from tianshou_ext.inference.agent import Agent
 from tianshou_ext.judging.fields import MOST_ELEMENTS, arrays, columns, element_name
 from tianshou_ext.tree import Info, Raw, to_array
 
-_ROWS, _POINTS, _MOST_FIELDS = 12, 9, 300
+_ROWS = 12
+_POINTS = 9
+_MOST_FIELDS = 300
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def responses(agent: Agent, seen: list[Raw], infos: list[Info], per_action: int)
     """By action. An agent with memory answers as at an episode's first step."""
     whole = [i for i, obs in enumerate(seen) if not isinstance(obs, Mapping) or obs.keys() == seen[0].keys()]
     picked = [whole[i] for i in np.unique(np.linspace(0, len(whole) - 1, _ROWS).astype(int))]
-    observed, agent, found = columns(seen, "obs"), copy.deepcopy(agent), dict[str, list[Response]]()
+    observed = columns(seen, "obs")
+    agent = copy.deepcopy(agent)
+    found = dict[str, list[Response]]()
     fields = [
         (element_name(name, array, place), path, place, array.dtype.kind == "f")
         for name, path, array in arrays(seen[0], "obs")

@@ -76,7 +76,8 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     generators = stack.enter_context(OwnGenerators(plan.run.seed))
     stack.enter_context(torch_threads(1))
     plan = with_probe(plan)
-    env, load = env or describe(plan), functools.partial(load_opponent, encoder=plan.values()["encoder"])
+    env = env or describe(plan)
+    load = functools.partial(load_opponent, encoder=plan.values()["encoder"])
     restore_global_rng(seeded_state(plan.run.seed))  # How the env was probed must not shape the run.
     if new and env.problem:
         raise UsageError(env.problem)
@@ -118,7 +119,9 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     if env.task.self_play:
         if run.eval_every and eval_envs is None:
             raise UsageError("Self-play is evaluated against another opponent, so it needs eval_envs of its own.")
-        every, policy, on_policy = max(1, run.total_at(0) // _SNAPSHOTS), algorithm.policy, run.updates_by(0) is None
+        every = max(1, run.total_at(0) // _SNAPSHOTS)
+        policy = algorithm.policy
+        on_policy = run.updates_by(0) is None
         others = OtherSeats(run.num_envs, policy.mask_size, collector.store_aside, on_policy) if run.all_seats else None
         collector.stepper = SelfPlay(collector.stepper, policy, run.seed, run.opponent_pool, every, others)
     stack.enter_context(torch_threads(run.threads or default_threads(algorithm, run.batch_size)))

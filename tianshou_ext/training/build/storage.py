@@ -63,7 +63,8 @@ def _surely_small(plan: Plan, env: Description) -> bool:
 
 def check_sizes(plan: Plan, env: Description) -> None:
     """Each figure is a lower bound. Networks that may be large are built with shapes and no storage."""
-    run, kind = plan.run, plan.entry.algorithm
+    run = plan.run
+    kind = plan.entry.algorithm
     if run.num_envs > _MAX_ENVS and not env.native_count:
         raise UsageError(f"num_envs is {run.num_envs:,}, and the limit is {_MAX_ENVS:,}. For more, use a vector env.")
     config: Values = plan.config.to_dict() | ({"encoder": _OneFeature} if plan.values()["encoder"] else {})
@@ -77,12 +78,14 @@ def check_sizes(plan: Plan, env: Description) -> None:
         if "overflow" not in str(error).lower():
             raise
         raise UsageError("The networks are too large for torch to count their weights. Lower their sizes.") from error
-    rows, per_row = plan.config.rows_per_update(run.largest_batch), row_bytes(env, algorithm.policy)
+    rows = plan.config.rows_per_update(run.largest_batch)
+    per_row = row_bytes(env, algorithm.policy)
     weights = sum(tensor.nbytes for tensor in (*algorithm.parameters(), *algorithm.buffers()))
     trained = [(name, p) for name, p in algorithm.named_parameters() if p.requires_grad]
     units = sum(p.numel() for name, p in trained if "bias" in name)
     sizes = " or ".join(name for name, value in config.items() if name.endswith(("_size", "_sizes")) and value)
-    on_host, stored = resolve_device(run.device).type == "cpu", run.rows_for(_seats(run, env))
+    on_host = resolve_device(run.device).type == "cpu"
+    stored = run.rows_for(_seats(run, env))
     needs = {
         f"A buffer of {stored:,} transitions ({per_row:,} bytes each)": (stored * per_row, run.sized_by),
         "The networks, with their optimizers,": (weights, sizes),
@@ -105,7 +108,8 @@ def _seats(run: RunSettings, env: Description) -> int:
 
 
 def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
-    rows, sub_buffers = run.rows_for(seats := _seats(run, env)), seats * run.num_envs
+    rows = run.rows_for(seats := _seats(run, env))
+    sub_buffers = seats * run.num_envs
     buffer: RowWriter
     if run.priorities:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer

@@ -49,7 +49,8 @@ def warm_start(algorithm: Learner, source: str, seen: Tree | None) -> None:
 
     The policy is the one that the run delivers. The critics are those of its end.
     """
-    state, delivered = algorithm.state_dict(), read_policy(source)
+    state = algorithm.state_dict()
+    delivered = read_policy(source)
     policy = upgraded_state(delivered["policy"], algorithm.policy)
     restore_loose_tensors(algorithm.policy, delivered["loose"])
     saved = {f"policy.{name}": value for name, value in policy.items()}

@@ -26,7 +26,8 @@ from tianshou_ext.training.periodic.run_state import CopyingState
 _ROUNDS = 4
 """The rule plays the first. In the others the copy plays, and the rule advises it (DAgger, Ross et al. 2011)."""
 _LAST_EFFORT = 3
-_UNEXPLAINED, _FEWEST_TO_TELL = 0.4, 200
+_UNEXPLAINED = 0.4
+_FEWEST_TO_TELL = 200
 _ON_POLICY_UPDATES = 0.1
 """The critic's gradient steps for each row."""
 
@@ -36,15 +37,19 @@ class Copying:
 
     def __init__(self, setup: Setup, cloning_buffer: ReplayBuffer | None = None) -> None:
         """`cloning_buffer` are the rows so far, from a checkpoint. An off-policy run keeps them in its own buffer."""
-        self.setup, self.run, self.algorithm = setup, setup.plan.run, setup.algorithm
-        self.replays, self.imitation = isinstance(self.run, OffPolicyRun), BehaviourCloning(setup.algorithm)
+        self.setup = setup
+        self.run = setup.plan.run
+        self.algorithm = setup.algorithm
+        self.replays = isinstance(self.run, OffPolicyRun)
+        self.imitation = BehaviourCloning(setup.algorithm)
         if self.replays:
             cloning_buffer = setup.collector.buffer
         self.buffer = make_cloning_buffer(setup.plan, setup.env) if cloning_buffer is None else cloning_buffer
         self.expert = None if self.run.rule is None else Expert(setup)
 
     def take_in_logs(self) -> None:
-        run, policy = self.run, self.algorithm.policy
+        run = self.run
+        policy = self.algorithm.policy
         if run.demonstrations is not None:
             add_episodes(read_episodes(run, self.setup.env, policy), policy, cast(RowWriter, self.buffer))
         if run.imitates:
@@ -52,7 +57,9 @@ class Copying:
 
     def learn(self, jobs: Jobs) -> None:
         """Raises `Stop` after a signal, and goes on from there when the run resumes."""
-        run, algorithm, imitation = self.run, self.algorithm, self.imitation
+        run = self.run
+        algorithm = self.algorithm
+        imitation = self.imitation
         jobs.saver.cloning_buffer = None if self.replays else self.buffer
         if self.expert is not None:
             self._copy_rule(self.expert, jobs)
@@ -75,7 +82,9 @@ class Copying:
         jobs.saver.cloning_buffer = None
 
     def _copy_rule(self, expert: Expert, jobs: Jobs) -> None:
-        run, collector, policy = self.run, self.setup.collector, self.algorithm.policy
+        run = self.run
+        collector = self.setup.collector
+        policy = self.algorithm.policy
         say(run.progress, f"Copying the rule, in the first {run.steps_to_copy:,} steps.")
         if (state := jobs.state.copying) is None:
             state = jobs.state.copying = CopyingState()
@@ -86,14 +95,16 @@ class Copying:
             restore_generator(expert.rng, state.rng)
         if isinstance(policy, PPOPolicy):
             policy.priming = True
-        each, last = -(-run.steps_to_copy // _ROUNDS), False
+        each = -(-run.steps_to_copy // _ROUNDS)
+        last = False
         while not last:
             expert.acts = not state.fits
             if not state.round_ends:
                 state.round_ends = jobs.step + whole_rounds(min(each, run.steps_to_copy - jobs.step), run.num_envs)
                 state.newest_before = self.buffer.last_index.copy()
             self._play_round(expert, jobs, state)
-            rows, last = Rows(self.buffer), jobs.step >= run.steps_to_copy or jobs.seconds_left <= 0
+            rows = Rows(self.buffer)
+            last = jobs.step >= run.steps_to_copy or jobs.seconds_left <= 0
             if expert.acts and self.imitation.warp(rows):
                 collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
             if last and not expert.acts and (unseen := [index for _, index in rows.written_since(state.newest_before)]):
@@ -105,12 +116,15 @@ class Copying:
         jobs.state.copying = None
 
     def _play_round(self, expert: Expert, jobs: Jobs, state: CopyingState) -> None:
-        collector, own = self.setup.collector, self.setup.collector.buffer
+        collector = self.setup.collector
+        own = self.setup.collector.buffer
         while jobs.step < state.round_ends and (jobs.seconds_left > 0 or not jobs.step):
-            collector.buffer, collector.steer = self.buffer, expert
+            collector.buffer = self.buffer
+            collector.steer = expert
             with policy_within_training_step(self.algorithm.policy):
                 stats = collector.collect(n_step=self.run.num_envs)
-            collector.buffer, collector.steer = own, None
+            collector.buffer = own
+            collector.steer = None
             state.rng = generator_state(expert.rng)
             jobs.collected(stats)
             jobs.run_due_while_copying()

@@ -28,7 +28,9 @@ _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 def read_episodes(run: RunSettings, env: Description, policy: BasePolicy) -> list[Fields]:
     """Each as the rows that a collector would have written."""
-    episodes, given, limits = [], set(), run.limits
+    episodes = []
+    given = set()
+    limits = run.limits
     for number, episode in enumerate(_episodes(run.demonstrations, env.interface)):
         try:
             episodes.append(rows := _rows(episode, env.interface, policy))
@@ -146,11 +148,13 @@ def _columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int)
         "info": {},
     }
     given = _masks(_field(episode, "infos"), count, "infos") if policy.mask_size else None
-    stacked, legal = stacker(interface.policy_spaces()[0], "observations")(obs), None
+    stacked = stacker(interface.policy_spaces()[0], "observations")(obs)
+    legal = None
     if given is not None:
         infos = [format.flat_info(info) if format else info for info in given]
         legal = cast(np.ndarray, info_masks(infos, policy.mask_size))
-        rows["policy"]["mask"], rows["info"]["action_mask"] = legal[:-1], legal[1:]
+        rows["policy"]["mask"] = legal[:-1]
+        rows["info"]["action_mask"] = legal[1:]
     legal = legal if (own := split_mask(stacked, policy.mask_size)[1]) is None else own
     if legal is not None:
         options = AgentActions("", policy.action_space, 0)
@@ -187,7 +191,8 @@ def _check_legal(chosen: np.ndarray, legal: np.ndarray) -> None:
 
 def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count: int) -> tuple[Tree, Fields]:
     """Observations, actions and rewards are dicts by agent, and every agent is there throughout."""
-    joint, names = interface.joint(), interface.agents
+    joint = interface.joint()
+    names = interface.agents
     if interface.state_space is not None:
         raise UsageError("there is no state(), which use_state needs.")
     parts = {}
@@ -196,7 +201,9 @@ def _team_columns(episode: Raw, interface: Interface, policy: BasePolicy, count:
         parts[name] = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
         if set(parts[name]) != set(names):
             raise UsageError(f"{name} must be a dict with an entry for each of {', '.join(names)}.")
-    obs, act, rewards = [], [], []
+    obs = []
+    act = []
+    rewards = []
     for name, agent in zip(names, joint.action_space.agents, strict=True):
         seen, taken, earned = (parts[field][name] for field in _FIELDS[:3])
         obs.append(_series(seen, interface.observation_space[name], count + 1, f"observations[{name!r}]"))

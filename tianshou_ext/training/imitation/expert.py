@@ -23,11 +23,14 @@ class Expert:
     """It runs in this process, wherever the envs are. Each env has its own copy of a rule with state."""
 
     def __init__(self, setup: Setup) -> None:
-        run, interface = setup.plan.run, setup.env.interface
+        run = setup.plan.run
+        interface = setup.env.interface
         who = found_player(run.rule, NAME, interface, setup.plan.values()["encoder"])
         self.rng = np.random.default_rng(run.seed)
         self._players = batched_players(who, NAME, interface, run.num_envs, True, self.rng, set())
-        self._envs, self._policy, self._format = setup.envs, setup.algorithm.policy, interface.action_format()
+        self._envs = setup.envs
+        self._policy = setup.algorithm.policy
+        self._format = interface.action_format()
         self._reads_info = any(callable(one) and takes_info(one) for one in leaves(cast(Tree, who)))
         if isinstance(self._envs, NativeEnvs):
             self._envs.whole_infos = self._reads_info
@@ -62,7 +65,8 @@ class Expert:
         actions = self._policy.actions
         if not isinstance(actions.space, JointActionSpace):
             return actions.from_env(np.array(list(map(self._format.flatten, chosen)) if self._format else chosen))
-        joint, agents = np.zeros((len(chosen), actions.size)), {agent.name: agent for agent in actions.space.agents}
+        joint = np.zeros((len(chosen), actions.size))
+        agents = {agent.name: agent for agent in actions.space.agents}
         for row, own in zip(joint, chosen, strict=True):
             for agent, name in agent_names(own, agents).items():
                 row[agents[name].columns] = agents[name].from_env(own[agent])

@@ -23,15 +23,23 @@ from tianshou_ext.settings.declared import Values
 from tianshou_ext.store.folder import write_description
 from tianshou_ext.training.build.setup import Setup, build
 
-_TRIAL_ROWS, _TRIAL_UPDATES, _TRIAL_SHARE = 128, 4, 0.01
-_USUAL_LENGTH, _FEWEST_STEPS = 200, 20
-_EVALUATIONS_SHARE, _ONE_EVALUATION_SHARE = 0.08, 0.03
+_TRIAL_ROWS = 128
+_TRIAL_UPDATES = 4
+_TRIAL_SHARE = 0.01
+_USUAL_LENGTH = 200
+_FEWEST_STEPS = 20
+_EVALUATIONS_SHARE = 0.08
+_ONE_EVALUATION_SHARE = 0.03
 _STEERING_SHARE = 0.25
 """Of the time, for evaluations that the prices of limits or the weight of imitation follow."""
-_VERDICT_EPISODES, _VERDICT_SHARE, _LEAST_VERDICT_SHARE = 60, 0.15, 0.05
+_VERDICT_EPISODES = 60
+_VERDICT_SHARE = 0.15
+_LEAST_VERDICT_SHARE = 0.05
 """Of all its players, where the answer is plain at the first look. The most and the least of the time that it gets."""
-_BUILD_SECONDS, _COMPILED_GAIN = 40, 1.5
-_SHORTEST_WINDOW, _NEAR_ENOUGH = 0.5, 0.01
+_BUILD_SECONDS = 40
+_COMPILED_GAIN = 1.5
+_SHORTEST_WINDOW = 0.5
+_NEAR_ENOUGH = 0.01
 
 
 class _Reading(NamedTuple):
@@ -68,15 +76,21 @@ class Budget:
 
     def evaluated(self, rounds: Sequence[Evaluation], seconds: float) -> None:
         lengths = np.concatenate([result.lengths for result in rounds])
-        self.playing, self.length, self.rounds = seconds / lengths.sum(), float(lengths.mean()), len(rounds)
+        self.playing = seconds / lengths.sum()
+        self.length = float(lengths.mean())
+        self.rounds = len(rounds)
         if self._window:
             self._window = self._window._replace(time=self._window.time + seconds)
 
     def correct(self, setup: Setup, folder: Path) -> None:
         """Call after a collection. The new total is on disk before it has any effect, so a resume follows it."""
-        run, algorithm, step, now = setup.plan.run, setup.algorithm, setup.collector.collect_step, time.monotonic()
+        run = setup.plan.run
+        algorithm = setup.algorithm
+        step = setup.collector.collect_step
+        now = time.monotonic()
         compiled = len(algorithm.runner.prepared) + len(algorithm.policy.runner.prepared)
-        first, reading = self._window, _Reading(now, step, setup.collector.env_seconds, compiled)
+        first = self._window
+        reading = _Reading(now, step, setup.collector.env_seconds, compiled)
         if first is None or first.compiled != compiled or not algorithm.progress["updates"]:
             self._window = reading if algorithm.progress["updates"] else None
             return
@@ -97,9 +111,11 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
 
     It has been probed.
     """
-    seconds, plan = plan.seconds, with_workers_settled(plan)
+    seconds = plan.seconds
+    plan = with_workers_settled(plan)
     assert plan.probe is not None
-    budget, cost = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1), plan.probe.step_seconds
+    budget = Budget(seconds, began + seconds, rounds=2 if plan.run.limits else 1)
+    cost = plan.probe.step_seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
     plan = replace(plan.setting(steps=most, max_seconds=None).recording(replanned=None), budgeted=True)
@@ -107,8 +123,10 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
         unbuilt = with_compiling_settled(plan).recording(compile_after=None)
         setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
-    env, acting = setup.env, max(collecting - cost, 0)
-    budget.playing, budget.length = cost + acting, min(env.task.known_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
+    env = setup.env
+    acting = max(collecting - cost, 0)
+    budget.playing = cost + acting
+    budget.length = min(env.task.known_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
     steps = most
     for _ in range(8):  # The recipe's updates per step depend on the steps, and the steps on them.
         run = with_compiling_settled(plan.setting(steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
@@ -122,7 +140,9 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
 
 def _trial(setup: Setup, seconds: float) -> tuple[float, float]:
     """The seconds of collecting one step, and of one gradient step."""
-    run, algorithm, collector = setup.plan.run, setup.algorithm, setup.collector
+    run = setup.plan.run
+    algorithm = setup.algorithm
+    collector = setup.collector
     algorithm.gradient_steps = _TRIAL_UPDATES
     passes = () if isinstance(run, OffPolicyRun) else (_TRIAL_UPDATES,)
     with policy_within_training_step(algorithm.policy):

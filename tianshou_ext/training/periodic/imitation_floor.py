@@ -5,7 +5,10 @@ import numpy as np
 from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.training.periodic.run_state import RunState
 
-_LEAST, _MOST, _TIGHTER, _LOOSER = 0.03, 0.3, 3.0, 0.7
+_LEAST = 0.03
+_MOST = 0.3
+_TIGHTER = 3.0
+_LOOSER = 0.7
 
 
 def note_scores(state: RunState, scores: np.ndarray, is_copy: bool) -> None:

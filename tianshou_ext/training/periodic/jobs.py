@@ -22,9 +22,12 @@ from tianshou_ext.training.periodic.stopping import StopRules
 from tianshou_ext.training.periodic.tally import Tally
 from tianshou_ext.tree import Info
 
-_SAVE_SECONDS, _WORK_PER_SAVE = 300, 20
+_SAVE_SECONDS = 300
+_WORK_PER_SAVE = 20
 """However far the next checkpoint is in steps, one comes this often, unless saving would take over 5% of the time."""
-_ROUND_SHARE, _GRACE_SHARE, _LEAST_GRACE = 0.02, 0.1, 2.0
+_ROUND_SHARE = 0.02
+_GRACE_SHARE = 0.1
+_LEAST_GRACE = 2.0
 """Of a run's time: what a round of endless episodes may take, and how long after it an evaluation is given up."""
 
 
@@ -44,15 +47,22 @@ class Jobs:
     def __init__(self, saver: Saver, watchers: Watchers, signals: list[int], budget: Budget | None = None) -> None:
         saver.run.note_extra_steps(extra_steps())
         self.budget = budget
-        self.saver, self.setup, self.run, self.state = saver, saver.setup, saver.run, saver.state
-        (self._callbacks, logger), self._signals = watchers, signals
-        self._started, self._rules = time.monotonic() - self.state.seconds, StopRules(self.run, self.state)
-        self._saved_at, self._saving_took = self.seconds, 0.0
+        self.saver = saver
+        self.setup = saver.setup
+        self.run = saver.run
+        self.state = saver.state
+        (self._callbacks, logger) = watchers
+        self._signals = signals
+        self._started = time.monotonic() - self.state.seconds
+        self._rules = StopRules(self.run, self.state)
+        self._saved_at = self.seconds
+        self._saving_took = 0.0
         self.tally = Tally(self.setup, saver.folder, self.state, saver.log_state, logger)
         self.lagrangian = Lagrangian(self.setup, self.state)
         self._time = budget.seconds if budget else self.run.max_seconds or math.inf
         self._cutoff = Cutoff(self.run.eval_max_steps, seconds=max(_ROUND_SHARE * self._time, 0.1))
-        self._longest_ended, self._gave_up = 0, False
+        self._longest_ended = 0
+        self._gave_up = False
 
     @property
     def step(self) -> int:
@@ -74,7 +84,8 @@ class Jobs:
 
     def keep_copy(self) -> None:
         """The policy has just been copied from a rule or from demonstrations. It is evaluated before it learns."""
-        self.state.evaluated_at, self.state.logged_at = -1, -1
+        self.state.evaluated_at = -1
+        self.state.logged_at = -1
         self.saver.save_copy()
 
     def episode_ended(self, info: Info) -> None:
@@ -118,7 +129,8 @@ class Jobs:
 
     def _report(self) -> str:
         """Gives the reason to stop, if there is one."""
-        run, state = self.run, self.state
+        run = self.run
+        state = self.state
         evaluation = self._evaluate() if self._due(state.evaluated_at, run.eval_every) else {}
         reason = self._rules.reason(evaluation.get("eval/score"), self.seconds)
         reason = reason or (f"max_seconds={self._time:g} had passed" if self._gave_up else "")
@@ -131,7 +143,8 @@ class Jobs:
     def save(self, last: bool = False) -> None:
         started = self.seconds
         self.saver.save(self.tally.log.state(), started, last)
-        self._saved_at, self._saving_took = self.seconds, self.seconds - started
+        self._saved_at = self.seconds
+        self._saving_took = self.seconds - started
 
     def _due(self, last: int, every: int) -> bool:
         """Whether a job that last ran at that step is due."""
@@ -169,7 +182,8 @@ class Jobs:
             self.state.evaluated_at = self.step
             return {}
         except _OutOfTime:
-            self.state.evaluated_at, self._gave_up = self.step, True
+            self.state.evaluated_at = self.step
+            self._gave_up = True
             return {}
         finally:
             self.run.note_extra_steps(extra_steps())
@@ -180,10 +194,13 @@ class Jobs:
                 )
 
     def _evaluation(self) -> dict[str, float]:
-        algorithm, on_step = self.setup.algorithm, self._between_steps
+        algorithm = self.setup.algorithm
+        on_step = self._between_steps
         episodes = functools.partial(play, self.setup, algorithm.policy, self.state, on_step, cut=self._cutoff)
-        started, result = self.seconds, episodes()
-        score, lead = score_of(result, self.setup.plan), lead_over_best(self.setup, self.state, on_step)
+        started = self.seconds
+        result = episodes()
+        score = score_of(result, self.setup.plan)
+        lead = lead_over_best(self.setup, self.state, on_step)
         checks = self.lagrangian.check(episodes)
         if self.budget:
             self.budget.evaluated([result, *checks], self.seconds - started)
@@ -191,7 +208,8 @@ class Jobs:
             imitation_floor.note_scores(
                 self.state, scores_of(result, self.setup.plan), is_copy=self.state.evaluated_at < 0
             )
-        excess, self.state.evaluated_at = excess_of(self.run.limits, result, *checks), self.step
+        excess = excess_of(self.run.limits, result, *checks)
+        self.state.evaluated_at = self.step
         if self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
             self.saver.save_best(score, excess)
         return self.tally.evaluated(result, score) | ({} if lead is None else {"eval/lead_over_best": lead})

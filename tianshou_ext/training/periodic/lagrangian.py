@@ -13,7 +13,8 @@ from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.periodic.run_state import RunState
 from tianshou_ext.tree import Info
 
-_ADAPTATIONS, _MOST_ROUNDS = 200, 4
+_ADAPTATIONS = 200
+_MOST_ROUNDS = 4
 
 
 def _is_unclear(costs: np.ndarray, bound: float) -> bool:
@@ -25,7 +26,8 @@ class Lagrangian:
     """Its state lives in the `RunState`. With no limits it does nothing."""
 
     def __init__(self, setup: Setup, state: RunState) -> None:
-        self.setup, self.limits = setup, setup.plan.run.limits
+        self.setup = setup
+        self.limits = setup.plan.run.limits
         self._kept = state.lagrangian
         if not self._kept.multipliers:
             self._kept.multipliers = [LagrangeMultiplier(bound) for bound in self.limits.values()]
@@ -49,7 +51,8 @@ class Lagrangian:
 
     def adapt(self) -> None:
         """Call between a collection and its update."""
-        kept, step = self._kept, self.setup.collector.collect_step
+        kept = self._kept
+        step = self.setup.collector.collect_step
         run = self.setup.plan.run
         steps = max(run.total_at(step), 1)
         if not self.limits or (step - kept.adapted_at) * _ADAPTATIONS < steps:
@@ -57,7 +60,8 @@ class Lagrangian:
         if kept.costs:
             for price, costs in zip(self.prices, zip(*kept.costs, strict=True), strict=True):
                 price.trained(costs, (step - kept.measured_at) / steps)
-            kept.costs, kept.measured_at = [], step
+            kept.costs = []
+            kept.measured_at = step
         share = (step - max(kept.adapted_at, run.steps_to_copy)) / steps
         for column, price in enumerate(self.prices):
             # An untrained policy's exploring must not teach it to do nothing, so the price waits for the first check.
@@ -72,7 +76,8 @@ class Lagrangian:
     def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)
         index = rows.ordered()[0]
-        rewards, costs = rows.columns["rew"][index], rows.optional("info", COSTS)[index, column]
+        rewards = rows.columns["rew"][index]
+        costs = rows.optional("info", COSTS)[index, column]
         cost_size = float(np.abs(costs).sum() / max(np.count_nonzero(costs), 1))
         return float(rewards.std() if np.ptp(rewards) else abs(rewards[0])), cost_size, float(costs.std())
 

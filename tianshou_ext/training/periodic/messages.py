@@ -27,7 +27,8 @@ def steps_taken(plan: Plan, extra: int) -> str:
 
 def slow_env_hint(plan: Plan, seconds: float, steps: int) -> str:
     """A named algorithm's env is never moved unasked, since it may share state with the script."""
-    run, cores = plan.run, usable_cores()
+    run = plan.run
+    cores = usable_cores()
     if (
         seconds < SLOW_STEP * steps
         or cores == 1

@@ -50,19 +50,24 @@ _NO_STANDING = standing(-math.inf, math.inf)
 
 class Saver:
     def __init__(self, setup: Setup, folder: Path) -> None:
-        self.setup, self.folder, self.run = setup, folder, setup.plan.run
+        self.setup = setup
+        self.folder = folder
+        self.run = setup.plan.run
         self.state = RunState(opponent_checksums=self._opponent_files())
         self.opponents_changed = False
         self._best_on_disk = _NO_STANDING
         """It may be newer than the checkpoint. The patience must then not be counted from it."""
-        self.restored, self._paths, self._newest = False, measured_paths(setup.env.interface), np.zeros(0, int)
+        self.restored = False
+        self._paths = measured_paths(setup.env.interface)
+        self._newest = np.zeros(0, int)
         self.log_state: State | None = None
         self.settings_before: Values = {}
         """Those of the checkpoint that was restored."""
         self.cloning_buffer: ReplayBuffer | None = None
         """The rows of an on-policy run that is still copying a rule."""
         earlier = None if self.run.earlier_run is None else folder_of(self.run.earlier_run)
-        self._observed, self._first_step = Observed(setup.env.interface, folder, earlier), 0
+        self._observed = Observed(setup.env.interface, folder, earlier)
+        self._first_step = 0
 
     def restore(self) -> None:
         """Load the newest checkpoint that is whole. A run that has none yet starts over."""
@@ -76,8 +81,10 @@ class Saver:
                 damaged[path] = error
                 continue
             self.state.load(extra["run_state"])
-            self.log_state, self.restored = extra["log"], True
-            self.settings_before, self._first_step = extra["settings"], self.setup.collector.collect_step
+            self.log_state = extra["log"]
+            self.restored = True
+            self.settings_before = extra["settings"]
+            self._first_step = self.setup.collector.collect_step
             restore_global_rng(extra["rng"])
             break
         else:
@@ -100,7 +107,9 @@ class Saver:
         if self.run.priorities:
             cast(PrioritizedReplayBuffer, self.setup.collector.buffer).set_beta(self.run.priorities["beta"])
         if self.state.stop_reason:  # Whoever resumes such a run wants more of it.
-            self.state.stale_evaluations, self.state.clock_start, self.state.stop_reason = 0, self.state.seconds, ""
+            self.state.stale_evaluations = 0
+            self.state.clock_start = self.state.seconds
+            self.state.stop_reason = ""
 
     def _opponent_files(self) -> list[int]:
         """A checksum of each policy file that the run plays against."""
@@ -119,7 +128,8 @@ class Saver:
 
     def rescore_best(self) -> None:
         """The best policy's score must come from the env and the settings that its rivals will meet."""
-        self.state.best_score, self._best_on_disk = None, _NO_STANDING
+        self.state.best_score = None
+        self._best_on_disk = _NO_STANDING
         if self.run.eval_every and not self.run.is_live and (self.folder / BEST).exists():
             try:
                 best = SavedPolicy.read(self.folder / BEST, encoder=self.setup.plan.values()["encoder"])
@@ -127,14 +137,17 @@ class Saver:
                 warnings.warn(f"{error} The next evaluation replaces it.", stacklevel=2)
                 return
             result = play(self.setup, best.policy, self.state)
-            score, excess = score_of(result, self.setup.plan), excess_of(self.run.limits, result)
-            self.state.best_score, self.state.best_excess = score, excess
+            score = score_of(result, self.setup.plan)
+            excess = excess_of(self.run.limits, result)
+            self.state.best_score = score
+            self.state.best_excess = excess
             self._best_on_disk = standing(score, excess)
             dataclasses.replace(best, score=score, excess=excess).write(self.folder / BEST)
 
     def note_observations(self, all_new: bool = False) -> Ranges:
         """Take in the buffer's new rows. Call it before they are overwritten."""
-        buffer, ranges = self.setup.collector.buffer, self.state.ranges
+        buffer = self.setup.collector.buffer
+        ranges = self.state.ranges
         if ranges is not None and len(buffer):
             rows = Rows(buffer)
             fresh = [index for _, index in rows.written_since(self._newest[: 0 if all_new else None])]
@@ -174,8 +187,11 @@ class Saver:
         file.unlink()
 
     def save(self, log_state: State, seconds: float, last: bool) -> None:
-        setup, collector, ranges = self.setup, self.setup.collector, self.note_observations()
-        self.state.saved_at, self.state.seconds = collector.collect_step, seconds
+        setup = self.setup
+        collector = self.setup.collector
+        ranges = self.note_observations()
+        self.state.saved_at = collector.collect_step
+        self.state.seconds = seconds
         extra: State = {"run_state": self.state.to_data(), "log": log_state, "rng": setup.generators.state()}
         extra["env_changes"] = {key: value for key, value in collector.env_changes.items() if is_data(value, False)}
         extra["settings"] = setup.plan.recorded()

@@ -35,11 +35,13 @@ def play(
     cut: Cut | None = None,
 ) -> Evaluation:
     """Leaves training as it was, even where it borrows the training envs. `state` remembers if that fails."""
-    run, collector = setup.plan.run, setup.collector
+    run = setup.plan.run
+    collector = setup.collector
     envs = stepper_for(setup.eval_envs) if setup.eval_envs else collector.stepper
     if run.cooperative and setup.eval_envs:
         seat_partners(local_envs(setup.eval_envs), _agent(setup, policy))
-    before, seeds = setup.generators.state(), not (state.replay_failed or run.is_live)
+    before = setup.generators.state()
+    seeds = not (state.replay_failed or run.is_live)
     try:
         if setup.eval_envs and walks_through_data(setup.plan, setup.eval_envs):
             envs.count = 1  # Each copy would play the same records.
@@ -68,11 +70,14 @@ def _agent(setup: Setup, policy: BasePolicy) -> Agent:
 
 def lead_over_best(setup: Setup, state: RunState, on_step: Callable[[], None]) -> float | None:
     """The policy's score against the best so far, less that one's against it. None if no duel decides."""
-    run, policy = setup.plan.run, setup.algorithm.policy
+    run = setup.plan.run
+    policy = setup.algorithm.policy
     if state.champion is None or not has_duels(setup):
         return None
     assert setup.eval_envs is not None
-    envs, best, scores = local_envs(setup.eval_envs), copy.deepcopy(policy), []
+    envs = local_envs(setup.eval_envs)
+    best = copy.deepcopy(policy)
+    scores = []
     best.load_state_dict(state.champion)
     try:
         for one, other in ((policy, best), (best, policy)):
@@ -100,7 +105,9 @@ def summary(result: Evaluation, info_defaults: dict[str, float]) -> dict[str, fl
 
 
 def saved_policy(setup: Setup, score: float | None, ranges: Ranges) -> SavedPolicy:
-    plan, env, collector = setup.plan, setup.env, setup.collector
+    plan = setup.plan
+    env = setup.env
+    collector = setup.collector
     needs_info = env.masks_in_info or "mask" in getattr(collector.buffer, "policy", {})
     parts = (plan.algorithm, plan.config, env.interface, setup.algorithm.policy)
     return SavedPolicy(

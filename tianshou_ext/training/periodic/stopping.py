@@ -11,18 +11,22 @@ def standing(score: float, excess: float) -> tuple[float, float]:
 
 class StopRules:
     def __init__(self, run: RunSettings, state: RunState) -> None:
-        self.run, self.state = run, state
+        self.run = run
+        self.state = state
 
     def note_score(self, score: float, excess: float, has_learnt: bool, lead: float | None = None) -> bool:
         """Says whether it is the best so far, by its `lead` in a duel if any. Only a gain restores the patience."""
-        state, now = self.state, standing(score, excess)
+        state = self.state
+        now = standing(score, excess)
         best = None if state.best_score is None else standing(state.best_score, state.best_excess)
         if lead is not None:
-            now, best = standing(lead, 0), standing(0, 0)
+            now = standing(lead, 0)
+            best = standing(0, 0)
         state.stale_evaluations = state.stale_evaluations + 1 if has_learnt and best is not None and now <= best else 0
         state.excess = excess
         if is_best := best is None or now >= best:
-            state.best_score, state.best_excess = score, excess
+            state.best_score = score
+            state.best_excess = excess
         return is_best
 
     def reason(self, score: float | None, seconds: float) -> str:

@@ -21,7 +21,9 @@ class Tally:
     def __init__(
         self, setup: Setup, folder: Path, state: RunState, saved: State | None, logger: BaseLogger | None
     ) -> None:
-        self.run, self.algorithm, self.state = setup.plan.run, setup.algorithm, state
+        self.run = setup.plan.run
+        self.algorithm = setup.algorithm
+        self.state = state
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
         columns += [f"eval/{agent}/return" for agent in setup.env.interface.agents]
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
@@ -29,7 +31,8 @@ class Tally:
         columns += [f"{scope}/info/{key}" for key in self.run.info_keys for scope in ("train", "eval")]
         columns += [f"train/price/{key}" for key in self.run.limits]
         self.log = MetricsLog(folder, columns, state.logged_at, saved, logger)
-        step, self._postfix = setup.collector.collect_step, dict[str, str]()
+        step = setup.collector.collect_step
+        self._postfix = dict[str, str]()
         self._bar = tqdm(total=self.run.training_steps, initial=step, unit="step", disable=not self.run.progress)
 
     def collected(self, stats: CollectStats) -> None:
@@ -66,7 +69,8 @@ class Tally:
         return {f"eval/{name}": value for name, value in (summary(result, self._no_success) | {"score": score}).items()}
 
     def write_row(self, step: int, values: dict[str, float]) -> dict[str, float]:
-        self.state.logged_at, self.state.episodes_since_row = step, 0
+        self.state.logged_at = step
+        self.state.episodes_since_row = 0
         return self.log.write_row(step, values)
 
     def _show(self, name: str, value: float) -> None:
