@@ -12,7 +12,6 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
-import surface
 from helpers import CASES, case, collect, quick_train, update
 from pettingzoo import AECEnv
 from tianshou.data import Collector, PrioritizedVectorReplayBuffer, VectorReplayBuffer
@@ -118,15 +117,15 @@ def freeze(root):
     tx.sweep("ppo", "CartPole-v1", out=root / "sweep", **SWEEP)
     for litter in [*root.rglob("tensorboard"), *root.rglob(".lock"), *root.rglob("curves.png")]:
         shutil.rmtree(litter) if litter.is_dir() else litter.unlink()
-    (root / "surface.json").write_text(json.dumps(surface.whole(), indent=1))
+    actions = {}
     for name in PLAIN:
         (algorithm, make), file = plain_case(name), root / "plain" / f"{name}.npz"
         buffer = collect(algorithm, make, 40, plain_buffer())
         update(algorithm, buffer)
         update(algorithm, buffer)
         tx.save_checkpoint(file, algorithm, buffer, extra={"epoch": (1, None)})
-        following = [update(algorithm, buffer).get_loss_stats_dict() for _ in range(3)]
-        file.with_suffix(".json").write_text(json.dumps(following))
+        actions[name] = plain_actions(algorithm, make)
+    (root / "plain-actions.json").write_text(json.dumps(actions))
 
 
 if __name__ == "__main__":

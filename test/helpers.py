@@ -34,7 +34,7 @@ CASES = {
     "redq": (
         tx.REDQ,
         lambda: Counter(BOX),
-        {"ensemble_size": 3, "actor_delay": 2, "dropout": 0.1, "layer_norm": True, "reward_scaling": True},
+        {"ensemble_size": 3, "actor_delay": 2, "dropout": 0.1, "layer_norm": True, "return_scaling": True},
     ),
     "rnn-sac": (tx.RNNSAC, lambda: Counter(BOX), {**MEMORY, "burn_in": 2, "stored_state": True}),
     "rnn-sac-discrete": (tx.RNNSAC, lambda: Counter(masks=True), {**MEMORY, "burn_in": 2, "rnn": "gru"}),

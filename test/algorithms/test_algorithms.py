@@ -35,7 +35,7 @@ from toy_envs import LOPSIDED, OBSERVATIONS, Counter, Strict, image
 import tianshou_ext as tx
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.nets.encoders import Encoder
-from tianshou_ext.nets.normalizer import RunningMoments
+from tianshou_ext.nets.normalizer import Standardizer
 
 every = pytest.mark.parametrize("name", CASES)
 
@@ -176,10 +176,10 @@ def test_channel_order_does_not_matter_and_pixels_stay_bytes():
 
 
 def test_the_normaliser_is_exact_and_frozen_in_evaluation():
-    rows, moments = np.random.default_rng(0).normal(3, 2, (50, 2)), RunningMoments((2,))
+    rows, moments = np.random.default_rng(0).normal(3, 2, (50, 2)), Standardizer(spaces.Box(-99, 99, (2,)))
     for part in np.split(rows, [1, 8]):
         moments.update(part)
-    assert np.r_[moments.mean, moments.var] == pytest.approx(np.r_[rows.mean(0), rows.var(0)])
+    assert np.r_[moments.origin + moments.mean, moments.var] == pytest.approx(np.r_[rows.mean(0), rows.var(0)])
     algorithm = build(tx.DQN, Counter, normalize_obs=True)
     obs = collect(algorithm, Counter)[:].obs
     Collector(algorithm, vector(Counter)).collect(n_episode=4, reset_before_collect=True)

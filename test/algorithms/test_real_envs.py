@@ -105,11 +105,10 @@ def test_a_fields_weights_shrink_together_and_stop_at_zero():
     assert by_field.flatten().tolist() == pytest.approx([0.8, -5.6, 0, 0, 0.1, 0.1])
 
 
-@pytest.mark.parametrize("primed", [True, False])
-def test_the_first_collection_sees_its_observations_only_if_primed(primed):
-    ppo = build(tx.PPO, Aim, recipe="auto", prime_normalizer=primed)
+def test_the_normaliser_learns_during_the_first_collection():
+    ppo = build(tx.PPO, Aim, recipe="auto")
     seen = ppo.policy.normalized(torch.tensor(collect(ppo, Aim, 200).sample(0)[0].obs))
-    assert seen[:, 0].std().item() == pytest.approx(float(primed), abs=0.1)
+    assert seen[:, 0].std().item() == pytest.approx(1, abs=0.1)
 
 
 def test_ppo_measures_an_episode_that_the_env_does_not_declare():

@@ -226,16 +226,6 @@ def test_only_the_critics_loss_trains_shared_layers(factory):
         assert {name.split(".")[0] for name in changed(before, parts)} == moved
 
 
-def test_reward_scaling_divides_without_shifting():
-    algorithm = build(tx.REDQ, make, reward_scaling=True)
-    buffer = collect(algorithm, make)
-    update(algorithm, buffer, None)
-    rewards = buffer[:].rew
-    assert batch_of(algorithm, buffer, buffer.sample_indices(0))["reward"].numpy() == pytest.approx(
-        rewards / rewards.std(), rel=1e-4
-    )
-
-
 def test_noisy_actions_are_stored_as_executed_and_evaluation_can_sample():
     algorithm = build(tx.REDQ, make, exploration_noise=5)
     assert abs(collect(algorithm, make).act).max() == 1

@@ -7,20 +7,19 @@ import torch
 from gymnasium import spaces
 from helpers import CASES, OFF_POLICY, assert_identical, build, case, collect, update, weights
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from tianshou.data import Batch, VectorReplayBuffer
+from tianshou.data import Batch
 from toy_envs import Constant, image
 
 import tianshou_ext as tx
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.nets.layers import MLP
-from tianshou_ext.nets.normalizer import ObservationNormalizer
-from tianshou_ext.replay.rows import Rows
-from tianshou_ext.rewards.popart import ReturnsSoFar
+from tianshou_ext.nets.normalizer import ObservationNormalizer, helps_built_in_encoder
 
 
 def standardised(space, seen, shown):
-    normalizer = ObservationNormalizer(space, "unit-free")
+    normalizer = ObservationNormalizer(space)
+    normalizer.select(helps_built_in_encoder)
     for rows in np.array_split(np.array(seen, space.dtype), 2):
         normalizer.update(rows)
     return normalizer(torch.from_numpy(np.array(shown, space.dtype))).numpy()
@@ -36,7 +35,7 @@ def test_observation_statistics_hold_in_any_units():
 
 def test_rows_that_come_one_by_one_all_count_and_survive_saving():
     rows, space = np.random.default_rng(0).normal(size=(288, 1, 2)), spaces.Box(-np.inf, np.inf, (2,), np.float64)
-    first, second = (ObservationNormalizer(space, "unit-free") for _ in range(2))
+    first, second = (ObservationNormalizer(space) for _ in range(2))
     for row in rows[:263]:
         first.update(row)
     second.load_state_dict(first.state_dict())
@@ -69,31 +68,13 @@ def test_the_normaliser_learns_from_a_buffer_that_was_filled_beforehand(name):
     )
 
 
-def scale_after(episodes, gamma=0.5, size=99):
-    buffer, scale = VectorReplayBuffer(size, 1), ReturnsSoFar(gamma)
-    for rewards in episodes:
-        for t, reward in enumerate(rewards, 1):
-            buffer.add(Batch(obs=[0], act=[0], rew=[reward], terminated=[t == len(rewards)], truncated=[False]))
-            scale.catch_up(Rows(buffer), lambda rows, index: buffer.rew[index])
-    return scale.unit
-
-
-def test_the_return_scale_by_hand():
-    assert scale_after([[4, 0, 1], [-8]], size=3) == pytest.approx(np.std([4, 2, 2, -8]))
-    assert scale_after([[0, 0, 0]]) == 1
-    assert scale_after([[3], [3], [3]]) == pytest.approx(3 / 5)
-    assert scale_after([[0] * 90 + [1e6]]) == pytest.approx(1e6 / 5)
-
-
 @pytest.mark.parametrize("name", ["dqn", "redq", "rnn-sac", "maddpg"])
 def test_rewards_in_another_unit_give_the_same_weights_and_reports_in_that_unit(name):
     """A fixed temperature, the Huber threshold and the clip are in the env's units, so they change with it."""
     results = []
     for unit in (1.0, 2.0**20):
         settings = {"return_scaling": True, "huber_loss_delta": 0.3 * unit, "reward_clip": 0.8 * unit}
-        settings |= {"redq": {"alpha": 0.1 * unit, "reward_scaling": False}, "rnn-sac": {"initial_alpha": unit}}.get(
-            name, {}
-        )
+        settings |= {"redq": {"alpha": 0.1 * unit}, "rnn-sac": {"initial_alpha": unit}}.get(name, {})
         algorithm, make = case(name, gradient_steps=4, **settings)
         buffer = collect(case(name)[0], make, count=1)
         rewards = buffer.info.agent_rewards if name == "maddpg" else buffer.rew

@@ -17,6 +17,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.build.setup import build
+from tianshou_ext.training.periodic.run_state import RunState
 from tianshou_ext.training.periodic.scoring import lead_over_best
 from tianshou_ext.training.periodic.stopping import StopRules
 
@@ -91,9 +92,9 @@ def test_a_duel_tells_the_stronger_of_two_policies_and_leaves_the_evaluation_as_
 
 
 def test_the_duel_decides_which_policy_is_kept_whatever_the_score():
-    rules = StopRules(None, marks := {"best": None, "stale": 0, "best_excess": 0.0})
+    rules = StopRules(None, state := RunState())
     kept = [rules.note_score(score, 0.0, True, lead) for score, lead in [(0.9, None), (0.5, 0.2), (1.0, -0.1), (0, 0)]]
-    assert (kept, marks["stale"]) == ([True, True, False, True], 2)
+    assert (kept, state.stale_evaluations) == ([True, True, False, True], 2)
     run = quick_train("ppo", Nim, steps=320, eval_every=32, lr=0.05)
     steps, leads = run.metrics()["step"], run.metrics()["eval/lead_over_best"]
     assert read_policy(run.path / "best.npz")["step"] == steps[leads >= 0][-1]

@@ -1,13 +1,10 @@
 """Compiled steps, and the rules that let a step run on a GPU, checked without one."""
 
 import copy
-import importlib
 import os
-import pickle
 import shutil
 import subprocess
 import sys
-import threading
 import warnings
 
 import numpy as np
@@ -16,21 +13,17 @@ import torch
 from gymnasium.wrappers import TransformObservation
 from helpers import (
     CASES,
-    OFF_POLICY,
-    assert_identical,
     assert_same_run,
     build,
     case,
     collect,
     quick_train,
     recorded_steps,
-    snapshot,
     update,
     weights,
 )
 from sparse_envs import Seek
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from tianshou.utils.torch_utils import policy_within_training_step
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
 
@@ -219,52 +212,15 @@ def test_one_step_that_fails_to_build_leaves_the_other_compiled(monkeypatch):
     assert ([key[0] for key in algorithm.runner.prepared], len(tried)) == (["_actor_step"], 2)
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
-def test_a_rehearsal_orders_the_steps_that_an_update_runs_and_changes_nothing(monkeypatch, name):
-    ordered = []
-    monkeypatch.setattr("tianshou_ext.engine.steps.compile_ahead", lambda *job: ordered.append(job))
-    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
-    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
-    (algorithm, _), (eager, make) = case(name, compile=True), case(name)
-    buffer, before = collect(eager, make), snapshot(algorithm)
-    with policy_within_training_step(algorithm.policy):
-        algorithm.rehearse(buffer, 16)
-    assert_identical(snapshot(algorithm), before)
-    assert len(ordered) == len(dict(recorded_steps(eager, buffer)))
-
-
-@pytest.mark.parametrize("name", ["dqn-auto", "rnn-sac", "mappo"])
-def test_a_graph_arrives_in_another_process_as_it_was_sent(monkeypatch, name):
-    graphs = []
-    monkeypatch.setattr(libraries, "order", lambda graph, arguments: graphs.append(graph))
-    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
-    monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
-    algorithm, make = case(name, compile=True)
-    algorithm.runner.defers = True
-    update(algorithm, collect(case(name)[0], make))
-    assert graphs
-    for graph in graphs:
-        assert libraries._graph_of(pickle.loads(pickle.dumps(libraries._nodes_of(graph)))).code == graph.code
-
-
 @needs_compiler
-def test_another_process_builds_the_steps_of_a_run_and_a_damaged_one_is_built_again(monkeypatch, tmp_path):
-    def then_wait(*job):
-        order(*job)
-        [thread.join() for thread in threading.enumerate() if getattr(thread, "_target", None) is subprocess.run]
-
-    order, settings = libraries.order, {"compile": True, "hidden_sizes": (3,)}
-    build_here = importlib.import_module("torch._inductor").aot_compile
+def test_a_damaged_build_is_made_again(monkeypatch, tmp_path):
+    settings = {"compile": True, "hidden_sizes": (3,)}
     monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(cache := tmp_path / "cache"))
     monkeypatch.setattr("tianshou_ext.errors._warned", set())
-    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 2)
-    monkeypatch.setattr(libraries, "order", then_wait)
-    monkeypatch.setattr("torch._inductor.aot_compile", lambda *args, **kwargs: 1 / 0)
     warnings.filterwarnings("error", "compile is on")
     run = quick_train("dqn", "CartPole-v1", **settings)
     files = list(cache.glob("*.so"))
     assert len(files) == 2
-    monkeypatch.setattr("torch._inductor.aot_compile", build_here)
     smaller = min(files, key=lambda file: file.stat().st_size)
     smaller.unlink()  # It is in use, so it must not be written over.
     smaller.write_bytes(b"damaged")

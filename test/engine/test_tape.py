@@ -15,7 +15,7 @@ WATCHED = {"steps": 256, "collect_steps": 64, "log_every": 64, "eval_every": 256
 def with_tapes(name):
     algorithm, _ = case(name, compile=True)
     for runner in (algorithm.runner, algorithm.policy.runner):
-        runner.defers, runner.builds = True, False
+        runner.defers = True
     return algorithm
 
 

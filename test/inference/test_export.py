@@ -18,7 +18,7 @@ import tianshou_ext as tx
         ("redq", (spaces.Box(0, 50, (3,), np.float64), LOPSIDED), {}),
         ("rnn-sac", (UNIT, LOPSIDED), {"rnn_layers": 2}),
         ("rnn-sac", (UNIT, spaces.Discrete(4, start=1), "action_mask"), {"rnn": "gru"}),
-        ("recurrent-ppo", (image(5, 5, 2), spaces.Discrete(3)), {"cell_bits": True, "unit_free_obs": True}),
+        ("recurrent-ppo", (image(5, 5, 2), spaces.Discrete(3)), {"cell_bits": True}),
         ("recurrent-ppo", (spaces.Discrete(5), spaces.MultiBinary(3)), {"prev_reward": False}),
     ],
 )

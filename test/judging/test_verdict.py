@@ -91,7 +91,7 @@ def test_a_resume_without_the_baseline_keeps_the_old_verdict():
 
 
 def test_a_simulator_with_one_licence_gets_its_verdict():
-    assert quick_train("ppo", Licensed, num_envs=1, eval_envs=0, verdict_episodes=4).verdict.episodes == 4
+    assert quick_train("ppo", Licensed, num_envs=1, eval_every=0, verdict_episodes=4).verdict.episodes == 4
 
 
 @pytest.mark.parametrize("name", ["repeated_episodes", "reward_never_varies", "late_reward"])

@@ -15,7 +15,8 @@ from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayB
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.spaces.warp import ActionWarp
-from tianshou_ext.training.periodic import imitation_floor as holding
+from tianshou_ext.training.periodic import imitation_floor
+from tianshou_ext.training.periodic.run_state import RunState
 
 T = torch.tensor
 
@@ -54,11 +55,11 @@ def test_the_weight_of_imitation_fades_by_half_of_what_follows_the_copy():
 
 
 def test_imitation_comes_back_while_the_policy_is_behind_the_copy():
-    marks, found, copy = {}, [], np.array([10.0, 50, 90, 20, 70])
-    holding.note_scores(marks, copy, is_copy=True)
+    state, found, copy = RunState(), [], np.array([10.0, 50, 90, 20, 70])
+    imitation_floor.note_scores(state, copy, is_copy=True)
     for lead in (1, -5, -5, -5, -5, 0, 5):
-        holding.note_scores(marks, copy + lead + [0.1, -0.1, 0, 0.2, -0.2], is_copy=False)
-        found.append(holding.held(marks))
+        imitation_floor.note_scores(state, copy + lead + [0.1, -0.1, 0, 0.2, -0.2], is_copy=False)
+        found.append(state.imitation_floor)
     assert found == pytest.approx([0, 0.03, 0.09, 0.27, 0.3, 0.21, 0.147])
 
 

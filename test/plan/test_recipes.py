@@ -166,7 +166,6 @@ def test_ppo_looks_far_ahead_unless_steps_are_paid_until_an_early_end(length, re
 
 def test_it_fits_itself_around_what_the_user_sets():
     assert planned("redq", "Pendulum-v1", {"subset_size": "11"}).config.ensemble_size == 11
-    assert not planned("redq", "Pendulum-v1", {"reward_scaling": True}).config.return_scaling
     assert planned("redq", "Pendulum-v1", {"hidden_sizes": [7]}).config.critic_hidden_sizes is None
     assert planned("redq", "Pendulum-v1", {"updates_per_step": 20}).config.actor_delay == 20
     assert planned("dqn", "CartPole-v1", {"steps": "2e5"}).config.eps_steps == 20_000

@@ -13,7 +13,7 @@ from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequences_around, split_into_sequences
 from tianshou_ext.replay.transitions import transitions
 from tianshou_ext.rewards.pipeline import RewardPipeline
-from tianshou_ext.rewards.popart import Scale
+from tianshou_ext.rewards.popart import PopArt
 
 BUFFERS = {
     "single": (Collector, lambda: ReplayBuffer(47), 1),
@@ -56,7 +56,12 @@ def test_transitions_equal_a_naive_walk(kind, seed, n_step):
     buffer = pickle.loads(pickle.dumps(messy(kind, seed))) if seed == 2 else messy(kind, seed)
     index = buffer.sample_indices(0)
     batch = transitions(
-        Rows(buffer), index, n_step=n_step, gamma=0.9, read=RewardPipeline(Scale(), None).read, mask_size=0
+        Rows(buffer),
+        index,
+        n_step=n_step,
+        gamma=0.9,
+        read=RewardPipeline(PopArt(1, enabled=False), None).read,
+        mask_size=0,
     )
     for i, row in enumerate(index):
         episode = episode_around(buffer, row)
@@ -71,7 +76,10 @@ def test_sequences_equal_a_naive_walk(kind, length, burn_in, n_step):
     buffer = messy(kind, length)
     rows, anchors = Rows(buffer), buffer.sample_indices(0)
     replay = sequences_around(rows, anchors, length, burn_in, n_step)
-    obs, returns = replay.sequences.inputs(rows, 0)[0], replay.returns(rows, 0.9, RewardPipeline(Scale(), None).read)
+    obs, returns = (
+        replay.sequences.inputs(rows, 0)[0],
+        replay.returns(rows, 0.9, RewardPipeline(PopArt(1, enabled=False), None).read),
+    )
     for i, anchor in enumerate(anchors):
         episode, count = episode_around(buffer, anchor), replay.valid[i].sum()
         start = episode.index(replay.sequences.index[i, 0])
@@ -130,7 +138,9 @@ def test_without_obs_next_rows_whose_successor_is_lost_do_not_train():
     )
     collector.collect(n_step=60, reset_before_collect=True)
     buffer, index = collector.buffer, np.arange(60)
-    batch = transitions(Rows(buffer), index, n_step=1, gamma=0.9, read=RewardPipeline(Scale(), None).read, mask_size=0)
+    batch = transitions(
+        Rows(buffer), index, n_step=1, gamma=0.9, read=RewardPipeline(PopArt(1, enabled=False), None).read, mask_size=0
+    )
     assert (batch["valid"] == buffer.terminated[:60] | ~(buffer.truncated[:60] | (index == 59))).all()
     going_on = batch["valid"] & ~buffer.terminated[:60]
     assert (batch["obs"] == buffer[index].obs).all()

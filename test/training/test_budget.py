@@ -8,6 +8,7 @@ import pytest
 from helpers import TINY, assert_same_run
 
 import tianshou_ext as tx
+from tianshou_ext.plan.record import Record
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.plans import load_plan
@@ -94,7 +95,7 @@ def entropy_weights(monkeypatch, slows_by, **settings):
 
     monkeypatch.setattr(tx.RecurrentPPO, "update", spy)
     run = timed("recurrent-ppo", env_kwargs={"name": "CartPole-v1"}, verdict_episodes=0, **settings)
-    assert read_config(run.path / "config.toml")["replanned"] != "none"
+    assert read_config(run.path / "config.toml")["record"]["replanned"] != "none"
     return run, *np.array(used[2:]).T  # The first two are the trial's.
 
 
@@ -125,10 +126,10 @@ def rule(obs):
 def test_its_config_repeats_it_on_a_machine_of_another_speed(monkeypatch, algorithm, settings):
     monkeypatch.setattr(Clock, "slows_by", 2)
     run = timed(algorithm, **settings)
-    assert read_config(run.path / "config.toml")["replanned"] != "none"
+    assert read_config(run.path / "config.toml")["record"]["replanned"] != "none"
     monkeypatch.setattr(Clock, "step", 7.0)
     assert_same_run(run, tx.train(config=run.path / "config.toml"))
-    assert load_plan(None, None, {"steps": 10**6}, run.path / "config.toml").run.replanned is None
+    assert load_plan(None, None, {"steps": 10**6}, run.path / "config.toml").run.record.replanned is None
 
 
 def test_a_resume_follows_the_plan_on_disk(monkeypatch):
@@ -139,7 +140,7 @@ def test_a_resume_follows_the_plan_on_disk(monkeypatch):
     monkeypatch.setattr(Clock, "slows_by", 2)
     with pytest.raises(PowerCut):
         timed("ppo", out="cut", log_every=32, callbacks=[cut])
-    assert read_config(tx.Run("cut").path / "config.toml")["replanned"] != "none"
+    assert read_config(tx.Run("cut").path / "config.toml")["record"]["replanned"] != "none"
     whole = tx.train(config="cut/config.toml", callbacks=[])
     assert_same_run(whole, tx.resume("cut", callbacks=[]))
 
@@ -150,4 +151,4 @@ def test_the_total_at_each_step():
     run.replan(50, 80)
     assert [run.total_at(step) for step in (0, 19, 20, 49, 50, 80)] == [100, 100, 300, 300, 80, 80]
     with pytest.raises(tx.UsageError, match="beyond its step"):
-        RunSettings(replanned=[(50, 40)])
+        Record(replanned=[(50, 40)])

@@ -289,7 +289,7 @@ def test_a_borrowed_env_is_not_rewound_again_and_again():
 
     Ledger.visited.clear()
     with pytest.warns(UserWarning, match="without seeding it"):
-        quick_train("dqn", Shown, num_envs=1, eval_envs=0, eval_every=16)
+        quick_train("dqn", Shown, steps=192, eval_envs=0, eval_every=16)
     assert max(Ledger.visited) > 25
 
 

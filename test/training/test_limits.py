@@ -15,6 +15,7 @@ from tianshou_ext.cli import main
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.training.imitation.logged_costs import logged_costs
+from tianshou_ext.training.periodic.run_state import RunState
 from tianshou_ext.training.periodic.stopping import StopRules
 
 
@@ -104,9 +105,9 @@ def test_a_sweep_shows_the_costs(monkeypatch):
 
 
 def test_best_and_patience_put_the_limits_first():
-    marks = {"best": None, "best_excess": 0.0, "stale": 0}
-    rules, history = StopRules(None, marks), [(9, 2.0), (5, 1.0), (7, 1.5), (1, 0.0), (8, 0.1), (2, 0.0)]
-    found = [(rules.note_score(*one, has_learnt=True), marks["stale"]) for one in history]
+    state = RunState()
+    rules, history = StopRules(None, state), [(9, 2.0), (5, 1.0), (7, 1.5), (1, 0.0), (8, 0.1), (2, 0.0)]
+    found = [(rules.note_score(*one, has_learnt=True), state.stale_evaluations) for one in history]
     assert found == [(True, 0), (True, 0), (False, 1), (True, 0), (False, 1), (True, 0)]
 
 

@@ -22,7 +22,7 @@ from tianshou_ext.training.periodic import jobs, messages
 
 def saved_step(folder):
     with read_archive(Path(folder, "checkpoint.npz"), "checkpoint") as content:
-        return content["extra"]["marks"]["checkpoint"]
+        return content["extra"]["run_state"]["saved_at"]
 
 
 def test_a_failed_evaluation_leaves_a_checkpoint_that_resumes_exactly(monkeypatch):

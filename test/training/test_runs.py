@@ -133,10 +133,8 @@ TEXT = '# Größe\nsteps = 1e6\nhidden-sizes = [32, 16.0]\nlr = "3e-4"\nmax_grad
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
-        TEXT.encode("cp1252"),
     ],
 )
 def test_config_files_as_people_save_them(data, tmp_path):
@@ -148,6 +146,13 @@ def test_config_files_as_people_save_them(data, tmp_path):
         3e-4,
         None,
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_config_file_in_another_encoding_is_refused(encoding, tmp_path):
+    (tmp_path / "c.toml").write_bytes(TEXT.encode(encoding))
+    with pytest.raises(tx.UsageError, match="Save it as UTF-8"):
+        load_plan("ppo", "CartPole-v1", {}, "c.toml")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 RUNS = {
     "dqn": ("Taxi-v4", {"prioritized": True, "n_step": 3, "param_noise": True, "buffer_size": 60}),
     "ppo": ("Pendulum-v1", {"normalize_obs": True, "anneal_lr": True, "kl_coef": 0.1}),
-    "redq": ("Pendulum-v1", {"dropout": 0.1, "actor_delay": 3, "reward_scaling": True, "updates_per_step": 0.3}),
+    "redq": ("Pendulum-v1", {"dropout": 0.1, "actor_delay": 3, "return_scaling": True, "updates_per_step": 0.3}),
     "rnn-sac": ("tianshou_ext/PendulumNoVel-v1", {"stored_state": True, "prioritized": True, "anneal_lr": True}),
     "recurrent-ppo": ("tianshou_ext/CartPoleNoVel-v1", {"deterministic_eval": False}),
     "maddpg": ("mpe/simple_spread-v4", {"exploration": "ou", "env_kwargs": {"continuous_actions": True}}),

@@ -6,46 +6,45 @@ from tianshou.algorithm.optim import AdamOptimizerFactory
 from toy_envs import Aim, Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.rewards.popart import Centred, first_guess
+from tianshou_ext.rewards.popart import PopArt, first_estimate
 
 
-def known(centre, unit):
-    scale = Centred(0.5)
-    scale.reader.demonstration_rows |= {"centre": np.array(centre), "unit": np.array(unit), "known": np.array(True)}
-    return scale
+def known(shift, scale):
+    popart = PopArt(0.5)
+    popart.state |= {"shift": np.array(shift), "scale": np.array(scale), "known": np.array(True)}
+    return popart
 
 
-def test_the_first_centre_has_no_td_error_on_average():
+def test_the_first_shift_has_no_td_error_on_average():
     # Rewards 1 and 3, and the second ends it: 1 + V / 2 - V + 3 - V = 0. Less V, the returns are -1/6 and 1/3.
-    centre, unit = first_guess(np.array([1.0, 3.0]), np.array([True, False]), np.array([False, True]), 0.5)
+    centre, unit = first_estimate(np.array([1.0, 3.0]), np.array([True, False]), np.array([False, True]), 0.5)
     assert (centre, unit) == pytest.approx((8 / 3, np.sqrt((1 / 36 + 1 / 9) / 2)))
 
 
-def test_an_income_moves_the_centre_and_leaves_the_unit():
+def test_an_income_moves_the_shift_and_leaves_the_scale():
     rewards, linked, never = np.array([1.0, 3.0, 2.0]), np.array([True, True, False]), np.zeros(3, bool)
-    plain, paid = (first_guess(rewards + income, linked, never, 0.9) for income in (0, 100))
+    plain, paid = (first_estimate(rewards + income, linked, never, 0.9) for income in (0, 100))
     assert paid == pytest.approx((plain[0] + 1000, plain[1]))
 
 
 def test_they_follow_the_targets_once_those_have_drifted():
-    scale = known(10.0, 2.0)
-    assert scale.follow(0.2, 1.04, share=1) is None
-    assert scale.follow(3.0, 13.0, share=1) == pytest.approx((3, 2))
-    assert (scale.centre, scale.unit) == pytest.approx((16, 4))
+    popart = known(10.0, 2.0)
+    assert popart.follow(0.2, 1.04, rate=1) is None
+    assert popart.follow(3.0, 13.0, rate=1) == pytest.approx((3, 2))
+    assert (popart.shift, popart.scale) == pytest.approx((16, 4))
 
 
-def test_the_unit_keeps_a_twentieth_of_its_largest():
-    scale = known(0.0, 8.0)
+def test_the_scale_keeps_a_twentieth_of_its_largest():
+    popart = known(0.0, 8.0)
     for _ in range(5):
-        scale.follow(0.0, 0.0, share=1)
-    assert scale.unit == pytest.approx(0.4)
+        popart.follow(0.0, 0.0, rate=1)
+    assert popart.scale == pytest.approx(0.4)
 
 
-def test_a_target_in_the_unit_means_the_same_target():
-    batch = {"reward": np.array([3.0, 3.0]), "discount": np.array([0.5, 0.0])}
-    known(10.0, 2.0).normalize(batch)
-    next_value = (14 - 10) / 2
-    assert 10 + 2 * (batch["reward"] + batch["discount"] * next_value) == pytest.approx([3 + 14 / 2, 3])
+def test_a_normalised_target_means_the_same_target():
+    discount = np.array([0.5, 0.0])
+    reward, next_value = known(10.0, 2.0).normalized_reward(np.array([3.0, 3.0]), discount), (14 - 10) / 2
+    assert 10 + 2 * (reward + discount * next_value) == pytest.approx([3 + 14 / 2, 3])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,7 @@ def test_a_target_in_the_unit_means_the_same_target():
         (tx.MADDPG, lambda: tx.ParallelEnvAdapter(Crowd()), {}),
     ],
 )
-def test_a_move_changes_no_td_error(cls, env, settings):
+def test_a_rescaling_changes_no_td_error(cls, env, settings):
     fixed = {"alpha": 0.01} if cls in (tx.REDQ, tx.RNNSAC) else {}
     algorithm = build(cls, env, recipe="auto", n_step=1, **settings | fixed)
     update(algorithm, buffer := collect(algorithm, env))
@@ -68,7 +67,7 @@ def test_a_move_changes_no_td_error(cls, env, settings):
     assert algorithm.td_errors(buffer, index) == pytest.approx(before, rel=1e-3, abs=1e-4)
 
 
-def test_a_move_changes_none_of_ppos_values():
+def test_a_rescaling_changes_none_of_ppos_values():
     ppo = build(tx.PPO, Counter, recipe="auto")
     update(ppo, collect(ppo, Counter))
 
@@ -109,7 +108,14 @@ def test_returns_that_are_equal_and_huge_do_not_overflow(algorithm):
     assert all(p.isfinite().all() for p in tx.load(quick_train(algorithm, Huge)).policy.parameters())
 
 
-def test_a_constructor_refuses_what_needs_the_built_in_layers():
-    dqn = build(tx.DQN, Counter)
-    with pytest.raises(tx.UsageError, match=r"centered_values.*from_spaces"):
-        tx.DQN(policy=dqn.policy, optim=AdamOptimizerFactory(), return_scaling=True, centered_values=True)
+def test_with_a_users_own_critic_it_keeps_its_first_estimate():
+    policy = tx.DQNPolicy(model=torch.nn.Linear(2, 3), action_space=Counter().action_space)
+    dqn = tx.DQN(policy=policy, optim=AdamOptimizerFactory(lr=0.1), return_scaling=True, gradient_steps=50, seed=0)
+    popart, buffer, found = dqn.reward_pipeline.popart, collect(dqn, Counter), []
+    for _ in range(4):
+        update(dqn, buffer)
+        found.append((popart.shift.item(), popart.scale.item()))
+    assert len(set(found)) == 1
+    assert found[0] != (0, 1)
+    with pytest.raises(tx.UsageError, match=r"field_decay.*from_spaces"):
+        tx.DQN(policy=policy, optim=AdamOptimizerFactory(), field_decay=0.1)

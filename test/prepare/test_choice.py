@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +15,8 @@ from sparse_envs import Seek
 import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.prepare.random_play import step_seconds
+from tianshou_ext.prepare.probing import probed
+from tianshou_ext.prepare.random_play import RandomPlay
 from tianshou_ext.prepare.speed import with_compiling_settled, with_workers_settled
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.plans import load_plan, saved_plan
@@ -29,9 +31,9 @@ def task(**features):
 @pytest.fixture
 def costing(monkeypatch):
     def use(seconds, cores=2):
-        monkeypatch.setattr("tianshou_ext.prepare.speed.step_seconds", lambda env, seed: seconds)
+        monkeypatch.setattr(RandomPlay, "step_seconds", seconds)
         for module in ("speed", "choice"):
-            monkeypatch.setattr(f"tianshou_ext.plan.{module}.usable_cores", lambda: cores)
+            monkeypatch.setattr(f"tianshou_ext.prepare.{module}.usable_cores", lambda: cores)
 
     return use
 
@@ -63,7 +65,7 @@ def test_the_algorithm_follows_from_the_env_its_cost_and_the_budget(costing, env
     costing(seconds)
     plan = load_plan("auto", env, settings)
     assert plan.algorithm == expected
-    assert [line.startswith(f"Training {expected}, as ") for line in plan.remarks] == [True]
+    assert [line.startswith(f"Auto took {expected}, as ") for line in plan.remarks] == [True]
     assert ("steps" in plan.open) == ("max_seconds" in settings)
 
 
@@ -123,7 +125,7 @@ def test_compiling_follows_from_the_settings_alone(monkeypatch, algorithm, setti
     plan = with_compiling_settled(Plan.resolve(algorithm, "an env", settings | {"device": "cpu"}))
     assert (plan.open, plan.remarks) == (set(), ())
     assert (plan.run.compile, plan.run.builds) == (expected != "eager", expected == "built")
-    assert (0 < (plan.run.compile_after or 0) <= plan.run.steps / 2) == (expected == "built")
+    assert (0 < (plan.run.record.compile_after or 0) <= plan.run.steps / 2) == (expected == "built")
 
 
 def test_with_no_compiler_it_says_so_in_one_line_and_does_not_warn(monkeypatch, capsys, recwarn):
@@ -155,9 +157,9 @@ def counting_copies(made):
     ],
 )
 def test_a_slow_env_stays_inline_where_moving_it_could_change_the_run(monkeypatch, env, settings, words):
-    monkeypatch.setattr("tianshou_ext.prepare.speed.step_seconds", lambda *given: step_seconds(*given) + 0.01)
+    monkeypatch.setattr(RandomPlay, "step_seconds", 0.01)
     monkeypatch.setattr("tianshou_ext.prepare.speed.usable_cores", lambda: 2)
-    plan = with_workers_settled(Plan.resolve("ppo", env, settings | {"vector_env": "auto"}))
+    plan = with_workers_settled(probed(Plan.resolve("ppo", env, settings | {"vector_env": "auto"})))
     assert plan.run.vector_env == "inline"
     assert words in plan.remarks[0]
 
@@ -193,7 +195,7 @@ def test_nothing_waits_for_a_build_before_compile_after(monkeypatch):
 
     asked, rows = [], [0]
     monkeypatch.setattr("tianshou_ext.engine.steps.compiled", built)
-    monkeypatch.setattr("tianshou_ext.engine.steps.usable_cores", lambda: 1)
+    Path("c.toml").write_text("compile = true\n[record]\ncompile_after = 64")
     monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
-    quick_train("ppo", "CartPole-v1", compile=True, compile_after=64, callbacks=[lambda at: rows.append(at.step)])
+    quick_train("ppo", "CartPole-v1", config="c.toml", callbacks=[lambda at: rows.append(at.step)])
     assert asked == [64, 64]
