@@ -223,8 +223,9 @@ class FastCollector(Collector):
         self._infos = infos
         self._state = decision.state
         ended = done.nonzero()[0].tolist()
-        for row in ended if self.on_end else ():
-            self.on_end(infos[row])  # type: ignore[misc]
+        if self.on_end:
+            for row in ended:
+                self.on_end(infos[row])
         return ended
 
     def _record(self, rows: Fields, ids: list[int]) -> None:

@@ -54,7 +54,7 @@ class BatchedPlayers(Protocol):
 
 
 class Players:
-    """A lineup for a `PlainStepper`. Their chance follows from an episode's seed, but is not the env's."""
+    """One player for each env of a `PlainStepper`. Their own chance follows from the episode's seed."""
 
     def __init__(self, players: Sequence[Player], rng: np.random.Generator | None = None) -> None:
         """With `rng`, they all draw from that instead."""
@@ -140,8 +140,9 @@ def _play_round(
         on_step()
         check_finite(obs, "In evaluation, the observation obs", ids, steps)
         actions = batched.act(ids, obs, rewards, infos)
-        for row in np.flatnonzero(live) if watch else ():
-            watch(episodes[ids[row]], take(obs, row), actions[row], infos[row])  # type: ignore[misc]
+        if watch:
+            for row in np.flatnonzero(live):
+                watch(episodes[ids[row]], take(obs, row), actions[row], infos[row])
         count_extra_steps(len(ids))
         obs, rewards, terminated, truncated, infos = envs.step(ids.tolist(), actions)
         check_finite(rewards, "In evaluation, the reward", ids, steps := steps + 1)

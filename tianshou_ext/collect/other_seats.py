@@ -10,7 +10,7 @@ from tianshou_ext.tree import Fields, Info, Tree, stack, take
 
 
 class OtherSeats:
-    """A move becomes a row at its seat's next turn, or at the game's end. Each seat has a ring, after the envs' own."""
+    """A move becomes a row at its seat's next turn, or at the game's end. Each seat has a sub-buffer of its own."""
 
     def __init__(self, envs: int, mask_size: int, write: Callable[[Fields, list[int]], None], on_policy: bool) -> None:
         self.on_policy = on_policy

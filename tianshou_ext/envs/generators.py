@@ -79,6 +79,6 @@ def _search(owner: object, path: Path, depth: int, seen: set[int]) -> Iterator[P
             continue
         if isinstance(value, _KINDS):
             yield (*path, name)
-        elif _attributes(value) and (left := depth - (name not in _WRAPPED)):
+        elif _attributes(value) and (left := depth if name in _WRAPPED else depth - 1):
             seen.add(id(value))
             yield from _search(value, (*path, name), left, seen)

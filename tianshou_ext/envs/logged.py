@@ -42,11 +42,12 @@ class Totals:
 
     def added_to(self, info: Mapping[str, Raw], counts: bool = True) -> Info:
         """`info`, with the totals. A key that it has as written wins."""
-        for name in self.names & info.keys() if counts else ():
-            if not math.isfinite(value := number(info[name], name)):
-                raise UsageError(f"info[{name!r}] is to be summed up over the episode, but it is {info[name]}.")
-            total, count, least, most = self._seen.get(name, (0.0, 0, value, value))
-            self._seen[name] = total + value, count + 1, min(least, value), max(most, value)
+        if counts:
+            for name in self.names & info.keys():
+                if not math.isfinite(value := number(info[name], name)):
+                    raise UsageError(f"info[{name!r}] is to be summed up over the episode, but it is {info[name]}.")
+                total, count, least, most = self._seen.get(name, (0.0, 0, value, value))
+                self._seen[name] = total + value, count + 1, min(least, value), max(most, value)
         ways = {name: (total, total / count, *ends) for name, (total, count, *ends) in self._seen.items()}
         return {
             key: ways[name][_WAYS.index(reward_pipeline)]

@@ -81,7 +81,7 @@ def _call_factory(source: Callable[..., object], env_kwargs: Values) -> AnyEnv:
     if not isinstance(made, gym.Env | VectorEnv | ParallelEnv | AECEnv):
         raise UsageError(
             f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
-            f"{OLD_API * hasattr(made, 'step')}".strip()
+            f"{OLD_API if hasattr(made, 'step') else ''}".strip()
         )
     return made
 

@@ -62,7 +62,8 @@ def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
         try:
             result[i] = to_array(value).item()
         except (TypeError, ValueError):
-            team = " For a reward per agent, use mappo or maddpg." * (name == "reward" and isinstance(value, list))
+            per_agent = name == "reward" and isinstance(value, list)
+            team = " For a reward per agent, use mappo or maddpg." if per_agent else ""
             raise UsageError(f"The env's {name} must be one number, not {value!r}.{team}") from None
     return result
 

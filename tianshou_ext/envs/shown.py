@@ -1,4 +1,4 @@
-"""What an env last showed, in its own form, for a rule that advises a policy which sees it in another."""
+"""What an env last showed, in its own form, for an expert rule beside a policy that sees it in another."""
 
 import gymnasium as gym
 

@@ -134,7 +134,7 @@ def _check_same_run(trial: Trial) -> None:
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
         for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:
             if _comparable(before.get(name)) != _comparable(now[name]):
-                unnamed = " The env's code, or data that it uses, is not the same." * is_unnamed(now[name])
+                unnamed = " The env's code, or data that it uses, is not the same." if is_unnamed(now[name]) else ""
                 raise UsageError(
                     f"{trial.folder} was run with {name}={before.get(name)}, not {now[name]}.{unnamed} "
                     "Choose another out."

@@ -103,8 +103,9 @@ class Trial:
             result: dict[str, object] = {"score": scores.mean(), "steps": plan.run.steps, "episodes": self.episodes}
             if plan.run.baseline is not None:
                 result["less_baseline"] = (scores - scores_of(played["baseline_costs"], plan)).tolist()
-            for name, own in played.items() if plan.run.limits else ():
-                result[name] = {key: costs.tolist() for key, costs in costs_of(own, plan.run.limits).items()}
+            if plan.run.limits:
+                for name, own in played.items():
+                    result[name] = {key: costs.tolist() for key, costs in costs_of(own, plan.run.limits).items()}
             with atomic_write(self.folder / _SCORE) as file:
                 file.write(json.dumps(result).encode())
         except Exception as error:
@@ -236,5 +237,6 @@ def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: 
                     running[done].fail(str(error))
                 yield running.pop(done)
         finally:
-            for reference in running if ray.is_initialized() else ():
-                ray.cancel(reference)
+            if ray.is_initialized():
+                for reference in running:
+                    ray.cancel(reference)

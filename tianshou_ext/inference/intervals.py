@@ -98,6 +98,6 @@ def interquartile_interval(values: np.ndarray) -> tuple[float, float]:
     kept = count - 2 * cut
     squares = ordered.clip(ordered[cut], ordered[-cut - 1]).var() * count
     half = scipy.special.stdtrit(kept - 1, 0.975) * (squares / (kept * (kept - 1))) ** 0.5
-    # With few seeds that is a little narrow, so the plain interval's width is the least.
-    half = max(half, scipy.special.stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5 * (count < 12))
+    if count < 12:  # With so few seeds that is a little narrow, so the plain interval's width is the least.
+        half = max(half, scipy.special.stdtrit(count - 1, 0.975) * values.std(ddof=1) / count**0.5)
     return interquartile_mean(values) - half, interquartile_mean(values) + half

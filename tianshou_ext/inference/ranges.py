@@ -39,7 +39,9 @@ def _observed(obs: Tree, paths: "set[str] | Ranges", team: bool) -> Iterator[tup
 
 
 def widen(ranges: Ranges, rows: Rows, index: np.ndarray, paths: set[str], team: bool) -> None:
-    for first in range(0, len(index) * bool(paths), _ROWS_AT_ONCE):
+    if not paths:
+        return
+    for first in range(0, len(index), _ROWS_AT_ONCE):
         for path, values in _observed(rows.observations("obs", index[first : first + _ROWS_AT_ONCE]), paths, team):
             values = np.concatenate([values, ranges.get(path, values[:1])], dtype=np.float64)
             ranges[path] = np.stack([values.min(0), values.max(0)])
@@ -53,7 +55,7 @@ def far_outside(obs: Tree, ranges: Ranges, interface: Interface) -> str:
         if (far := (values < low - reach) | (values > high + reach)).any():
             row, *place = np.argwhere(far)[0].tolist()
             agent, name = next(key for key, own in policy_paths(interface).items() if own == path)
-            field = f"{name}{place or ''}" + f" of {agent}" * bool(agent)
+            field = f"{name}{place or ''}" + (f" of {agent}" if agent else "")
             return (
                 f"{field} is {values[row][*place]:.6g}, but in training it lay between {low[*place]:.6g} and "
                 f"{high[*place]:.6g}. The agent's actions mean little there. Check the sensor and its unit."

@@ -158,7 +158,7 @@ class _Trial:
         lengths = [e.length for e in self.all.episodes]
         length = f"{min(lengths)}" if min(lengths) == max(lengths) else f"{min(lengths)} to {max(lengths)}"
         lines = [f"Observations: {interface.observation_space}", f"Actions: {interface.action_space}"]
-        lines.append(f"Episode length: {length} steps" + ", and then cut" * any(e.cut for e in episodes))
+        lines.append(f"Episode length: {length} steps" + (", and then cut" if any(e.cut for e in episodes) else ""))
         lines.append(f"Steps per second, with this check's own work: {number(self.arena.steps / self.seconds)}")
         return "\n".join([*lines, f"Return of random play: {with_interval(returns.mean(), *mean_interval(returns))}"])
 
@@ -304,10 +304,6 @@ def check(
         cause = str(error) if isinstance(error, UsageError | TrainingError) else cause
         raise UsageError(cause + _their_checkers_say(env, env_kwargs, wrappers)) from error
     if not quiet:
-        print(
-            summary,
-            *(f"- {finding}" for finding in found or ()),
-            *["Nothing is wrong that random play shows."] * (not found),
-            sep="\n",
-        )
+        lines = [f"- {finding}" for finding in found] or ["Nothing is wrong that random play shows."]
+        print(summary, *lines, sep="\n")
     return found

@@ -83,7 +83,8 @@ class Comparison(Mapping[str, Evaluation]):
             logged = [number(values.mean()) if len(values) else "" for values in given]
             costs = mean_costs(result, self.limits, name in self.repeating)
             spent = [
-                with_interval(*cost) + ", over" * (key in broken(costs, self.limits)) for key, cost in costs.items()
+                with_interval(*cost) + (", over" if key in broken(costs, self.limits) else "")
+                for key, cost in costs.items()
             ]
             score = with_interval(self.scores[name].mean(), low, high)
             lines.append([name, score, gap, *spent, number(result.lengths.mean()), *logged])

@@ -113,8 +113,9 @@ class Standing:
             lines = [f"It is not known whether it keeps the limits. Apart from that, it is {text}."]
         else:
             lines = [f"{text[0].upper()}{text[1:]}."]
-        for name in ("agent", self.against) if self.costs else ():
-            lines.append(f"For {self.who(name)}, {costs_in_words(self.costs[name], self.limits)}.")
+        if self.costs:
+            for name in ("agent", self.against):
+                lines.append(f"For {self.who(name)}, {costs_in_words(self.costs[name], self.limits)}.")
         return " ".join([*lines, *self._caveats()])
 
     def _caveats(self) -> list[str]:

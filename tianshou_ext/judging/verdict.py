@@ -99,9 +99,10 @@ class FinalEvaluation:
                 arena.clipped.add(NAMES["baseline"])
         players |= ({"constant": self.constant} if self.constant else {}) | {RANDOM: RANDOM}
         contest = Contest(arena, players, (self.plan.run.seed, VERDICT), most, self.allowance, self.lengths(arena))
-        for name in ("constant", RANDOM) if with_baseline else ():
-            if name in players and contest.affords() < min(most, LOOKS[0]):
-                contest.drop(name)
+        if with_baseline:
+            for name in ("constant", RANDOM):
+                if name in players and contest.affords() < min(most, LOOKS[0]):
+                    contest.drop(name)
         return contest
 
     def hear(self, contest: Contest) -> Standing:

@@ -57,7 +57,7 @@ def _clocks(played: Sequence[Observed]) -> tuple[np.ndarray, np.ndarray]:
     """Each field's first value, and its change per step if that is the same at all steps of all episodes, or else 0."""
     firsts = np.array([own.fields[0] for own in played])
     # A team's last observation lacks the agents who have left.
-    courses = [own.fields[: own.episode.length + (not own.episode.terminated)] for own in played]
+    courses = [own.fields[:-1] if own.episode.terminated else own.fields for own in played]
     longest = max(courses, key=len)
     rate = (longest[-1] - longest[0]) / max(len(longest) - 1, 1)
     moves = np.concatenate([np.diff(course, axis=0) for course in courses])

@@ -36,9 +36,9 @@ def with_wrappers(env: AnyEnv, wrappers: Sequence[Wrapper]) -> AnyEnv:
     return env
 
 
-def adapted(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool = False) -> gym.Env | NativeEnvs:
+def adapted(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool = False) -> gym.Env | NativeEnvs:
     """Behind the package's own wrappers."""
-    return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, seating, env, plain, shown)
+    return (_for_team if plan.entry.algorithm.multi_agent else _for_one)(plan, opponents, env, plain, shown)
 
 
 def _vector_problem(wrapper: object, env: object) -> str:
@@ -59,7 +59,7 @@ def _opponents(plan: Plan, env: Any) -> object:
     return {str(agent): who for agent, who in chosen.items()}
 
 
-def _for_team(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
+def _for_team(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
     if isinstance(env, VectorEnv):
@@ -68,7 +68,7 @@ def _for_team(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: b
         raise UsageError(f"{plan.algorithm} needs agents that act at once. {TURN_BASED}")
     if isinstance(env, gym.Env):
         raise UsageError(f"{plan.algorithm} needs a PettingZoo env. For one agent use ppo, dqn, redq or rnn-sac.")
-    team = seating.team(env, _opponents(plan, env))
+    team = opponents.team(env, _opponents(plan, env))
     if (then := plan.trained_on) and then.agents:
         team = TeamInOrder(as_parallel(team), then.observation_space, then.action_space)
     adapter = ParallelEnvAdapter(team, state=plan.config.reads_state)
@@ -76,11 +76,11 @@ def _for_team(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: b
     return PlainTeam(adapter) if plain else Shown(adapter) if shown else adapter
 
 
-def _for_one(plan: Plan, seating: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
+def _for_one(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):
-        env = seating.one_seat(env, _opponents(plan, env), plan.algorithm)
+        env = opponents.one_seat(env, _opponents(plan, env), plan.algorithm)
     elif plan.run.opponents is not None:
         kind = "a vector env has" if isinstance(env, VectorEnv) else "this one has"
         raise UsageError(f"opponents needs an env with several agents, and {kind} one.")

@@ -133,7 +133,7 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
         order = direct + replaying
         why = f"{budget} are plenty for this env, and it takes the most steps a second"
     order.sort(key=lambda name: "sequence_length" in SETTINGS[name])  # No probe can tell that memory is needed.
-    return [(name, "the agents act together, " * team + why) for name in order]
+    return [(name, f"the agents act together, {why}" if team else why) for name in order]
 
 
 def _drives(name: str, interface: Interface) -> bool:

@@ -29,7 +29,7 @@ _MADE = "_tianshou_ext_made"
 
 def open_env(
     plan: Plan,
-    seating: Opponents,
+    opponents: Opponents,
     extra_kwargs: Values | None = None,
     plain: bool = False,
     shown: bool = False,
@@ -44,7 +44,7 @@ def open_env(
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
     made = open_copy(plan.env, kwargs, leave)
     try:
-        env = adapted(plan, seating, with_wrappers(made, plan.run.wrappers), plain, shown)
+        env = adapted(plan, opponents, with_wrappers(made, plan.run.wrappers), plain, shown)
     except BaseException:
         made.close()
         raise
@@ -61,7 +61,7 @@ def _is_pool(plan: Plan) -> bool:
     return isinstance(plan.env, str) and plan.env.startswith(POOL)
 
 
-def open_training_envs(plan: Plan, seating: Opponents, native: bool) -> Envs:
+def open_training_envs(plan: Plan, opponents: Opponents, native: bool) -> Envs:
     """Copies that have been played in are left to the evaluations, so that the probe does not shape the training."""
     run = plan.run
     leave = 0 if run.holds_out else run.eval_envs
@@ -69,9 +69,9 @@ def open_training_envs(plan: Plan, seating: Opponents, native: bool) -> Envs:
         close_idle()  # They are of no use, or may hold a simulator's one licence.
     envs: Envs
     if native:
-        envs = cast(NativeEnvs, open_env(plan, seating, leave=leave))
+        envs = cast(NativeEnvs, open_env(plan, opponents, leave=leave))
     else:
-        make = functools.partial(open_env, plan.for_env_workers(), seating, shown=run.rule is not None, leave=leave)
+        make = functools.partial(open_env, plan.for_env_workers(), opponents, shown=run.rule is not None, leave=leave)
         keys = (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, *UNASKED)
         envs = make_vector_env(cast(Make, make), run.num_envs, run.vector_env, keys, run.num_envs)
     if run.eval_envs:  # A callback may change them, so the verdict must not get them.
@@ -82,7 +82,7 @@ def open_training_envs(plan: Plan, seating: Opponents, native: bool) -> Envs:
 
 def open_evaluation_envs(
     plan: Plan,
-    seating: Opponents,
+    opponents: Opponents,
     most: int,
     seed: tuple[int, int],
     extra_kwargs: Values | None = None,
@@ -92,10 +92,10 @@ def open_evaluation_envs(
     if _is_pool(plan):
         pool_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 2)
         extra_kwargs = {"num_envs": most, "seed": pool_seed} | (extra_kwargs or {})
-    ready = [open_env(plan, seating, extra_kwargs, plain)]
+    ready = [open_env(plan, opponents, extra_kwargs, plain)]
     if isinstance(ready[0], NativeEnvs):
         return ready[0]
-    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, seating, extra_kwargs, plain))
+    make = cast(Make, lambda: ready.pop() if ready else open_env(plan, opponents, extra_kwargs, plain))
     return make_vector_env(make, most, "inline", (), 1)
 
 

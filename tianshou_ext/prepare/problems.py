@@ -13,7 +13,7 @@ from tianshou_ext.tree import Fields, Info, leaves
 
 def _emptiness(space: gym.Space) -> str:
     empty = not any(math.prod(part.shape) for part in leaves(space_tree(space)))
-    return f"The observation space {space} is empty. For nothing, use Discrete(1)." * empty
+    return f"The observation space {space} is empty. For nothing, use Discrete(1)." if empty else ""
 
 
 def space_problem(interface: Interface, info: Info) -> str:

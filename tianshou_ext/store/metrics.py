@@ -31,7 +31,8 @@ class MetricsLog:
         header, rows = read_metrics(self._path)
         kept = [dict(zip(header, row, strict=True)) for row in rows if float(row[0]) <= step]
         for row in filter(None, [*state.get("pending", ()), self._last]):  # The file was in use, or was cut short.
-            kept += [row] * (not kept or float(kept[-1]["step"]) < float(row["step"]))
+            if not kept or float(kept[-1]["step"]) < float(row["step"]):
+                kept.append(row)
         self._pending: list[dict[str, str]] = []
         self._rewrite(["step", *columns, *header, *self._last], kept)
         writer = SummaryWriter(str(folder / TENSORBOARD), purge_step=step + 1)

@@ -261,7 +261,9 @@ def _check_same_env_kwargs(before: Values, config: Path) -> None:
 def _how_to_resume(plan: Plan, saver: Saver) -> str:
     needed = (*_NEEDED, "start_from") if saver.state.copying is not None else _NEEDED
     again = [name for name, value in plan.stored().items() if name in needed and "'<" in repr(value)]
-    if again := again + ["env"] * (not saved_env_name(saver.folder)):
+    if not saved_env_name(saver.folder):
+        again.append("env")
+    if again:
         return f"tianshou_ext.resume({str(saver.folder)!r}, {', '.join(f'{name}=...' for name in again)})"
     return f"tianshou-ext resume {quoted(saver.folder)}"
 

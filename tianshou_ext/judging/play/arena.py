@@ -142,7 +142,7 @@ def _stepper(envs: Sequence[gym.Env | NativeEnvs]) -> Stepper:
 
 
 class Arena:
-    def __init__(self, plan: Plan, envs: Envs, seating: Opponents) -> None:
+    def __init__(self, plan: Plan, envs: Envs, opponents: Opponents) -> None:
         self.plan = plan
         self.envs = local_envs(envs)
         self.native = isinstance(envs, NativeEnvs)
@@ -150,7 +150,7 @@ class Arena:
         self.walks = walks_through_data(plan, envs, every_copy=True)
         self.stepper = _stepper(self.envs)
         self.fields = BoxFields(self.interface)
-        self._seating = seating
+        self._opponents = opponents
         game = next((layer for layer in layers(self.envs[0]) if isinstance(layer, SeatEnv)), None)
         self.is_game = game is not None
         self.cooperative = plan.run.cooperative
@@ -181,12 +181,13 @@ class Arena:
         """From the form that `read_players` gives. A run plays behind its own wrappers."""
         encoder = self.plan.values()["encoder"]
         runs = [x for x in leaves(cast(Tree, who)) if _is_run(x)]
-        for run in runs if isinstance(who, Mapping) else ():
-            check_same_wrappers(run, self.plan, name)
+        if isinstance(who, Mapping):
+            for run in runs:
+                check_same_wrappers(run, self.plan, name)
         if not (runs == [who] and (own := wrappers_for(runs[0], self.plan, name, as_made(self.envs[0])))):
             return found_player(who, name, self.interface, encoder, best)
         self.other_tasks += [name] if own[1] else []
-        envs = [adapted(self.plan, self._seating, with_wrappers(as_made(env), own[0]), True) for env in self.envs]
+        envs = [adapted(self.plan, self._opponents, with_wrappers(as_made(env), own[0]), True) for env in self.envs]
         player = found_player(who, name, interface_of(self.plan, envs[0]), encoder, best)
         return dataclasses.replace(cast(Trained, player), envs=envs)
 
@@ -303,12 +304,12 @@ class Arena:
 
 @contextlib.contextmanager
 def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Arena]:
-    seating = Opponents(functools.partial(load_opponent, encoder=plan.values()["encoder"]), evaluating=True)
+    opponents = Opponents(functools.partial(load_opponent, encoder=plan.values()["encoder"]), evaluating=True)
     with (
         old_api_explained(),
         OwnGenerators(stream[0] % 2**32),
         torch_threads(1),
-        contextlib.closing(open_evaluation_envs(plan, seating, max(1, copies), stream, plain=True)) as envs,
+        contextlib.closing(open_evaluation_envs(plan, opponents, max(1, copies), stream, plain=True)) as envs,
     ):
         check_distinct(envs)
-        yield Arena(plan, envs, seating)
+        yield Arena(plan, envs, opponents)

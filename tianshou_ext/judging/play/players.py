@@ -1,4 +1,4 @@
-"""Everyone who can be compared, as a lineup for the env's own observations and actions."""
+"""Everyone who can be compared, as batched players of the env's own observations and actions."""
 
 import copy
 import dataclasses
@@ -53,7 +53,7 @@ def in_words(action: Raw) -> str:
         return next(iter(parts)) if len(parts) == 1 else f"({', '.join(parts)})"
     values = np.ravel(action)
     shown = values[:1] if (values == values[0]).all() else values[:6]
-    return " ".join(f"{value:g}" for value in shown) + " ..." * (len(shown) == 6 < len(values))
+    return " ".join(f"{value:g}" for value in shown) + (" ..." if len(shown) == 6 < len(values) else "")
 
 
 @dataclass(frozen=True)

@@ -157,13 +157,13 @@ def _vector_size(plan: Plan, env: Description) -> Values:
     return {"num_envs": env.native_count}
 
 
-def _evaluation_envs(plan: Plan, seating: Opponents, training: Envs, stack: contextlib.ExitStack) -> Envs | None:
+def _evaluation_envs(plan: Plan, opponents: Opponents, training: Envs, stack: contextlib.ExitStack) -> Envs | None:
     run = plan.run
     if not (run.eval_every and run.eval_envs):
         return None
     try:
         most = min(run.eval_episodes, run.eval_envs)
-        envs = open_evaluation_envs(plan.held_out(), seating, most, (run.seed, DURING_TRAINING))
+        envs = open_evaluation_envs(plan.held_out(), opponents, most, (run.seed, DURING_TRAINING))
     except Exception as error:  # The same call has just worked for training, unless this env is another.
         if run.holds_out:
             raise

@@ -86,14 +86,15 @@ def check_sizes(plan: Plan, env: Description) -> None:
     sizes = " or ".join(name for name, value in config.items() if name.endswith(("_size", "_sizes")) and value)
     on_host = resolve_device(run.device).type == "cpu"
     stored = run.rows_for(_seats(run, env))
+    workers = run.num_envs if run.vector_env == "subprocess" else 0
     needs = {
         f"A buffer of {stored:,} transitions ({per_row:,} bytes each)": (stored * per_row, run.sized_by),
         "The networks, with their optimizers,": (weights, sizes),
         f"An update on {rows:,} rows": (
-            rows * (_observation_bytes(env) + 4 * units * on_host),
+            rows * (_observation_bytes(env) + (4 * units if on_host else 0)),
             f"batch_size or {sizes}",
         ),
-        f"{run.num_envs:,} subprocesses": (run.num_envs * _WORKER_BYTES * (run.vector_env == "subprocess"), "num_envs"),
+        f"{run.num_envs:,} subprocesses": (workers * _WORKER_BYTES, "num_envs"),
     }
     what, (most, setting) = max(needs.items(), key=lambda item: item[1][0])
     if (total := sum(size for size, _ in needs.values())) > (available := available_memory()):

@@ -24,7 +24,7 @@ from tianshou_ext.training.periodic.messages import say
 from tianshou_ext.training.periodic.run_state import CopyingState
 
 _ROUNDS = 4
-"""The rule plays the first. In the others the copy plays, and the rule advises it (DAgger, Ross et al. 2011)."""
+"""The rule plays the first. In the others the copy plays, and the rule labels its states (DAgger, Ross et al. 2011)."""
 _LAST_EFFORT = 3
 _UNEXPLAINED = 0.4
 _FEWEST_TO_TELL = 200

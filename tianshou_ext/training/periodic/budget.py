@@ -65,7 +65,7 @@ class Budget:
 
     def steps_left(self, run: RunSettings, training: float, delay: float = 0.0) -> float:
         """Those that leave time for the evaluations and the verdict, if each takes `training` seconds."""
-        evaluation = self.rounds * run.eval_episodes * self.length * self.playing * bool(run.eval_every)
+        evaluation = self.rounds * run.eval_episodes * self.length * self.playing if run.eval_every else 0.0
         judging = _VERDICT_EPISODES * self.length * self.playing if run.gives_verdict else 0.0
         judging = judging if run.verdict_episodes else min(judging, _VERDICT_SHARE * self.seconds)
         left = self.ends - time.monotonic() - delay - evaluation - judging
@@ -132,7 +132,8 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
         run = with_compiling_settled(plan.setting(steps=steps).fitted(env.task, num_envs=setup.plan.run.num_envs)).run
         ours = (acting + updating * run.total_updates / run.steps) / (_COMPILED_GAIN if run.builds else 1)
         evaluating = _evaluations(run, budget, training := cost / cores + ours, plan.given)
-        fitting = budget.steps_left(replace(run, **evaluating), training, min(_BUILD_SECONDS, seconds / 2) * run.builds)
+        building = min(_BUILD_SECONDS, seconds / 2) if run.builds else 0.0
+        fitting = budget.steps_left(replace(run, **evaluating), training, building)
         steps = max(_FEWEST_STEPS, int(math.sqrt(steps * fitting)), min(most, 2 * plan.given.get("warmup_steps", 0)))
     plan = plan.setting(steps=whole_rounds(steps, run.num_envs), **evaluating)
     return plan.remarking(f"About {float(f'{steps:.2g}'):,.0f} steps fit in {seconds:g} s."), env, budget

@@ -223,6 +223,7 @@ class Jobs:
             for callback in self._callbacks:
                 before = outline(algorithm)
                 callback(progress)
-                for runner in (algorithm.runner, algorithm.policy.runner) if outline(algorithm) != before else ():
-                    runner.stay_eager("a callback changes the algorithm in a way that a recorded step would miss")
+                if outline(algorithm) != before:
+                    for runner in (algorithm.runner, algorithm.policy.runner):
+                        runner.stay_eager("a callback changes the algorithm in a way that a recorded step would miss")
         return "a callback asked for it" if progress.stopping else ""

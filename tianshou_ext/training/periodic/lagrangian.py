@@ -1,4 +1,8 @@
-"""Keeping a run's limits: telling each price what the episodes cost, and handing the prices to the reward's way."""
+"""Keeping a run's limits by Lagrangian relaxation: the learner gets r - sum_k lambda_k c_k.
+
+This feeds each multiplier the episodes' costs, and hands the multipliers to the reward pipeline. Users see them as
+prices.
+"""
 
 import functools
 from collections.abc import Callable
@@ -28,15 +32,15 @@ class Lagrangian:
     def __init__(self, setup: Setup, state: RunState) -> None:
         self.setup = setup
         self.limits = setup.plan.run.limits
-        self._kept = state.lagrangian
-        if not self._kept.multipliers:
-            self._kept.multipliers = [LagrangeMultiplier(bound) for bound in self.limits.values()]
-        self.prices = self._kept.multipliers
+        self._state = state.lagrangian
+        if not self._state.multipliers:
+            self._state.multipliers = [LagrangeMultiplier(bound) for bound in self.limits.values()]
+        self.multipliers = self._state.multipliers
         self._charge()
 
     def episode_ended(self, info: Info) -> None:
         if self.limits:
-            self._kept.costs.append([float(info.get(total_of(key), 0.0)) for key in self.limits])
+            self._state.costs.append([float(info.get(total_of(key), 0.0)) for key in self.limits])
 
     def check(self, play: Callable[[int], Evaluation]) -> list[Evaluation]:
         """Measure the deployed policy, in more rounds of fresh episodes while a cost may lie on either side."""
@@ -45,33 +49,33 @@ class Lagrangian:
         while len(rounds) < (_MOST_ROUNDS if any(map(_is_unclear, costs, self.limits.values())) else bool(self.limits)):
             rounds.append(play(CHECKING + _MOST_ROUNDS * self.setup.collector.collect_step + len(rounds)))
             costs = [np.concatenate([costs_of(result, self.limits)[key] for result in rounds]) for key in self.limits]
-        for price, own in zip(self.prices, costs, strict=True):
-            price.check(own.tolist())
+        for multiplier, own in zip(self.multipliers, costs, strict=True):
+            multiplier.check(own.tolist())
         return rounds
 
     def adapt(self) -> None:
         """Call between a collection and its update."""
-        kept = self._kept
+        state = self._state
         step = self.setup.collector.collect_step
         run = self.setup.plan.run
         steps = max(run.total_at(step), 1)
-        if not self.limits or (step - kept.adapted_at) * _ADAPTATIONS < steps:
+        if not self.limits or (step - state.adapted_at) * _ADAPTATIONS < steps:
             return
-        if kept.costs:
-            for price, costs in zip(self.prices, zip(*kept.costs, strict=True), strict=True):
-                price.trained(costs, (step - kept.measured_at) / steps)
-            kept.costs = []
-            kept.measured_at = step
-        share = (step - max(kept.adapted_at, run.steps_to_copy)) / steps
-        for column, price in enumerate(self.prices):
-            # An untrained policy's exploring must not teach it to do nothing, so the price waits for the first check.
-            if price.checked or not (price.bound and run.eval_every) or run.is_live:
-                price.adapt(step / steps, share, functools.partial(self._sizes, column))
-        kept.adapted_at = step
+        if state.costs:
+            for multiplier, costs in zip(self.multipliers, zip(*state.costs, strict=True), strict=True):
+                multiplier.trained(costs, (step - state.measured_at) / steps)
+            state.costs = []
+            state.measured_at = step
+        share = (step - max(state.adapted_at, run.steps_to_copy)) / steps
+        for column, multiplier in enumerate(self.multipliers):
+            # It waits for the first check, or an untrained policy's exploring would teach it to do nothing.
+            if multiplier.checked or not (multiplier.bound and run.eval_every) or run.is_live:
+                multiplier.adapt(step / steps, share, functools.partial(self._sizes, column))
+        state.adapted_at = step
         self._charge()
 
     def _charge(self) -> None:
-        self.setup.algorithm.reward_pipeline.prices = np.array([price.value for price in self.prices])
+        self.setup.algorithm.reward_pipeline.prices = np.array([multiplier.value for multiplier in self.multipliers])
 
     def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)
@@ -83,4 +87,7 @@ class Lagrangian:
 
     def row(self) -> dict[str, float]:
         """Its cells in metrics.csv."""
-        return {f"train/price/{key}": price.value for key, price in zip(self.limits, self.prices, strict=True)}
+        return {
+            f"train/price/{key}": multiplier.value
+            for key, multiplier in zip(self.limits, self.multipliers, strict=True)
+        }

@@ -37,7 +37,7 @@ def slow_env_hint(plan: Plan, seconds: float, steps: int) -> str:
         or "num_envs" in plan.derived
     ):
         return ""
-    more = f" and num_envs={cores}" * (run.num_envs == 1)
+    more = f" and num_envs={cores}" if run.num_envs == 1 else ""
     took = f"{1000 * seconds / steps:.2g} ms"
     return f"\nA step of the env takes {took}. With vector_env=auto{more}, its copies could use {cores} cores."
 
