@@ -71,7 +71,7 @@ def take(tree: Tree, index: Any) -> Any:
 
 
 def to_array(value: object) -> np.ndarray:
-    """A tensor may be on any device, and may require a gradient."""
+    """As a NumPy array, also from a tensor that is on any device or requires a gradient."""
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
@@ -98,7 +98,7 @@ def from_batch(value: object) -> Any:
 
 
 def is_data(value: object, exact: bool = True) -> bool:
-    """Whether a file or another process can get it back. Unless `exact`, a subclass may come back as its base."""
+    """Whether it is plain data that a file or a pipe can carry. Unless `exact`, a subclass may lose its type."""
 
     def among(*kinds: type) -> bool:
         return type(value) in kinds if exact else isinstance(value, kinds)

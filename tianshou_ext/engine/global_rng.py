@@ -16,18 +16,18 @@ LOCK = threading.RLock()
 """Held by whoever has the turn."""
 _runs: list["OwnGenerators"] = []
 _states: dict["OwnGenerators | None", State] = {}
-"""Of all who are not in place. None stands for the code outside any run."""
+"""The saved states of all but the current owner. None stands for the code outside any run."""
 _in_place: "OwnGenerators | None" = None
 
 
 def global_rng_state() -> State:
-    """With every GPU's, since runs in other threads may use other GPUs. Reading one opens no context there."""
+    """The global generators' states. Every GPU's is read, for runs in other threads, which opens no context there."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     return state | ({"cuda": torch.cuda.get_rng_state_all()} if torch.cuda.is_initialized() else {})
 
 
 def global_rng_text() -> str:
-    """Equal as long as nothing draws from a global generator."""
+    """A fingerprint that stays equal as long as nothing draws from a global generator."""
     state = global_rng_state()
     return repr((state["python"], state["numpy"][1].tolist(), state["numpy"][2:], state["torch"].tolist()))
 
@@ -59,7 +59,7 @@ def _put_in_place(owner: "OwnGenerators | None") -> None:
 
 
 class OwnGenerators:
-    """A context that starts with the turn. A run gives it up while none of the user's code runs."""
+    """A context with its own global generators. It starts with the turn, and yields it while no user code runs."""
 
     def __init__(self, seed: int) -> None:
         self.has_turn = False

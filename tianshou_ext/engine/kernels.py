@@ -50,7 +50,7 @@ def multi_tensor(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _works_as_spelt_out(name: str, kernel: Callable[..., Any]) -> bool:
-    """A later torch may give a private name other arguments, or another meaning."""
+    """Whether the kernel matches its public form. A later torch may change a private name's arguments or meaning."""
 
     def outcome(function: Callable[..., Any]) -> Tensor:
         a, b, c, d = ([row] for row in torch.linspace(0.1, 0.8, 8, device="cpu").view(4, 2).clone())

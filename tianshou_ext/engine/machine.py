@@ -23,7 +23,7 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    """Cached files that have not been read lately count as free."""
+    """Free bytes. Cached files that have not been read lately count as free."""
     available = psutil.virtual_memory().available
     for limit, usage, stat, cache in (
         ("memory.max", "memory.current", "memory.stat", "inactive_file"),

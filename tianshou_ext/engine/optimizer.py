@@ -22,7 +22,7 @@ class _AdamSettings:
 
     @staticmethod
     def suffices(factory: Any) -> bool:
-        """Settings out of their range are left to torch, which refuses them."""
+        """Whether the factory makes a plain Adam. Settings out of their range are left to torch, which refuses them."""
         plain = type(factory) is AdamOptimizerFactory and factory.lr_scheduler_factory is None
         return (
             plain and min(factory.lr, factory.eps, factory.weight_decay, *factory.betas) >= 0 and max(factory.betas) < 1
@@ -57,7 +57,7 @@ class Optimizer(nn.Module):
     ) -> None:
         super().__init__()
         self.held = [p for p in module.parameters() if p.requires_grad]
-        """Each has a place in the saved state, whether it is stepped or not."""
+        """The trainable parameters. Each has a place in the saved state, whether it is stepped or not."""
         left = set() if leave is None else set(leave.parameters())
         self._stepped = [i for i, parameter in enumerate(self.held) if parameter not in left]
         self.params = [self.held[i] for i in self._stepped]
@@ -65,18 +65,18 @@ class Optimizer(nn.Module):
         self.max_grad_norm = max_grad_norm
         self.per_member = per_member
         self.clipped_apart: int | None = None
-        """If set, the parameters before this one and the rest are clipped apart."""
+        """If set, the gradients before this index and the rest are clipped separately."""
         self.field_decay = 0.0
         self.first_layers: list[Any] = [
             part for part in module.modules() if hasattr(part, "output_axis") and part.fields
         ]
         self.inner: Any
         self.scheduler: Any
-        self.inner, self.scheduler = (
-            (_AdamSettings(cast(AdamOptimizerFactory, factory), len(list(module.parameters()))), None)
-            if _AdamSettings.suffices(factory) and self.held
-            else factory.create_instances(module)
-        )
+        if _AdamSettings.suffices(factory) and self.held:
+            self.inner = _AdamSettings(cast(AdamOptimizerFactory, factory), len(list(module.parameters())))
+            self.scheduler = None
+        else:
+            self.inner, self.scheduler = factory.create_instances(module)
         group = self.inner.param_groups[0]
         self.fused = (
             type(self.inner) in (_AdamSettings, torch.optim.Adam, torch.optim.AdamW)
@@ -114,8 +114,9 @@ class Optimizer(nn.Module):
                 g for part in (grads[:split], grads[split:]) if part for g in self._clipped(part, self.max_grad_norm)
             ]
         self._step(grads)
-        for layer in self.first_layers if self.field_decay else ():
-            self._shrink_fields(layer)
+        if self.field_decay:
+            for layer in self.first_layers:
+                self._shrink_fields(layer)
         for part in self._constrained:
             part.after_step()  # type: ignore[operator]
 

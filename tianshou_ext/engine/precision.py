@@ -14,7 +14,7 @@ PRECISION = ContextVar[Precision]("precision", default="float32")
 """Of the products between hidden layers, in this thread and now."""
 CUDA_TURN = threading.RLock()
 """Held while a step launches kernels, since torch's switches for TF32 hold for the whole process."""
-_COUNTING = threading.Lock()
+_COUNTER_LOCK = threading.Lock()
 _SWITCHES: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
 _steps_under_way = 0
 _users_switches = list[str]()
@@ -25,7 +25,7 @@ def products_in(precision: Precision, cuda: bool = False) -> Iterator[None]:
     """Turns off TF32, which cuDNN uses unasked. The last of several overlapping steps puts the switches back."""
     global _steps_under_way
     with CUDA_TURN if cuda else contextlib.nullcontext():
-        with _COUNTING:
+        with _COUNTER_LOCK:
             if not _steps_under_way:
                 _users_switches[:] = [switch.fp32_precision for switch in _SWITCHES]
                 for switch in _SWITCHES:
@@ -36,10 +36,11 @@ def products_in(precision: Precision, cuda: bool = False) -> Iterator[None]:
             yield
         finally:
             PRECISION.reset(token)
-            with _COUNTING:
+            with _COUNTER_LOCK:
                 _steps_under_way -= 1
-                for switch, value in () if _steps_under_way else zip(_SWITCHES, _users_switches, strict=True):
-                    switch.fp32_precision = value
+                if not _steps_under_way:
+                    for switch, value in zip(_SWITCHES, _users_switches, strict=True):
+                        switch.fp32_precision = value
 
 
 def _in_tf32(a: Tensor, b: Tensor) -> Tensor:
@@ -60,6 +61,6 @@ class TF32Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (a, b) = context.saved_tensors
-        (for_a, for_b) = context.needs_input_grad
+        a, b = context.saved_tensors
+        for_a, for_b = context.needs_input_grad
         return _in_tf32(grads[0], b.mT) if for_a else None, _in_tf32(a.mT, grads[0]) if for_b else None

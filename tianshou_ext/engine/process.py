@@ -23,7 +23,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def flushed_denormals() -> Iterator[None]:
-    """Adam's moments for dead units decay into denormal floats, which are many times slower."""
+    """Flush denormal floats to 0. Adam's moments for dead neurons decay into them, and they are many times slower."""
     before = (torch.tensor(1e-30) * 1e-10).item() == 0
     torch.set_flush_denormal(True)
     try:

@@ -35,7 +35,7 @@ class StepRunner:
         self.compile = compile
         self.float64 = float64
         self.unrolls = 0
-        """The steps of memory in a training sequence."""
+        """How many steps an RNN is unrolled for in a training sequence."""
         self.precision: Precision = "float32"
         self.prepared: dict[Hashable, Prepared] = {}
         self.tapes: dict[Hashable, Prepared | None] = {}
@@ -53,7 +53,7 @@ class StepRunner:
         )
 
     def forget(self) -> None:
-        """Call when the owner's tensors are replaced."""
+        """Drop the compiled steps and the tapes. Call when the owner's tensors are replaced."""
         self.prepared.clear()
         self.tapes.clear()
         self._failed.clear()
@@ -132,9 +132,8 @@ class StepRunner:
         if not (cuda or key in self.prepared or key in self.tapes):
             self.tapes[key] = None
             try:
-                from tianshou_ext.engine.compiling.tape import (
-                    taped,  # It needs TorchScript, which a later torch may lack.
-                )
+                # Imported here, since it needs TorchScript, which a later torch may lack.
+                from tianshou_ext.engine.compiling.tape import taped
 
                 self.tapes[key] = taped(*job)
             except Exception as error:  # If the step itself is at fault, running it eagerly shows where.

@@ -31,7 +31,7 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, tau: float = 1.0) -> None:
-        """Move a share `tau` of the way to the source."""
+        """Polyak averaging: target += tau (source - target)."""
         multi_tensor("_foreach_lerp_")(*self._pairs, tau)
         for copied, original in self._stateful:
             for buffer, value in zip(copied.buffers(False), original.buffers(False), strict=True):

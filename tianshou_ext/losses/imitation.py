@@ -1,4 +1,4 @@
-"""How far a policy is from the actions that it is to copy."""
+"""Behaviour-cloning losses: how far a policy is from an expert's actions."""
 
 from torch import Tensor
 
@@ -6,18 +6,19 @@ _ILLEGAL = -1e9
 
 
 def value_loss(values: Tensor, wanted: Tensor, weight: Tensor, huber_delta: Tensor | None = None) -> Tensor:
-    """The squared error of Box actions, over the last axis. `weight` holds the unit of each, or 0 to leave it out.
+    """[..., column] -> [...]: sum(e), e = weight (values - wanted)^2, for Box actions. `weight` is 1 / scale^2, or 0.
 
-    Beyond `huber_delta` an error counts only by its size. The fit then finds the usual action, not the mean.
+    With `huber_delta` d, each e becomes sqrt(e + d^2) - d (pseudo-Huber), so the fit tends to the median action.
     """
     squares = weight * (values - wanted).square()
     return (squares if huber_delta is None else (squares + huber_delta**2).sqrt() - huber_delta).sum(-1)
 
 
 def choice_loss(logits: Tensor, chosen: Tensor, legal: Tensor, label_smoothing: float) -> Tensor:
-    """Cross-entropy, for [..., choice, option]. `chosen` is one-hot, and a choice with no legal option does not count.
+    """[..., choice, option] -> [...]: -sum(p log softmax(logits)) over legal options, for a one-hot `chosen`.
 
-    The share `label_smoothing` of each label is spread over the legal options, so the copy goes on trying them all.
+    p = (1 - label_smoothing) chosen + label_smoothing / (legal options), so the clone goes on trying them all.
+    A choice with no legal option does not count.
     """
-    wanted = ((1 - label_smoothing) * chosen + label_smoothing / legal.sum(-1, keepdim=True).clamp(min=1)) * legal
-    return -(wanted * logits.where(legal, _ILLEGAL).log_softmax(-1)).sum((-1, -2))
+    labels = ((1 - label_smoothing) * chosen + label_smoothing / legal.sum(-1, keepdim=True).clamp(min=1)) * legal
+    return -(labels * logits.where(legal, _ILLEGAL).log_softmax(-1)).sum((-1, -2))

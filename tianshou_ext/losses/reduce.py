@@ -5,16 +5,16 @@ from torch import Tensor
 
 
 def mean_weights(valid: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """Weights that average over the valid elements. All zero where none is valid."""
+    """valid / sum(valid) along `axis`: weights that average over the valid elements. All 0 where none is valid."""
     return (valid / np.maximum(valid.sum(axis, keepdims=True), 1)).astype(np.float32)
 
 
 def weighted_mean(values: Tensor, weights: Tensor, dim: int | None = None) -> Tensor:
-    """The mean under `mean_weights`, which may have been multiplied by importance weights."""
+    """sum(values weights) along `dim`, for `mean_weights` that may have been multiplied by importance weights."""
     return (values * weights).sum(dim)
 
 
 def spread_of(values: Tensor, weight: Tensor) -> Tensor:
-    """The standard deviation of the valid elements, as a constant."""
+    """Scalar, detached: sqrt(sum(weight (values - mean)^2)), the standard deviation of the valid elements."""
     values = values.detach()
     return weighted_mean((values - weighted_mean(values, weight)).square(), weight).sqrt()

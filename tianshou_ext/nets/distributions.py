@@ -29,7 +29,7 @@ class Distribution(ABC):
     def params(self, output: Output, mask: Tensor | None = None) -> Params: ...
 
     def columns(self, output: Output) -> Tensor:
-        """The means, and then a logit for each option."""
+        """The output laid out as `Columns`: the Box means, and then a logit for each option."""
         return output[0] if isinstance(output, tuple) else output
 
     @abstractmethod
@@ -97,7 +97,7 @@ class MultiCategorical(Categorical):
         return torch.stack([part.argmax(-1) for part in scores.split(self.counts, -1)], -1)
 
     def joint_log_probs(self, params: Params) -> Tensor:
-        """Of every combination, the last part varying fastest."""
+        """The log-probability of every combination, the last part varying fastest."""
         parts = params["log_probs"].split(self.counts, -1)
         return functools.reduce(lambda a, b: (a.unsqueeze(-1) + b.unsqueeze(-2)).flatten(-2), parts)
 
@@ -173,7 +173,7 @@ class Gaussian(Distribution):
 
 
 class Mixed(Distribution):
-    """A Gaussian beside independent choices. The network's means go on into their logits."""
+    """A Gaussian beside independent choices. The network's `mean` holds the Box means, and then the logits."""
 
     def __init__(self, box_size: int, counts: list[int]) -> None:
         self.box = Gaussian(box_size)
@@ -181,7 +181,7 @@ class Mixed(Distribution):
         self.size = box_size + self.choices.size
 
     def params(self, output: tuple[Tensor, Tensor], mask: Tensor | None = None) -> Params:
-        (mean, std) = output
+        mean, std = output
         split = self.box.size
         return self.box.params((mean[..., :split], std[..., :split])) | self.choices.params(mean[..., split:], mask)
 

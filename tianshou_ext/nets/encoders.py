@@ -16,8 +16,8 @@ LARGE_IMAGE = 36
 """The shortest side that the convolutions made for Atari can take."""
 SMALL_IMAGE = 16
 """An image with a shorter side is a grid, whose every cell matters."""
-_FASTEST_WAVE = 12.0
-"""In radians per unit of a field. Standardised, a maze of 13 cells a side then has two cells to a wave."""
+_MAX_FREQUENCY = 12.0
+"""In radians per unit of a field. Standardised, a maze of 13 cells a side then has two cells to a period."""
 
 
 def image_axes(space: Space) -> tuple[int, int] | None:
@@ -80,8 +80,9 @@ class _Image(nn.Module):
         self.shape = space.shape
         self.size = size
         self.order = [axis + 1 for axis in (*(a for a in range(len(self.shape)) if a not in axes), *axes)]
-        self.height, self.width = height, width = self.shape[axes[0]], self.shape[axes[1]]
-        self.channels = channels = math.prod(self.shape) // (height * width)
+        height = self.height = self.shape[axes[0]]
+        width = self.width = self.shape[axes[1]]
+        channels = self.channels = math.prod(self.shape) // (height * width)
         self.scale = 1 / max(float(space.high.max()), 1.0) if space.dtype == np.uint8 else 1.0
         digits = int(space.high.max()).bit_length() if bits and is_byte_grid(space) else 0
         self.register_buffer("powers", 0.5 ** torch.arange(digits).view(-1, 1, 1, 1) if digits else None, False)
@@ -150,21 +151,21 @@ class _OneHot(_Vector):
         return (x.long().index_select(-1, self.source) == self.category).float()
 
 
-class _Waves(nn.Module):
-    """Sines and cosines along random directions, from slow to fast (Tancik et al. 2020)."""
+class _FourierFeatures(nn.Module):
+    """Sines and cosines along random directions, from low to high frequency (Tancik et al. 2020)."""
 
     rates: Tensor
 
     def __init__(self, fields: int, count: int) -> None:
         super().__init__()
-        lengths = torch.logspace(0, 1, count, base=_FASTEST_WAVE)
+        lengths = torch.logspace(0, 1, count, base=_MAX_FREQUENCY)
         self.register_buffer("rates", F.normalize(torch.randn(fields, count), dim=0) * lengths)
         self.out_size = 2 * count
-        self.height = 2 / count**0.5
+        self.amplitude = 2 / count**0.5
 
     def forward(self, x: Tensor) -> Tensor:
         angles = x @ self.rates
-        return self.height * torch.cat([angles.sin(), angles.cos()], -1)
+        return self.amplitude * torch.cat([angles.sin(), angles.cos()], -1)
 
 
 class Encoder(nn.Module):
@@ -172,7 +173,7 @@ class Encoder(nn.Module):
 
     Inputs may have any leading axes. With `ensemble_size`, each member has its own convolutions,
     and the first axis of an input is the member, or has length 1 for an input that all share.
-    `waves` adds so many of the vectors, if there are any. With `board`, a grid gets so many padded channels.
+    `waves` adds so many Fourier features of the vectors, if any. `board` gives a grid so many padded 4 x 4 filters.
     With `bits`, a grid of bytes must come as it is, and each bit becomes a channel.
     """
 
@@ -196,7 +197,7 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleList(parts)
         self._vectors = [i for i, part in enumerate(parts) if type(part) is _Vector]
         fields = sum(parts[i].out_size for i in self._vectors)
-        self.waves = _Waves(fields, waves) if waves and fields else None
+        self.waves = _FourierFeatures(fields, waves) if waves and fields else None
         self.out_size = sum(part.out_size for part in (*parts, self.waves) if part is not None)
         self._passes_through = self.structure is None and type(parts[0]) is _Vector and parts[0].rank == 1 and not waves
 

@@ -89,7 +89,7 @@ class GaussianHead(nn.Module):
 
     @torch.no_grad()
     def set_std(self, std: np.ndarray) -> None:
-        """For every input."""
+        """Make the standard deviation `std` for every input."""
         last = cast(nn.Linear, self.mlp.layers[-1])
         log_std = torch.as_tensor(np.log(std))
         if self.log_std is None:

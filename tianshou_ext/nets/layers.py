@@ -78,8 +78,8 @@ class Style(TypedDict, total=False):
 
 class Linear(nn.Linear):
     fields = 0
-    output_axis = -2
     """How many of its first inputs are an observation's fields."""
+    output_axis = -2
 
     def forward(self, x: Tensor, members: Tensor | None = None, precision: Precision = "float32") -> Tensor:
         if precision == "tf32":
@@ -125,14 +125,19 @@ class MLP(nn.Module):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        """LayerNorm undoes a weight's growth, which would only lower its effective learning rate."""
-        for layer in itertools.islice(self.layers, len(self.hidden) * self.unit_weights):
+        """With `unit_weights`, scale each neuron's weights to length 1.
+
+        LayerNorm undoes their growth, which would only lower the effective learning rate.
+        """
+        if not self.unit_weights:
+            return
+        for layer in itertools.islice(self.layers, len(self.hidden)):
             weight = cast(Tensor, layer.weight)
             weight.mul_(weight.square().sum(self._input_axis, keepdim=True).add_(1e-12).rsqrt_())
 
     @torch.no_grad()
     def rescale(self, shift: float, factor: float) -> None:
-        """From now on, give (output - shift) / factor."""
+        """Change the last layer so that it gives (output - shift) / factor, for PopArt."""
         last = cast(Linear, self.layers[-1])
         last.weight.div_(factor)
         last.bias.sub_(shift).div_(factor)
@@ -148,10 +153,12 @@ class MLP(nn.Module):
 
         An accelerator gets one seed per layer instead, since drawing and sending a mask would hold it up.
         """
-        if self.dropout and not next(self.parameters()).is_cpu:
+        if not self.dropout:
+            return {}
+        if not next(self.parameters()).is_cpu:
             return {str(i): np.array(rng.integers(2**31)) for i in range(len(self.hidden))}
         masks = {}
-        for i, width in enumerate(self.hidden if self.dropout else ()):
+        for i, width in enumerate(self.hidden):
             count = members * rows * width
             draws = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)[:count] >> 1
             keep = draws >= round(self.dropout * _DROPOUT_LEVELS)
@@ -159,7 +166,7 @@ class MLP(nn.Module):
         return masks
 
     def _mask_from(self, seed: Tensor, shape: torch.Size) -> Tensor:
-        """A hash of the seed and each unit's place, so there is no generator to save or to register with a graph."""
+        """A dropout mask hashed from the seed, so there is no generator to save or to register with a CUDA graph."""
         bits = torch.arange(shape.numel(), device=seed.device).view(shape) + seed
         for factor in _MIXERS:
             bits = ((bits ^ (bits >> 15)) * factor + seed) & (2**31 - 1)

@@ -15,19 +15,19 @@ from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes
 from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 
 _CLIP = 10.0
-_OTHER_UNIT = 30.0
-"""Random play differs less than this from a trained policy, in a field's spread and in spreads of its mean."""
-_SETTLED = 256
+_UNIT_CHANGE_FACTOR = 30.0
+"""Random and trained play differ by less: in the ratio of a field's stds, and in stds between its means."""
+_SETTLED_ROWS = 256
 _WAITING_ROWS = 16
 
 
 def pixel_axes(space: spaces.Box) -> tuple[int, int] | None:
-    """The height's and the width's, if it is an image of bytes or flags."""
+    """The height and width axes, if the space holds images of bytes or flags."""
     return image_axes(space) if space.dtype in (np.uint8, np.bool_) else None
 
 
 def helps_built_in_encoder(space: spaces.Box) -> bool:
-    """Whether standardising does. Flags and large images need none, but a small grid of bytes may hold codes."""
+    """Whether standardising helps. Flags and large images need none, but a small grid of bytes may hold codes."""
     within_one = (space.low >= -1).all() and (space.high <= 1).all()
     if within_one and (space.dtype.kind != "f" or image_axes(space)):
         return False
@@ -38,9 +38,9 @@ def helps_built_in_encoder(space: spaces.Box) -> bool:
 class Standardizer(nn.Module):
     """x -> clip((x - mean) / std, -10, 10) for one Box, per field, or for pixels per channel.
 
-    It has no epsilon, which would be a unit, and keeps float64 up to the subtraction. The moments are those of the rows
-    less the first one seen, so a large offset costs no digits, and a constant field has a variance of exactly 0 and
-    reads as 0. Unless it is `active`, it passes its input on unchanged.
+    It has no epsilon, which would assume a scale, and keeps float64 up to the subtraction. The moments are those of the
+    rows less the first one seen, so a large offset costs no digits, and a constant field has a variance of exactly 0
+    and reads as 0. Unless it is `active`, it passes its input on unchanged.
     """
 
     shift: Tensor
@@ -62,10 +62,10 @@ class Standardizer(nn.Module):
         self.register_buffer("scale", torch.zeros(shape, dtype=torch.float64))
 
     def update(self, rows: np.ndarray) -> None:
-        """Take in [row, *shape]. Once a few rows matter little they wait for others, since a batch costs no more."""
+        """Take in [row, *shape]. Once the moments have settled, small updates are batched, which is cheaper."""
         if self.axes:
             rows = np.moveaxis(rows, [axis + 1 for axis in self.axes], (1, 2)).reshape(-1, *self.mean.shape)
-        if self.count >= _SETTLED and len(rows) < _WAITING_ROWS:
+        if self.count >= _SETTLED_ROWS and len(rows) < _WAITING_ROWS:
             self.waiting += list(rows.astype(np.float64))
             if len(self.waiting) < _WAITING_ROWS:
                 return
@@ -92,14 +92,14 @@ class Standardizer(nn.Module):
         scale.copy_(torch.from_numpy(np.asarray(np.where(self.var > 0, self.var, np.inf) ** -0.5)))
 
     def adapt(self, rows: np.ndarray) -> None:
-        """Start again from these rows in each field that is far from all that was seen: it has changed its unit."""
+        """Restart from these rows the moments of each field that is far from all seen, as after a change of units."""
         if self.axes or not self.count or len(rows) < _WAITING_ROWS:
             return
         mean = rows.mean(0, np.float64)
         var = rows.var(0, np.float64)
         ratio = np.where((var > 0) & (self.var > 0), var / np.where(self.var > 0, self.var, 1), 1)
-        moved = (mean - self.origin - self.mean) ** 2 > _OTHER_UNIT**2 * np.maximum(var, self.var)
-        changed = (moved | (np.maximum(ratio, 1 / ratio) > _OTHER_UNIT**2)) & (var > 0)
+        moved = (mean - self.origin - self.mean) ** 2 > _UNIT_CHANGE_FACTOR**2 * np.maximum(var, self.var)
+        changed = (moved | (np.maximum(ratio, 1 / ratio) > _UNIT_CHANGE_FACTOR**2)) & (var > 0)
         if changed.any():
             self.origin = np.where(changed, mean, self.origin)
             self.mean = np.where(changed, 0, self.mean)
@@ -135,7 +135,7 @@ class ObservationNormalizer(nn.Module):
             Standardizer(space) if isinstance(space, spaces.Box) else nn.Identity() for space in leaves(space_tree)
         )
         self.pooled: tuple[str, ...] = ()
-        """Entries of one kind, each of which learns from the rows of all."""
+        """Entries of one kind, such as the achieved and the desired goal, which each learn from the rows of all."""
 
     @property
     def count(self) -> float:
@@ -151,8 +151,9 @@ class ObservationNormalizer(nn.Module):
     def leave(self, key: str) -> None:
         """Let that entry pass unchanged, if there is one."""
         parts = rebuild(self.structure, self.parts)
-        for part in leaves(parts.get(key, {})) if isinstance(parts, dict) else ():
-            part.active = False
+        if isinstance(parts, dict):
+            for part in leaves(parts.get(key, {})):
+                part.active = False
 
     def _paired(self, obs: Tree) -> Iterator[tuple[Any, Any]]:
         parts = self._modules["parts"]._modules.values()  # type: ignore[union-attr]

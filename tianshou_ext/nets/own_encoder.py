@@ -14,31 +14,31 @@ from tianshou_ext.spaces.masks import MASK_KEYS
 from tianshou_ext.spaces.observations import ExtendedSpace, children, space_tree, under_own_keys, zeros
 from tianshou_ext.tree import Fields, SpaceTree, State, Tree, leaves, map_nested, tree_map
 
-_OF_TORCH = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class OwnEncoder(nn.Module):
     """Shows the module a batch in the env's own structure, without a flat action mask.
 
     It is in training mode only while a loss's gradient flows through it, so acting and targets use
-    running statistics and no dropout. The previous action and reward go round it.
+    running statistics and no dropout. The previous action and reward bypass it.
     """
 
     def __init__(self, make: Callable[[Space], nn.Module], observation_space: Space, tree: SpaceTree) -> None:
         """`tree` holds the spaces that the networks get."""
         super().__init__()
         whole = space_tree(observation_space)
-        kept = [part for part in whole.values() if part is tree or part == tree] if isinstance(whole, dict) else []
+        matches = [part for part in whole.values() if part is tree or part == tree] if isinstance(whole, dict) else []
         self._bare = None
-        if kept:  # With its mask taken out, a single entry comes without its dict.
+        if matches:  # With its mask taken out, a single entry comes without its dict.
             self._bare = next(
-                key for key, part in cast(Fields, whole).items() if part is kept[0] and key not in MASK_KEYS
+                key for key, part in cast(Fields, whole).items() if part is matches[0] and key not in MASK_KEYS
             )
             tree = {self._bare: tree}
         own = observation_space.own if isinstance(observation_space, ExtendedSpace) else observation_space
         self._nested = own is not observation_space and not isinstance(own, spaces.Dict)
         names = {"obs"} if self._nested else set(cast(Fields, space_tree(own)) if isinstance(tree, dict) else ())
-        self._around = [key for key in tree if key not in names] if isinstance(tree, dict) else []
+        self._bypassing = [key for key in tree if key not in names] if isinstance(tree, dict) else []
         self.space = own
         inner = cast(Fields, tree)["obs"] if self._nested else tree
         self._ranks = tree_map(lambda part: len(part.shape), inner)
@@ -47,7 +47,7 @@ class OwnEncoder(nn.Module):
         self.module = make(_space_like(own, inner))
         if not isinstance(self.module, nn.Module):
             raise UsageError(f"encoder must return a torch.nn.Module, not {type(self.module).__name__}.")
-        self.out_size = self._width(inner) + sum(cast(Fields, tree)[key].shape[0] for key in self._around)
+        self.out_size = self._width(inner) + sum(cast(Fields, tree)[key].shape[0] for key in self._bypassing)
 
     @torch.no_grad()
     def _width(self, tree: SpaceTree) -> int:
@@ -62,10 +62,12 @@ class OwnEncoder(nn.Module):
         return features.shape[1]
 
     def _features(self, rows: Tree) -> Tensor:
-        if (learning := self.training and torch.is_grad_enabled()) or self.module.training:
-            self.module.train(learning)
-            for part in _frozen_parts(self.module) if learning else ():  # Or their running statistics would move.
+        if self.training and torch.is_grad_enabled():
+            self.module.train(True)
+            for part in _frozen_parts(self.module):  # Or their running statistics would move.
                 part.eval()
+        elif self.module.training:
+            self.module.train(False)
         return self.module(under_own_keys(self.space, tree_map(_computable, rows)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -82,7 +84,7 @@ class OwnEncoder(nn.Module):
         rank = leaves(self._ranks)[0]
         lead = first.shape[: first.ndim - rank]
         features = self._features(tree_map(lambda x: x.flatten(0, len(lead) - 1), own)).unflatten(0, lead)
-        return torch.cat([features, *(obs[key] for key in self._around)], -1) if self._around else features
+        return torch.cat([features, *(obs[key] for key in self._bypassing)], -1) if self._bypassing else features
 
 
 def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -105,7 +107,7 @@ def _space_like(space: Space, tree: Any) -> Space:
 
 
 def own_modules(network: nn.Module) -> set[nn.Module]:
-    """Their weights may be pretrained, so nothing initialises them again."""
+    """The modules in the user's encoders. Their weights may be pretrained, so nothing initialises them again."""
     return {part for module in network.modules() if isinstance(module, OwnEncoder) for part in module.modules()}
 
 
@@ -120,8 +122,10 @@ def _holds_arrays(value: object) -> bool:
 
 
 def _plain_attributes(module: nn.Module) -> State:
-    """Those that hold tensors or arrays, and of which torch knows nothing."""
-    return {name: value for name, value in vars(module).items() if name not in _OF_TORCH and _holds_arrays(value)}
+    """The attributes that hold tensors or arrays, and that torch does not track."""
+    return {
+        name: value for name, value in vars(module).items() if name not in _MODULE_ATTRIBUTES and _holds_arrays(value)
+    }
 
 
 def _loose_places(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -133,7 +137,7 @@ def _loose_places(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 
 def loose_tensors(network: nn.Module) -> State:
-    """Those in the user's encoders that a state dict leaves out, such as random features kept as a plain attribute."""
+    """The tensors in the user's encoders that a state dict leaves out, such as a plain attribute's."""
     return {key: getattr(module, name) for key, module, name in _loose_places(network)}
 
 

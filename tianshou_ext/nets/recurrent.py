@@ -53,20 +53,21 @@ class RecurrentNet(nn.Module):
         return (self.encoder, self.rnn, self.norm, self.skip) == (other.encoder, other.rnn, other.norm, other.skip)
 
     def _encode(self, obs: Tree) -> list[Tensor]:
-        """What goes round the memory. The last also goes into it."""
+        """The features that skip the RNN and go to the head. The last of them is also the RNN's input."""
         if not self.skip:
             return [self.encoder(obs)]
         trunk = cast(Trunk, self.encoder)
-        return [inputs := trunk.encoder.forward(obs), trunk.mlp.forward(inputs)]
+        inputs = trunk.encoder.forward(obs)
+        return [inputs, trunk.mlp.forward(inputs)]
 
-    def _features(self, around: list[Tensor], output: Tensor) -> Tensor:
-        return torch.cat([*around, output if self.norm is None else self.norm(output)], -1)
+    def _features(self, skipped: list[Tensor], output: Tensor) -> Tensor:
+        return torch.cat([*skipped, output if self.norm is None else self.norm(output)], -1)
 
     def unroll(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """Features for the head, [batch, time, size], and the state after the last step."""
-        around = self._encode(obs)
+        skipped = self._encode(obs)
         rnn = self.rnn
-        inputs = around[-1] if rnn.batch_first else around[-1].transpose(0, 1)
+        inputs = skipped[-1] if rnn.batch_first else skipped[-1].transpose(0, 1)
         layers = state.unflatten(1, (-1, rnn.hidden_size)).transpose(0, 1).contiguous()
         if isinstance(rnn, nn.LSTM):
             output, pair = rnn(inputs, (layers[: rnn.num_layers], layers[rnn.num_layers :]))
@@ -74,11 +75,12 @@ class RecurrentNet(nn.Module):
         else:
             output, layers = rnn(inputs, layers)
         output = output if rnn.batch_first else output.transpose(0, 1)
-        return self._features(around, output), layers.transpose(0, 1).flatten(1)
+        return self._features(skipped, output), layers.transpose(0, 1).flatten(1)
 
     def step(self, obs: Tree, state: Tensor) -> tuple[Tensor, Tensor]:
         """`unroll` for one observation per row, without the sequence kernel's cost of setting up."""
-        output = (around := self._encode(obs))[-1]
+        skipped = self._encode(obs)
+        output = skipped[-1]
         rnn = self.rnn
         cells = []
         layers = list(state.split(rnn.hidden_size, 1))
@@ -90,7 +92,7 @@ class RecurrentNet(nn.Module):
             else:
                 output = torch.gru_cell(output, layers[i], *weights[i])
             layers[i] = output
-        return self._features(around, output), torch.cat(layers[: rnn.num_layers] + cells, 1)
+        return self._features(skipped, output), torch.cat(layers[: rnn.num_layers] + cells, 1)
 
     def forward(self, obs: Tree, state: Tensor) -> tuple[Output, Tensor]:
         features, state = self.unroll(obs, state)
@@ -105,7 +107,7 @@ class Memory:
         self.skip = skip and bool(trunk.mlp.hidden)
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(trunk.out_size, size, layers)
         self.norm = LayerNorm(None, size) if norm else None
-        self.out_size = self.skip * trunk.encoder.out_size + trunk.out_size + size
+        self.out_size = (trunk.encoder.out_size if self.skip else 0) + trunk.out_size + size
 
     def with_head(self, head: nn.Module) -> RecurrentNet:
         for part in head.modules():

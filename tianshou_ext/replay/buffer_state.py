@@ -103,7 +103,7 @@ def buffer_state(buffer: ReplayBuffer) -> State:
 
 
 def check_buffer_state(buffer: ReplayBuffer, state: State) -> None:
-    """An empty buffer gets the ring for demonstrations that the saved one had."""
+    """An empty buffer gets the sub-buffer for demonstrations that the saved one had."""
     if state["demonstration_rows"] and isinstance(buffer, RowWriter) and not (buffer.demonstration_rows or len(buffer)):
         buffer.keep(state["demonstration_rows"])
     if state["layout"] != _layout(buffer):

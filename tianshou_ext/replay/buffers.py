@@ -40,12 +40,12 @@ class RowWriter(ReplayBufferManager):
     """What the fast buffers add to Tianshou's."""
 
     demonstration_rows = 0
-    """The size of a last ring, beyond the envs' own, whose rows are never overwritten."""
+    """The size of an extra, last sub-buffer for demonstrations, whose rows are never overwritten."""
     env_sub_buffers: int | None = None
-    """If set, the rows of later rings count as no steps of the envs."""
+    """If set, only the rows of so many first sub-buffers count as env steps."""
 
     def keep(self, size: int) -> None:
-        """Add that ring, to a buffer that is still empty."""
+        """Add the sub-buffer for demonstrations, to a buffer that is still empty."""
         sizes = [*(sub_buffer.maxsize for sub_buffer in self.buffers), size]
         sub_buffers = [type(self.buffers[0])(size, **self.buffers[0].options) for size in sizes]
         prioritized = isinstance(self, PrioritizedReplayBufferManager)
@@ -56,7 +56,7 @@ class RowWriter(ReplayBufferManager):
         """Skips seconds of compiling `prev` and `next`, which compile when first called."""
 
     def hasnull(self) -> bool:
-        """Never: such rows are refused. The stock method scans the whole buffer after every collection."""
+        """False, since rows with NaN are refused. The stock method scans the whole buffer after every collection."""
         return False
 
     def add(
@@ -76,8 +76,10 @@ class RowWriter(ReplayBufferManager):
             rows = {key: value[:, -1] if key in ("obs", "obs_next") else value for key, value in rows.items()}
         for env, reward, done in zip(env_ids, rows["rew"].tolist(), rows["done"].tolist(), strict=True):
             sub_buffer = vars(self.buffers[env])  # Its own attribute access runs Python code.
-            sub_buffer["last_index"][0] = position = sub_buffer["_insertion_idx"]
-            sub_buffer["_insertion_idx"] = following = (position + 1) % sub_buffer["maxsize"]
+            position = sub_buffer["_insertion_idx"]
+            following = (position + 1) % sub_buffer["maxsize"]
+            sub_buffer["last_index"][0] = position
+            sub_buffer["_insertion_idx"] = following
             self._lengths[env] = sub_buffer["_size"] = min(sub_buffer["_size"] + 1, sub_buffer["maxsize"])
             self.last_index[env] = self._offset[env] + position
             if done:
@@ -86,7 +88,7 @@ class RowWriter(ReplayBufferManager):
                 sub_buffer["_ep_return"] += reward
                 sub_buffer["_ep_len"] += 1
         index = self.last_index.take(env_ids)
-        place = slice(first := index.item(), first + 1) if len(index) == 1 else index  # A slice is much faster.
+        place = slice(index.item(), index.item() + 1) if len(index) == 1 else index  # A slice is much faster.
         if _store(self._meta, rows, place, self.maxsize):
             self._set_batch_for_children()
         return index

@@ -6,10 +6,10 @@ import numpy as np
 def n_step_return(
     rewards: np.ndarray, steps: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The discounted sum of the first `steps` rewards on the last axis, and the discount of what follows.
+    """[..., N] -> [...] twice: R = sum_{k < steps} gamma^k r_k, and discount = gamma^steps (1 - terminated).
 
-    `terminated` says whether the last of those steps ended the episode for good. Both results are float64, so
-    that a centre can be taken off without loss.
+    `terminated` is that of the last of those steps. Both results are float64, so that PopArt's shift can be
+    subtracted without loss.
     """
     ahead = np.arange(rewards.shape[-1])
     total = (rewards * (ahead < steps[..., None])) @ gamma**ahead
@@ -19,13 +19,13 @@ def n_step_return(
 def returns_by_cut(
     rewards: np.ndarray, steps: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`n_step_return`, on a last axis, for a sum that is cut after 1, 2, ... steps. It never passes `steps`."""
+    """[..., N] -> [..., N] twice: entry k is the `n_step_return` of the first min(k + 1, steps) rewards."""
     cuts = np.minimum(np.arange(1, rewards.shape[-1] + 1), steps[..., None])
     return n_step_return(rewards[..., None, :], cuts, terminated[..., None] & (cuts == steps[..., None]), gamma)
 
 
 def intermediate_discounts(steps: np.ndarray, n_step: int, gamma: float) -> np.ndarray:
-    """On a new last axis, the discount of each state between the first and the one that bootstraps."""
+    """[...] -> [..., N - 1]: gamma^k for the intermediate states 0 < k < steps, and 0 for the later ones."""
     ahead = np.arange(1, n_step)
     return (gamma**ahead * (ahead < steps[..., None])).astype(np.float32)
 
@@ -38,9 +38,9 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> np.ndarray:
-    """Advantages of rows in time order (Schulman et al. 2016).
+    """[row], in time order: A_t = delta_t + gamma lambda same_episode_t A_{t+1} (Schulman et al. 2016).
 
-    `next_values` is zero after termination, and the sum stops at a row that is not `same_episode`.
+    delta_t = r_t + gamma V(s'_t) - V(s_t). `next_values` must be 0 after termination.
     """
     advantages = (rewards + gamma * next_values - values).tolist()
     decays = (same_episode * (gamma * gae_lambda)).tolist()

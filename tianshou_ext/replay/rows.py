@@ -18,11 +18,11 @@ from tianshou_ext.replay.frames import FrameStackBuffer
 from tianshou_ext.spaces.masks import flat_mask, split_mask
 from tianshou_ext.tree import Fields, Tree, from_batch, leaves, take
 
+# Values of `policy.start` in a row. Rows that bypassed the policy hold 0.
 STARTS = 1
 CONTINUES = -1
-"""Values of `policy.start` in a row. Rows that bypassed the policy hold 0."""
 COSTS = "costs"
-"""The key in a row's `info` of what its step added to each limited sum."""
+"""The key in a row's `info` of its step's costs, one for each limit."""
 DEMONSTRATION_SHARE = 0.25
 """The least share of a batch that comes from demonstrations, however large the buffer grows."""
 
@@ -50,7 +50,6 @@ class Rows:
         return int(self.lengths[: self.buffer.env_sub_buffers if isinstance(self.buffer, RowWriter) else None].sum())
 
     def holds_demonstrations(self, sub_buffer: int) -> bool:
-        """Whether it holds demonstrations."""
         return (
             isinstance(self.buffer, RowWriter)
             and self.buffer.demonstration_rows > 0
@@ -82,18 +81,18 @@ class Rows:
         if stored is None and recorded is None:
             return obs, None
         column = stored if key == "obs_next" else recorded
-        return obs, np.ones((*index.shape, mask_size), bool) if column is None else flat_mask(
-            column[index].reshape(*index.shape, -1)
-        )
+        if column is None:
+            return obs, np.ones((*index.shape, mask_size), bool)
+        return obs, flat_mask(column[index].reshape(*index.shape, -1))
 
     def walk(self, index: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The rows `steps` away from each index in its env's ring, on a new last axis."""
+        """The rows `steps` away from each index in its circular sub-buffer, on a new last axis."""
         sub_buffer = self.offsets.searchsorted(index, "right")[..., None] - 1
         offset = self.offsets[sub_buffer]
         return offset + (index[..., None] - offset + steps) % self.lengths[sub_buffer]
 
     def same_episode(self, index: np.ndarray, following: np.ndarray) -> np.ndarray:
-        """Whether each following row, the next in its ring, goes on with the same episode."""
+        """Whether each following row, the next in its sub-buffer, goes on with the same episode."""
         sub_buffer = self.offsets.searchsorted(index, "right") - 1
         same_episode = ~self.columns["done"][index] & (index != self.newest[sub_buffer])
         start = self.optional("policy", "start")
@@ -109,23 +108,20 @@ class Rows:
         return same_episode
 
     def ordered(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every row, env by env and oldest first, and whether each is linked to the one after it."""
+        """Every row, env by env and oldest first, and whether each is in the same episode as the next."""
         sub_buffers = zip(self.offsets, self.lengths, self.newest, strict=True)
         index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in sub_buffers if n])
         return index, self.same_episode(index, np.roll(index, -1))
 
     def written_since(self, newest: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each ring that has new rows, and those in order. `newest` is what it was then, or empty for all rows."""
+        """Each sub-buffer's new rows, in time order. `newest` is an earlier `self.newest`, or empty for all rows."""
         fresh = (
             (self.newest - newest) % np.maximum(self.lengths, 1) if len(newest) == len(self.newest) else self.lengths
         )
         for sub_buffer in fresh.nonzero()[0].tolist():
             offset = self.offsets[sub_buffer]
-            yield (
-                sub_buffer,
-                offset
-                + (self.newest[sub_buffer] - offset + np.arange(1 - fresh[sub_buffer], 1)) % self.lengths[sub_buffer],
-            )
+            positions = self.newest[sub_buffer] - offset + np.arange(1 - fresh[sub_buffer], 1)
+            yield sub_buffer, offset + positions % self.lengths[sub_buffer]
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""
@@ -139,19 +135,18 @@ class Rows:
         return self._at(rng.integers(self.count, size=count))
 
     def spread_out(self, count: int) -> np.ndarray:
-        """So many indices, at even distances over all the rows."""
+        """`count` indices, evenly spaced over all the rows."""
         return self._at(np.arange(count) * self.count // count)
 
     def _sample_with_demonstrations(self, rng: np.random.Generator, count: int, demonstration_rows: int) -> np.ndarray:
-        """The kept rows come last. Every fourth draw is among them, unless chance would give them more."""
+        """Every fourth draw is among the demonstration rows, which come last, unless chance would give them more."""
         tree = self.buffer.weight if isinstance(self.buffer, PrioritizedReplayBuffer) else None
         total = self.count if tree is None else tree.reduce()
         others = self.count - demonstration_rows if tree is None else tree.reduce(0, int(self.offsets[-1]))
         place = rng.random(count)
         if others > (1 - DEMONSTRATION_SHARE) * total:
-            among_demonstrations = (
-                np.arange(count) + rng.integers(2**16)
-            ) * DEMONSTRATION_SHARE % 1 < DEMONSTRATION_SHARE
+            turns = np.arange(count) + rng.integers(2**16)
+            among_demonstrations = turns * DEMONSTRATION_SHARE % 1 < DEMONSTRATION_SHARE
             place = np.where(among_demonstrations, others + place * (total - others), place * others) / total
         place = place.clip(max=1 - 1e-12) * total
         return self._at(place.astype(np.int64)) if tree is None else np.asarray(tree.get_prefix_sum_idx(place))
@@ -176,7 +171,7 @@ class Rows:
 
 
 def her_part(buffer: ReplayBuffer) -> HERReplayBuffer | None:
-    """The buffer, or the first of its parts, if it is one of Tianshou's for hindsight."""
+    """The buffer, or the first of its parts, if it is one of Tianshou's HER buffers."""
     part = buffer.buffers[0] if isinstance(buffer, HERReplayBufferManager) else buffer
     return part if isinstance(part, HERReplayBuffer) else None
 

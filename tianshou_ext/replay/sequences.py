@@ -18,7 +18,7 @@ class Sequences:
 
     @classmethod
     def cut(cls, source: np.ndarray, start: np.ndarray, lengths: np.ndarray, width: int) -> "Sequences":
-        """From position `start` in each row of `source`, or in `source` itself if it is flat."""
+        """[B, width] rows from position `start` in each row of `source`, or in `source` itself if it is flat."""
         position = start[:, None] + np.minimum(np.arange(width), lengths[:, None] - 1)
         return cls(source[position] if source.ndim == 1 else np.take_along_axis(source, position, 1), lengths)
 
@@ -27,7 +27,7 @@ class Sequences:
         return np.arange(self.index.shape[1]) < self.lengths[:, None]
 
     def inputs(self, rows: Rows, mask_size: int) -> tuple[Tree, np.ndarray | None]:
-        """Observations and masks, one step longer than the rows: step t + 1 is row t's `obs_next`."""
+        """Observations and masks as [B, time + 1]: step t + 1 is row t's `obs_next`."""
         first, first_mask = rows.inputs("obs", self.index[:, :1], mask_size)
         rest, masks = rows.inputs("obs_next", self.index, mask_size)
         obs = tree_map(lambda *parts: np.concatenate(parts, 1), first, rest)
@@ -48,9 +48,9 @@ class Replay:
     """Whether a sequence has those rows. Otherwise it starts with its episode."""
 
     def returns(self, rows: Rows, gamma: float, read: Read, cuts: bool = False) -> dict[str, np.ndarray]:
-        """Each training step's n-step `reward`, `discount` and `discount_intermediate`, and where it bootstraps.
+        """[B, T]: `reward` = sum_{k<n} gamma^k r_{t+k}, `discount` = gamma^n (1 - terminated), `bootstrap` = t + n.
 
-        With `cuts`, `reward` and `discount` have a last axis for how many steps are taken.
+        With N > 1, also `discount_intermediate` [B, T, N - 1]. With `cuts` too, `reward` and `discount` are [B, T, N].
         """
         index = self.sequences.index
         time = np.arange(self.valid.shape[1])
@@ -59,8 +59,8 @@ class Replay:
         rewards = read(rows, index)[:, time[:, None] + np.arange(n_step)]
         terminated = rows.columns["terminated"][np.take_along_axis(index, time + steps - 1, 1)]
         reward, discount = (returns_by_cut if cuts and n_step > 1 else n_step_return)(rewards, steps, terminated, gamma)
-        passed = {"discount_intermediate": intermediate_discounts(steps, n_step, gamma)} if n_step > 1 else {}
-        return {"reward": reward, "discount": discount, "bootstrap": time + steps} | passed
+        intermediate = {"discount_intermediate": intermediate_discounts(steps, n_step, gamma)} if n_step > 1 else {}
+        return {"reward": reward, "discount": discount, "bootstrap": time + steps} | intermediate
 
 
 def sequences_around(rows: Rows, anchors: np.ndarray, length: int, burn_in: int, n_step: int) -> Replay:

@@ -15,7 +15,7 @@ _RECENT_ROWS = 512
 
 
 class Relabelled(NamedTuple):
-    """For the drawn steps at `chosen`: their new goals, and what each row of their windows then gives."""
+    """HER's new goals for the samples at `chosen`, and the [chosen, N] rewards and terminations under them."""
 
     chosen: np.ndarray
     goal: Tree
@@ -26,7 +26,7 @@ class Relabelled(NamedTuple):
 def windows(
     rows: Rows, index: np.ndarray, n_step: int, cut_after: Callable[[np.ndarray], np.ndarray] | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The `n_step` rows from each index on, how many are in its episode, and the last of those."""
+    """The [B, N] rows from each index on, [B] how many of them are in its episode, and [B] the last of those."""
     if n_step == 1:
         return index[:, None], np.ones(len(index), int), index
     window = rows.walk(index, np.arange(n_step))
@@ -49,12 +49,12 @@ def transitions(
     cuts: bool = False,
     relabel: Callable[[np.ndarray], Relabelled | None] = lambda window: None,
 ) -> Fields:
-    """`obs`, `act`, the n-step `reward` and `discount`, `obs_next`, `valid` and perhaps `mask_next`.
+    """[B]: `obs`, `act`, `reward` = sum_{k<n} gamma^k r_k, `discount` = gamma^n (1 - terminated), `obs_next` = s_n.
 
-    With `soft`, also `discount_intermediate` and the flat `obs_intermediate`: the states on the way. With
-    `cuts`, the step may cut each sum short: `reward`, `discount`, `obs_next` and `mask_next` then have an
-    axis for how many steps are taken, and `act_next` holds the actions that were taken in all those states but
-    the last. `relabel` may give some of the steps other goals.
+    n is `n_step` (N), or less where the episode ends. Also `valid`, and perhaps `mask_next`. `soft` adds the
+    intermediate states: `discount_intermediate` [B, N - 1], and without `cuts` `obs_intermediate` [B (N - 1)].
+    With `cuts`, the update chooses n: `reward`, `discount`, `obs_next` and `mask_next` are [B, N], and `act_next`
+    [B, N - 1] holds the actions taken in the intermediate states. `relabel` may give some samples other goals (HER).
     """
     window, steps, last = windows(rows, index, n_step)
     rewards = read(rows, window)
@@ -62,10 +62,10 @@ def transitions(
     cuts = cuts and n_step > 1
     if new := relabel(window):
         # The later actions served another goal. So unless the step can cut the sum, only the first reward counts.
-        own = np.minimum(steps[new.chosen], 1 + leading_true(~new.terminated)) if cuts else np.ones_like(new.chosen)
-        steps[new.chosen] = own
+        taken = np.minimum(steps[new.chosen], 1 + leading_true(~new.terminated)) if cuts else np.ones_like(new.chosen)
+        steps[new.chosen] = taken
         rewards[new.chosen] = new.reward
-        terminated[new.chosen] = new.terminated[np.arange(len(own)), own - 1]
+        terminated[new.chosen] = new.terminated[np.arange(len(taken)), taken - 1]
         last = window[np.arange(len(index)), steps - 1]
     reward, discount = (returns_by_cut if cuts else n_step_return)(rewards, steps, terminated, gamma)
     valid = np.ones(len(index), bool)
@@ -96,13 +96,17 @@ def transitions(
 
 
 def _up_to(window: np.ndarray, steps: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """[B, N]: the window, with `last` in place of the rows beyond `steps`."""
     return np.where(np.arange(window.shape[1]) < steps[:, None], window, last[:, None])
 
 
 def joint_transitions(
     rows: Rows, index: np.ndarray, n_step: int, gamma: float, read: Read, cuts: bool = False
 ) -> Fields:
-    """`transitions` of a `ParallelEnvAdapter`, with `reward`, `discount` and `valid` as [agent, batch]."""
+    """`transitions` of a `ParallelEnvAdapter`, per agent: `reward`, `discount` and `valid` are [A, B].
+
+    With `cuts`, `reward` and `discount` are [A, B, N], `obs_next` is [B, N], and `act_next` is [B, N - 1].
+    """
     rows.require_obs_next("MADDPG")
     before = rows.columns["obs"]["status"]
     after = rows.columns["obs_next"]["status"]

@@ -1,1 +1,1 @@
-"""The reward that is learnt from: the stages that it passes on its way from the buffer, then its scale."""
+"""The reward pipeline: the stages between a buffer's rewards and those that are learnt from, and PopArt."""

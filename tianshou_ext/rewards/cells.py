@@ -1,6 +1,6 @@
-"""Sorting observations into cells, so that visits can be counted (after Tang et al. 2017).
+"""Hashing observations into cells, for count-based exploration (after Tang et al. 2017).
 
-Categories, flags and small grids must match exactly. Measurements lie on several shifted grids, from fine to coarse.
+Codes (categories, flags, small grids) must match exactly. Measurements are tile-coded on shifted grids, fine to coarse.
 """
 
 import numpy as np
@@ -11,10 +11,10 @@ from tianshou_ext.tree import SpaceTree, State, Tree, leaves, tree_map
 
 SLOTS_LOG2 = 19
 _WIDTHS = np.geomspace(0.25, 2, 8)
-"""Of each grid's cells, in spreads of the first observations."""
+"""The width of each grid's cells, in standard deviations of the first observations."""
 _AXES = 4
 """More measurements than this are projected on so many random directions, other ones for each grid."""
-_MOST_CODES = 256
+_MAX_CODES = 256
 _BLOCKS = 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -22,7 +22,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 def _parts(space: Space, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The codes and the measurements among these rows. A large image is measured as the means of its blocks."""
     codes = not isinstance(space, spaces.Box) or (
-        space.dtype.kind != "f" and (1.0 * space.high - space.low < _MOST_CODES).all()
+        space.dtype.kind != "f" and (1.0 * space.high - space.low < _MAX_CODES).all()
     )
     if (axes := image_axes(space)) and min(values.shape[axis + 1] for axis in axes) >= LARGE_IMAGE:
         codes = False
@@ -39,11 +39,11 @@ def split(space: SpaceTree, obs: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 
 def fit_grids(codes: np.ndarray, measurements: np.ndarray, seed: int) -> State:
-    """A measurement that has not varied yet counts only as changed or not, since its unit is unknown."""
+    """Draw the grids and the hash. A measurement that has not varied has no scale, so only its change's sign counts."""
     rng = np.random.default_rng(seed)
     fields = measurements.shape[1]
     origin = measurements[0]
-    spread = (measurements - origin).std(0)
+    std = (measurements - origin).std(0)
     widths = _WIDTHS if fields else _WIDTHS[:1]
     axes = (
         np.eye(fields)[:, None] if fields <= _AXES else rng.standard_normal((fields, len(widths), _AXES)) / fields**0.5
@@ -51,7 +51,7 @@ def fit_grids(codes: np.ndarray, measurements: np.ndarray, seed: int) -> State:
     axes = axes / widths[:, None]
     return {
         "origin": origin.copy(),
-        "spread": spread,
+        "spread": std,
         "axes": axes,
         "shifts": rng.random(axes.shape[1:]),
         "per_code": rng.integers(2**62, size=codes.shape[1]),
@@ -61,10 +61,10 @@ def fit_grids(codes: np.ndarray, measurements: np.ndarray, seed: int) -> State:
 
 
 def cells_of(grids: State, codes: np.ndarray, measurements: np.ndarray) -> np.ndarray:
-    """[row, grid]: the slot of each row's cell. Two cells share one only by chance."""
+    """[row, grid]: the hash slot of each row's cell. Two cells share one only by chance."""
     moved = measurements - grids["origin"]
-    spread = grids["spread"]
-    standard = np.where(spread > 0, moved / np.where(spread > 0, spread, 1), 3 * np.sign(moved))
+    std = grids["spread"]
+    standard = np.where(std > 0, moved / np.where(std > 0, std, 1), 3 * np.sign(moved))
     places = np.floor(np.tensordot(standard.clip(-1e9, 1e9), grids["axes"], 1) + grids["shifts"]).astype(np.int64)
     keys = (places * grids["per_axis"]).sum(-1) + (codes @ grids["per_code"])[:, None] + grids["per_grid"]
     return (keys.view(np.uint64) * _MIXER >> np.uint64(64 - SLOTS_LOG2)).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Learning from failure: a drawn step gets a goal that its episode reached later (Andrychowicz et al. 2017)."""
+"""Hindsight experience replay: a sample gets a goal that its episode reached later (Andrychowicz et al. 2017)."""
 
 import warnings
 
@@ -11,21 +11,21 @@ from tianshou_ext.replay.transitions import Relabelled, windows
 from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.tree import Tree, take, tree_map
 
-_NEAREST = 10
-_FURTHEST = 200
-"""Limits on how many steps ahead a goal may come from. Between them it is two horizons of the discount."""
+# A goal comes from up to 2 / (1 - gamma) steps ahead, clipped to these limits.
+_MIN_REACH = 10
+_MAX_REACH = 200
 _UNCHECKED = {"sound": True, "asks_for_ends": True, "going_on": None, "ending": None}
-"""Whether `compute_reward` and `compute_terminated` hold, the best reward of a step that went on, and the best of
-an end that `compute_terminated` did not foresee."""
+"""Whether `compute_reward` agrees with the env, and whether `compute_terminated` does. Then the best reward of a
+step that did not terminate, and the best of a termination that `compute_terminated` did not predict."""
 
 
 class Hindsight(RewardStage):
-    """Checks the env's functions against every row that is written, and stops for good if they differ."""
+    """Relabels goals. It checks the env's functions against every new row, and turns off if the rewards differ."""
 
     def __init__(self, share: float, gamma: float) -> None:
         super().__init__(**_UNCHECKED)
         self.share = share
-        self.reach = round(np.clip(2 / max(1 - gamma, 1e-9), _NEAREST, _FURTHEST))
+        self.reach = round(np.clip(2 / max(1 - gamma, 1e-9), _MIN_REACH, _MAX_REACH))
         self.goals: Goals | None = None
 
     @property
@@ -40,7 +40,8 @@ class Hindsight(RewardStage):
         state = self.state
         goals = self._goals
         rows.require_obs_next("hindsight")
-        if not (state["sound"] and (fresh := [index for _, index in self.fresh(rows)])):
+        fresh = [index for _, index in self.fresh(rows)] if state["sound"] else []
+        if not fresh:
             return
         index = np.concatenate(fresh)
         rewards = rows.columns["rew"][index]
@@ -54,8 +55,8 @@ class Hindsight(RewardStage):
         if state["asks_for_ends"]:
             on = index[~terminated]
             state["asks_for_ends"] = bool(goals.terminated and not _disagreement(goals.terminated, rows, on, 0.0 * on))
-        foreseen = self._said_to_end(rows, index, _goal(rows, "obs_next", DESIRED, index))
-        unforeseen = terminated & ~foreseen & ~rows.columns["truncated"][index]  # A deadline is no goal's doing.
+        foreseen = self._computed_terminated(rows, index, _goal(rows, "obs_next", DESIRED, index))
+        unforeseen = terminated & ~foreseen & ~rows.columns["truncated"][index]  # No goal causes a time limit.
         for name, seen in (("going_on", rewards[~terminated]), ("ending", rewards[unforeseen])):
             if len(seen):
                 state[name] = float(seen.max() if state[name] is None else max(seen.max(), state[name]))
@@ -70,7 +71,7 @@ class Hindsight(RewardStage):
         return self._goals.reward(achieved, achieved)
 
     def relabel(self, rows: Rows, window: np.ndarray, rng: np.random.Generator, free: np.ndarray) -> Relabelled | None:
-        """`window` has the rows that each drawn step's return reaches. Only the `free` steps may be chosen."""
+        """Give future goals to a share of the `free` samples. `window` is [B, N]: the rows of each n-step return."""
         chosen = np.flatnonzero((rng.random(len(window)) < self.share) & free)
         if not (self.state["sound"] and len(chosen)):
             return None
@@ -82,22 +83,26 @@ class Hindsight(RewardStage):
         desired = tree_map(lambda part: part.repeat(window.shape[1], 0), goal)
         reward = self._goals.reward(_goal(rows, "obs_next", ACHIEVED, index), desired)
         failed = rows.columns["terminated"][index]
-        if len(ended := index[failed]):  # An end that the goal did not cause comes under any goal.
-            by_goal = self._ends(rows, ended, _goal(rows, "obs_next", DESIRED, ended), rows.columns["rew"][ended])
+        ended = index[failed]
+        if len(ended):  # A termination that the goal did not cause stays one under any goal.
+            by_goal = self._goal_terminates(
+                rows, ended, _goal(rows, "obs_next", DESIRED, ended), rows.columns["rew"][ended]
+            )
             failed[failed.copy()] = ~by_goal | rows.columns["truncated"][ended]
-        terminated = failed | self._ends(rows, index, desired, reward)
+        terminated = failed | self._goal_terminates(rows, index, desired, reward)
         return Relabelled(chosen, goal, reward.reshape(window.shape), terminated.reshape(window.shape))
 
-    def _ends(self, rows: Rows, index: np.ndarray, desired: Tree, reward: np.ndarray) -> np.ndarray:
+    def _goal_terminates(self, rows: Rows, index: np.ndarray, desired: Tree, reward: np.ndarray) -> np.ndarray:
         """Whether the goal ends the episode. `compute_terminated` may be a default that never says so."""
-        return self._said_to_end(rows, index, desired) | self._earns_as_only_ends_do(reward)
+        return self._computed_terminated(rows, index, desired) | self._is_terminal_reward(reward)
 
-    def _said_to_end(self, rows: Rows, index: np.ndarray, desired: Tree) -> np.ndarray:
+    def _computed_terminated(self, rows: Rows, index: np.ndarray, desired: Tree) -> np.ndarray:
         if self.state["asks_for_ends"] and self._goals.terminated:
             return self._goals.terminated(_goal(rows, "obs_next", ACHIEVED, index), desired) != 0
         return np.zeros(len(index), bool)
 
-    def _earns_as_only_ends_do(self, reward: np.ndarray) -> np.ndarray:
+    def _is_terminal_reward(self, reward: np.ndarray) -> np.ndarray:
+        """Whether a reward beats every non-terminal one, in an env where a termination has been seen to do so."""
         going_on = self.state["going_on"]
         ending = self.state["ending"]
         if ending is None or (going_on is not None and ending <= going_on):
@@ -110,7 +115,7 @@ def _goal(rows: Rows, column: str, key: str, index: np.ndarray) -> Tree:
 
 
 def _nudged(achieved: Tree, desired: Tree, sign: int) -> Tree:
-    """Two of its last digits towards the desired goal, or with a `sign` of -1 away from it."""
+    """`achieved`, moved by two units in the last place towards `desired`, or with a `sign` of -1 away from it."""
 
     def nudge(reached: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         digit = np.spacing(np.maximum(abs(reached), abs(wanted))) if reached.dtype.kind == "f" else 0
@@ -120,12 +125,16 @@ def _nudged(achieved: Tree, desired: Tree, sign: int) -> Tree:
 
 
 def _disagreement(function: OverRows, rows: Rows, index: np.ndarray, given: np.ndarray) -> str:
-    """A step may have changed the goal, and the env may have worked with more digits than the observation keeps."""
+    """How `function` contradicts what the env gave in these rows, or "" if it does not.
+
+    It allows for a step that changed the goal, and for an env that works with more digits than it shows.
+    """
     achieved = _goal(rows, "obs_next", ACHIEVED, index)
     before, after = (_goal(rows, column, DESIRED, index) for column in ("obs", "obs_next"))
     try:
         found = function(achieved, after) if len(index) else given
-        if not (odd := ~np.isclose(found, given, rtol=1e-5, atol=0)).any():
+        odd = ~np.isclose(found, given, rtol=1e-5, atol=0)
+        if not odd.any():
             return ""
         achieved = take(achieved, odd)
         found = found[odd]
@@ -136,12 +145,10 @@ def _disagreement(function: OverRows, rows: Rows, index: np.ndarray, given: np.n
             excused |= np.isclose(given.clip(np.min(ends, 0), np.max(ends, 0)), given, rtol=1e-5, atol=0)
     except Exception as error:
         return f"fails on two goals and an empty info ({type(error).__name__}: {last_line(error)}), so it may need info"
+    if np.all(excused):
+        return ""
     first = np.argmin(excused)
     return (
-        ""
-        if np.all(excused)
-        else (
-            f"gives {found[first]:g} for a step that earned {given[first]:g}. It may need info, or a wrapper may "
-            "change the rewards or the goals"
-        )
+        f"gives {found[first]:g} for a step that earned {given[first]:g}. It may need info, or a wrapper may "
+        "change the rewards or the goals"
     )

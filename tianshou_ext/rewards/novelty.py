@@ -1,6 +1,6 @@
-"""A bonus for reaching what has rarely been seen: one over the root of a cell's visits (Strehl and Littman 2008).
+"""A count-based exploration bonus: 1 / sqrt(visits to the observation's cell) (Strehl and Littman 2008).
 
-The bonus has a mean of 0, so it pays neither for staying alive nor for ending an episode.
+The bonus is standardised to a mean of 0, so it rewards neither staying alive nor ending an episode.
 """
 
 from typing import Any, Literal
@@ -18,19 +18,19 @@ from tianshou_ext.spaces.joint import JointActionSpace
 from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.tree import SpaceTree, State
 
-_NO_PLACE = ("prev_action", "prev_reward", DESIRED)
-_FADES_FROM = 0.5
-_GONE = 0.8
-"""Shares of the run."""
-_AUTO = 1.0
+_UNCOUNTED_KEYS = ("prev_action", "prev_reward", DESIRED)
+# The bonus fades to 0 between these shares of the run.
+_FADE_START = 0.5
+_FADE_END = 0.8
+_AUTO_WEIGHT = 1.0
 _ROWS_TO_MEASURE = 256
 _ROWS_AT_ONCE = 4096
 _REMEMBERED_ROWS = 500
-_OTHER_UNIT = 3.0
+_RESCALE_FACTOR = 3.0
 
 
 class Novelty(RewardStage):
-    """Replayed rows get the bonus that their cells have now.
+    """Adds the bonus to rewards. Replayed rows get that of their cells' current counts.
 
     On-policy, only an episode's first visit to a cell earns it, which teaches moving on in a maze that is always new.
     """
@@ -42,7 +42,7 @@ class Novelty(RewardStage):
         self.weight = weight
         self.gamma = gamma
         self.progress = 0.0
-        """`progress` is the share of the run that has passed."""
+        """The share of the run that has passed."""
         self._team = isinstance(action_space, JointActionSpace)
         self._mask_size = mask_size(action_space)
         self._space = network_space(observation_space, action_space)
@@ -51,28 +51,29 @@ class Novelty(RewardStage):
 
     @property
     def strength(self) -> float:
-        """The bonus's spread, in units of the env's rewards."""
-        weight = _AUTO * sparsity.need(self.state["watch"]) if self.weight == "auto" else self.weight
-        return weight * min(max((_GONE - self.progress) / (_GONE - _FADES_FROM), 0.0), 1.0)
+        """The bonus's standard deviation, as a multiple of the env's reward scale."""
+        weight = _AUTO_WEIGHT * sparsity.need(self.state["watch"]) if self.weight == "auto" else self.weight
+        return weight * min(max((_FADE_END - self.progress) / (_FADE_END - _FADE_START), 0.0), 1.0)
 
     def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        if not ((state := self.state["counting"]) and (strength := self.strength)):
+        state = self.state["counting"]
+        if not state or not (strength := self.strength):
             return rewards
         flat = index.reshape(-1)
-        raw = self._rarity(self._cells(rows, flat)).mean(-1) if self._collected is None else self._collected[flat]
-        spread = np.sqrt(np.maximum(state["square"] - state["mean"] ** 2, 0))
-        bonus = (raw - state["mean"]) / np.where(spread > 1e-4 * state["mean"], spread, np.inf)
+        raw = self._raw_bonus(self._cells(rows, flat)).mean(-1) if self._collected is None else self._collected[flat]
+        std = np.sqrt(np.maximum(state["square"] - state["mean"] ** 2, 0))
+        bonus = (raw - state["mean"]) / np.where(std > 1e-4 * state["mean"], std, np.inf)
         return rewards + strength * (state["unit"] or 1.0) * bonus.reshape(rewards.shape)
 
     def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
-        """With `once`, these rows are a collection, and will not be read again. Says whether its unit has changed."""
+        """Count the new rows, and say whether the bonus's scale has changed. `once` marks an on-policy rollout."""
         watch = self.state["watch"]
-        if watch["mode"] == sparsity.DENSE or not (fresh := dict(self.fresh(rows))):
+        fresh = {} if watch["mode"] == sparsity.DENSE else dict(self.fresh(rows))
+        if not fresh:
             return False
-        # Logs that never earn anything may only show poor play.
-        if self.weight == "auto" and (
-            own := [sub_buffer for sub_buffer in fresh if not rows.holds_demonstrations(sub_buffer)]
-        ):
+        # Demonstrations that never earn anything may only show poor play, not a sparse env.
+        own = [sub_buffer for sub_buffer in fresh if not rows.holds_demonstrations(sub_buffer)]
+        if self.weight == "auto" and own:
             sparsity.watch_steps(
                 watch, {str(sub_buffer): self._steps(rows, fresh[sub_buffer], given) for sub_buffer in own}
             )
@@ -89,16 +90,17 @@ class Novelty(RewardStage):
         np.add.at(state["visits"], cells.reshape(-1), np.float32(1))
         if once:
             self._collected = np.zeros((rows.buffer.maxsize, cells.shape[1]))
-            self._collected[index] = raw = (self._rarity(cells) * self._first_visits(rows, fresh, cells)).mean(-1)
+            raw = (self._raw_bonus(cells) * self._first_visits(rows, fresh, cells)).mean(-1)
+            self._collected[index] = raw
         else:
-            raw = self._rarity(self._cells(rows, rows.spread_out(_ROWS_TO_MEASURE))).mean(-1)
+            raw = self._raw_bonus(self._cells(rows, rows.spread_out(_ROWS_TO_MEASURE))).mean(-1)
         share = 1.0 if once or begins else min(len(index) / _REMEMBERED_ROWS, 1.0)
         for name, power in (("mean", 1), ("square", 2)):
             state[name] = state[name] + share * ((raw**power).mean(0) - state[name])
-        return self._measure_unit(given(rows, index)) or begins
+        return self._measure_scale(given(rows, index)) or begins
 
     def forget_buffer(self) -> None:
-        """Another run's env may be sparse where this one is not, and its cells say nothing here."""
+        """Start again. Another run's env may be sparse where this one is not, and has other cells."""
         self.state |= {"watch": sparsity.new_watch(), "counting": {}}
         self.forget_rows()
 
@@ -113,21 +115,21 @@ class Novelty(RewardStage):
         self.state["counting"] = {"grids": grids, "visits": np.zeros(2**SLOTS_LOG2, np.float32), "open": {}}
         self.state["counting"] |= {"mean": 0.0, "square": 0.0, "unit": 0.0}
 
-    def _measure_unit(self, rewards: np.ndarray) -> bool:
-        """A usual step's reward, or one step's share of the largest. Until there is a reward, any will do."""
+    def _measure_scale(self, rewards: np.ndarray) -> bool:
+        """Track the reward scale, max(median |r|, (1 - gamma) max |r|), and say whether it has jumped."""
         state = self.state["counting"]
         sizes = np.abs(rewards)
         before = state["unit"]
         usual = 0.0 if state["unit"] else np.median(sizes)
         state["unit"] = float(max(before, usual, max(1 - self.gamma, 1e-3) * sizes.max()))
-        return state["unit"] > _OTHER_UNIT * before
+        return state["unit"] > _RESCALE_FACTOR * before
 
     def _seen(self, rows: Rows, index: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """What each agent saw after these steps."""
         space: Any = self._space
         obs = rows.inputs("obs_next", index, self._mask_size)[0]
         own = [(part, obs["agents"][name]) for name, part in space["agents"].items()] if self._team else [(space, obs)]
-        return [split(_places(part), seen) for part, seen in own]
+        return [split(_counted_space(part), seen) for part, seen in own]
 
     def _cells(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """[row, agent, grid]"""
@@ -135,11 +137,11 @@ class Novelty(RewardStage):
         cells = [cells_of(grids[str(i)], *own) for i, own in enumerate(self._seen(rows, index))]
         return np.stack(np.broadcast_arrays(*cells), 1)
 
-    def _rarity(self, cells: np.ndarray) -> np.ndarray:
+    def _raw_bonus(self, cells: np.ndarray) -> np.ndarray:
         return np.maximum(self.state["counting"]["visits"][cells], 1).astype(np.float64) ** -0.5
 
     def _first_visits(self, rows: Rows, fresh: dict[int, np.ndarray], cells: np.ndarray) -> np.ndarray:
-        """`cells` are those of the `fresh` rows, ring after ring. Each ring keeps the cells of its open episode."""
+        """Whether each of the `fresh` rows' `cells` is new to its episode. Unfinished episodes' cells carry over."""
         open_cells = self.state["counting"]["open"]
         found = []
         sub_buffers = np.split(cells, np.cumsum([len(index) for index in fresh.values()])[:-1])
@@ -155,10 +157,8 @@ class Novelty(RewardStage):
         return np.concatenate(found)
 
 
-def _places(space: SpaceTree) -> SpaceTree:
-    """Without the entries that do not say where the agent is."""
-    return (
-        space
-        if isinstance(space, spaces.Space)
-        else {key: part for key, part in space.items() if key not in _NO_PLACE} or space
-    )
+def _counted_space(space: SpaceTree) -> SpaceTree:
+    """The space without the entries that do not say where the agent is."""
+    if isinstance(space, spaces.Space):
+        return space
+    return {key: part for key, part in space.items() if key not in _UNCOUNTED_KEYS} or space

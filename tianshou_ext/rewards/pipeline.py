@@ -17,7 +17,7 @@ _GOAL_EVERY = 32
 
 
 class RewardPipeline:
-    """The buffer keeps what the env gave. A team's rewards have the agent on a last axis."""
+    """Transforms rewards as they are read, so the buffer keeps the env's. A team's have the agent on a last axis."""
 
     def __init__(
         self,
@@ -40,41 +40,40 @@ class RewardPipeline:
             "hindsight": hindsight,
         }
         self.saved = {name: stage for name, stage in stages.items() if stage is not None}
-        """All that it has learnt, under the names that these parts have in a checkpoint."""
+        """The stages that have a state, by their names in a checkpoint."""
         self.prices = np.zeros(0)
-        """Of each cost in a row's `info.costs`. They are charged when the row is read, and a team pays together."""
+        """The Lagrange multiplier of each cost in a row's `info.costs`. In a team, every agent gets the penalty."""
         self._changed: tuple[np.ndarray, np.ndarray] | None = None
 
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """Of the rows at `index`, in the env's units."""
+        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs, at `index`, in the env's units."""
         rewards = self._clipped(rows, index)
-        rewards = rewards if self.return_decomposition is None else self.return_decomposition(rows, index, rewards)
-        rewards = rewards if self.novelty is None else self.novelty(rows, index, rewards)
+        for stage in (self.return_decomposition, self.novelty):
+            if stage is not None:
+                rewards = stage(rows, index, rewards)
         if not self.prices.any():
             return rewards
-        charge = rows.optional("info", COSTS)[index] @ self.prices
-        return rewards - (charge[..., None] if self.team else charge)
+        penalty = rows.optional("info", COSTS)[index] @ self.prices
+        return rewards - (penalty[..., None] if self.team else penalty)
 
     def relabel(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: np.ndarray) -> Relabelled | None:
-        """Other goals for some of the `free` steps. Prices and the bonus do not depend on the goal."""
+        """HER's goals for some of the `free` samples. Cost penalties and the bonus do not depend on the goal."""
         if self.hindsight is None or not (new := self.hindsight.relabel(rows, window, rng, free)):
             return None
         window = window[new.chosen]
         return new._replace(reward=self.read(rows, window) - self._clipped(rows, window) + self._clip(new.reward))
 
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
-        """Call before an update. With `all_new`, the buffer was emptied since the last."""
-        for part in (self.popart, self.return_decomposition, self.novelty) if all_new else ():
-            if part is not None:
-                part.forget_rows()
+        """Show each stage the new rows, before an update. With `all_new`, the buffer was emptied since the last."""
+        if all_new:
+            for part in (self.popart, self.return_decomposition, self.novelty):
+                if part is not None:
+                    part.forget_rows()
         if self.hindsight is not None:
             self.hindsight.catch_up(rows)
-        if self.return_decomposition is not None and self.return_decomposition.catch_up(
-            rows, self._clipped, once=all_new
-        ):
-            self.popart.start_again()
-        if self.novelty is not None and self.novelty.catch_up(rows, self._clipped, once=all_new):
-            self.popart.start_again()
+        for stage in (self.return_decomposition, self.novelty):
+            if stage is not None and stage.catch_up(rows, self._clipped, once=all_new):
+                self.popart.start_again()
         self.popart.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
 
     def forget_buffer(self) -> None:
@@ -84,7 +83,7 @@ class RewardPipeline:
                 part.forget_buffer()
 
     def _with_some_goals(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """The scale must know what a goal pays before a real one is ever reached."""
+        """`read`, with some rows rewarded as if at their goal. PopArt must know that reward before it is earned."""
         rewards = self.read(rows, index)
         some = index % _GOAL_EVERY == 0
         if self.hindsight is not None and self.hindsight.state["sound"] and some.any():
@@ -103,7 +102,7 @@ class RewardPipeline:
             raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
         if self._changed is None:
             return column[index]
-        (changed, values) = self._changed
+        changed, values = self._changed
         stored = rows.columns["rew"][index]
         place = changed.searchsorted(index).clip(max=len(changed) - 1)
         rewards = np.where(changed[place] == index, values[place], stored)
@@ -111,7 +110,7 @@ class RewardPipeline:
 
     @contextlib.contextmanager
     def changed(self, index: np.ndarray, rewards: np.ndarray) -> Iterator[None]:
-        """With the rewards that a Tianshou wrapper gave these rows. In a team, every agent gets the difference."""
+        """Read these rows with the rewards that a Tianshou wrapper gave them. A team's agents each get the change."""
         order = np.argsort(index)
         self._changed = index[order], rewards[order]
         try:

@@ -1,6 +1,6 @@
 """PopArt (van Hasselt et al. 2016): critics learn (value - shift) / scale, with running statistics of their targets.
 
-A fixed income of 100 a step adds 10,000 to every value and changes nothing that matters. Rewards must not be
+A constant reward of 100 a step adds 10,000 to every value and changes nothing that matters. Rewards must not be
 shifted, since that changes the best policy where episodes can end. The critic's output can be.
 """
 
@@ -19,7 +19,7 @@ _SLACK = 0.25
 """How far the normalised targets may drift before the shift and the scale follow."""
 _FLOOR = 0.05
 """The smallest scale, as a share of the largest so far."""
-_OTHER_UNITS = 10.0
+_MISMATCH_FACTOR = 10.0
 """Rewards that differ by this factor from those that a loaded critic knew are taken to be in other units."""
 
 
@@ -57,19 +57,19 @@ class PopArt(RewardStage):
         state = self.state
         if not self.enabled or state["known"].all():
             return
-        paid = np.zeros_like(state["known"])
+        rewarded = np.zeros_like(state["known"])
         for _, index in self.fresh(rows):
-            paid = paid | (read(rows, index) != 0).any(0)
-        first = np.asarray(paid & ~state["known"])
+            rewarded = rewarded | (read(rows, index) != 0).any(0)
+        first = np.asarray(rewarded & ~state["known"])
         if not first.any():
             return
         shift, scale = self._from_rewards(rows, read)
         if state["loaded"]:
-            same_scale = np.maximum(scale / self.scale, self.scale / scale) < _OTHER_UNITS
-            same_shift = abs(shift - self.shift) < _OTHER_UNITS * np.maximum(scale, self.scale)
+            same_scale = np.maximum(scale / self.scale, self.scale / scale) < _MISMATCH_FACTOR
+            same_shift = abs(shift - self.shift) < _MISMATCH_FACTOR * np.maximum(scale, self.scale)
             first = first & ~(same_scale & same_shift)
         state |= {"shift": np.where(first, shift, self.shift), "scale": np.where(first, scale, self.scale)}
-        state |= {"known": np.asarray(state["known"] | paid), "mean": 0.0, "square": 1.0, "of_largest": 1.0}
+        state |= {"known": np.asarray(state["known"] | rewarded), "mean": 0.0, "square": 1.0, "of_largest": 1.0}
 
     def _from_rewards(self, rows: Rows, read: Read) -> np.ndarray:
         """The shift and the scale: [2], or for a team [2, agent]."""
@@ -113,7 +113,7 @@ class PopArt(RewardStage):
         self.state["loaded"] = loaded
 
     def start_again(self) -> None:
-        """The rewards have changed their meaning, so estimate anew."""
+        """Estimate the shift and the scale anew, since the rewards have changed their meaning."""
         self.state |= {"known": np.zeros(self.scale.shape, bool), "loaded": False}
         self.forget_rows()
 
@@ -129,14 +129,14 @@ class PopArt(RewardStage):
 def first_estimate(
     rewards: np.ndarray, same_episode: np.ndarray, terminated: np.ndarray, gamma: float
 ) -> tuple[float, float]:
-    """The one value for all states that has no TD error on average, and the spread of the returns around it.
+    """(shift, scale): the constant value with no mean TD error, and the returns' root mean square around it.
 
-    Rewards that never vary keep the shift at 0. A cost per step then makes what is untried look good.
+    Rewards that never vary keep the shift at 0. A cost per step then makes untried actions look good.
     """
     leak = np.where(terminated, 1.0, 1 - gamma)
     shift = rewards.sum() / leak.sum() if leak.any() else 0.0
-    nothing = np.zeros(len(rewards))
-    returns = gae(rewards - leak * shift, nothing, nothing, same_episode, gamma, 1.0)
+    no_values = np.zeros(len(rewards))
+    returns = gae(rewards - leak * shift, no_values, no_values, same_episode, gamma, 1.0)
     largest = np.abs(returns).max(initial=0)
     if largest <= 1e-9 * abs(shift):
         return 0.0, abs(shift) / RETURN_RANGE or 1.0

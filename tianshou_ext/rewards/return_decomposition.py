@@ -1,8 +1,8 @@
-"""Paying each step its share of a reward that comes only at the episode's end (after Ren et al. 2022).
+"""Return decomposition: spreading an episode's final reward over its steps (after Ren et al. 2022).
 
 A ridge regression on features of the step is fitted so that its sums over the episodes match their returns. The last
-step gets what the others were not paid, so every episode keeps its return (as in RUDDER, Arjona-Medina et al. 2019).
-Even so, a learner that bootstraps follows wrong shares. So they are used only while they predict new episodes.
+step gets the remainder, so every episode keeps its return (as in RUDDER, Arjona-Medina et al. 2019). Even so, a learner
+that bootstraps is misled by wrong shares. So they are used only while they predict the returns of new episodes.
 """
 
 from collections.abc import Iterator
@@ -16,24 +16,24 @@ from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import State, leaves, tree_map
 
-_EPISODES_TO_TELL = 12
-_SHORTEST = 16
-_MOST_ROWS_TO_TELL = 50_000
+_EPISODES_TO_DECIDE = 12
+_MIN_EPISODE_LENGTH = 16
+_MAX_ROWS_TO_DECIDE = 50_000
 MOST_FIELDS = 256
-_MOST_PAIRED = 24
+_MAX_PAIRED_FIELDS = 24
 _RANDOM_FEATURES = 64
 _CLIP = 10.0
-_MOST_ACTION_FIELDS = 32
+_MAX_ACTION_FIELDS = 32
 """More are projected on so many random directions, since a fit takes the cube of the features."""
 _REFIT_GROWTH = 1.1
 _ROWS_AT_ONCE = 4096
 _PENALTIES = np.logspace(-9, 1, 21)
-_FEWEST_TESTS = 8
-_MOST_TESTS = 32
-"""The latest episodes that test the fit. Each is predicted before it is learnt from."""
+# How many of the latest episodes test the fit. Each is predicted before it is learnt from.
+_MIN_TESTS = 8
+_MAX_TESTS = 32
+# The unexplained share of their returns' variance below which redistribution starts, and above which it stops.
 _GOOD_FIT = 0.1
 _POOR_FIT = 0.25
-"""Unexplained shares of the variance of their returns: below which sharing starts, and above which it ends."""
 WATCHING, SHARING, OFF, FITTING = range(4)
 
 
@@ -42,7 +42,7 @@ def first_state() -> State:
 
 
 class ReturnDecomposition(RewardStage):
-    """Watches the first episodes, and leaves the rewards alone unless they are long and all paid at their end."""
+    """Redistributes rewards, if the first episodes are long and rewarded only at their end."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(**first_state())
@@ -57,11 +57,11 @@ class ReturnDecomposition(RewardStage):
         return self.state["shares"][index].reshape(rewards.shape)
 
     def forget_buffer(self) -> None:
-        """Another run's env may pay in another way."""
+        """Start again, since another run's env may be rewarded differently."""
         self.state = first_state() | {"newest": self.state["newest"][:0]}
 
     def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
-        """With `once`, these rows will not be read again. Says whether the rewards have just changed their meaning."""
+        """Fit the new rows, and say whether redistribution just began or ended. `once` marks an on-policy rollout."""
         state = self.state
         if state["mode"] == WATCHING:
             self._watch(rows, given)
@@ -70,8 +70,9 @@ class ReturnDecomposition(RewardStage):
         was_sharing = state["mode"] == SHARING
         fresh = list(_in_parts(self.fresh(rows)))
         for sub_buffer, index in fresh:
-            self._add(sub_buffer, rows, index, given)
-        if refits := state["episodes"] >= max(_REFIT_GROWTH * state["fitted"], 1):
+            self._accumulate(sub_buffer, rows, index, given)
+        refits = state["episodes"] >= max(_REFIT_GROWTH * state["fitted"], 1)
+        if refits:
             state["weights"] = ridge(state["xx"], state["xy"], state["yy"], state["episodes"])
             state["fitted"] = state["episodes"]
         sharing = self.unexplained < (_POOR_FIT if was_sharing else _GOOD_FIT)
@@ -83,7 +84,7 @@ class ReturnDecomposition(RewardStage):
             state |= {"shares": np.zeros((rows.buffer.maxsize, len(state["step_reward"]))), "advanced": {}}
             fresh = list(_in_parts(rows.written_since(state["newest"][:0])))
         for sub_buffer, index in fresh:
-            self._share(sub_buffer, rows, index, given)
+            self._redistribute(sub_buffer, rows, index, given)
         return not was_sharing
 
     @property
@@ -91,12 +92,12 @@ class ReturnDecomposition(RewardStage):
         """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
         returns = self.state["tests"][:, 0]
         errors = self.state["tests"][:, 1]
-        if len(returns) < _FEWEST_TESTS or not (varies := returns.var(0) > 0).any():
+        if len(returns) < _MIN_TESTS or not (varies := returns.var(0) > 0).any():
             return np.inf
         return float((np.square(errors).mean(0)[varies] / returns.var(0)[varies]).max())
 
     def _watch(self, rows: Rows, given: Read) -> None:
-        """Before its end, an episode may pay the same at every step."""
+        """Gather statistics, and turn off if the steps before an episode's end have anything but a constant reward."""
         state = self.state
         for _, index in _in_parts(self.fresh(rows)):
             rewards = given(rows, index).reshape(len(index), -1)
@@ -111,22 +112,22 @@ class ReturnDecomposition(RewardStage):
             state["sums"] = state.get("sums", 0.0) + np.stack([steps.sum(0), np.square(steps).sum(0)])
             state["rows"] += len(index)
             state["last_rewards"] = state["last_rewards"] + rewards[done].tolist()
-        if len(state["last_rewards"]) >= _EPISODES_TO_TELL:
+        if len(state["last_rewards"]) >= _EPISODES_TO_DECIDE:
             self._decide()
-        elif state["rows"] > _MOST_ROWS_TO_TELL:
+        elif state["rows"] > _MAX_ROWS_TO_DECIDE:
             state["mode"] = OFF
 
     def _decide(self) -> None:
-        """A win or a loss is no sum of parts, and is left to the critic. A sum takes many different values."""
+        """Start fitting if the final rewards take many values, as sums do. A win or a loss is left to the critic."""
         state = self.state
         times = np.unique(state.pop("last_rewards"), axis=0, return_counts=True)[1]
-        if state["rows"] < _SHORTEST * times.sum() or len(times) < 4 or 2 * times.max() > times.sum():
+        if state["rows"] < _MIN_EPISODE_LENGTH * times.sum() or len(times) < 4 or 2 * times.max() > times.sum():
             state["mode"] = OFF
             return
         shift, square = state.pop("sums") / state["rows"]
-        spread = np.sqrt((square - shift**2).clip(0))
+        std = np.sqrt((square - shift**2).clip(0))
         fields = len(shift)
-        state |= {"mean": state.pop("origin") + shift, "per_spread": 1 / np.where(spread > 0, spread, np.inf)}
+        state |= {"mean": state.pop("origin") + shift, "per_spread": 1 / np.where(std > 0, std, np.inf)}
         state["random_features"] = np.random.default_rng(0).standard_normal((fields, _RANDOM_FEATURES)) / fields**0.5
         width = self._features(state["mean"][None], np.ones(1)).shape[1]
         agents = len(state["step_reward"])
@@ -134,8 +135,8 @@ class ReturnDecomposition(RewardStage):
         state |= {"mode": FITTING, "episodes": 0, "fitted": 0, "tests": np.zeros((0, 2, agents))}
         self.forget_rows()
 
-    def _add(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
-        """Each ring keeps the sums of its open episode. One whose start or end was not seen is dropped."""
+    def _accumulate(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Add finished episodes to the regression's sums. One whose start or end was not seen is dropped."""
         state = self.state
         done = rows.columns["done"][index]
         rewards = given(rows, index).reshape(len(index), -1) - state["step_reward"]
@@ -152,12 +153,12 @@ class ReturnDecomposition(RewardStage):
         x, y = np.hsplit(whole, [len(state["xx"])])
         if state["fitted"]:
             tests = np.stack([y, y - x @ state["weights"]], 1)
-            state["tests"] = np.concatenate([state["tests"], tests])[-_MOST_TESTS:]
+            state["tests"] = np.concatenate([state["tests"], tests])[-_MAX_TESTS:]
         state |= {"xx": state["xx"] + x.T @ x, "xy": state["xy"] + x.T @ y, "yy": state["yy"] + (y * y).sum(0)}
         state["episodes"] += len(x)
 
-    def _share(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
-        """Each ring keeps what the steps of its open episode have been paid in advance."""
+    def _redistribute(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
+        """Add each step's predicted share to its reward, and take their sum off the episode's last reward."""
         state = self.state
         done = rows.columns["done"][index]
         advance = self._features(self._steps(rows, index), done) @ state["weights"]
@@ -177,12 +178,11 @@ class ReturnDecomposition(RewardStage):
         before, after = (self._flat(rows, key, index) for key in ("obs", "obs_next"))
         act = rows.columns["act"][index].reshape(len(index), -1)
         act = _one_hot(act, self._choices) if self._choices else act.clip(-1, 1)
-        if act.shape[1] > _MOST_ACTION_FIELDS:
+        if act.shape[1] > _MAX_ACTION_FIELDS:
             if self._projection is None:
-                self._projection = np.random.default_rng(1).standard_normal((act.shape[1], _MOST_ACTION_FIELDS))
-                self._projection[:, 0] = np.linspace(
-                    -1, 1, act.shape[1]
-                )  # Many options are often levels of one amount.
+                self._projection = np.random.default_rng(1).standard_normal((act.shape[1], _MAX_ACTION_FIELDS))
+                # Many options are often levels of one amount.
+                self._projection[:, 0] = np.linspace(-1, 1, act.shape[1])
             act = act @ self._projection
         return np.hstack([before, after - before, act])
 
@@ -195,9 +195,9 @@ class ReturnDecomposition(RewardStage):
         return np.hstack(leaves(tree_map(flat, self._spaces, rows.inputs(key, index, self._mask_size)[0])))
 
     def _features(self, steps: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """A constant, the fields, their positive parts, products of pairs, random bends, and the last state."""
+        """A constant, the fields, their positive parts, products of pairs, random ReLU features, and the last state."""
         z = ((steps - self.state["mean"]) * self.state["per_spread"]).clip(-_CLIP, _CLIP)
-        first, second = np.triu_indices(z.shape[1] if z.shape[1] <= _MOST_PAIRED else 0)
+        first, second = np.triu_indices(z.shape[1] if z.shape[1] <= _MAX_PAIRED_FIELDS else 0)
         rest = [np.maximum(z, 0), z[:, first] * z[:, second] / 2, np.maximum(z @ self.state["random_features"], 0)]
         # The factors are a prior: most of a reward is linear in what it is made of.
         return np.hstack([np.full((len(z), 1), 1.0), z, 0.3 * np.hstack(rest), done[:, None], done[:, None] * z])
@@ -209,10 +209,10 @@ def _in_parts(sub_buffers: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[i
 
 
 def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
-    """Which of one ring's rows, in time order, are known to begin an episode."""
+    """Which of one sub-buffer's rows, in time order, are known to begin an episode."""
     after_an_end = np.r_[False, rows.columns["done"][index[:-1]]]
-    marks = rows.optional("policy", "start")
-    return after_an_end if marks is None else after_an_end | (marks[index] == STARTS)
+    start_flags = rows.optional("policy", "start")
+    return after_an_end if start_flags is None else after_an_end | (start_flags[index] == STARTS)
 
 
 def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:
@@ -220,12 +220,13 @@ def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:
 
 
 def ridge(xx: np.ndarray, xy: np.ndarray, yy: np.ndarray, count: int) -> np.ndarray:
-    """Weights from the sums of products of `count` examples. Generalised cross-validation picks the penalty."""
-    strengths, axes = np.linalg.eigh(xx)
-    strengths = strengths.clip(0)[:, None]
-    along = axes.T @ xy
-    penalties = (_PENALTIES * strengths.mean())[:, None, None]
-    errors = yy - (along**2 * (strengths + 2 * penalties) / (strengths + penalties) ** 2).sum(1)
-    unused = count - 1.4 * (strengths / (strengths + penalties)).sum(1)  # Above 1, as is usual against overfitting.
-    best = np.where(unused > 0, errors.clip(0) / unused**2, np.inf).argmin(0)
-    return axes @ (along / (strengths + penalties[best, 0, 0]))
+    """w = (X'X + penalty I)^-1 X'y, for `count` examples. Generalised cross-validation picks the penalty."""
+    eigenvalues, eigenvectors = np.linalg.eigh(xx)
+    eigenvalues = eigenvalues.clip(0)[:, None]
+    projected = eigenvectors.T @ xy
+    penalties = (_PENALTIES * eigenvalues.mean())[:, None, None]
+    errors = yy - (projected**2 * (eigenvalues + 2 * penalties) / (eigenvalues + penalties) ** 2).sum(1)
+    # The factor is above 1, as is usual against overfitting.
+    residual_dof = count - 1.4 * (eigenvalues / (eigenvalues + penalties)).sum(1)
+    best = np.where(residual_dof > 0, errors.clip(0) / residual_dof**2, np.inf).argmin(0)
+    return eigenvectors @ (projected / (eigenvalues + penalties[best, 0, 0]))

@@ -1,4 +1,4 @@
-"""Following the rows that are written to a buffer, by any collector."""
+"""The base of the reward pipeline's stages, which follow the rows that any collector writes to a buffer."""
 
 from collections.abc import Iterator
 
@@ -18,13 +18,13 @@ class RewardStage(nn.Module):
         self.state: State = state | {"newest": np.zeros(0, np.int64)}
 
     def fresh(self, rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
-        """Each ring's rows since the last call, in time order."""
+        """Each sub-buffer's rows since the last call, in time order."""
         since = self.state["newest"]
         self.state["newest"] = rows.newest.astype(np.int64)
         return rows.written_since(since)
 
     def forget_rows(self) -> None:
-        """Every row of the next buffer is new."""
+        """Treat every row of the next buffer as new."""
         self.state["newest"] = self.state["newest"][:0]
 
     def get_extra_state(self) -> State:

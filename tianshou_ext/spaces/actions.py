@@ -26,10 +26,10 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
         raise UsageError(f"{name} cannot mix discrete and continuous parts in an action. Use ppo or recurrent-ppo.")
     if not isinstance(space, allowed):
         kinds = " or ".join(kind.__name__ for kind in allowed)
-        advice = "Wrap the env so that it takes one flat action, or use tianshou_ext.train, which does."
+        remedy = "Wrap the env so that it takes one flat action, or use tianshou_ext.train, which does."
         if isinstance(space, ACTION_SPACES):
-            advice = "Use PPO (ppo, or recurrent-ppo for memory), which can drive it."
-        raise UsageError(f"{name} needs {kinds} actions, but the action space is {space}. {advice}")
+            remedy = "Use PPO (ppo, or recurrent-ppo for memory), which can drive it."
+        raise UsageError(f"{name} needs {kinds} actions, but the action space is {space}. {remedy}")
     if 0 in (space.shape or ()):
         raise UsageError(f"The action space {space} is empty, so there is nothing to choose.")
     boxes = slice(getattr(space, "box_size", None))
@@ -45,7 +45,7 @@ class ActionMap:
 
     _warp: ActionWarp | None = None
     entropy_shift = 0.0
-    """What a focus takes off the entropy of noise around its centre, since the useful values fill less of the scale."""
+    """Added to a target entropy under a warp, whose useful actions fill less of the policy's scale. At most 0."""
 
     @property
     def warp(self) -> ActionWarp | None:
@@ -69,7 +69,7 @@ class ActionMap:
         self.low, self.high = (limit.reshape(-1).astype(np.float64) for limit in (space.low, space.high))
         # Limits near the largest float stand for "no limit", and scaling to them would overflow.
         self.bounded = np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
-        low, high = (np.where(self.bounded & scaling, limit, unit) for limit, unit in ((self.low, -1), (self.high, 1)))
+        low, high = (np.where(self.bounded & scaling, limit, end) for limit, end in ((self.low, -1), (self.high, 1)))
         self.centre = (high + low) / 2
         self.radius = (high - low) / 2
         self.divisor = np.where(self.radius > 0, self.radius, 1)
@@ -118,12 +118,12 @@ class ActionMap:
 
     def executed(self, act: np.ndarray) -> np.ndarray:
         """What the env will really do with `act`, in the policy's scale."""
-        done = self.from_env(self.to_env(act))
+        actual = self.from_env(self.to_env(act))
         if self.warp is None:
-            return done
+            return actual
         # Rounding must not take an action that was beyond a bound back inside it.
         beyond = (np.abs(self.warp.outward(act)) > 1) & self.bounded
-        return np.where(beyond, (done + np.sign(act - done) * 1e-6).clip(-1, 1), done).astype(np.float32)
+        return np.where(beyond, (actual + np.sign(act - actual) * 1e-6).clip(-1, 1), actual).astype(np.float32)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

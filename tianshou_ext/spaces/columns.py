@@ -7,7 +7,7 @@ from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
 
 
 class Columns:
-    """For one agent or for a team, whose joint action has this form already."""
+    """The column layout of one agent's action, or of a team's joint action, which has this form already."""
 
     def __init__(self, space: Space) -> None:
         self.is_joint = isinstance(space, JointActionSpace)
@@ -23,7 +23,7 @@ class Columns:
         self.choice_columns = np.minimum(columns, stops - 1)
 
     def of(self, act: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
-        """From actions as a policy gives them, with the leading axes `lead`."""
+        """Columns from actions as a policy gives them, with the leading axes `lead`."""
         act = act.reshape(*lead, -1)
         agent = self.agents[0]
         if self.is_joint:

@@ -50,7 +50,7 @@ class AgentActions:
         return self.format.restore(action) if self.format else action
 
     def from_env(self, action: Raw) -> np.ndarray:
-        """The agent's own columns."""
+        """An env action as the agent's own columns."""
         flat = self.map.from_env(np.asarray(self.format.flatten(action) if self.format else action)).ravel()
         chosen = zip(self.counts, flat[self.box_size :].astype(int), strict=True)
         return np.concatenate([flat[: self.box_size], *(np.eye(count)[i] for count, i in chosen)])
@@ -66,8 +66,10 @@ class JointActionSpace(spaces.Box):
         self.agents: list[AgentActions] = []
         low: list[float] = []
         for name, space in agent_spaces.items():
-            self.agents.append(agent := AgentActions(name, space, len(low)))
-            low += np.where(agent.map.bounded[: agent.box_size], -1.0, -np.inf).tolist() if agent.box_size else []
+            agent = AgentActions(name, space, len(low))
+            self.agents.append(agent)
+            if agent.box_size:
+                low += np.where(agent.map.bounded[: agent.box_size], -1.0, -np.inf).tolist()
             low += [0.0] * sum(agent.counts)
         high = np.where(np.isinf(low), np.inf, 1).astype(np.float32)
         super().__init__(np.array(low, np.float32), high, dtype=np.float32)
@@ -129,11 +131,10 @@ class JointFormat:
 
 
 def random_action(space: Space, obs: Tree, info: Info, rng: np.random.Generator) -> Raw:
-    """A legal one in the env's form, for `obs`, which is a batch of one."""
+    """A random legal action in the env's form, for `obs`, which is a batch of one."""
     if isinstance(space, JointActionSpace):  # An illegal option's score is below all others.
-        return rng.uniform(-1, 1, space.shape) + (
-            3 * obs["legal"][0] - 3 if isinstance(obs, dict) and "legal" in obs else 0
-        )
+        penalty = 3 * obs["legal"][0] - 3 if isinstance(obs, dict) and "legal" in obs else 0
+        return rng.uniform(-1, 1, space.shape) + penalty
     agent = AgentActions("", space, 0)
     legal = legal_options(agent, obs, info)
     action = agent.map.to_env(random_actions(rng, agent.map, 1, None if legal is None else legal[None]))[0]

@@ -54,7 +54,9 @@ def _flattened(mask: Tree, batch_dims: int) -> Tree:
 
 
 def _named_masks(obs: Tree | SpaceTree, path: str) -> Iterator[tuple[str, Tree]]:
-    for key, part in obs.items() if isinstance(obs, dict) else ():
+    if not isinstance(obs, dict):
+        return
+    for key, part in obs.items():
         if key in INFO_KEYS:
             yield f"{path}[{key!r}]", part
         else:

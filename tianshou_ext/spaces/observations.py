@@ -108,12 +108,12 @@ def stacker(space: Space, name: str = "obs") -> Stacker:
     shape = space.shape
     assert shape is not None
     assert dtype is not None
-    whole = dtype.kind != "f"
+    is_integer = dtype.kind != "f"
 
     def gathered(observations: Sequence[Raw]) -> np.ndarray:
         if len(observations) and isinstance(observations[0], Tensor):
             observations = list(map(to_array, observations))
-        return np.array(observations, dtype=None if whole else dtype)
+        return np.array(observations, dtype=None if is_integer else dtype)
 
     def stack_leaf(observations: Sequence[Raw]) -> np.ndarray:
         try:
@@ -172,7 +172,7 @@ def unbatched_infos(info: Mapping[str, Raw], keys: Sequence[str], count: int) ->
 
 
 def _row(column: Raw, env: int, count: int) -> Raw:
-    """A value that has no entry for each env is every env's."""
+    """One env's part of a batched `info` value. A value that has no entry for each env is every env's."""
     if isinstance(column, Mapping):
         return {key: _row(part, env, count) for key, part in column.items()}
     is_batch = isinstance(column, list | tuple) or np.ndim(column) > 0

@@ -60,7 +60,7 @@ def _leaves(space: Any, path: str) -> list[tuple[str, Any]]:
 
 
 class ActionFormat:
-    """`space` is a Box, a MultiDiscrete or a `MixedSpace`. With `one_choice`, choices merge into one Discrete."""
+    """Flattens a Tuple or Dict action. `space` is a Box, MultiDiscrete, `MixedSpace` or (`one_choice`) Discrete."""
 
     space: Any
 

@@ -1,8 +1,8 @@
-"""A policy's scale for Box actions whose useful values are a small part of their declared range.
+"""A nonlinear action scale, for Box actions whose useful values are a small part of their declared range.
 
-Near the centre it is linear, with the slope of those values. Further out it grows exponentially, so that -1 and 1
-still reach the bounds. A bound at which the copied actions rest is reached a little sooner, since a squashed action
-never comes to -1 or 1, and a fit is never exact.
+Near the expert's mean action it is linear, at the scale of the expert's actions. Further out it grows exponentially, so
+that -1 and 1 still reach the bounds. A bound at which the expert saturates is reached a little sooner, since a squashed
+action never comes to -1 or 1, and a fit is never exact.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,9 @@ _NARROW = 0.25
 _UNBOUNDED_REACH = 10.0
 """Where there are no bounds, -1 and 1 lie this many widths from the centre."""
 _OVERSHOOT = 0.05
+"""The share of the scale that lies beyond a bound at which the expert saturates."""
 _LINEAR = 1e3
-"""The share of the scale that lies beyond such a bound, and a width so large that the scale is a straight line."""
+"""A width so large that the warp is a straight line."""
 AT_A_BOUND = 1 - 1e-6
 
 
@@ -33,19 +34,20 @@ class ActionWarp(NamedTuple):
 
     @classmethod
     def around(
-        cls, mean: np.ndarray, spread: np.ndarray, bounded: np.ndarray, is_box: np.ndarray, rests: np.ndarray
+        cls, mean: np.ndarray, std: np.ndarray, bounded: np.ndarray, is_box: np.ndarray, saturates: np.ndarray
     ) -> "ActionWarp | None":
-        """Bounds are at -1 and 1, and `rests` is [2, column]: whether actions rest at the lower and the upper.
+        """The warp for an expert's actions, or None if they need none. Bounds are at -1 and 1.
 
-        A constant has no spread, so its distance from a bound, or from 0, stands in.
+        `saturates` is [2, column]: whether the actions often sit at the lower and at the upper bound. A constant has
+        no `std`, so its distance from a bound, or from 0, stands in.
         """
-        width = np.where(spread > 0, 2 * spread, np.where(bounded, 1 - np.abs(mean), np.abs(mean)))
+        width = np.where(std > 0, 2 * std, np.where(bounded, 1 - np.abs(mean), np.abs(mean)))
         narrow = is_box & (width > 1e-7) & ((width < _NARROW) | ~bounded)
-        rests = rests & is_box & bounded
-        used = narrow | rests.any(0)
+        saturates = saturates & is_box & bounded
+        used = narrow | saturates.any(0)
         width = np.where(narrow, width, _LINEAR)
         low, high = (np.arcsinh(np.where(bounded, (end - mean) / width, end * _UNBOUNDED_REACH)) for end in (-1, 1))
-        below, above = _OVERSHOOT * (high - low) / 2 * rests
+        below, above = _OVERSHOOT * (high - low) / 2 * saturates
         low = low - below
         high = high + above
         return cls(mean, width * used, (high + low) / 2, (high - low) / 2) if used.any() else None
@@ -58,7 +60,7 @@ class ActionWarp(NamedTuple):
         return ActionWarp(*(values[columns] for values in self))
 
     def outward(self, act: Array, xp: ModuleType = np, constant: Callable[[np.ndarray], Array] = np.asarray) -> Array:  # type: ignore[assignment]
-        """In float64. ONNX Runtime has no sinh for that type."""
+        """Apply the warp to the policy's actions, in float64. It uses exp, as ONNX Runtime has no float64 sinh."""
         used = self.width > 0
         angle = constant(self.shift * used) + constant(self.slope * used) * act
         return (

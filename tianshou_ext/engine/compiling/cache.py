@@ -40,7 +40,7 @@ def _guards_its_entries(folder: Path) -> bool:
 
 
 def cache_folder() -> Path:
-    """The user's, or else one that lasts as long as this process."""
+    """The user's cache folder, or if others can write to it, one that lasts as long as this process."""
     folder = Path(os.environ.get("TIANSHOU_EXT_CACHE") or platformdirs.user_cache_dir("tianshou_ext")).resolve()
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     if is_private(folder) and all(map(_guards_its_entries, folder.parents)):

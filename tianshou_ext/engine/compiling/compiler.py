@@ -35,7 +35,7 @@ def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor
 
 @contextlib.contextmanager
 def undone(state: list[Tensor]) -> Iterator[None]:
-    """Tracing and warming up really run the step. This takes their effect back."""
+    """Restore `state` and torch's generator on exit, since tracing and warming up really run the step."""
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng(devices=[state[0].device] if state[0].is_cuda else []):
@@ -77,8 +77,8 @@ def check_agreement(
     def differs(expected: Tensor, found: Tensor, floor: float) -> bool:
         return bool((expected.double() - found.double()).norm() > 0.25 * expected.double().norm() + floor)
 
-    (outputs, changes) = effects(eager)
-    (fast_outputs, fast_changes) = effects(fast)
+    outputs, changes = effects(eager)
+    fast_outputs, fast_changes = effects(fast)
     moved = [differs(*pair, 0.0) for pair in zip(changes, fast_changes, strict=True) if pair[0].any() or pair[1].any()]
     values = [pair for pair in zip(outputs, fast_outputs, strict=True) if pair[0].is_floating_point()]
     if 4 * sum(moved) > len(moved) or any(differs(*pair, 1e-2) for pair in values):
@@ -86,7 +86,7 @@ def check_agreement(
 
 
 def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[str]) -> Prepared:
-    """`call` reads `inputs`, so each batch is copied into those."""
+    """A step that copies each batch into `inputs`, and then runs `call`, which reads those."""
     views = [x.numpy() for x in inputs]
 
     def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:

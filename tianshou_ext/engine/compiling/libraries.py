@@ -32,7 +32,7 @@ def _layout(arguments: list[Tensor]) -> list[tuple]:
 
 
 def _key(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> str:
-    """Every setting and every line of code that shapes the step shows in its graph."""
+    """The cache key. Every setting and every line of code that shapes the step shows in its graph."""
     described = repr((graph.code, _layout(arguments), _OPTIONS, torch.get_num_threads(), toolchain()))
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
@@ -42,7 +42,7 @@ def _checksum(file: Path) -> str:
 
 
 def _kept(key: str) -> Path | None:
-    """The file is named after its own checksum too, since loading a damaged one would crash the process."""
+    """The cached library, if it is intact. Its name holds its checksum, since loading a damaged one would crash."""
     for file in cache_folder().glob(f"{key}-*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):  # Another run is making room.
             if is_private(file) and file.stem.endswith(_checksum(file)):
@@ -75,10 +75,11 @@ def library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
 
 
 def _make_room() -> None:
-    """The libraries that were used longest ago go first. No other file is touched."""
+    """Delete the least recently used libraries beyond `MOST_BYTES`. No other file is touched."""
     with contextlib.suppress(OSError):  # Another run is at it too, or has one open on Windows.
         files = {file: file.stat() for file in cache_folder().glob(f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}{_SUFFIX}")}
         total = 0
         for file in sorted(files, key=lambda file: -files[file].st_mtime):
-            if (total := total + files[file].st_size) > MOST_BYTES:
+            total += files[file].st_size
+            if total > MOST_BYTES:
                 file.unlink()

@@ -1,4 +1,4 @@
-"""Whether a step leaves traces in Python. Compiling records tensor operations once, and would freeze all else."""
+"""Detecting a step's Python side effects. Compiling records tensor operations once, and would freeze all else."""
 
 import copy
 import random
@@ -18,14 +18,14 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN} | dict(module._buffers)
 
 
-def _look(value: Any) -> object:
+def _fingerprint(value: Any) -> object:
     """Equal as long as the value has neither been replaced nor changed. A tensor may change in place."""
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         return repr(value.__reduce__())
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, list | tuple | dict | set):
-        return [_look(item) for item in (value.values() if isinstance(value, dict) else value)]
+        return [_fingerprint(item) for item in (value.values() if isinstance(value, dict) else value)]
     return value if isinstance(value, int | float | str) else id(value)
 
 
@@ -34,27 +34,27 @@ def side_effect(run: Callable[[], object], owner: nn.Module, state: list[Tensor]
     theirs = [m for m in owner.modules() if not type(m).__module__.startswith(("torch.", "tianshou.", "tianshou_ext."))]
     if not theirs:
         return ""
-    before = [(module, own := _attributes(module), {k: _look(v) for k, v in own.items()}) for module in theirs]
-    spare = [
+    attributes = [_attributes(module) for module in theirs]
+    before = [{k: _fingerprint(v) for k, v in own.items()} for own in attributes]
+    backups = [
         {
             k: copy.copy(v) if isinstance(v, list | dict | set) else copy.deepcopy(v)
             for k, v in own.items()
             if isinstance(v, _COPIED)
         }
-        for _, own, _ in before
+        for own in attributes
     ]
     with undone(state):
         python = random.getstate()
         numpy = np.random.get_state()
         run()
-        found = "draws from a generator outside torch" * (
-            repr((python, numpy)) != repr((random.getstate(), np.random.get_state()))
-        )
+        drew = repr((python, numpy)) != repr((random.getstate(), np.random.get_state()))
+        found = "draws from a generator outside torch" if drew else ""
         random.setstate(python)
         np.random.set_state(numpy)
-    for (module, own, looks), copies in zip(before, spare, strict=True):
+    for module, own, fingerprints, copies in zip(theirs, attributes, before, backups, strict=True):
         for name, value in _attributes(module).items():
-            if name in own and _look(value) != looks[name]:
+            if name in own and _fingerprint(value) != fingerprints[name]:
                 found = f"changes {type(module).__name__}.{name}"
                 setattr(module, name, copies.get(name, own[name]))
     return found
