@@ -63,7 +63,7 @@ class REDQBatch(TransitionBatch):
     discount_intermediate: NotRequired[Tensor]
     noise_intermediate: NotRequired[Tensor]
     obs_intermediate: NotRequired[Tree]
-    """With N > 1: for the entropy bonus of the N - 1 states on the way."""
+    """With N > 1: for the entropy bonus of the N - 1 intermediate states."""
 
 
 class TeamBatch(TransitionBatch):
@@ -84,5 +84,5 @@ class SequenceBatch(Batch):
     noise: NotRequired[Tensor]
     burn_obs: NotRequired[Tree]
     burns: NotRequired[Tensor]
-    """With `burn_in`: its observations, and [B, 1] whether the sequence has any before it."""
+    """With `burn_in`: the burn-in's observations, and [B, 1] whether the sequence has a burn-in."""
     discount_intermediate: NotRequired[Tensor]

@@ -1,4 +1,4 @@
-"""Fitting a policy to the advice in a buffer, with no use of rewards (behaviour cloning)."""
+"""Behaviour cloning: fitting a policy to the expert actions in a buffer, with no use of rewards."""
 
 import math
 from typing import NamedTuple
@@ -20,30 +20,30 @@ from tianshou_ext.spaces.warp import ActionWarp
 from tianshou_ext.tree import Fields, leaves
 
 _PASSES = 60
-_FEWEST_STEPS = 60
-_FIRST_STEPS = 240
-_MOST_STEPS = 600
+_MIN_STEPS = 60
+_MIN_FIRST_STEPS = 240
+_MAX_STEPS = 600
 _BATCH = 256
 _RATE = 5e-3
+# Observations of more than so many numbers get a smaller batch and learning rate.
 _LARGE = 2000
 _LARGE_BATCH = 64
 _LARGE_RATE = 5e-4
-"""For observations of more than so many numbers."""
 _SEQUENCE = 16
-_REMEMBERINGS = 4
-_RESTS = 0.01
-"""The share of the advice at a bound from which the copy must be able to reach it."""
-_NOISE = 0.4
-"""Of exploration, in spreads of the copied actions."""
+_MEMORY_REFRESHES = 4
+_SATURATED_SHARE = 0.01
+"""The share of expert actions at a bound from which the clone must be able to reach it."""
+_EXPLORATION_STD = 0.4
+"""In standard deviations of the expert's actions."""
 
 
 class Likeness(NamedTuple):
-    """How close a copy is. Each is None where the action has no such part."""
+    """How close a clone is to the expert. A field is None where the action has no such part."""
 
     agreement: float | None
     """The share of choices that are the same."""
     error: float | None
-    """The root mean square error of Box values, in their own spreads."""
+    """The root mean square error of Box values, in standard deviations of the expert's."""
     unexplained: float
     """Its errors as a share of those of the best constant action."""
 
@@ -54,19 +54,19 @@ class BehaviourCloning:
         self.policy = algorithm.policy
         self.expert_actions = ExpertActions(algorithm.policy)
         self._memory = np.zeros(0)
-        """The actor's, from before each row in time order."""
+        """The actor's recurrent state before each row, in time order."""
 
     def warp(self, rows: Rows) -> bool:
-        """Bring the policy's scale, and the rows' actions with it, to that of the advice. Says whether it changed."""
+        """Fit an `ActionWarp` to the expert's actions, and convert the rows' actions. Says whether one was needed."""
         actions = self.policy.actions
         is_box = self.expert_actions.columns.column_is_box
         if not is_box.any() or actions.bound != "clip" or not (self.expert_actions.columns.is_joint or actions.scaling):
             return False
-        mean, spread = (values[: actions.size] for values in self.expert_actions.moments(rows))
-        act, counts = self.expert_actions.wanted(rows, expert_rows(rows))
-        sides = (self.expert_actions.at_bounds(act) * counts)[:, : actions.size]
-        rests = np.array([(sides == side).mean(0) >= _RESTS for side in (-1, 1)])
-        if warp := ActionWarp.around(mean, spread, actions.bounded, is_box[: actions.size], rests):
+        mean, std = (values[: actions.size] for values in self.expert_actions.moments(rows))
+        act, counted = self.expert_actions.read(rows, expert_rows(rows))
+        sides = (self.expert_actions.at_bounds(act) * counted)[:, : actions.size]
+        saturates = np.array([(sides == side).mean(0) >= _SATURATED_SHARE for side in (-1, 1)])
+        if warp := ActionWarp.around(mean, std, actions.bounded, is_box[: actions.size], saturates):
             actions.warp = warp
             index = rows.ordered()[0]
             for column in (rows.columns["act"], rows.optional("policy", "expert_action")):
@@ -74,28 +74,29 @@ class BehaviourCloning:
         return warp is not None
 
     def measure(self, rows: Rows) -> np.ndarray:
-        """The unit of each column's error, which an off-policy algorithm goes on using."""
-        unit = self.expert_actions.unit(rows)
-        self.algorithm.progress["expert_scale"] = unit.tolist()
-        return unit
+        """Record and return the scale of each column's error, which an off-policy algorithm goes on using."""
+        scale = self.expert_actions.scale(rows)
+        self.algorithm.progress["expert_scale"] = scale.tolist()
+        return scale
 
     def fit(self, rows: Rows, effort: float = 1.0) -> None:
-        """Exploration then starts at the scale of the advice, or at that of the fit's errors if they are larger."""
+        """Minimise `imitation_loss`. Exploration then starts at the expert's scale, or the fit's error if larger."""
         first = "expert_scale" not in self.algorithm.progress
         algorithm = self.algorithm
         policy = self.policy
-        unit = self.measure(rows)
+        scale = self.measure(rows)
         index, position, valid = self._samples(rows)
         large = sum(leaf.size for leaf in leaves(rows.observations("obs", index[:1]))) > _LARGE
         size, rate = (_LARGE_BATCH, _LARGE_RATE) if large else (_BATCH, _RATE)
-        steps = int(effort * np.clip(_PASSES * valid.sum() / size, _FEWEST_STEPS, _MOST_STEPS))
-        steps = max(steps, _FIRST_STEPS * first)
+        steps = int(effort * np.clip(_PASSES * valid.sum() / size, _MIN_STEPS, _MAX_STEPS))
+        if first:
+            steps = max(steps, _MIN_FIRST_STEPS)
         optimizer = Optimizer(policy, AdamOptimizerFactory(lr=rate), max_grad_norm=1.0)
         optimizer.field_decay = algorithm.settings.field_decay
         with policy.imitating():
             for step in range(steps):
-                if step % -(-steps // _REMEMBERINGS) == 0:
-                    self._remember(rows)
+                if step % -(-steps // _MEMORY_REFRESHES) == 0:
+                    self._refresh_memory(rows)
                 optimizer.set_lr(rate * min(1, (step + 1) / 20) * (1 + math.cos(math.pi * step / steps)) / 2)
                 drawn = algorithm.rng.integers(len(valid), size=max(1, min(len(valid), size // valid[0].size)))
                 batch = self._batch(rows, index, position[drawn])
@@ -106,37 +107,36 @@ class BehaviourCloning:
         for target in algorithm.modules():
             if isinstance(target, Target):
                 target.follow()
-        act, wanted, counts = self._beside_expert(rows, expert_rows(rows))
-        error = np.sqrt((np.square(act - wanted) * counts).sum(0) / counts.sum(0).clip(1))
-        # From a bound, small steps show little: half are clipped, and the env may ignore the rest.
-        at_bounds = (np.abs(self.expert_actions.at_bounds(wanted)) * counts).sum(0) / counts.sum(0).clip(1)
-        at_bounds *= (
-            not (policy.actions.warp and policy.actions.warp.is_narrow)
-            and policy.actions.is_box
-            and policy.actions.bounded.all()
-        )
-        policy.explore_by(np.max([_NOISE * unit, error, at_bounds], 0).clip(max=1))
+        act, expert, counted = self._compare_with_expert(rows, expert_rows(rows))
+        error = np.sqrt((np.square(act - expert) * counted).sum(0) / counted.sum(0).clip(1))
+        std = np.maximum(_EXPLORATION_STD * scale, error)
+        actions = policy.actions
+        if actions.is_box and actions.bounded.all() and not (actions.warp and actions.warp.is_narrow):
+            # At a bound, small noise shows little: half of it is clipped, and the env may ignore the rest.
+            at_bounds = (np.abs(self.expert_actions.at_bounds(expert)) * counted).sum(0) / counted.sum(0).clip(1)
+            std = np.maximum(std, at_bounds)
+        policy.set_exploration_std(std.clip(max=1))
 
     def likeness(self, rows: Rows, index: np.ndarray) -> Likeness:
-        """On the rows at `index`."""
-        act, wanted, counts = self._beside_expert(rows, index)
+        """Compare the policy with the expert on the rows at `index`."""
+        act, expert, counted = self._compare_with_expert(rows, index)
         columns = self.expert_actions.columns
         agreement = None
         error = None
         shares = []
-        if (box := counts & columns.column_is_box).any():
-            error = math.sqrt(np.square((act - wanted) / self.expert_actions.unit(rows))[box].mean())
+        if (box := counted & columns.column_is_box).any():
+            error = math.sqrt(np.square((act - expert) / self.expert_actions.scale(rows))[box].mean())
             shares.append(error**2)
-        if (asked := counts & ~columns.column_is_box & (wanted > 0)).any():
-            usual = columns.one_hot(act, np.broadcast_to(asked.sum(0), act.shape), counts)
+        if (asked := counted & ~columns.column_is_box & (expert > 0)).any():
+            usual = columns.one_hot(act, np.broadcast_to(asked.sum(0), act.shape), counted)
             agreement = float(act[asked].mean())
             shares.append((1 - agreement) / max(1 - usual[asked].mean(), 0.05))
         return Likeness(agreement, error, max(shares, default=0.0))
 
-    def _beside_expert(self, rows: Rows, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The policy's actions, the advice, and which of their columns count."""
+    def _compare_with_expert(self, rows: Rows, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The policy's actions, the expert's, and which of their columns count."""
         index, position, valid = self._samples(rows)
-        self._remember(rows)
+        self._refresh_memory(rows)
         valid = valid & np.isin(index[position], chosen)
         needed = valid.reshape(len(valid), -1).any(1)
         position = position[needed]
@@ -148,12 +148,12 @@ class BehaviourCloning:
                 self._mean_or_logits(runner.tensors(self._batch(rows, index, part))).cpu().numpy() for part in parts
             ]
         mean_or_logits = np.concatenate(found)[valid]
-        (wanted, counts) = self.expert_actions.wanted(rows, index[position][valid])
+        expert, counted = self.expert_actions.read(rows, index[position][valid])
         limit = np.where(self.policy.actions.bounded.all() if self.policy.actions.is_box else False, 1, np.inf)
         return (
-            self.expert_actions.columns.one_hot(mean_or_logits.clip(-limit, limit), mean_or_logits, counts),
-            wanted,
-            counts,
+            self.expert_actions.columns.one_hot(mean_or_logits.clip(-limit, limit), mean_or_logits, counted),
+            expert,
+            counted,
         )
 
     def _samples(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -172,6 +172,6 @@ class BehaviourCloning:
         return self.policy.mean_or_logits(self.policy.output(batch | {"obs": self.policy.normalized(batch["obs"])}))
 
     @torch.no_grad()
-    def _remember(self, rows: Rows) -> None:
+    def _refresh_memory(self, rows: Rows) -> None:
         if isinstance(self.policy, RecurrentPolicy):
             self._memory = self.policy.remember(rows)

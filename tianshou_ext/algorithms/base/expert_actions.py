@@ -1,4 +1,4 @@
-"""The actions that a rule or a demonstration took, as they lie in a buffer's rows, and the loss that copies them."""
+"""The expert actions (a rule's or a demonstration's) in a buffer's rows, and the loss that imitates them."""
 
 import numpy as np
 from torch import Tensor
@@ -12,14 +12,14 @@ from tianshou_ext.spaces.joint import ACTING
 from tianshou_ext.spaces.warp import AT_A_BOUND
 from tianshou_ext.tree import Fields, State
 
-_LEAST_SPREAD = 0.02
-_SPREAD_OF_A_CONSTANT = 0.5
+_MIN_STD = 0.02
+_STD_OF_A_CONSTANT = 0.5
 _HUBER_DELTA = 0.1
-"""In spreads of the advice."""
+"""In standard deviations of the expert's actions."""
 
 
 def expert_record(act: np.ndarray) -> Fields:
-    """For the `policy` column of rows in which `act` is the action to copy."""
+    """The `policy` column of rows in which `act` is the expert's action."""
     return {"expert_action": act, "has_expert_action": np.ones(len(act), bool)}
 
 
@@ -29,29 +29,30 @@ def expert_rows(rows: Rows) -> np.ndarray:
 
 
 class ExpertActions:
-    """Reads the advice in one buffer."""
+    """Reads the expert actions in a buffer."""
 
     def __init__(self, policy: BasePolicy) -> None:
         self.policy = policy
         self.columns = Columns(policy.action_space)
 
-    def wanted(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As columns, and which of those count: an absent agent's do not, nor an option that a mask forbids."""
+    def read(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The actions as `Columns`, and which columns count: an absent agent's do not, nor a masked option."""
         columns = self.columns
         act = columns.of(rows.optional("policy", "expert_action")[index], index.shape)
-        counts = np.repeat(rows.optional("policy", "has_expert_action")[index][..., None], columns.size, -1)
+        counted = np.repeat(rows.optional("policy", "has_expert_action")[index][..., None], columns.size, -1)
         if columns.is_joint:
             obs = rows.columns["obs"]
-            counts &= (obs["status"][index] == ACTING)[..., columns.column_agent]
-            counts &= (obs["legal"][index] != 0) | columns.column_is_box if "legal" in obs else True
+            counted &= (obs["status"][index] == ACTING)[..., columns.column_agent]
+            if "legal" in obs:
+                counted &= (obs["legal"][index] != 0) | columns.column_is_box
         elif self.policy.mask_size and (mask := rows.inputs("obs", index, self.policy.mask_size)[1]) is not None:
-            counts[..., ~columns.column_is_box] &= mask
-        return act, counts
+            counted[..., ~columns.column_is_box] &= mask
+        return act, counted
 
     def moments(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the spread of each column."""
-        act, counts = self.wanted(rows, expert_rows(rows))
-        seen = np.ma.array(act, np.float64, mask=~counts)
+        """The mean and the standard deviation of each column."""
+        act, counted = self.read(rows, expert_rows(rows))
+        seen = np.ma.array(act, np.float64, mask=~counted)
         return seen.mean(0).filled(0), (seen.std(0) * (seen.max(0) > seen.min(0))).filled(0)
 
     def at_bounds(self, act: np.ndarray) -> np.ndarray:
@@ -64,36 +65,38 @@ class ExpertActions:
             sides[..., : actions.size] = np.sign(own) * (np.abs(own) >= AT_A_BOUND) * actions.bounded
         return sides * self.columns.column_is_box
 
-    def unit(self, rows: Rows) -> np.ndarray:
-        """Of the error in each column."""
-        spread = self.moments(rows)[1]
-        return np.where(spread > 0, np.maximum(spread, _LEAST_SPREAD), _SPREAD_OF_A_CONSTANT)
+    def scale(self, rows: Rows) -> np.ndarray:
+        """What each column's error is divided by: the expert's standard deviation, with a floor."""
+        std = self.moments(rows)[1]
+        return np.where(std > 0, np.maximum(std, _MIN_STD), _STD_OF_A_CONSTANT)
 
     def gather(self, rows: Rows, index: np.ndarray, progress: State) -> Fields:
         """What `imitation_loss` takes. `progress` is the algorithm's."""
-        unit = np.array(progress["expert_scale"])
+        scale = np.array(progress["expert_scale"])
         columns = self.columns
-        (act, counts) = self.wanted(rows, index)
+        act, counted = self.read(rows, index)
         batch: Fields = {}
         if columns.column_is_box.any():
-            # The gap that is left to a bound must be small beside the advice, too.
-            reach = np.maximum(self.policy.copied_reach, 1 - (1 - self.policy.copied_reach) * unit.clip(0.2, 1))
+            # The gap that is left to a bound must be small beside the expert's scale, too.
+            limit = self.policy.imitation_limit
+            reach = np.maximum(limit, 1 - (1 - limit) * scale.clip(0.2, 1))
             if self.policy.actions.warp is not None:  # Beyond the bound, small errors still give the bound itself.
                 sides = self.at_bounds(act)
                 act = np.where(sides != 0, sides * SQUASHED_REACH, act).astype(act.dtype)
-            batch |= {"huber_delta": np.array(_HUBER_DELTA, np.float32)} if progress.get("expert_is_noisy") else {}
+            if progress.get("expert_is_noisy"):
+                batch["huber_delta"] = np.array(_HUBER_DELTA, np.float32)
             batch |= {
                 "values": act.clip(-reach, reach).astype(act.dtype),
-                "per_value": counts * columns.column_is_box / unit**2,
+                "per_value": counted * columns.column_is_box / scale**2,
             }
         if len(options := columns.choice_columns):
-            batch |= {"chosen": act[..., options], "legal": counts[..., options] & columns.choice_exists}
+            batch |= {"chosen": act[..., options], "legal": counted[..., options] & columns.choice_exists}
             batch["options"] = options
         return batch
 
 
 def imitation_loss(mean_or_logits: Tensor, expert: ExpertBatch, label_smoothing: float = 0.0) -> Tensor:
-    """[B]: the error of the Box parts plus the cross-entropy of the choices. `mean_or_logits` is [B, column]."""
+    """[..., column] -> [...]: L = `value_loss` of the Box parts + `choice_loss` of the discrete ones."""
     losses = []
     if "values" in expert:
         losses.append(value_loss(mean_or_logits, expert["values"], expert["per_value"], expert.get("huber_delta")))

@@ -85,9 +85,9 @@ class Learner(Algorithm, ABC):
         self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
         self.gradient_steps = 1
-        """How many an off-policy `update` makes."""
+        """How many gradient steps an off-policy `update` makes."""
         self.imitation = 0.0
-        """How much an off-policy `update` imitates the advice in its rows."""
+        """The weight of the imitation loss in an off-policy `update`."""
         self.totals = (1, 1)
         """The steps of the run as first planned, and as planned now."""
         self._scheduled: list[Optimizer] | None = None
@@ -163,17 +163,17 @@ class Learner(Algorithm, ABC):
     def build_parts(cls, policy: Any, config: Any) -> Values:
         """The constructor's other networks and optimizer factories, by keyword."""
 
-    def _check_no_shared_weights(self, advice: str) -> None:
+    def _check_no_shared_weights(self, remedy: str) -> None:
         trained = [id(p) for optimizer in self.optimizers() for p in optimizer.params]
         if len(set(trained)) < len(trained):
-            raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {advice}")
+            raise UsageError(f"Networks that {type(self).__name__} trains apart share weights. {remedy}")
 
     @abstractmethod
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
 
     def count_env_steps(self, steps: int) -> None:
-        """So many were taken before its first `update`."""
+        """Count the env steps that were taken before the first `update`."""
 
     def check_buffer(self, buffer: ReplayBuffer) -> None:
         """Refuse a buffer that this algorithm could never learn from."""

@@ -35,7 +35,7 @@ from tianshou_ext.tree import Fields
 _VALUES = {"q_mean", "q_min", "q_max"}
 _IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
 _REMEMBERED_STEPS = 100
-"""The gradient steps whose targets the centre and the unit of the values follow."""
+"""The horizon of PopArt's moving averages, in gradient steps."""
 _CATCH_UP_ROWS = 1024
 _CATCH_UP_BURST = 8
 
@@ -105,7 +105,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         return stats
 
     def _take_goals_from(self, buffer: ReplayBuffer) -> None:
-        """Tianshou's HER buffer leaves terminations as they were, so only its function and its share are used."""
+        """Take over a Tianshou HER buffer's reward function and share, as its own relabelling ignores terminations."""
         if (her := her_part(buffer)) is None:
             return
         if not isinstance(self.settings, GoalLearning):
@@ -117,7 +117,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self.reward_pipeline.hindsight.goals = Goals.of_batches(her.compute_reward_fn)
 
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
-        """Pretrain the critic on `buffer`, with the actor frozen. Its rate decays to 0, as DQN acts with it."""
+        """Pretrain the critic on `buffer`, with the actor frozen. The lr decays to 0, as DQN acts with its critic."""
         rates = {optimizer: optimizer.get_lr() for optimizer in self.optimizers()}
         before = self.gradient_steps
         for done in range(0, steps, _CATCH_UP_BURST):
@@ -144,13 +144,13 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         expert_actions = self._expert_actions.gather(rows, index, self.progress)
         return {"expert": expert_actions, "imitation": np.array(self.imitation, np.float32)}
 
-    def _imitation_loss(self, mean_or_logits: Tensor, batch: Batch, weight: Tensor, spread: Tensor) -> Tensor:
-        """Its unit is `spread`, that of the values in the batch, so that its weight has none."""
+    def _imitation_loss(self, mean_or_logits: Tensor, batch: Batch, weight: Tensor, std: Tensor) -> Tensor:
+        """Scalar: L = imitation std mean(`imitation_loss`). `std` is that of the values, so the weight has no unit."""
         loss = imitation_loss(mean_or_logits, batch["expert"], self.policy.label_smoothing)
-        return batch["imitation"] * spread * weighted_mean(loss, weight)
+        return batch["imitation"] * std * weighted_mean(loss, weight)
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
-        """Each is drawn after the step before it, which may have changed the priorities."""
+        """Each gradient step's indices and batch, drawn after the step before, which may change the priorities."""
         for _ in range(self.gradient_steps):
             index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
             yield index, self._batch(rows, index, self.rng)
@@ -171,9 +171,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self._scale_changed(self.reward_pipeline.popart.scale)
 
     def _scale_changed(self, before: np.ndarray) -> None:
-        """Bring up to date what else is kept in the unit of the values."""
+        """Update whatever else is kept in normalised values, after PopArt's scale may have changed from `before`."""
 
     def _td_loss(self, q: Tensor, target: Tensor, batch: Batch) -> Tensor:
+        """`td_loss`, shaped like `q`. The Huber delta is in the env's units, so it is divided by PopArt's scale."""
         delta = self.settings.huber_loss_delta
         return td_loss(q, target, delta * batch["inverse_scale"] if delta and self.settings.return_scaling else delta)
 
@@ -202,11 +203,12 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         mean = means.pop("target_mean", None)
         square = means.pop("target_square", None)
         popart = self.reward_pipeline.popart
-        for name in means.keys() & _IN_REWARD_UNITS if self.settings.return_scaling else ():
-            means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
+        if self.settings.return_scaling:
+            for name in means.keys() & _IN_REWARD_UNITS:
+                means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
         if mean is not None:
-            share = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
-            self._follow_targets(float(np.mean(mean)), float(np.mean(square)), share)
+            rate = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
+            self._follow_targets(float(np.mean(mean)), float(np.mean(square)), rate)
         self.progress["latest"] = self.progress["latest"] | means
         return self._stats(rows, self.progress["latest"])
 
@@ -233,7 +235,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
 
     def _transitions(self, rows: Rows, index: np.ndarray, rng: np.random.Generator, soft: bool = False) -> Fields:
         def relabel(window: np.ndarray) -> Relabelled | None:
-            """A row keeps its goal for `td_errors`, and while its advice is imitated."""
+            """HER, except in `td_errors`, and for rows whose expert action is being imitated."""
             if self.reward_pipeline.hindsight is None or rng is not self.rng:
                 return None
             free = ~rows.optional("policy", "has_expert_action")[index] if self.imitation else np.ones(len(index), bool)

@@ -30,7 +30,7 @@ from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves
 
 SQUASHED_REACH = 0.99
 """Further out, tanh is so flat that a policy would not find its way back."""
-_START_MARKS = np.array([STARTS, CONTINUES], np.int8)
+_START_FLAGS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
 
 
@@ -40,15 +40,16 @@ class BasePolicy(ArrayPolicy, ABC):
     deterministic_eval = True
     distribution: Any = None
     """What actions are sampled from. None for a policy that explores around a deterministic action."""
-    copied_reach = math.inf
-    """The furthest from 0 that it copies a Box action."""
+    imitation_limit = math.inf
+    """The expert's Box actions are clipped to plus or minus this before they are imitated."""
     label_smoothing = 0.1
-    """The share of a copied choice that is left to chance."""
+    """The share of an expert's discrete choice that is spread over all legal options."""
     has_built_in_critics = False
     """Set while `from_spaces` constructs the algorithm around it."""
     may_hold = False
+    """Whether its learner can learn from ez-greedy exploration, which repeats a random action."""
     hold_chance = 0.0
-    """Whether its learner can use steps with an action that was held, and the chance to start one in training."""
+    """The chance per training step of starting such a repeat."""
 
     def __init__(
         self,
@@ -115,18 +116,18 @@ class BasePolicy(ArrayPolicy, ABC):
 
     @abstractmethod
     def output(self, inputs: Fields) -> Output:
-        """The actor's, for a normalised `obs`. With memory, that is a sequence, and `actor` is the state before it."""
+        """The actor's output for a normalised `obs`. With memory, `obs` is a sequence and `actor` its first state."""
 
     def mean_or_logits(self, output: Output) -> Tensor:
         """The actor's output as `Columns`: its Box actions without noise, and a logit for each option."""
         return self.distribution.columns(output)
 
     def imitating(self) -> contextlib.AbstractContextManager[None]:
-        """Around fitting `mean_or_logits` to another's actions."""
+        """A context for behaviour cloning, which fits `mean_or_logits` to an expert's actions."""
         return contextlib.nullcontext()
 
-    def explore_by(self, spread: np.ndarray) -> None:
-        """Where it learns the size of its noise, start that from these, one for each of its `Columns`."""
+    def set_exploration_std(self, std: np.ndarray) -> None:
+        """Start a learnt standard deviation from `std`, which has an entry for each of the action's `Columns`."""
 
     def _observe(self, obs: Tree) -> None:
         """Called with each observation that the policy acts on in training."""
@@ -158,7 +159,7 @@ class BasePolicy(ArrayPolicy, ABC):
         record = {}
         # Collectors zero the state when an episode ends and drop it on a reset, which marks the starts.
         started = np.zeros(count, bool) if state is None else state["started"]
-        record["start"] = _START_MARKS.take(started)
+        record["start"] = _START_FLAGS.take(started)
         if own_mask is not None:
             inputs["mask"] = flat_mask(own_mask)
             if mask is not None and (inputs["mask"] & ~flat_mask(mask)).any():
@@ -179,7 +180,7 @@ class BasePolicy(ArrayPolicy, ABC):
             new_state[name] = outputs.pop(name)
         decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)
         self._finish(decision, state)
-        if training and self.hold_chance and "mask" not in inputs:  # A held action might become illegal.
+        if training and self.hold_chance and "mask" not in inputs:  # A repeated action might become illegal.
             hold(decision, state, self.hold_chance, self.rng, self.random_actions)
         return decision
 

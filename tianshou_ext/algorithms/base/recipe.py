@@ -17,7 +17,7 @@ RecipeName = Literal["auto", "classic"]
 USUAL_STEPS = 100_000
 LONGEST_PROBE = 2000
 _PLACE_FIELDS = 4
-_FURTHEST_DEADLINE = 1000
+_MAX_DEADLINE = 1000
 _FIELDS_PER_ACTION = 24
 """A body with many motors, or a team, needs many sensors, and decay would take them away."""
 
@@ -43,13 +43,13 @@ class Task:
     """Whether `time_limit` only comes from random play, which a better policy may outlast."""
     self_play: bool = False
     game_moves: float = 100.0
-    """Of one seat in a random game. Only measured where the task `is_board`."""
+    """One player's moves in a random game. Only measured where the task `is_board`."""
     goals: bool = False
     """Whether the env can say what a step would have earned under another goal."""
     flat: bool = False
-    """Whether random play is paid alike at every step. Only tried where the observation `is_place`."""
+    """Whether random play earns a constant reward. Only probed where the observation `is_place`."""
     living_pays: bool = True
-    """Whether steps are paid until a mistake ends the episode. Only tried for `ppo`, in long episodes."""
+    """Whether there is an alive bonus until a mistake ends the episode. Only probed for `ppo`, in long episodes."""
     deadline: int | None = None
     """The steps after which the time limit ends the task, if it does."""
     given: Values = field(default_factory=dict)
@@ -83,8 +83,8 @@ class Task:
         return 0 < fields <= _PLACE_FIELDS
 
     def for_places(self) -> Values:
-        """A way through a maze turns between nearby places, which a small network cannot tell apart by itself."""
-        return {"waves": 32 * (self.flat and self.given.get("encoder") is None)}
+        """Fourier features for a maze, where a small network cannot otherwise tell nearby positions apart."""
+        return {"waves": 32 if self.flat and self.given.get("encoder") is None else 0}
 
     @property
     def known_limit(self) -> int | None:
@@ -95,15 +95,15 @@ class Task:
     def whole_episode(self) -> int | None:
         """The episode's length, if it is short enough to train on as one sequence."""
         short = self.time_limit is not None and self.time_limit <= 64
-        return max(self.time_limit or 0, 8 * self.measured) if short else None
+        return max(self.time_limit or 0, 8 if self.measured else 0) if short else None
 
     def discount(self, highest: float, lowest: float = 0.95) -> float:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated.
 
         Before a deadline, the last step counts nearly as much as the first. Too far a deadline is left out of sight.
         """
-        if self.deadline is not None and self.deadline <= _FURTHEST_DEADLINE:
-            return round(min(max(1 - 1 / (5 * self.deadline), lowest), 1 - 1 / _FURTHEST_DEADLINE), 4)
+        if self.deadline is not None and self.deadline <= _MAX_DEADLINE:
+            return round(min(max(1 - 1 / (5 * self.deadline), lowest), 1 - 1 / _MAX_DEADLINE), 4)
         return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
 
     @property
@@ -117,13 +117,13 @@ class Task:
         return self.discount(highest, lowest=1 - 1 / max(horizon, 20))
 
     def by_budget(self, usual: float, power: float, low: float, high: float) -> float:
-        """`usual` at 100,000 steps, times the budget's ratio to that to the `power`, within limits."""
+        """usual (steps / 100,000)^power, clipped to [low, high] and rounded to two digits."""
         return float(f"{min(max(usual * (self.steps / USUAL_STEPS) ** power, low), high):.2g}")
 
     def reporting(self, imitates: bool = False, **usual: int) -> Values:
         """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few.
 
-        Prices and the weight of imitation follow the evaluations, so with those even a short run needs its twenty.
+        Lagrange multipliers and the imitation weight follow the evaluations, so with those a short run needs twenty.
         """
         watched = any(
             self.given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks")
@@ -135,7 +135,7 @@ class Task:
         return chosen | {"eval_every": min(needed, chosen["eval_every"])}
 
     def for_any_units(self) -> Values:
-        """What every algorithm gets, so that the env's units, its fixed costs and its useless fields do not matter."""
+        """What every algorithm gets, so that the env's units, constant rewards and useless fields do not matter."""
         sensors = sum(
             math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box) and part.dtype.kind == "f"
         )
@@ -153,7 +153,7 @@ class Task:
         }
 
     def for_memory(self) -> Values:
-        """A memory is slow to keep a cue that differs only a little from the others, as neighbouring codes do."""
+        """What recurrent algorithms get. An RNN is slow to keep a cue that is near others, as adjacent codes are."""
         return {
             "skip_memory": not self.image_side,
             "memory_norm": True,
@@ -161,7 +161,7 @@ class Task:
         }
 
     def for_self_play(self) -> Values:
-        """More seats leave each a smaller part of a replay buffer, which must not undercut what the user planned."""
+        """What self-play gets. Learning from all seats splits the buffer further, so not where the user sized it."""
         given = self.given
         if not self.self_play:
             return {}
@@ -170,12 +170,12 @@ class Task:
             "duel_episodes": 0
             if given.get("cooperative") or given.get("limits")
             else int(self.by_budget(10, 1, 10, 50)),
-            "board_channels": 64 * (0 < self.image_side < SMALL_IMAGE and given.get("encoder") is None),
+            "board_channels": 64 if 0 < self.image_side < SMALL_IMAGE and given.get("encoder") is None else 0,
         }
 
     def for_goals(self) -> Values:
-        """Four goals in five are replaced, as in Andrychowicz et al. 2017. Then no reward is rare, or late."""
-        share = self.given.get("hindsight", 0.8 * (self.goals and not self.given.get("share_late_pay")))
+        """HER on four samples in five, as in Andrychowicz et al. 2017. Then no reward is sparse, or delayed."""
+        share = self.given.get("hindsight", 0.8 if self.goals and not self.given.get("share_late_pay") else 0.0)
         return {"hindsight": share, "share_late_pay": False, "novelty": 0.0} if share else {}
 
     @property

@@ -30,7 +30,7 @@ class RecurrentPolicy(BasePolicy, ABC):
         self._recorded = critics
 
     def standardize_only(self, wanted: Callable[[spaces.Box], bool]) -> None:
-        """Never a one-hot previous action. Standardised, a choice among n would be as long as n measurements."""
+        """Also leaves out a one-hot previous action, which standardised would weigh as much as n measurements."""
         super().standardize_only(wanted)
         if self.normalizer is not None and not self.actions.is_box:
             self.normalizer.leave("prev_action")
@@ -52,18 +52,19 @@ class RecurrentPolicy(BasePolicy, ABC):
         return self.actor.forward(inputs["obs"], inputs["actor"])[0]
 
     def remember(self, rows: Rows) -> np.ndarray:
-        """Go through the rows' episodes with today's networks, and replace the memories that are stored there.
+        """Go through the rows' episodes with the current networks, and replace the memories that are stored there.
 
-        Gives the actor's from before each row, in time order.
+        Gives the actor's memory from before each row, in time order.
         """
         index, same_episode = rows.ordered()
         memories = zero_memories(len(index), self.memory_sizes())
-        now = np.flatnonzero(~np.roll(same_episode, 1))
-        while len(now := now[same_episode[now]]):
+        now = np.flatnonzero(~np.roll(same_episode, 1) & same_episode)
+        while len(now):
             inputs = take(memories, now) | {"obs": rows.inputs("obs", index[now], self.mask_size)[0]}
             now = now + 1
             for name, state in self.runner.infer(lambda batch: self.advance(batch)[1], inputs, eager=True).items():
                 memories[name][now] = state
+            now = now[same_episode[now]]
         if self._recorded is not None:
             rewrite(rows.buffer, {"policy": {"memory": memories}}, index)
         return memories["actor"]

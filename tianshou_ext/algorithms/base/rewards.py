@@ -16,7 +16,7 @@ from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 
 
 def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardPipeline:
-    """PopArt can correct only a built-in critic's last layer, so with any other it keeps its first estimate."""
+    """The pipeline for these settings. PopArt is frozen for a user's critic, whose last layer it cannot correct."""
     for name in ("share_late_pay", "novelty"):
         if getattr(settings, name) and policy.observation_space is None:
             raise UsageError(f"{name} needs the policy's observation_space.")

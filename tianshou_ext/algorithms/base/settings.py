@@ -112,7 +112,7 @@ class Networks(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SoloNetworks(Networks):
-    """Of the algorithms for one agent."""
+    """The network settings of the single-agent algorithms."""
 
     waves: int = setting(
         0,
@@ -138,7 +138,7 @@ class SoloNetworks(Networks):
         return super().standardizes(space) and not (self.cell_bits and is_byte_grid(space))
 
     def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
-        """A new one at each call."""
+        """A new encoder: the built-in one, or the user's."""
         tree = network_space(observation_space, action_space)
         if self.encoder is None:
             return Encoder(tree, waves=self.waves, board=self.board_channels, bits=self.cell_bits)
@@ -206,11 +206,11 @@ class Shared(Settings):
 
 
 def own_or(own: tuple[int, ...] | None, otherwise: tuple[int, ...]) -> tuple[int, ...]:
-    """No layers at all is a choice too."""
+    """`own` unless it is None. An empty tuple counts as given: it means no layers."""
     return otherwise if own is None else own
 
 
 def adam_pair(lr: float, actor_lr: float | None, critic_lr: float | None) -> dict[str, AdamOptimizerFactory]:
-    """By the constructors' keywords."""
+    """Adam for the actor and for the critic, under the constructors' keywords."""
     rates = {"policy_optim": actor_lr, "critic_optim": critic_lr}
     return {name: AdamOptimizerFactory(lr=rate or lr) for name, rate in rates.items()}

@@ -36,7 +36,7 @@ class SoftStats(TrainingStats):
 
 
 class Temperature(nn.Module):
-    """A tuned one is kept in the unit of the values, and a fixed one in the env's."""
+    """SAC's alpha. A tuned one is kept in normalised values, and a fixed one in the env's units."""
 
     def __init__(
         self, alpha: float | Literal["auto"], initial: float | None, lr: float | None, actor_optim: Optimizer
@@ -65,12 +65,12 @@ class Temperature(nn.Module):
         return self.alpha * batch["inverse_scale"][0] if self.optim is None and "inverse_scale" in batch else self.alpha
 
     def start(self, scale: float) -> None:
-        """Call before the first step, once the unit of the values is known."""
+        """Convert `initial_alpha` to normalised values. Call before the first step, once PopArt's scale is known."""
         if self._initial_in_env_units:
             self.log_alpha.data.sub_(math.log(scale))
 
     def start_high(self) -> None:
-        """Call before the first step. A temperature that was given, or loaded, stays."""
+        """Raise the default start, to explore longer. Call before the first step. A given or loaded alpha stays."""
         untouched = self.log_alpha.eq(math.log(_RELATIVE_START)).item()
         if self.optim is not None and untouched and not self._initial_in_env_units:
             self.log_alpha.data.fill_(math.log(_HIGH_START))
@@ -80,7 +80,7 @@ class Temperature(nn.Module):
             self.log_alpha.data.clamp_(max=math.log(_RELATIVE_START))
 
     def tune(self, entropy: Tensor, target: Tensor | float, weight: Tensor) -> dict[str, Tensor]:
-        """One step towards the target entropy, unless the temperature is fixed."""
+        """One step on L = mean(log(alpha) (H - H_target)), unless alpha is fixed. `entropy` is [B] or [B, T]."""
         stats = {"entropy": weighted_mean(entropy.detach(), weight)}
         if self.optim is not None:
             loss = weighted_mean(temperature_loss(self.log_alpha, entropy, target), weight)
@@ -96,7 +96,8 @@ class SoftLearner(OffPolicyLearner, ABC):
         if not self.progress["updates"]:
             self.temperature.start((self.reward_pipeline.popart.scale / before).item())
 
-    def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
-        if (move := super()._follow_targets(mean, square, share)) and self.temperature.optim is not None:
-            self.temperature.log_alpha.data.sub_(math.log(move.factor))
-        return move
+    def _follow_targets(self, mean: float, square: float, rate: float) -> Rescaling | None:
+        rescaling = super()._follow_targets(mean, square, rate)
+        if rescaling and self.temperature.optim is not None:
+            self.temperature.log_alpha.data.sub_(math.log(rescaling.factor))
+        return rescaling

@@ -13,7 +13,7 @@ from torch import Tensor
 from tianshou_ext.algorithms.base.batches import TransitionBatch
 from tianshou_ext.algorithms.base.off_policy import OffPolicyLearner
 from tianshou_ext.algorithms.dqn import recipe
-from tianshou_ext.algorithms.dqn.policy import COPIED_GAP, DQNPolicy
+from tianshou_ext.algorithms.dqn.policy import IMITATION_MARGIN, DQNPolicy
 from tianshou_ext.algorithms.dqn.settings import DQNConfig, DQNExploration, DQNLearning
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.engine.target import Target
@@ -104,13 +104,13 @@ class DQN(OffPolicyLearner):
     def _value_heads(self) -> list[Any]:
         return [cast(Network, net).head for net in (self.policy.model, self.target.net)]
 
-    def _follow_targets(self, mean: float, square: float, share: float) -> Rescaling | None:
-        if move := super()._follow_targets(mean, square, share):
+    def _follow_targets(self, mean: float, square: float, rate: float) -> Rescaling | None:
+        if rescaling := super()._follow_targets(mean, square, rate):
             self._scale_changed(self.reward_pipeline.popart.scale)
-        return move
+        return rescaling
 
     def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
-        """Where no step affects the next one's draw, several batches cost about as much to gather as one."""
+        """Gathers several batches at the cost of about one, where no step affects the next one's draw."""
         if not sample_size or self.policy.param_noise is not None or isinstance(rows.buffer, PrioritizedReplayBuffer):
             yield from super()._batches(rows, sample_size)
             return
@@ -127,6 +127,10 @@ class DQN(OffPolicyLearner):
 
     @torch.no_grad()
     def _target(self, batch: TransitionBatch) -> Tensor:
+        """[B]: y = R + discount Q'(s', argmax_a Q(s', a)) over the legal actions. Without `is_double`, Q' chooses.
+
+        With `cut_n_step`, R ends before the first action that is not `near_best`.
+        """
         policy = self.policy
         chooser = None
         obs_next = policy.normalized(batch["obs_next"])
@@ -136,8 +140,8 @@ class DQN(OffPolicyLearner):
         if self._cuts_n_step:
             flat = tree_map(lambda x: x.flatten(0, 1), obs_next)
             chooser = output_of(policy.model, flat).unflatten(0, reward.shape)
-            passed = None if mask is None else mask[:, :-1]
-            cut = steps_followed(near_best(chooser[:, :-1], batch["act_next"], passed))
+            intermediate_mask = None if mask is None else mask[:, :-1]
+            cut = steps_followed(near_best(chooser[:, :-1], batch["act_next"], intermediate_mask))
             obs_next = tree_map(lambda x: at_cut(x, cut), obs_next)
             mask = None if mask is None else at_cut(mask, cut)
             reward, discount, chooser = (at_cut(part, cut) for part in (reward, discount, chooser))
@@ -149,17 +153,18 @@ class DQN(OffPolicyLearner):
         return td_target(reward, discount, greedy_value(q_next, chooser, mask))
 
     def _critic_loss(self, batch: TransitionBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Scalar: L = mean(td_loss(Q(s, a), y)) over [B], plus imitation of the expert with Q / margin as logits."""
         policy = self.policy
         target = self._target(batch)
-        every = output_of(policy.model, policy.normalized(batch["obs"]))
-        q = every.gather(1, batch["act"].view(-1, 1)).view(-1)
+        all_q = output_of(policy.model, policy.normalized(batch["obs"]))
+        q = all_q.gather(1, batch["act"].view(-1, 1)).view(-1)
         # Random rows of the stock collector can hold an action that the network rules out.
         q = q.where(q > torch.finfo(q.dtype).min, target)
         loss = weighted_mean(self._td_loss(q, target, batch), batch["loss_weight"])
         if "expert" in batch:  # As in DQfD (Hester et al. 2018), with a soft margin. The TD loss is in squared units.
-            spread = spread_of(target, batch["weight"])
-            gap = COPIED_GAP * (spread + 1e-6)
-            loss = loss + self._imitation_loss(every / gap, batch, batch["weight"], spread * gap)
+            std = spread_of(target, batch["weight"])
+            margin = IMITATION_MARGIN * (std + 1e-6)
+            loss = loss + self._imitation_loss(all_q / margin, batch, batch["weight"], std * margin)
         q = q.detach()
         td = (q - target).abs() * batch["weight"].sign()
         return loss, {

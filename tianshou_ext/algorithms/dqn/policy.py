@@ -21,8 +21,8 @@ from tianshou_ext.replay.rows import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
 from tianshou_ext.tree import Fields, State, Tree, leaves, take
 
-COPIED_GAP = 0.1
-"""In the values' unit, the lead that makes an action e times as likely to be the one that is copied."""
+IMITATION_MARGIN = 0.1
+"""In normalised values, the lead that makes an action e times as likely under the imitation loss."""
 
 
 class DQNPolicy(BasePolicy):
@@ -52,7 +52,7 @@ class DQNPolicy(BasePolicy):
         self._epsilon: State = {"steps": 0, "fixed": None}
         self.value_scale = 1.0
         self.value_shift = 0.0
-        """The unit and the centre of the model's outputs, which the algorithm keeps up to date."""
+        """PopArt's scale and shift of the model's outputs, which the algorithm keeps up to date."""
 
     @property
     def eps(self) -> float:
@@ -87,14 +87,15 @@ class DQNPolicy(BasePolicy):
     def imitating(self) -> Iterator[None]:
         """The outputs are fitted as logits, and then shrunk to leave room for values."""
         head = cast(Any, self.model).head
-        head.rescale(0.0, COPIED_GAP)
+        head.rescale(0.0, IMITATION_MARGIN)
         yield
-        head.rescale(0.0, 1 / COPIED_GAP)
+        head.rescale(0.0, 1 / IMITATION_MARGIN)
 
     def forward(self, batch: Batch, state: Batch | None = None, **kwargs: object) -> Batch:
         result = super().forward(batch, state, **kwargs)
         if self.value_scale != 1 or self.value_shift:
-            legal = legal_actions(q := result.logits, None)
+            q = result.logits
+            legal = legal_actions(q, None)
             result.logits = np.where(legal, np.where(legal, q, 0) * self.value_scale + self.value_shift, q)
         return result
 

@@ -35,7 +35,7 @@ from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree, tree_map
 
 _METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
-_LEAST_NOISE = 0.1
+_MIN_NOISE = 0.1
 Critics = Mapping[Hashable, nn.Module] | TeamNetwork
 
 
@@ -155,14 +155,14 @@ class MADDPG(OffPolicyLearner):
         return self.policy.normalized(obs), present.T, present @ self.own_columns
 
     def _cut(self, batch: TeamBatch) -> TeamBatch:
-        """With returns that end before the first joint action in which some agent's actor would not take part."""
+        """The batch, with each return ending before the first joint action that some agent's actor would not take."""
         policy = self.policy
         act = batch["act_next"].flatten(0, 1)
         obs, _, columns = self._view(tree_map(lambda x: x[:, :-1].flatten(0, 1), batch["obs_next"]))
         raw = policy.actors(obs["agents"])
         best = policy.squash(raw, obs.get("legal"), None)
         # Per column, how far the action's log-probability is below the likeliest, under the actors' own noise.
-        noise = max(policy.exploration.exploration_noise, _LEAST_NOISE)
+        noise = max(policy.exploration.exploration_noise, _MIN_NOISE)
         below = ((act - best).square() / (2 * noise**2)).where(policy.is_box, (best - act) * raw) * columns
         followed = (below @ self.own_columns.T <= UNLIKELY * self.action_values).all(-1)
         cut = steps_followed(followed.view(batch["act_next"].shape[:2]))
@@ -178,18 +178,23 @@ class MADDPG(OffPolicyLearner):
     def _value_heads(self) -> list[Any]:
         return [critics.parts[0] for nets in (self.critics, self.target_critics.net) for critics in nets]
 
+    @torch.no_grad()
+    def _target(self, batch: TeamBatch) -> Tensor:
+        """[A, B]: y_i = R_i + discount_i min_twin Q'_i(s', a'), with the target actors' noisy joint action a'."""
+        if self._cuts_n_step:
+            batch = self._cut(batch)
+        obs, present, columns = self._view(batch["obs_next"])
+        act = self.policy.squash(self.target_actors.net(obs["agents"]), obs.get("legal"), batch.get("gumbel_next"))
+        if self.policy.has_box and self.settings.policy_noise:
+            act = (act + batch["target_noise"]).clamp(-1, 1)
+        q_next = torch.stack([critics(obs, present, act * columns) for critics in self.target_critics.net]).amin(0)
+        return td_target(batch["reward"], batch["discount"], q_next)
+
     def _critic_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Scalar: L = sum_i mean(td_loss(Q_i(s, a), y_i)) over [twin, B], plus critic_l2 / 2 |weights|^2."""
         settings = self.settings
         weight = batch["weight"]
-        with torch.no_grad():
-            if self._cuts_n_step:
-                batch = self._cut(batch)
-            obs, present, columns = self._view(batch["obs_next"])
-            act = self.policy.squash(self.target_actors.net(obs["agents"]), obs.get("legal"), batch.get("gumbel_next"))
-            if self.policy.has_box and settings.policy_noise:
-                act = (act + batch["target_noise"]).clamp(-1, 1)
-            q_next = torch.stack([critics(obs, present, act * columns) for critics in self.target_critics.net]).amin(0)
-            target = td_target(batch["reward"], batch["discount"], q_next)
+        target = self._target(batch)
         obs, present, columns = self._view(batch["obs"])
         q = torch.stack([critics(obs, present, batch["act"] * columns) for critics in self.critics])
         losses = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"], dim=1)
@@ -212,6 +217,10 @@ class MADDPG(OffPolicyLearner):
         }
 
     def _actor_loss(self, batch: TeamBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Scalar: L = sum_i mean(-Q_i(s, a with a_i = mu_i(o_i)) + logit_penalty mean(raw_i^2)) over [B].
+
+        Imitation and actor_l2 / 2 |weights|^2 are added. Q_i is the first twin.
+        """
         settings = self.settings
         policy = self.policy
         weight = batch["weight"]
@@ -221,14 +230,15 @@ class MADDPG(OffPolicyLearner):
         fresh = policy.squash(raw, obs.get("legal"), batch.get("gumbel"), settings.gumbel_temperature)
         # Critic i sees agent i's fresh action beside the others' stored ones.
         act = torch.lerp(batch["act"] * columns, fresh * columns, own.unsqueeze(1))
-        objective = -(q := self.critics[0](obs, present, act))
+        q = self.critics[0](obs, present, act)
+        objective = -q
         if settings.logit_penalty:
             objective = objective + settings.logit_penalty * (own / own.sum(1, keepdim=True)) @ raw.square().T
         losses = weighted_mean(objective, weight, dim=1)
         loss = losses.sum()
         if "expert" in batch:
-            spread = torch.stack([spread_of(*own) for own in zip(q, weight, strict=True)]).mean()
-            loss = loss + self._imitation_loss(policy.mean_or_logits(raw), batch, weight.amax(0), spread)
+            std = torch.stack([spread_of(*agent) for agent in zip(q, weight, strict=True)]).mean()
+            loss = loss + self._imitation_loss(policy.mean_or_logits(raw), batch, weight.amax(0), std)
         if settings.actor_l2:
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}
@@ -239,6 +249,7 @@ class MADDPG(OffPolicyLearner):
         return stats
 
     def _actor_step(self, batch: TeamBatch) -> dict[str, Tensor]:
+        """Minimise `_actor_loss`, and then move all target networks: target += tau (online - target)."""
         loss, stats = self._actor_loss(batch)
         minimize(loss, *self.policy_optims)
         self.target_actors.follow(self.settings.tau)

@@ -41,7 +41,7 @@ class Part(nn.Module):
         return any(parameter.requires_grad for parameter in self.parameters())
 
     def squared_weights(self) -> Tensor:
-        """Per agent, over weight matrices and kernels only."""
+        """Per agent, the sum of squares of the weight matrices and kernels."""
         weights = [p for name, p in self.named_parameters() if p.ndim > 1 and "bias" not in name]
         if not self.stacked:
             return torch.stack([weight.square().sum() for weight in weights]).sum(0, keepdim=True)

@@ -27,7 +27,7 @@ class MADDPGPolicy(TeamPolicy):
     choice_columns: Tensor
     choice_exists: Tensor
     column_slot: Tensor
-    copied_reach = SQUASHED_REACH
+    imitation_limit = SQUASHED_REACH
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ def auto(task: Task) -> Values:
         "share_parameters": True,
         "hidden_sizes": (128, 128),
         "lr": 3e-3,
-        "cut_n_step": task.guided,  # Any one agent's exploring would cut the whole team's sum.
+        "cut_n_step": task.guided,  # Any one agent's exploring would cut the whole team's return.
         "anneal_lr": True,
         "tau": 0.02,
         "batch_size": 256,

@@ -24,7 +24,7 @@ from tianshou_ext.tree import Fields, Tree
 
 @dataclass
 class TeamRollout(Rollout):
-    """A unit is a joint step, with an element per agent. In time order, each agent's own steps follow another's."""
+    """A sample is a joint step, with an element per agent. In time order, one agent's steps follow another's."""
 
     owners: np.ndarray
     joint: Rollout

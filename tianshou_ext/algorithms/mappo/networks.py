@@ -43,7 +43,7 @@ class Roles(nn.Module):
             self.register_buffer(name, torch.as_tensor(table.argsort()), persistent=False)
 
     def observations(self, agents_obs: Fields) -> list[Tree]:
-        """Each role's, as [batch, agent, ...]."""
+        """Each role's observations, as [batch, agent, ...]."""
         parts = ([agents_obs[f"agent_{agent}"] for agent in agents] for agents in self.members)
         return [tree_map(lambda *own: torch.stack(own, 1), *trees) for trees in parts]
 
@@ -135,7 +135,7 @@ class _Indexed(nn.Module):
 
     def __init__(self, in_size: int, agents: int, config: MAPPOConfig) -> None:
         super().__init__()
-        self.register_buffer("identity", torch.eye(agents)[:, : agents * (agents > 1)], persistent=False)
+        self.register_buffer("identity", torch.eye(agents)[:, : agents if agents > 1 else 0], persistent=False)
         self.mlp = MLP(in_size + self.identity.shape[1], config.hidden_sizes, activation=config.activation).reading(
             in_size
         )
@@ -194,12 +194,13 @@ class TeamCritic(nn.Module):
 
         def encoding(encoder: Encoder | OwnEncoder) -> Trunk:
             wide = config.centralized_critic and encoder.out_size > 2 * _SUMMARY
-            return initialized(Trunk(encoder, (_SUMMARY,) * wide, config.activation), config)
+            return initialized(Trunk(encoder, (_SUMMARY,) if wide else (), config.activation), config)
 
         encoders = [encoding(_encoder(space, config)) for space in roles.spaces]
         self.state = encoding(Encoder(roles.team.tree["state"])) if config.use_state else None
         widths = [(encoder.out_size, len(agents)) for encoder, agents in zip(encoders, roles.members, strict=True)]
-        context = self.state.out_size if self.state else self.joins * sum(width * count for width, count in widths)
+        joined = sum(width * count for width, count in widths) if self.joins else 0
+        context = self.state.out_size if self.state else joined
         bodies = [initialized(_Indexed(width + context, count, config), config) for width, count in widths]
         self.encoders = nn.ModuleList(encoders)
         self.bodies = nn.ModuleList(bodies)

@@ -48,10 +48,10 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
     def actor_output(self, normalized_obs: Tree) -> Output:
         return self.actor.forward(normalized_obs)
 
-    def explore_by(self, spread: np.ndarray) -> None:
+    def set_exploration_std(self, std: np.ndarray) -> None:
         for net, agents in zip(self.actor.nets, self.actor.roles.members, strict=True):
             if isinstance(net.head, GaussianHead):
-                net.head.set_std(np.mean([spread[self.team.agents[i].columns] for i in agents], 0))
+                net.head.set_std(np.mean([std[self.team.agents[i].columns] for i in agents], 0))
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         legal = inputs["obs"].get("legal")

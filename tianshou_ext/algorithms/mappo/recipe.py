@@ -20,7 +20,7 @@ def auto(task: Task) -> Values:
         "gamma": task.discount(0.99),
         "hidden_sizes": (256,) if large_images else (128, 128, 128),
         "activation": "relu",
-        # A team's advantages hold every agent's noise, and at the usual rate that undoes a copied policy.
+        # A team's advantages hold every agent's noise, and at the usual rate that undoes a cloned policy.
         "lr": 2.5e-4 if large_images else 3e-4 if task.guided else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
         "anneal_lr": True,
         "collect_steps": max(8, min(512 if task.steps < 100_000 else 1024, int(_COLLECTION_BYTES / row))),

@@ -26,7 +26,7 @@ class Advantages:
 
     @property
     def scale(self) -> np.ndarray:
-        """PopArt's, for the agent of each row."""
+        """PopArt's scale, for the agent of each row."""
         return self.popart.scale.reshape(-1)[self.rollout.agent]
 
     @property
@@ -41,7 +41,7 @@ class Advantages:
         return (values - self.shift) / self.scale
 
     def take_values(self, values: np.ndarray, next_values: np.ndarray) -> None:
-        """The critic's outputs for `obs` and `obs_next`."""
+        """Set V(s) and V(s') from the critic's normalised outputs. V(s') is 0 after termination."""
         self.values = self.shift + self.scale * values.astype(np.float64)
         self.next_values = self.shift + self.scale * next_values.astype(np.float64)
         self.next_values[self.rollout.terminated] = 0
@@ -59,10 +59,10 @@ class Advantages:
         )
 
     def store(self) -> None:
-        """Put them in the rollout, normalised. The old values stay those of the first estimate."""
+        """Put the advantages and the normalised targets in the rollout. The old values stay the first estimate's."""
         samples = self.rollout.samples
         position = self.rollout.position
-        # In one common unit, or the agent with the largest rewards would drown the others.
+        # On one common scale, or the agent with the largest rewards would drown the others.
         samples["advantage"] = (self.advantages * (self.scale.min() / self.scale))[position]
         samples["value_target"] = self.normalized(self.returns).astype(np.float32)[position]
         samples.setdefault("value", self.normalized(self.values).astype(np.float32)[position])

@@ -42,7 +42,7 @@ from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
 _PREDICTION_ELEMENTS = 2**23
 """Observation elements per forward pass over a whole collection, which bounds memory for images."""
 _STEPS_PER_ESTIMATE = 40
-_NEWEST_SHARE = 0.5
+_POPART_RATE = 0.5
 """PopArt's step size, per collection."""
 
 
@@ -69,8 +69,8 @@ class PPO(Learner, OnPolicyAlgorithm):
     Config: ClassVar[type[PPOLearning]] = PPOConfig
     Stats = PPOStats
     auto = staticmethod(recipe.auto)
-    _guesses: ClassVar[bool] = False
-    """Whether it must infer what it cannot see, so that its rewards hold the luck of its own guesses."""
+    _infers_state: ClassVar[bool] = False
+    """Whether the policy must infer a hidden state, so that its own guesses add noise to its rewards."""
     policy: PPOPolicy
     settings: PPOLearning
 
@@ -91,7 +91,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         networks = nn.ModuleList([policy.actor] if critic is None else [policy.actor, critic])
         self.optim = Optimizer(networks, optim, self.settings.max_grad_norm)
         self.progress.update(env_steps=0, kl_coef=self.settings.kl_coef)
-        # So that a large gradient of the critic does not leave the actor's little of a shared limit.
+        # So that a large gradient of the critic does not use up the actor's share of the clipping norm.
         self.optim.clipped_apart = sum(p.requires_grad for p in policy.actor.parameters())
         policy.priming = True
 
@@ -167,6 +167,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         return self.policy.distribution.params(output, batch.get("mask")), value
 
     def _loss(self, batch: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Scalar: `ppo_loss` of the networks' current outputs, on a [B, ...] minibatch."""
         params, value = self._forward(batch)
         beyond_bounds = self._beyond_bounds(params) if self.settings.bound_coef else None
         return ppo_loss(batch, params, value, beyond_bounds, self.policy.distribution, self.settings)
@@ -184,7 +185,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     # The host.
 
     def _predict(self, fn: Callable[[Fields], Tree], samples: Fields) -> Any:
-        """`fn` over all units, in as few pieces as memory allows."""
+        """`fn` over all samples, in as few pieces as memory allows."""
         count = len(leaves(samples)[0])
         size = max(1, _PREDICTION_ELEMENTS * count // sum(leaf.size for leaf in leaves(samples)))
         with self.runner.predicting():
@@ -206,15 +207,15 @@ class PPO(Learner, OnPolicyAlgorithm):
         }
 
     def _estimate(self, advantages: Advantages, first: bool) -> None:
-        """With today's critic. The `first` estimate of a collection also adapts lambda and PopArt."""
+        """Estimate advantages with the current critic. The `first` estimate of a rollout adapts lambda and PopArt."""
         if self.critic is not None:
             advantages.take_values(*self._values(advantages.rollout))
         if first and self._adapts_lambda:
-            self.progress["td_noise"] = advantages.td_noise(self.progress.get("td_noise", 0.0), self._guesses)
+            self.progress["td_noise"] = advantages.td_noise(self.progress.get("td_noise", 0.0), self._infers_state)
         advantages.estimate(self._gae_lambda)
         if first and self.settings.return_scaling:
             targets = advantages.normalized(advantages.returns)
-            self._follow_targets(float(targets.mean()), float(np.square(targets).mean()), _NEWEST_SHARE)
+            self._follow_targets(float(targets.mean()), float(np.square(targets).mean()), _POPART_RATE)
         advantages.store()
 
     @property
@@ -262,7 +263,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         )
 
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
-        """Pretrain the critic on `buffer`. A KL penalty holds the actor in place where the two share layers."""
+        """Pretrain the critic on mean((V - y)^2 + KL(pi_old || pi)). The KL anchors an actor that shares its layers."""
         if self.critic is None:
             return
         advantages = self._begin(Rows(buffer))
@@ -284,7 +285,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         rollout = advantages.rollout
         self._estimate(advantages, first=True)
         explained_variance = 0.0 if self.critic is None else advantages.explained_variance()
-        unit = min(advantages.scale.min(), 1.0)
+        scale = min(advantages.scale.min(), 1.0)
 
         size = self._samples_per_batch(batch_size) if batch_size else len(rollout.valid)
         scalars = {name: np.array(value, np.float32) for name, value in coefficients.items()}
@@ -292,7 +293,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         for epoch in range(repeat):
             if epoch and settings.recompute_advantage:
                 self._estimate(advantages, first=False)
-            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, unit):
+            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, scale):
                 self.progress["updates"] += 1
                 for name, value in self.runner(self._step, batch | scalars).items():
                     collected[name].append(value)

@@ -43,7 +43,7 @@ def ppo_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """L = surrogate + vf_coef value error + bound_coef bound loss - ent_coef H(pi) + kl_coef KL(pi_old || pi).
 
-    `params` and `value` are what the networks give now. Returns the loss and its detached parts.
+    Each term is a weighted mean over the minibatch. Returns the scalar loss and its detached parts.
     """
     weight = batch["weight"]
     ratio = probability_ratio(distribution.log_prob(params, batch["act"]), batch["log_prob"])

@@ -36,14 +36,14 @@ class PPOPolicy(BasePolicy):
         self.distribution = distribution_for(action_space)
         self.deterministic_eval = deterministic_eval
         if action_bound_method == "tanh":
-            self.copied_reach = math.atanh(SQUASHED_REACH)
+            self.imitation_limit = math.atanh(SQUASHED_REACH)
 
     def output(self, inputs: Fields) -> Output:
         return self.actor_output(inputs["obs"])
 
-    def explore_by(self, spread: np.ndarray) -> None:
+    def set_exploration_std(self, std: np.ndarray) -> None:
         if isinstance(self.actor.head, GaussianHead):
-            self.actor.head.set_std(spread)
+            self.actor.head.set_std(std)
 
     def actor_output(self, normalized_obs: Tree) -> Output:
         if isinstance(self.actor, Network) or isinstance(self.distribution, Gaussian):
@@ -57,6 +57,6 @@ class PPOPolicy(BasePolicy):
         return {"act": self._act(self.actor_output(self.normalized(inputs["obs"])), inputs)}
 
     def _observe(self, obs: Tree) -> None:
-        """The normaliser moves after an update instead, so that the update sees what acting saw."""
+        """Only while `priming`. Later the normaliser moves after an update, so the update sees what acting saw."""
         if self.priming:
             super()._observe(obs)

@@ -9,7 +9,7 @@ from tianshou_ext.settings.declared import Values
 
 def auto(task: Task) -> Values:
     few_actions = task.action_space is not None and spaces.flatdim(task.action_space) <= 2
-    # Where living pays, a long horizon makes standing still the first thing worth learning, and the policy stays there.
+    # With an alive bonus, a long horizon makes standing still the first thing to learn, and the policy stays there.
     longest = 0.99 if task.living_pays or task.image_side >= LARGE_IMAGE else 0.995
     values = task.for_any_units() | {
         "gamma": task.affordable_discount(longest),
@@ -26,7 +26,7 @@ def auto(task: Task) -> Values:
         **task.for_self_play(),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
-    if task.image_side and task.guided:  # Behind a convolution, copying a nearly constant action saturates tanh.
+    if task.image_side and task.guided:  # Behind a convolution, cloning a nearly constant action saturates tanh.
         values |= {"activation": "relu"}
     if task.image_side >= LARGE_IMAGE:  # Schulman et al. 2017
         values |= {"hidden_sizes": (512,), "activation": "relu", "share_layers": True, "lr": 2.5e-4, "epochs": 4}
@@ -36,12 +36,12 @@ def auto(task: Task) -> Values:
         values |= {"batch_size": 256, "recompute_advantage": False}
         shared = {"hidden_sizes": (128,), "share_layers": True, "gae_lambda": 0.8, **falling_entropy(task, 0.1)}
         values |= shared if task.image_side else {"ent_coef": 0.2}  # A small game's policy would soon stop varying.
-    if task.is_board:  # Later moves are mostly others' luck, so a quick win is the clearest lesson.
+    if task.is_board:  # Later moves mostly add the opponents' noise, so a quick win is the clearest signal.
         values |= {"gamma": round(1 - 1 / min(max(task.game_moves, 10), 100), 3), "gae_lambda": 0.5}
         values |= {"lr": task.by_budget(3e-3, -0.15, 1e-3, 3e-3), **falling_entropy(task, 0.3)}
     return values
 
 
 def falling_entropy(task: Task, first: float) -> Values:
-    """A schedule would override the user's own weight, and would undo a copy of their rule."""
+    """An entropy bonus that decays to 0, unless it would override the user's `ent_coef` or undo a cloned policy."""
     return {} if "ent_coef" in task.given or task.guided else {"ent_coef_schedule": ((0, first), (task.steps, 0.0))}

@@ -14,19 +14,19 @@ _BYTES_AT_ONCE = 2**20
 
 @dataclass
 class Rollout:
-    """The rows in time order, and the same rows as units: single steps, or padded sequences."""
+    """The rows in time order, and the same rows as samples: single steps, or padded sequences."""
 
     rows: Rows
     index: np.ndarray
     same_episode: np.ndarray
     position: np.ndarray
-    """Where each element of each unit stands in time order."""
+    """Where each element of each sample stands in time order."""
     valid: np.ndarray
     samples: Fields
 
     @property
     def agent(self) -> np.ndarray:
-        """Whose each row is."""
+        """The agent of each row."""
         return np.zeros(len(self.index), int)
 
     def rewards(self, read: Read) -> np.ndarray:
@@ -43,8 +43,8 @@ class Rollout:
     def in_time_order(self, per_sample: np.ndarray) -> np.ndarray:
         return per_sample[self.valid]
 
-    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool, unit: float = 1.0) -> Iterator[Fields]:
-        """One shuffled pass in parts of near-equal size, all padded to one shape. `unit` is the returns' size."""
+    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool, scale: float = 1.0) -> Iterator[Fields]:
+        """One shuffled pass in parts of near-equal size, all padded to one shape. `scale` is the returns'."""
         count = len(self.valid)
         size = min(size, count)
         parts = -(-count // size)
@@ -54,7 +54,7 @@ class Rollout:
         weight = mean_weights(valid.reshape(parts, -1), axis=1)
         advantage = self.samples["advantage"][chosen].reshape(parts, -1)
         if normalize:
-            advantage = standardized(advantage, weight, 1e-8 * unit)
+            advantage = standardized(advantage, weight, 1e-8 * scale)
         advantage = advantage.astype(np.float32).reshape(valid.shape)
         weight = weight.reshape(valid.shape)
         # Gathering many small batches at once costs little more than one.

@@ -3,16 +3,16 @@
 from tianshou_ext.algorithms.ppo.settings import PPOLearning
 from tianshou_ext.settings.declared import value_at
 
-_ENTROPY_UNDER_A_PRICE = 0.05
-"""A policy that has grown sure of a costly choice tries no other, however high the price."""
+_ENTROPY_UNDER_A_LIMIT = 0.05
+"""A policy that has grown sure of a costly choice tries no other, however high the Lagrange multiplier."""
 
 
 def entropy_coefficient(
     settings: PPOLearning, step: int, totals: tuple[int, int], priced_choices: bool
 ) -> float | None:
-    """None for no entropy term. `totals` are the run's steps as first planned and as planned now.
+    """The entropy bonus's weight, or None for no term. `totals` are the run's steps as first planned and now.
 
-    `priced_choices` says whether a limit puts a price on discrete actions now.
+    `priced_choices` says whether the actions are discrete and a Lagrange multiplier is above 0.
     """
     if schedule := settings.ent_coef_schedule:
         first, now = totals
@@ -20,4 +20,4 @@ def entropy_coefficient(
         return value_at(schedule, step * first // now if ends_with_the_run else step)
     if settings.ent_coef:
         return settings.ent_coef
-    return _ENTROPY_UNDER_A_PRICE if priced_choices else None
+    return _ENTROPY_UNDER_A_LIMIT if priced_choices else None

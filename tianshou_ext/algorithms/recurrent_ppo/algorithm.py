@@ -31,7 +31,7 @@ class RecurrentPPO(PPO):
     Learning = RecurrentPPOLearning
     Config = RecurrentPPOConfig
     auto = staticmethod(recipe.auto)
-    _guesses = True
+    _infers_state = True
     policy: RecurrentPPOPolicy
     settings: RecurrentPPOLearning
 
@@ -99,7 +99,7 @@ class RecurrentPPO(PPO):
         return actor.head(features), None if self.critic is None else self.critic.head(critic_features).squeeze(-1)
 
     def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
-        """One unroll over an extra step, shifted, so that each `obs_next` meets the right memory."""
+        """[row] twice: V(s) and V(s'). One unroll over an extra step, so each `obs_next` meets the right memory."""
 
         def value(batch: Fields) -> Tensor:
             return self.critic(self.policy.normalized(batch["obs"]), batch["state"])[0].squeeze(-1)

@@ -26,7 +26,7 @@ from tianshou_ext.tree import Fields, Tree, tree_map
 
 
 class _NStep(NamedTuple):
-    """An n-step sum, the state s' that it bootstraps from, and the policy's parameters there and on the way."""
+    """An n-step sum, the state s' that it bootstraps from, and the policy's parameters there and before it."""
 
     reward: Tensor
     discount: Tensor
@@ -115,7 +115,7 @@ class REDQ(SoftLearner):
         super()._catch_up(rows)
         if self._optimistic and rows.columns["terminated"].any():
             self.progress["terminated"] = True
-            if self.progress["updates"]:  # Its bonus would now pay for staying alive.
+            if self.progress["updates"]:  # The entropy bonus would reward staying alive.
                 self.temperature.end_high()
         elif self._optimistic and not self.progress["updates"]:
             self.temperature.start_high()
@@ -166,7 +166,11 @@ class REDQ(SoftLearner):
 
     @torch.no_grad()
     def _target(self, batch: REDQBatch, alpha: Tensor) -> Tensor:
-        """[B]: y = R + discount (min_i Q_i(s', a') - alpha log pi(a'|s')), plus the entropy bonus on the way to s'."""
+        """[B]: y = R + discount (min_i Q'_i(s', a') - alpha (log pi(a'|s') + b)) + alpha sum_k gamma^k (H_k - b).
+
+        a' ~ pi(s'), and i runs over the drawn subset. `target_mode` and `optimism` can turn the min into a mean.
+        H_k is -log pi of a sample in the intermediate state s_k. b is the target entropy if `centered_entropy`, else 0.
+        """
         settings = self.settings
         distribution = self.policy.distribution
         ahead = self._cut_n_step(batch) if self._cuts_n_step else self._whole_n_step(batch)
@@ -192,7 +196,7 @@ class REDQ(SoftLearner):
         return ahead._replace(intermediate_params=params, intermediate_discount=batch["discount_intermediate"])
 
     def _cut_n_step(self, batch: REDQBatch) -> _NStep:
-        """Each sum ends before the first action that today's policy would not take."""
+        """Each sum ends before the first action that the current policy would not take."""
         obs = self.policy.normalized(batch["obs_next"])
         params = self.policy.params(tree_map(lambda x: x.flatten(0, 1), obs))
         params = tree_map(lambda x: x.unflatten(0, batch["reward"].shape), params)
@@ -208,6 +212,7 @@ class REDQ(SoftLearner):
         )
 
     def _critic_loss(self, batch: REDQBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Scalar: L = mean(td_loss(Q_i(s, a), y)) over [member, B]."""
         policy = self.policy
         alpha = self.temperature.for_step(batch)
         target = self._target(batch, alpha)
@@ -231,6 +236,7 @@ class REDQ(SoftLearner):
         return stats
 
     def _actor_step(self, batch: REDQBatch) -> dict[str, Tensor]:
+        """Minimise mean(alpha log pi(a|s) - mean_i Q_i(s, a)) over [B], a ~ pi(s), plus imitation. Then tune alpha."""
         policy = self.policy
         obs = policy.normalized(batch["obs"])
         output = policy.output({"obs": obs})
@@ -238,8 +244,8 @@ class REDQ(SoftLearner):
         q = self._q(self.critic, obs, act, batch["keep"]).mean(0)
         loss = -weighted_mean(soft_value(q, log_prob, self.temperature.for_step(batch)), batch["weight"])
         if "expert" in batch:
-            spread = spread_of(q, batch["weight"])
-            loss = loss + self._imitation_loss(policy.mean_or_logits(output), batch, batch["weight"], spread)
+            std = spread_of(q, batch["weight"])
+            loss = loss + self._imitation_loss(policy.mean_or_logits(output), batch, batch["weight"], std)
         minimize(loss, self.policy_optim)
         return {
             "actor_loss": loss.detach(),

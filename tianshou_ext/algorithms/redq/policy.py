@@ -22,7 +22,7 @@ class REDQPolicy(BasePolicy):
     from NumPy's global generator, which the algorithm's seed does not control.
     """
 
-    copied_reach = SQUASHED_REACH
+    imitation_limit = SQUASHED_REACH
     may_hold = True
 
     def __init__(
@@ -55,8 +55,8 @@ class REDQPolicy(BasePolicy):
     def mean_or_logits(self, output: Output) -> Tensor:
         return output[0].tanh()
 
-    def explore_by(self, spread: np.ndarray) -> None:
-        cast(Any, self.actor).head.set_std(spread)
+    def set_exploration_std(self, std: np.ndarray) -> None:
+        cast(Any, self.actor).head.set_std(std)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         params = self.params(self.normalized(inputs["obs"]))

@@ -35,8 +35,8 @@ def auto(task: Task) -> Values:
         "tau": 0.01,
         "initial_alpha": None,
         "optimism": explores_long and from_nothing and "target_mode" not in given,
-        # The usual entropy would force a copy off a bound at which its rule rests.
-        "target_entropy": -actions / 2 - 2 * task.guided,
+        # The usual entropy would force a cloned policy off a bound at which the expert saturates.
+        "target_entropy": -actions / 2 - (2 if task.guided else 0),
         "centered_entropy": given.get("alpha", "auto") == "auto",
         "action_copies": min(max(observed // max(actions, 1), 1), 16) if observed > _FEW_FIELDS else 1,
         "batch_size": 128,

@@ -136,8 +136,9 @@ class RNNSAC(SoftLearner):
             values = math.prod(option_counts(policy.action_space))
             return memory.with_head(MLP(*sizes, values, layer_norm=config.layer_norm))
 
+        first = memory()
         return {
-            "critic": critic(first := memory()),
+            "critic": critic(first),
             "critic2": critic(first if config.shared_critic_memory else memory()) if config.twin_critics else None,
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
@@ -161,7 +162,7 @@ class RNNSAC(SoftLearner):
         rows.require_obs_next("Recurrent SAC")
         replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
         members = replay.sequences.index
-        (obs, mask) = replay.sequences.inputs(rows, policy.mask_size)
+        obs, mask = replay.sequences.inputs(rows, policy.mask_size)
         act = rows.columns["act"][members]
         if self._counts and not policy.actions.is_index:
             act = np.ravel_multi_index(tuple(np.moveaxis(act, -1, 0)), self._counts)
@@ -196,8 +197,8 @@ class RNNSAC(SoftLearner):
         return {name: own.get(name, own["critic"]) for name in critics}
 
     @torch.no_grad()
-    def _lowest(self, critics: Any, features: dict[str, Tensor]) -> Tensor:
-        """Of each discrete action's values."""
+    def _min_q(self, critics: Any, features: dict[str, Tensor]) -> Tensor:
+        """[B, T, action]: min_i Q_i(h, a), for discrete actions."""
         return functools.reduce(torch.minimum, [net.head(features[name]) for name, net in critics.items()])
 
     def _soft_values(
@@ -208,25 +209,24 @@ class RNNSAC(SoftLearner):
         sample: tuple[Tensor, Tensor] | None,
         alpha: Tensor,
     ) -> Tensor:
-        """Under the lowest critic: for the sampled (action, log-probability), or for all actions exactly."""
+        """[B, time]: V = min_i Q_i(h, a) - alpha log pi(a|h), for the `sample` (a, log pi), or else its mean over a."""
         if sample is None:
             return expected_soft_value(
-                self._lowest(critics, features), self.policy.distribution.joint_log_probs(params), alpha
+                self._min_q(critics, features), self.policy.distribution.joint_log_probs(params), alpha
             )
         q = functools.reduce(torch.minimum, [net.head(features[name], sample[0]) for name, net in critics.items()])
         return soft_value(q.squeeze(-1), sample[1], alpha)
 
     def _cut(self, batch: SequenceBatch, params: Params) -> SequenceBatch:
-        """With returns that end before the first action which the policy would not take."""
+        """The batch, with each return ending before the first action that the current policy would not take."""
         act = batch["act_next"]
         intermediate = {name: value[:, 1:-1] for name, value in params.items()}
         if self.policy.actions.is_box:
             followed = near_gaussian(intermediate["mean"], intermediate["std"], act)
         else:
             log_probs = self.policy.distribution.joint_log_probs(intermediate)
-            followed = log_probs.gather(-1, act.unsqueeze(-1)).squeeze(-1) >= log_probs.amax(-1) - UNLIKELY * len(
-                self._counts
-            )
+            taken = log_probs.gather(-1, act.unsqueeze(-1)).squeeze(-1)
+            followed = taken >= log_probs.amax(-1) - UNLIKELY * len(self._counts)
         ahead = torch.arange(self.settings.n_step - 1, device=act.device)
         cut = steps_followed(followed.unfold(1, len(ahead), 1))
         batch = batch.copy()
@@ -242,8 +242,35 @@ class RNNSAC(SoftLearner):
     def _value_heads(self) -> list[Any]:
         return [net.head for nets in (self.critics, self.target.net) for net in nets.values()]
 
+    @torch.no_grad()
+    def _target(
+        self, batch: SequenceBatch, params: Params, sample: tuple[Tensor, Tensor] | None, entropy: Tensor, alpha: Tensor
+    ) -> Tensor:
+        """[B, T]: y_t = R_t + discount (V'(h_{t+n}) - alpha b) + alpha sum_{0<k<n} gamma^k (H_{t+k} - b).
+
+        V' is the target critics' `_soft_values`. b is the target entropy if `centered_entropy`, else 0.
+        """
+        settings = self.settings
+        target_entropy = self._target_entropy(batch)
+        features = self._critic_features(self.target.net, batch)
+        values = self._soft_values(self.target.net, features, params, sample, alpha)
+        if settings.centered_entropy:
+            values = values - alpha * target_entropy
+            entropy = entropy - target_entropy
+        if self._cuts_n_step:
+            batch = self._cut(batch, params)
+        target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
+        if settings.n_step == 1:
+            return target
+        intermediate = entropy[:, 1:-1].unfold(1, settings.n_step - 1, 1)
+        return target + entropy_bonus(intermediate, batch["discount_intermediate"], alpha)
+
     def _losses(self, batch: SequenceBatch) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        """The critics' loss, the actor's loss, the entropy per step, and statistics."""
+        """The critics' loss, the actor's loss, the [B, T] entropy, and statistics. h is the history up to a step.
+
+        L_critic = mean(td_loss(Q_i(h, a), y)) over [critic, B, T]. L_actor = mean(alpha log pi(a|h) - min_i Q_i(h, a))
+        over [B, T] for a ~ pi(h), or with `match_critics` the mean `matching_loss`, plus imitation.
+        """
         policy = self.policy
         settings = self.settings
         distribution = self.policy.distribution
@@ -259,20 +286,7 @@ class RNNSAC(SoftLearner):
         params = distribution.params(output, batch.get("mask"))
         sample = distribution.squashed(params, batch["noise"]) if isinstance(distribution, Gaussian) else None
         entropy = distribution.entropy(params) if sample is None else -sample[1]
-        aim = self._target_entropy(batch)
-        with torch.no_grad():
-            lagged = self._critic_features(self.target.net, batch)
-            values = self._soft_values(self.target.net, lagged, params, sample, alpha)
-            earning = entropy
-            if settings.centered_entropy:
-                values = values - alpha * aim
-                earning = entropy - aim
-            if self._cuts_n_step:
-                batch = self._cut(batch, params)
-            target = td_target(batch["reward"], batch["discount"], values.gather(1, batch["bootstrap"]))
-            if settings.n_step > 1:
-                intermediate = earning[:, 1:-1].unfold(1, settings.n_step - 1, 1)
-                target = target + entropy_bonus(intermediate, batch["discount_intermediate"], alpha)
+        target = self._target(batch, params, sample, entropy, alpha)
 
         features = {name: value[:, :steps] for name, value in self._critic_features(self.critics, batch).items()}
         if sample is None:
@@ -285,18 +299,18 @@ class RNNSAC(SoftLearner):
         critic_loss = weighted_mean(self._td_loss(q, target, batch).mean(0), batch["loss_weight"])
 
         params = {name: value[:, :steps] for name, value in params.items()}
-        sample = sample and (sample[0][:, :steps], sample[1][:, :steps])
+        sample = None if sample is None else (sample[0][:, :steps], sample[1][:, :steps])
         fixed = {name: value.detach() for name, value in features.items()}
         if settings.match_critics:
             legal = batch["mask"][:, :steps] if "mask" in batch else None
-            losses = matching_loss(self._lowest(self.critics, fixed), params["log_probs"], alpha, legal)
+            losses = matching_loss(self._min_q(self.critics, fixed), params["log_probs"], alpha, legal)
         else:
             losses = -self._soft_values(self.critics, fixed, params, sample, alpha)
         actor_loss = weighted_mean(losses, weight)
         if "expert" in batch:
             mean_or_logits = policy.mean_or_logits(output)[:, :steps]
-            unit = torch.ones_like(alpha) if settings.match_critics else spread_of(target, weight)
-            actor_loss = actor_loss + self._imitation_loss(mean_or_logits, batch, weight, unit)
+            scale = torch.ones_like(alpha) if settings.match_critics else spread_of(target, weight)
+            actor_loss = actor_loss + self._imitation_loss(mean_or_logits, batch, weight, scale)
 
         q = q.detach()
         valid = weight > 0
@@ -336,9 +350,9 @@ class RNNSAC(SoftLearner):
         minimize(actor_loss, self.policy_optim)
         minimize(critic_loss, self.critic_optim)
         self.target.follow(self.settings.tau)
-        aim = self._target_entropy(batch)
-        aim = aim[:, : entropy.shape[1]] if isinstance(aim, Tensor) else aim
-        return stats | self.temperature.tune(entropy, aim, batch["weight"])
+        target_entropy = self._target_entropy(batch)
+        target_entropy = target_entropy[:, : entropy.shape[1]] if isinstance(target_entropy, Tensor) else target_entropy
+        return stats | self.temperature.tune(entropy, target_entropy, batch["weight"])
 
     def _learn(self, batch: Fields) -> dict[str, Tensor]:
         return self.runner(self._step, batch)

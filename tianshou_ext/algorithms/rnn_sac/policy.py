@@ -26,7 +26,7 @@ def check_actions(action_space: Space) -> None:
 class RNNSACPolicy(RecurrentPolicy):
     """`actor`'s head gives logits, or for Box actions the (mean, std) of a Gaussian that tanh squashes."""
 
-    copied_reach = SQUASHED_REACH
+    imitation_limit = SQUASHED_REACH
 
     def __init__(
         self,
@@ -48,9 +48,9 @@ class RNNSACPolicy(RecurrentPolicy):
     def mean_or_logits(self, output: Output) -> Tensor:
         return output[0].tanh() if self.actions.is_box else output
 
-    def explore_by(self, spread: np.ndarray) -> None:
+    def set_exploration_std(self, std: np.ndarray) -> None:
         if self.actions.is_box:
-            cast(Any, self.actor.head).set_std(spread)
+            cast(Any, self.actor.head).set_std(std)
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         output, memories = self.advance(inputs)

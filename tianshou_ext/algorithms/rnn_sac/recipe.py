@@ -21,7 +21,7 @@ def auto(task: Task) -> Values:
         "burn_in": 0 if whole else min(length, 8),
         "stored_state": (task.measured or not whole) and _memory_width(given) <= 128,  # Or the buffer would be huge.
         "batch_size": max(128, 16 * length if length <= 16 else 8 * length),
-        "n_step": 3 if box or task.long_horizon else 1,  # Later choices add their luck to a sum.
+        "n_step": 3 if box or task.long_horizon else 1,  # Later choices add their noise to a return.
         "hidden_sizes": (128, 128) if box else (128,),
         **task.for_memory(),
         "shared_critic_memory": True,
@@ -48,9 +48,8 @@ def auto(task: Task) -> Values:
         if given.get("match_critics", True) and not task.image_side:  # Without it, this rate can freeze a softmax.
             values |= {"lr": task.by_budget(3.7e-3, -0.3, 1e-3, 3e-3)}
     room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
-    if (
-        given.get("burn_in", values["burn_in"]) + length + given.get("n_step", values["n_step"]) > room
-    ):  # A small buffer must still hold a sequence.
+    needed = given.get("burn_in", values["burn_in"]) + length + given.get("n_step", values["n_step"])
+    if needed > room:  # A small buffer must still hold a sequence.
         values = {name: value for name, value in values.items() if name not in ("sequence_length", "burn_in", "n_step")}
     return values
 
