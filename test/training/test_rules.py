@@ -46,6 +46,12 @@ def test_the_copy_is_nearly_as_good_as_the_rule(algorithm, capsys):
     assert "Copied the rule. In states that it had not seen, the copy" in "".join(capsys.readouterr())
 
 
+def test_a_copy_behind_a_tanh_is_measured_in_that_scale(recwarn):
+    env = functools.partial(Aim, True)
+    copy_only("ppo", env, lambda obs: [0.9 + 0.08 * np.tanh(obs[0])], 1000, action_bound_method="tanh")
+    assert not [warning for warning in recwarn if "not in the observation" in str(warning.message)]
+
+
 class Remembers:
     def __init__(self, box):
         self.box = box

@@ -11,7 +11,7 @@ class _AlgorithmSettings(TypedDict, total=False):
     lr: float
     """Adam's learning rate."""
     normalize_obs: bool
-    """Standardise Box observations by their running mean and spread."""
+    """Standardise Box observations by their running mean and standard deviation."""
     encoder: str | Callable[..., object] | None
     """A function from the observation space to your own first layers."""
     waves: int
@@ -29,7 +29,7 @@ class _AlgorithmSettings(TypedDict, total=False):
     return_scaling: bool
     """Normalise the values that critics learn, so that the rewards' unit does not matter (PopArt)."""
     share_late_pay: bool
-    """Where long episodes are paid only at their end, learn each step's share of that pay."""
+    """Where long episodes get their reward only at the end, learn each step's share of it (return decomposition)."""
     novelty: float | Literal["auto"]
     """Weight of a fading bonus for rarely seen observations. auto: only while rewards give nothing to follow."""
     field_decay: float
@@ -39,7 +39,7 @@ class _AlgorithmSettings(TypedDict, total=False):
     n_step: int
     """Steps of real reward in a target before it bootstraps."""
     cut_n_step: bool
-    """End a target's sum of rewards at the first action that today's policy would not take."""
+    """End an n-step return at the first action that the current policy would not take."""
     huber_loss_delta: float | None
     """Threshold of the Huber loss on TD errors. none: squared error."""
     hindsight: float
@@ -83,7 +83,7 @@ class _AlgorithmSettings(TypedDict, total=False):
     use_gae: bool
     """Learn a critic. Without it, advantages are discounted returns."""
     gae_lambda: float | Literal["auto"]
-    """GAE's lambda: 0 trusts the critic, 1 the rewards. auto: low where the TD errors are mostly luck."""
+    """GAE's lambda: 0 trusts the critic, 1 the rewards. auto: low where the TD errors are mostly noise."""
     bound_coef: float
     """Weight of a loss on a Box action's mean beyond its bounds, where it no longer has any effect."""
     advantage_normalization: bool
@@ -113,7 +113,7 @@ class _AlgorithmSettings(TypedDict, total=False):
     alpha: float | Literal["auto"]
     """Temperature: a fixed value, or auto to tune it to the target entropy."""
     initial_alpha: float | None
-    """Where a tuned temperature starts. none: at 0.01 of the unit of values."""
+    """Where a tuned temperature starts. none: at 0.01 of PopArt's scale."""
     alpha_lr: float | None
     """Learning rate of the temperature. none: the actor's."""
     target_entropy: float | None

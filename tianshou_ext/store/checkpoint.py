@@ -78,7 +78,7 @@ def restore_checkpoint(
         fitting = algorithm
         if isinstance(algorithm, Learner) and content["class"] == type(algorithm).__name__:
             fitting = algorithm.with_networks(saved_networks(content, algorithm))
-        content["algorithm"] = aligned_moments(upgraded_state(content["algorithm"], fitting), fitting)
+        content["algorithm"] = upgraded_state(aligned_moments(content["algorithm"], fitting), fitting)
         _check_fit(path, content, fitting)
         if buffer is not None:
             if "buffer" not in content:

@@ -150,6 +150,9 @@ class BehaviourCloning:
         mean_or_logits = np.concatenate(found)[valid]
         expert, counted = self.expert_actions.read(rows, index[position][valid])
         limit = np.where(self.policy.actions.bounded.all() if self.policy.actions.is_box else False, 1, np.inf)
+        if self.policy.actions.bound == "tanh":  # Both are values from before the tanh.
+            limit = np.asarray(self.policy.imitation_limit)
+            expert = expert.clip(-limit, limit)
         return (
             self.expert_actions.columns.one_hot(mean_or_logits.clip(-limit, limit), mean_or_logits, counted),
             expert,

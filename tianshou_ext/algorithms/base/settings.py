@@ -36,7 +36,7 @@ class Learning(Settings):
     )
     share_late_pay: bool = setting(
         False,
-        "Where long episodes are paid only at their end, learn each step's share of that pay.",
+        "Where long episodes get their reward only at the end, learn each step's share of it (return decomposition).",
         Shapes.START,
     )
     novelty: float | Literal["auto"] = setting(
@@ -71,7 +71,7 @@ class OffPolicyLearning(Learning):
     n_step: int = setting(1, "Steps of real reward in a target before it bootstraps.", ge=1, le=100_000)
     cut_n_step: bool = setting(
         False,
-        "End a target's sum of rewards at the first action that today's policy would not take.",
+        "End an n-step return at the first action that the current policy would not take.",
     )
     huber_loss_delta: float | None = setting(
         None, "Threshold of the Huber loss on TD errors. none: squared error.", gt=0
@@ -99,7 +99,7 @@ class Networks(Settings):
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", Shapes.NETWORKS, ge=1)
     lr: float = setting(3e-4, "Adam's learning rate.", gt=0)
     normalize_obs: bool = setting(
-        False, "Standardise Box observations by their running mean and spread.", Shapes.NETWORKS
+        False, "Standardise Box observations by their running mean and standard deviation.", Shapes.NETWORKS
     )
     encoder: Code | None = code_setting(
         "A function from the observation space to your own first layers.", Shapes.LEARNING
@@ -156,7 +156,7 @@ class Shared(Settings):
         "auto", "Temperature: a fixed value, or auto to tune it to the target entropy.", ge=0
     )
     initial_alpha: float | None = setting(
-        1.0, "Where a tuned temperature starts. none: at 0.01 of the unit of values.", Shapes.START, gt=0
+        1.0, "Where a tuned temperature starts. none: at 0.01 of PopArt's scale.", Shapes.START, gt=0
     )
     alpha_lr: float | None = setting(None, "Learning rate of the temperature. none: the actor's.", gt=0)
     target_entropy: float | None = setting(

@@ -238,7 +238,10 @@ class MADDPG(OffPolicyLearner):
         loss = losses.sum()
         if "expert" in batch:
             std = torch.stack([spread_of(*agent) for agent in zip(q, weight, strict=True)]).mean()
-            loss = loss + self._imitation_loss(policy.mean_or_logits(raw), batch, weight.amax(0), std)
+            counted = weight.amax(0).sign()
+            loss = loss + self._imitation_loss(
+                policy.mean_or_logits(raw), batch, counted / counted.sum().clamp(min=1), std
+            )
         if settings.actor_l2:
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}

@@ -18,7 +18,7 @@ class PPOLearning(Learning):
     use_gae: bool = setting(True, "Learn a critic. Without it, advantages are discounted returns.", Shapes.NETWORKS)
     gae_lambda: float | Literal["auto"] = setting(
         0.95,
-        "GAE's lambda: 0 trusts the critic, 1 the rewards. auto: low where the TD errors are mostly luck.",
+        "GAE's lambda: 0 trusts the critic, 1 the rewards. auto: low where the TD errors are mostly noise.",
         ge=0,
         le=1,
     )
