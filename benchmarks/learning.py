@@ -1,4 +1,4 @@
-"""How well a run learns with nothing set but steps, seed and compile: each final policy on 100 fresh episodes.
+"""How well a run learns with nothing set but steps, seed and compile: each delivered policy on 100 fresh episodes.
 
     python benchmarks/learning.py                         # every task; about a day of one core
     python benchmarks/learning.py 'dqn/*' --seeds 0
@@ -30,7 +30,7 @@ def all_tasks() -> list[Task]:
     return no_tuning_tasks() + business_tasks() + guided_tasks() + limited_tasks() + sparse_tasks()
 
 
-def train(task: Task, seed: int, root: Path) -> dict[str, float | str]:
+def train(task: Task, seed: int, root: Path) -> dict[str, float]:
     folder = root / task.name / f"seed-{seed}"
     if (folder / "config.toml").exists():
         tx.resume(folder, env=task.make, baseline=task.settings().get("start_from"))
@@ -38,9 +38,7 @@ def train(task: Task, seed: int, root: Path) -> dict[str, float | str]:
         usual = {"steps": task.steps, "seed": seed, "compile": True, "out": folder, "progress": False}
         tx.train(task.algorithm, task.make, **usual, **task.settings())
     figures = {"ours": task.score(folder) / task.unit} | task.also(folder)
-    return {name: float(f"{value:.5g}") for name, value in figures.items()} | {
-        "verdict": tx.Run(folder).verdict.outcome
-    }
+    return {name: float(f"{value:.5g}") for name, value in figures.items()}
 
 
 def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
@@ -103,7 +101,7 @@ def seeds_table(tasks: list[Task], file: Path, **columns: str) -> str:
     for task in tasks:
         if row := read(file).get(task.name):
             figures = [row.get(key, {}).values() for key in columns]
-            cells = [[value if isinstance(value, str) else number(value) for value in seeds] for seeds in figures]
+            cells = [list(map(number, seeds)) for seeds in figures]
             lines.append(f"| `{task.algorithm}` | {task.env} | {task.steps:,} | {' | '.join(map('; '.join, cells))} |")
     return "\n".join(lines)
 
@@ -122,9 +120,9 @@ def main() -> None:
         parser.error(f"no task matches. The tasks are: {', '.join(task.name for task in known)}")
     args.out.mkdir(parents=True, exist_ok=True)
     if args.report:
-        guided = seeds_table(guided_tasks(), args.scores, copy="the copy", ours="the end", verdict="verdict")
-        limited = seeds_table(limited_tasks(), args.scores, ours="score", cost="cost over bound", verdict="verdict")
-        sparse = seeds_table(sparse_tasks(), args.scores, ours="each seed", verdict="verdict")
+        guided = seeds_table(guided_tasks(), args.scores, copy="the copy", ours="the end")
+        limited = seeds_table(limited_tasks(), args.scores, ours="score", cost="cost over bound")
+        sparse = seeds_table(sparse_tasks(), args.scores, ours="each seed")
         print(table(no_tuning_tasks(), args.scores), business_table(args.scores), guided, limited, sparse, sep="\n\n")
     for task in [] if args.report else tasks:
         for seed in args.seeds if task.has_peer or not args.peer else []:

@@ -1,4 +1,4 @@
-"""Runs with a limit that the free agent breaks. A cost is the final policy's mean over 200 fresh episodes."""
+"""Runs with a limit that the free agent breaks. A cost is the delivered policy's mean over 200 fresh episodes."""
 
 import functools
 import itertools

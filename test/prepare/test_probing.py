@@ -76,7 +76,7 @@ def test_the_probe_does_not_shape_the_training():
 
         return quick_train("ppo", Walks, eval_every=0, recipe="classic", **settings).metrics()["train/return"]
 
-    assert train().tolist() == train(finite_horizon=False, cooperative=False).tolist()
+    assert train().tolist() == train(finite_horizon=False).tolist()
 
 
 LIVE = {"num_envs": 1, "eval_envs": 0, "progress": False, "hidden_sizes": (8,)}

@@ -100,7 +100,7 @@ class Standing:
     def summary(self, signed: bool = False) -> str:
         """With `signed`, a loss is a negative difference, as in a table."""
         if not self.count:
-            return "Nothing is known, as the time paid for no whole episode. Set verdict_episodes to play some."
+            return f"Nothing is known, as there was room for no whole episode. {self._how_to_play_more}"
         others = [name for name in self.gaps if name != self.against and self.keeps[name] and not self._wins(name)]
         others = [name for name in others if not self._wins(self.against) or self.gaps[name].mean <= 0]
         told = [self.against, *others] if self.against == "baseline" else [self.against]
@@ -117,6 +117,10 @@ class Standing:
             for name in ("agent", self.against):
                 lines.append(f"For {self.who(name)}, {costs_in_words(self.costs[name], self.limits)}.")
         return " ".join([*lines, *self._caveats()])
+
+    @property
+    def _how_to_play_more(self) -> str:
+        return "Raise steps." if self.contest.arena.plan.run.is_live else "Raise verdict_episodes."
 
     def _caveats(self) -> list[str]:
         contest = self.contest
@@ -135,7 +139,7 @@ class Standing:
             lines.append(f"The episodes overlap, and hold the data of about {worth}. Hold out more data to tell.")
         elif self.by_score(self.against) == "unknown" or self.within_limits is None:
             lines.append(
-                f"{count:,} episode{' is' if count == 1 else 's are'} too few to tell. Raise verdict_episodes."
+                f"{count:,} episode{' is' if count == 1 else 's are'} too few to tell. {self._how_to_play_more}"
             )
         return lines
 

@@ -46,9 +46,9 @@ def probed(plan: Plan) -> Plan:
     """With its `probe`. That is empty if the plan has nothing left to find out, or the env cannot be trained on."""
     if plan.probe is not None:
         return plan
-    if not _has_questions(plan):
-        return dataclasses.replace(plan, probe=Probe())
     with OwnGenerators(plan.run.seed), contextlib.closing(open_env(plan, Opponents(evaluating=True))) as env:
+        if not _has_questions(plan, env):
+            return dataclasses.replace(plan, probe=Probe())
         untouched = global_rng_text()
         seed = plan.run.seed
         info = env.reset(seed)[1][0] if isinstance(env, NativeEnvs) else checked_reset(env.reset(seed=seed))[1]
@@ -63,11 +63,15 @@ def probed(plan: Plan) -> Plan:
     return dataclasses.replace(plan, probe=probe)
 
 
-def _has_questions(plan: Plan) -> bool:
+def _has_questions(plan: Plan, env: gym.Env | NativeEnvs) -> bool:
     run = plan.run
     from_recipe = plan.chosen.keys() & {"episode_length", "gamma", "waves"}
-    left_open = run.finite_horizon == AUTO or run.cooperative is None or plan.open - {"compile"}
+    left_open = run.finite_horizon == AUTO or (run.cooperative is None and _self_play(env)) or plan.open - {"compile"}
     return bool(from_recipe or left_open or run.limits or run.earlier_run)
+
+
+def _self_play(env: gym.Env | NativeEnvs) -> SeatEnv | None:
+    return next((layer for layer in all_layers(env) if isinstance(layer, SeatEnv) and layer.partners), None)
 
 
 def _play(plan: Plan, env: gym.Env | NativeEnvs) -> Probe:
@@ -88,7 +92,7 @@ def _play(plan: Plan, env: gym.Env | NativeEnvs) -> Probe:
         if episode.length:  # What reset() gives costs nothing.
             probe.info_keys.update(info, *info.get(AGENT_INFOS, {}).values())
 
-    game = next((layer for layer in all_layers(env) if isinstance(layer, SeatEnv) and layer.partners), None)
+    game = _self_play(env)
     until = time.monotonic() + PROBE_SHARE * (run.max_seconds or math.inf)
     play = RandomPlay(env, run.seed, _most_steps(plan, env, game is not None), until)
 
