@@ -58,10 +58,12 @@ def test_a_row_whose_next_observation_is_lost_earns_no_priority(name):
     assert algorithm.td_errors(buffer, np.flatnonzero(buffer.terminated)).all()
 
 
-def test_float_images_are_standardised_and_byte_images_are_not():
-    space = spaces.Dict(a=spaces.Box(0, 255, (6, 6, 3)), b=spaces.Box(0, 255, (6, 6, 3), np.uint8))
+def test_float_images_are_standardised_and_large_byte_images_are_not():
+    space = spaces.Dict(a=spaces.Box(0, 255, (36, 36, 3)), b=spaces.Box(0, 255, (36, 36, 3), np.uint8))
     normalizer = tx.DQN.from_spaces(space, spaces.Discrete(2), device="cpu", normalize_obs=True).policy.normalizer
-    rows = {key: np.stack([np.full((6, 6, 3), value, part.dtype) for value in (0, 200)]) for key, part in space.items()}
+    rows = {
+        key: np.stack([np.full((36, 36, 3), value, part.dtype) for value in (0, 200)]) for key, part in space.items()
+    }
     normalizer.update(rows)
     seen = normalizer({key: torch.from_numpy(value) for key, value in rows.items()})
     assert [seen[key].unique().tolist() for key in "ab"] == [[-1, 1], [0, 200]]

@@ -30,7 +30,7 @@ def test_equals_tianshou(box, options):
         "optim": AdamOptimizerFactory(lr=0.02),
         "gamma": 0.9,
         "ent_coef": 0.01,
-        "max_grad_norm": 0.5,
+        "max_grad_norm": None,  # Tianshou clips the actor's gradient and the critic's together.
         "return_scaling": False,
         **options,
     }
@@ -78,7 +78,8 @@ def test_the_kl_penalty_is_exact_and_adapts_once_per_collection():
 
 
 def test_schedules_follow_env_steps():
-    algorithm = build(tx.PPO, Counter, lr_schedule=[(0, 0.01), (120, 0)], ent_coef_schedule="60:0.4 180:0")
+    schedules = {"lr_schedule": [(0, 0.01), (120, 0)], "ent_coef_schedule": "60:0.4 180:0"}
+    algorithm = build(tx.PPO, Counter, **schedules, return_scaling=False)
     buffer = collect(algorithm, Counter)
     stats = [update(algorithm, buffer) for _ in range(2)]
     before = weights(algorithm)
@@ -104,7 +105,7 @@ def test_only_termination_stops_bootstrapping(terminates, value):
     def make():
         return Constant(spaces.Discrete(2), terminates)
 
-    algorithm = build(tx.PPO, make, gamma=0.5, lr=0.02)
+    algorithm = build(tx.PPO, make, gamma=0.5, lr=0.02, return_scaling=False)
     buffer = collect(algorithm, make, steps=16)
     for _ in range(30):
         update(algorithm, buffer, epochs=10)
@@ -139,13 +140,17 @@ def test_an_epoch_uses_each_row_once_in_batches_of_one_shape():
 
 def test_the_unclipped_sample_is_stored_and_the_normaliser_waits_for_the_update():
     algorithm = build(tx.PPO, lambda: Counter(BOX), normalize_obs=True, log_std_init=1)
-    buffer, moments = collect(algorithm, lambda: Counter(BOX)), algorithm.policy.normalizer.parts[0]
-    assert abs(buffer.act).max() > 2
+    first, moments = collect(algorithm, lambda: Counter(BOX)), algorithm.policy.normalizer.parts[0]
+    assert abs(first.act).max() > 2
+    assert moments.count == 60, "it learns during the first collection"
+    update(algorithm, first)
+    second = collect(algorithm, lambda: Counter(BOX))
     counts, step = [], algorithm._step
     algorithm._step = lambda batch: (counts.append(moments.count), step(batch))[1]
-    update(algorithm, buffer)
-    assert set(counts) == {0}
-    assert moments.mean == pytest.approx(buffer[:].obs.mean(0))
+    update(algorithm, second)
+    assert set(counts) == {60}
+    seen = algorithm.policy.normalizer(torch.tensor(np.concatenate([first[:].obs, second[:].obs])))
+    assert seen.mean(0).tolist() == pytest.approx([0, 0], abs=1e-5)
 
 
 def test_entropy_counts_legal_actions_only():

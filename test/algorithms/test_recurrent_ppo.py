@@ -27,6 +27,7 @@ def test_replayed_log_probabilities_equal_the_acting_ones(options, space):
     policy._act = spy
     collector = Collector(algorithm, vector(make), VectorReplayBuffer(99, 2))
     collector.reset()
+    policy.priming = False  # Else the normaliser would move under the first collection.
     for _ in range(3):  # Later collections start mid-episode, from a memory that older weights made.
         acting.clear()
         with policy_within_training_step(policy):
@@ -63,7 +64,14 @@ def test_whatever_fills_the_padding_changes_nothing():
     for _ in range(2):
         loss, stats = algorithm._loss(batch)
         results.append((stats, torch.autograd.grad(loss, algorithm.optim.params)))
-        for key, junk in {"obs": 50, "act": 2, "advantage": 1e3, "return": -1e3, "value": 7, "log_prob": -300}.items():
+        for key, junk in {
+            "obs": 50,
+            "act": 2,
+            "advantage": 1e3,
+            "value_target": -1e3,
+            "value": 7,
+            "log_prob": -300,
+        }.items():
             batch[key][padding] = junk
     torch.testing.assert_close(*results)
     assert reached(algorithm._loss(batch)[0], algorithm) == set(weights(algorithm))

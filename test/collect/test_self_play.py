@@ -82,12 +82,12 @@ def test_a_duel_tells_the_stronger_of_two_policies_and_leaves_the_evaluation_as_
         policy.actor.head.layers[-1].bias.data.copy_(torch.tensor(bias))
         states.append(copy.deepcopy(policy.state_dict()))
     weak, strong = states
-    assert lead_over_best(setup, {}, int) is None
-    assert lead_over_best(setup, {"champion": strong}, int) == 0
-    lead = lead_over_best(setup, {"champion": weak}, int)
+    assert lead_over_best(setup, RunState(), int) is None
+    assert lead_over_best(setup, RunState(champion=strong), int) == 0
+    lead = lead_over_best(setup, RunState(champion=weak), int)
     assert lead > 1.5
     policy.load_state_dict(weak)
-    assert lead_over_best(setup, {"champion": strong}, int) == -lead
+    assert lead_over_best(setup, RunState(champion=strong), int) == -lead
     assert {type(player).__name__ for player in setup.eval_envs.workers[0].env.players.values()} == {"RandomPlayer"}
 
 

@@ -16,7 +16,7 @@ from toy_envs import Tolls
 import tianshou_ext as tx
 from tianshou_ext.judging.outcome import Standing, is_settled
 from tianshou_ext.judging.play.arena import Pairing, open_arena
-from tianshou_ext.judging.play.contest import EARLY, LAST, Allowance, Contest
+from tianshou_ext.judging.play.contest import EARLY, LAST, Allowance, Contest, Lengths
 from tianshou_ext.prepare.choice import plan_for_env
 
 
@@ -134,7 +134,7 @@ def test_an_endless_episode_is_cut_at_one_length_for_all(monkeypatch):
     with open_arena(plan_for_env(env, {"recipe": "classic"}), 1, (0, 0)) as arena:
         players = {"agent": lambda obs: -obs, "baseline": perfect}
         allowance = Allowance(10, 0, began=0.0)
-        contest = Contest(arena, players, (0, 0), 1000, allowance, tx.judging.contest.Lengths(5, 50))
+        contest = Contest(arena, players, (0, 0), 1000, allowance, Lengths(5, 50))
         contest.play_up_to(1000)
         found = Standing(contest, LAST)
     assert now[0] < 10.1

@@ -1,7 +1,6 @@
 """The auto recipe's contract."""
 
 import itertools
-import re
 
 import gymnasium as gym
 import numpy as np
@@ -161,7 +160,7 @@ def test_ppo_looks_far_ahead_unless_steps_are_paid_until_an_early_end(length, re
         env.step = lambda action: (Counter.step(env, action)[0], reward, env.t == length, False, {})
         return gym.wrappers.TimeLimit(env, 1000)
 
-    assert planned("ppo", make, finite_horizon=False).config.gamma == gamma
+    assert planned("ppo", make, {"finite_horizon": False}).config.gamma == gamma
 
 
 def test_it_fits_itself_around_what_the_user_sets():
@@ -187,9 +186,10 @@ def test_constructors_stay_classic_unless_asked():
         build(tx.DQN, Counter, recipe="best")
 
 
-def test_a_run_says_what_was_chosen_and_its_config_outlives_the_recipe(monkeypatch, capsys):
+def test_a_run_says_where_its_settings_are_and_its_config_outlives_the_recipe(monkeypatch, capsys):
     first = quick_train("redq", "Pendulum-v1", progress=True)
-    assert re.search(r"auto recipe chose: .*gamma=0.975", capsys.readouterr().err)
+    assert f"Its settings are in {first.path / 'config.toml'}." in capsys.readouterr().err
+    assert "gamma = 0.975" in (first.path / "config.toml").read_text()
     monkeypatch.setattr(tx.REDQ, "auto", lambda task: {"gamma": 0.5, "dropout": 0.5})
     assert_same_run(first, tx.train(config=first.path / "config.toml"))
 

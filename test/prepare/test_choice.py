@@ -83,7 +83,7 @@ def test_the_folder_records_the_real_algorithm_and_a_run_from_it_takes_that_one(
     )
     saved = read_config(tx.Run("a").path / "config.toml")
     assert (saved["algorithm"], saved["compile"], saved["vector_env"]) == ("ppo", True, "inline")
-    assert "Training ppo, as it has the settings that you gave." in capsys.readouterr().err
+    assert "Auto took ppo, as it has the settings that you gave." in capsys.readouterr().err
     assert load_plan("auto", "CartPole-v1", {"steps": 64, "start_from": "a"}).algorithm == "ppo"
     assert load_plan("auto", None, {}, "a/config.toml").algorithm == "ppo"
 

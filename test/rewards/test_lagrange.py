@@ -14,7 +14,7 @@ def sizes():
 
 
 def test_a_price_that_drowns_the_rewards_rises_slowly_however_large_the_excess():
-    price = LagrangeMultiplier(bound=1.0, value=12.0, unit=3.0, cost_size=2.0, loud=12.0, integral=1.0)
+    price = LagrangeMultiplier(bound=1.0, value=12.0, scale=3.0, cost_size=2.0, dominant_value=12.0, integral=1.0)
     price.trained([0.0, 100.0], 1.0)
     price.adapt(0.1, 0.01, sizes)
     assert price.integral == pytest.approx(1 + 40 * 0.01 / (1 + 4))

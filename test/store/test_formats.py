@@ -164,7 +164,7 @@ def test_load_state_dict_takes_an_old_state_and_its_critics_keep_their_meaning(n
         expected = centred["centre"], centred["unit"]
     else:
         used = [value for key, value in old.items() if re.match("(agent_)?returns|rewards", key) and value["count"]]
-        expected = 0, old["_extra_state"].get("scale") or [own["var"].sqrt().item() for own in used]
+        expected = 0, old["_extra_state"].get("scale") or [own["var"].sqrt().item() or 1 for own in used]
     popart = algorithm.reward_pipeline.popart
     np.testing.assert_allclose(popart.shift, expected[0])
     np.testing.assert_allclose(popart.scale, expected[1])

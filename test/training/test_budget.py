@@ -5,13 +5,14 @@ import time
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import TINY, assert_same_run
+from helpers import TINY, assert_same_run, quick_train
 
 import tianshou_ext as tx
 from tianshou_ext.plan.record import Record
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.plans import load_plan
+from tianshou_ext.training.periodic.jobs import Jobs
 
 SECONDS = 200
 
@@ -152,3 +153,14 @@ def test_the_total_at_each_step():
     assert [run.total_at(step) for step in (0, 19, 20, 49, 50, 80)] == [100, 100, 300, 300, 80, 80]
     with pytest.raises(tx.UsageError, match="beyond its step"):
         Record(replanned=[(50, 40)])
+
+
+def test_a_copy_that_the_time_cuts_short_is_repeated_by_its_config(monkeypatch):
+    def rule(obs):
+        return 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Jobs, "seconds_left", property(lambda jobs: 9.0 if jobs.step < 20 else 0.0))
+        run = quick_train("ppo", "CartPole-v1", start_from=rule, copy_steps=64)
+    assert run.metrics()["step"][0] == 22
+    assert_same_run(run, tx.train(config=run.path / "config.toml", start_from=rule, baseline=rule))

@@ -174,7 +174,7 @@ def test_a_hung_env_cannot_hold_a_run_or_outlive_it(vector_env, number):
 
 
 def test_any_flipped_bit_in_a_checkpoints_directory_is_harmless_or_found():
-    path, content = Path("c.npz"), {"rows": iter([np.arange(3), np.ones(2)])}
+    path, content = Path("c.npz"), {"rows": iter([np.arange(3), np.ones(2)]), "extra": None}
     write_archive(path, "checkpoint", content)
     data, found = path.read_bytes(), 0
     for place, bit in itertools.product(range(data.index(b"PK\x01\x02"), len(data)), (1, 8, 64)):

@@ -89,9 +89,9 @@ def test_an_agent_over_its_limit_is_never_better_and_every_table_shows_the_costs
     run = quick_train("ppo", Gusty, limits={"toll": 1}, **settings)
     assert run.verdict.difference.low > 0
     assert (run.verdict.outcome, run.verdict.within_limits) == ("worse", False)
-    assert "For your baseline, toll is 0 (0 to" in run.verdict.summary
+    assert "For your baseline, toll is 0 an episode, within the limit" in run.verdict.summary
     rows = tx.compare({"agent": run, "rule": lambda obs: 0}, env=Gusty, episodes=5).rows()
-    assert [row[3] for row in rows][:2] == ["toll, at most 1", "4 (4 to 4), over"]
+    assert [row[3] for row in rows][:2] == ["toll, at most 1", "4, over"]
     assert "toll, at most 1" in tx.report(run, env=Gusty, baseline=lambda obs: 0, episodes=4).read_text()
 
 
@@ -158,4 +158,4 @@ def test_the_costs_of_demonstrations():
         ({"cost": [np.nan] * 5}, "nan at step"),
     ]:
         with pytest.raises(tx.UsageError, match=words):
-            train(demonstrations=[pairs.episode(plain) | {"infos": infos}])
+            train(demonstrations=[pairs.episode(plain, pairs.Task) | {"infos": infos}])

@@ -132,6 +132,9 @@ def _check_same_run(trial: Trial) -> None:
         now = plan.stored() | plan.names()
         # These followed from the env and from the budget of that time.
         derived = {name for name in saved_choices(trial.folder) if name not in plan.given}
+        # An earlier release's recipe may have left at its default what today's chooses.
+        defaults = type(plan.config)().to_dict()
+        derived |= {name for name in plan.chosen.keys() & defaults.keys() if before.get(name) == defaults[name]}
         for name in now.keys() - {*_MAY_CHANGE, *derived, *plan.open}:
             if _comparable(before.get(name)) != _comparable(now[name]):
                 unnamed = " The env's code, or data that it uses, is not the same." if is_unnamed(now[name]) else ""

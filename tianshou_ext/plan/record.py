@@ -16,6 +16,7 @@ class Record(Settings):
     replanned: Schedule | None = setting(
         None, "Under steps=auto: until each STEP, the total that the run's schedules aimed at.", ge=1
     )
+    copy_cut_at: int | None = setting(None, "The step at which the time ended the copying of a rule or of logs.", ge=1)
 
     def check(self) -> None:
         if any(total <= until for until, total in self.replanned or ()):

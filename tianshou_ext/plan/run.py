@@ -143,6 +143,9 @@ class RunSettings(RunOptions):
         replanned = (*(self.record.replanned or ()), (step, float(self.steps)))
         vars(self).update(record=replace(self.record, replanned=replanned), steps=total)
 
+    def cut_copy(self, step: int) -> None:
+        vars(self).update(record=replace(self.record, copy_cut_at=step))
+
     @property
     def imitates(self) -> bool:
         """Whether it has a rule or demonstrations whose actions it learns from."""

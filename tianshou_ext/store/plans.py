@@ -58,7 +58,12 @@ def load_plan(
 def _record_that_holds(saved: Values, settings: Values) -> Values:
     """Takes the record out of `saved`, and drops each part that followed from a setting which is another now."""
     record = dict(saved.pop("record", {}))
-    for name, part in (("steps", "replanned"), ("compile", "compile_after")):
+    for name, part in (
+        ("steps", "replanned"),
+        ("steps", "copy_cut_at"),
+        ("max_seconds", "copy_cut_at"),
+        ("compile", "compile_after"),
+    ):
         if saved.get(name) == AUTO or settings.get(name, saved.get(name)) != saved.get(name):
             record.pop(part, None)
     return record

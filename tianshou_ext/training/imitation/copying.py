@@ -1,5 +1,6 @@
 """The start of a run from a rule or from demonstrations: copy their actions, then let the critic catch up."""
 
+import math
 import warnings
 from typing import cast
 
@@ -15,6 +16,7 @@ from tianshou_ext.engine.seeding import generator_state, restore_generator
 from tianshou_ext.plan.run import OffPolicyRun, whole_rounds
 from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.store.folder import write_description
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.build.storage import make_cloning_buffer
 from tianshou_ext.training.imitation.demonstrations import add_episodes, read_episodes
@@ -72,7 +74,7 @@ class Copying:
                 imitation.warp(Rows(self.buffer))
             imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT)
             say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, expert_rows(rows)))}.")
-        if jobs.step < run.training_steps and jobs.seconds_left > 0:
+        if jobs.step < run.training_steps and self._cut_at(jobs) == math.inf:
             rows_worth = min(len(self.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
             updates = int(rows_worth * getattr(run, "updates_per_step", _ON_POLICY_UPDATES))
             algorithm.imitation = run.imitation_at(0)
@@ -80,6 +82,13 @@ class Copying:
                 algorithm.pretrain_critic(self.buffer, run.batch_size, updates)
         jobs.keep_copy()
         jobs.saver.cloning_buffer = None
+
+    def _cut_at(self, jobs: Jobs) -> float:
+        """Once the time is up, copying ends after one more step. That is recorded, so that config.toml repeats it."""
+        if self.run.record.copy_cut_at is None and jobs.seconds_left <= 0:
+            self.run.cut_copy(jobs.step + 1)
+            write_description(jobs.saver.folder, self.setup.plan)
+        return self.run.record.copy_cut_at or math.inf
 
     def _copy_rule(self, expert: Expert, jobs: Jobs) -> None:
         run = self.run
@@ -104,7 +113,7 @@ class Copying:
                 state.newest_before = self.buffer.last_index.copy()
             self._play_round(expert, jobs, state)
             rows = Rows(self.buffer)
-            last = jobs.step >= run.steps_to_copy or jobs.seconds_left <= 0
+            last = jobs.step >= min(run.steps_to_copy, self._cut_at(jobs))
             if expert.acts and self.imitation.warp(rows):
                 collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
             if last and not expert.acts and (unseen := [index for _, index in rows.written_since(state.newest_before)]):
@@ -118,7 +127,7 @@ class Copying:
     def _play_round(self, expert: Expert, jobs: Jobs, state: CopyingState) -> None:
         collector = self.setup.collector
         own = self.setup.collector.buffer
-        while jobs.step < state.round_ends and (jobs.seconds_left > 0 or not jobs.step):
+        while jobs.step < min(state.round_ends, self._cut_at(jobs)):
             collector.buffer = self.buffer
             collector.steer = expert
             with policy_within_training_step(self.algorithm.policy):

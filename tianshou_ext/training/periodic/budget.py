@@ -118,7 +118,9 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     cost = plan.probe.step_seconds
     cores = 1 if plan.run.vector_env == "inline" else min(plan.run.num_envs, usable_cores())
     most = max(_FEWEST_STEPS, int(seconds * cores / max(cost, 1e-5)))
-    plan = replace(plan.setting(steps=most, max_seconds=None).recording(replanned=None), budgeted=True)
+    plan = replace(
+        plan.setting(steps=most, max_seconds=None).recording(replanned=None, copy_cut_at=None), budgeted=True
+    )
     with contextlib.ExitStack() as stack:
         unbuilt = with_compiling_settled(plan).recording(compile_after=None)
         setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
