@@ -15,7 +15,8 @@ from onnx_model import OnnxModel
 
 import tianshou_ext as tx
 
-CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(pairs.cases(), 4)
+INLINE = [case for case in pairs.cases() if case["vector"] != "subprocess"]
+CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(INLINE, 4)
 
 
 def name_of(case):

@@ -6,11 +6,19 @@ A failure here means that a new release changed it. The other tests then say wha
 import numpy as np
 import pytest
 import torch
-from helpers import build, case, collect, vector
+from helpers import (
+    build,
+    case,
+    collect,
+    vector,
+)
 from tianshou.algorithm import algorithm_base
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.data import Collector, PrioritizedVectorReplayBuffer, VectorReplayBuffer
 from tianshou.data.buffer import manager
+from tianshou.highlevel.config import OffPolicyTrainingConfig, OnPolicyTrainingConfig
+from tianshou.highlevel.env import EnvFactoryRegistered, VectorEnvType
+from tianshou.highlevel.experiment import ExperimentConfig
 from tianshou.trainer import OffPolicyTrainerParams
 from toy_envs import Counter
 
@@ -84,3 +92,14 @@ def test_the_trainer_joins_episodes_and_the_policy_marks_the_joint():
     algorithm.run_training(OffPolicyTrainerParams(training_collector=collector, **params))
     assert not collector.buffer.done.any()
     assert collector.buffer.policy.start[:5].tolist() == [1, -1, -1, 1, -1]
+
+
+@pytest.mark.parametrize(("algorithm", "config"), [("ppo", OnPolicyTrainingConfig), ("dqn", OffPolicyTrainingConfig)])
+def test_tianshous_experiment_runs_our_algorithms(algorithm, config):
+    envs = EnvFactoryRegistered(task="CartPole-v1", venv_type=VectorEnvType.DUMMY)
+    sizes = {"num_training_envs": 2, "num_test_envs": 1, "collection_step_num_env_steps": 16, "batch_size": 8}
+    training = config(max_epochs=1, epoch_num_steps=32, buffer_size=64, **sizes)
+    builder = tx.ExperimentBuilder(algorithm, envs, ExperimentConfig(watch=False), training, gamma=0.5, recipe="auto")
+    learner = builder.build().run().world.algorithm
+    assert learner.settings.gamma == 0.5
+    assert learner.progress["updates"] > 0

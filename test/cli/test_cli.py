@@ -1,4 +1,5 @@
 import json
+import re
 import tomllib
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
-from helpers import quick_train
+from helpers import (
+    quick_train,
+)
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
@@ -121,3 +124,10 @@ def test_plot_groups_seeds(monkeypatch):
     reach = 12.7062 * np.ptp(finals) / 2  # Student's t for two seeds, times their standard error.
     assert sorted(set(band[band[:, 0] == 96, 1])) == pytest.approx(np.mean(finals) + np.array([-reach, reach]), 1e-4)
     assert imageio.imread("runs/curves.png").ndim == 3
+
+
+@pytest.mark.parametrize("command", ["plot", "record", "export"])
+def test_a_place_that_cannot_be_written_is_one_message(command, capsys):
+    run, name = quick_train("ppo", "CartPole-v1", steps=32), {"plot": "a.png", "record": "a.gif", "export": "a.onnx"}
+    assert main([command, str(run.path), "--out", str(run.path / "final.npz" / name[command])]) == 2
+    assert re.fullmatch(r"error: Cannot write .*\n", capsys.readouterr().err)

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from awkward_envs import Echo, Pair, variant
 from gymnasium import spaces
-from helpers import quick_train
+from helpers import assert_same_run, quick_train
 from toy_envs import Counter, Crowd
 
 import tianshou_ext as tx
@@ -105,3 +106,22 @@ def test_record_works_with_a_factory_that_takes_no_render_mode():
     assert tx.record(run, env=lambda: drawing()).stat().st_size > 0
     with pytest.raises(tx.UsageError, match="must return an image"):
         tx.record(run)
+
+
+@pytest.mark.parametrize("vector_env", ["inline", "subprocess"])
+def test_an_info_of_none_is_an_empty_one(vector_env):
+    quiet = quick_train("ppo", variant(tell=lambda self: None), vector_env=vector_env, num_envs=1)
+    assert_same_run(quiet, quick_train("ppo", Echo, num_envs=1))
+
+
+def test_a_team_that_sees_nothing_is_told_so():
+    class Blind(Pair):
+        def observation_space(self, agent):
+            return spaces.Box(0, 1, (0,))
+
+        def reset(self, seed=None, options=None):
+            obs, infos = super().reset(seed)
+            return dict.fromkeys(obs, np.zeros(0, np.float32)), infos
+
+    with pytest.raises(tx.UsageError, match=r"agent_0.*empty"):
+        quick_train("mappo", Blind)

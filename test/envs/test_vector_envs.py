@@ -85,3 +85,15 @@ def test_the_old_api_is_named_for_an_id_too(monkeypatch):
     monkeypatch.setitem(gym.registry, "Old-v0", gym.envs.registration.EnvSpec("Old-v0", lambda: old()))
     with pytest.raises(tx.UsageError, match=r"reset\(\) must return \(observation, info\)"):
         quick_train("ppo", "Old-v0")
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+def test_a_vector_env_is_not_asked_for_masks_after_an_end(mode):
+    env = variant(action_masks=lambda self: np.eye(2, dtype=bool)[{1: self.bit, 2: self.bit, 3: self.bit}[self.left]])
+
+    def make():
+        envs = gym.vector.SyncVectorEnv([env] * 2, autoreset_mode=mode)
+        gym.vector.SyncVectorEnv([env], autoreset_mode=gym.vector.AutoresetMode.DISABLED)  # They share their metadata.
+        return envs
+
+    assert np.nanmin(quick_train("ppo", make).metrics()["train/return"]) == 3

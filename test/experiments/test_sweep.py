@@ -9,12 +9,27 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from awkward_envs import Graded
-from helpers import assert_same_run, quick_train
+import torch
+from awkward_envs import (
+    BIT,
+    Doubled,
+    Features,
+    Graded,
+    Pair,
+    variant,
+)
+from gymnasium import spaces
+from helpers import (
+    assert_same_run,
+    quick_train,
+)
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
 from tianshou_ext.envs.vector.local_ray import start_ray
+from tianshou_ext.experiments import workers
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.spaces.observations import raw_paths
 
 SMALL = {
     "steps": 128,
@@ -120,3 +135,58 @@ def test_envs_on_ray_report_their_errors_and_keep_info_that_cannot_travel(local_
     assert "train/info/share" in quick_train("ppo", Graded, vector_env="ray", num_envs=1, log_info=["share"]).metrics()
     with pytest.raises(tx.TrainingError, match="the user's own bug"):
         quick_train("ppo", "toy_envs:Faulty", vector_env="ray", num_envs=1)
+
+
+def test_unnamed_envs_are_not_mixed_up_in_sweeps_or_plots(monkeypatch):
+    monkeypatch.setattr("tianshou_ext.experiments.sweep.run_locally", lambda trials, _: [t.run() or t for t in trials])
+    options = {"seeds": [0], "steps": 16, "episodes": 1, "progress": False}
+    makers = [
+        lambda bonus=bonus: variant(step=lambda self, _: (self.show(), bonus, True, False, {}))() for bonus in (1, 5)
+    ]
+    sweeps = [tx.sweep("ppo", make, **options) for make in makers]
+    assert [sweep.rows[0].scores for sweep in sweeps] == [{0: 1}, {0: 5}]
+    with pytest.raises(tx.UsageError, match="not the same"):
+        tx.sweep("ppo", makers[1], out=sweeps[0].path, **options)
+    assert tx.plot("runs", "both.svg").read_text().count("<!-- &lt;lambda") == 2
+
+
+def test_names_stay_apart_and_stay_text(monkeypatch):
+    names = ["кот", "пёс", "x-5", "x", "x!", "X", "$a_$\nb"]
+    run = quick_train("mappo", lambda: Pair(names=names), steps=32)
+    assert "eval/$a_$\nb/return" in run.metrics()
+    assert tx.plot(run, metric="eval/$a_$\nb/return").exists()
+    monkeypatch.setattr("tianshou_ext.inference.export._write", lambda *_: None)
+    assert len({file.name.casefold() for file in tx.export(run)}) == len(names)
+    space = spaces.Dict({"a.b": BIT, "a": spaces.Dict(b=BIT, c=BIT)})
+    assert sorted(raw_paths(space, "obs")) == ["obs.a.c", "obs['a']['b']", "obs['a.b']"]
+
+
+def test_a_grid_value_is_no_formula_and_shares_no_folder(monkeypatch):
+    monkeypatch.setattr("tianshou_ext.experiments.sweep.run_locally", lambda trials, _: [t.run() or t for t in trials])
+    make, grid = lambda: Pair(names=["=1 x", "=1_x"]), {"score": ["=1 x", "=1_x"]}
+    result = tx.sweep("mappo", make, seeds=[0], steps=8, episodes=1, grid=grid, progress=False)
+    assert [line[:5] for line in (result.path / "results.csv").read_text().splitlines()[1:]] == ["'=1 x", "'=1_x"]
+
+
+def test_sweep_workers_spread_over_the_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    trial = workers.Trial(Plan.resolve("ppo", "CartPole-v1"), 1)
+    assert [workers._least_busy_gpu(trial, busy) for busy in ([], ["4"], ["4", "7"], ["7"])] == ["4", "7", "4", "4"]
+    assert not workers._least_busy_gpu(workers.Trial(trial.plan.with_run(device="cpu"), 1), [])
+
+
+def test_a_sweep_tells_demonstrations_and_callbacks_apart():
+    def label(**settings):
+        return Plan.resolve("dqn", "CartPole-v1", settings).stored()
+
+    assert label(demonstrations=[{"rewards": np.ones(3)}]) != label(demonstrations=[{"rewards": np.zeros(3)}])
+    assert label(callbacks=[lambda at: at.stop()]) != label(callbacks=[lambda at: None])
+
+
+def test_the_users_code_reaches_a_sweeps_workers():
+    options = {"encoder": lambda space: Features(space), "wrappers": [lambda env: Doubled(env)], "score": "info/share"}
+    result = tx.sweep("ppo", Graded, seeds=[0], episodes=5, callbacks=[lambda at: at.stop()], progress=False, **options)
+    assert not result.failures
+    assert 0 <= result.rows[0].scores[0] <= 1
+    assert "a callback" in tx.Run(result.path / "default/seed-0").stop_reason

@@ -1,17 +1,30 @@
 """The two plain-Tianshou functions and the file format."""
 
+import itertools
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import CASES, assert_identical, build, case, collect, rewrite_header, snapshot, update, vector
+from helpers import (
+    CASES,
+    assert_identical,
+    build,
+    case,
+    collect,
+    rewrite_header,
+    snapshot,
+    update,
+    vector,
+)
 from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 from toy_envs import Counter, Strict
 
 import tianshou_ext as tx
+from tianshou_ext.store.archive import DamagedFile, read_archive, write_archive
 from tianshou_ext.tree import from_batch
 
 BUFFERS = [
@@ -107,3 +120,17 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         tx.save_checkpoint("c.npz", algorithm)
     assert tx.load_checkpoint("c.npz", algorithm) == "old"
     assert [path.name for path in tmp_path.iterdir()] == ["c.npz"]
+
+
+def test_any_flipped_bit_in_a_checkpoints_directory_is_harmless_or_found():
+    path, content = Path("c.npz"), {"rows": iter([np.arange(3), np.ones(2)]), "extra": None}
+    write_archive(path, "checkpoint", content)
+    data, found = path.read_bytes(), 0
+    for place, bit in itertools.product(range(data.index(b"PK\x01\x02"), len(data)), (1, 8, 64)):
+        path.write_bytes(data[:place] + bytes([data[place] ^ bit]) + data[place + 1 :])
+        try:
+            with read_archive(path, "checkpoint") as content:
+                assert [rows.tolist() for rows in content["rows"]] == [[0, 1, 2], [1, 1]]
+        except DamagedFile:
+            found += 1
+    assert found > 100

@@ -1,21 +1,37 @@
 """`train`, its folder, its settings and its presets."""
 
+import functools
 import json
 import random
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, quick_train
+from awkward_envs import (
+    BIT,
+    Echo,
+    Features,
+    GlobalDice,
+    Ledger,
+)
+from helpers import (
+    assert_identical,
+    quick_train,
+    solve,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toy_envs import Unruly
+from toy_envs import Aim, Unruly
 
 import tianshou_ext as tx
+from tianshou_ext.cli.__init__ import main
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store.archive import read_archive
-from tianshou_ext.store.plans import load_plan
+from tianshou_ext.store.plans import load_plan, saved_plan
 
 CLASSIC = {"recipe": "classic"}
 
@@ -204,3 +220,64 @@ def test_loading_needs_neither_the_env_nor_the_checkpoint(tmp_path):
         agent.act([0, 0, 0])
     with pytest.raises(tx.UsageError, match="not been evaluated"):
         tx.load(run.path, best=True)
+
+
+def saved(run):
+    with read_archive(run.path / "checkpoint.npz", "checkpoint") as content:
+        return content["algorithm"]
+
+
+@pytest.mark.parametrize(("env", "options"), [(Echo, {}), (GlobalDice, {}), (Echo, {"encoder": Features})])
+def test_runs_in_parallel_threads_equal_runs_alone(env, options):
+    def train(out, seed):
+        return quick_train("dqn", env, out=f"{out}-{seed}", seed=seed, **options)
+
+    before, interval = np.random.get_state()[1].tolist(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(functools.partial(train, "thread"), range(3)))
+    sys.setswitchinterval(interval)
+    assert np.random.get_state()[1].tolist() == before
+    for seed, run in enumerate(together):
+        assert_identical(saved(run), saved(train("alone", seed)))
+
+
+def test_an_inline_envs_exception_says_where_the_run_stopped(capsys):
+    for step, where in [(5, "before it began"), (600, "at env step 600.*tianshou-ext resume a")]:
+        assert main(["train", "dqn", "toy_envs:Faulty", "--env-kwargs", f"at={step}", "--out", "a"]) == 1
+        said = capsys.readouterr().err
+        assert re.search(rf"toy_envs.py.*own bug.*stopped {where}", said, re.DOTALL)
+        assert "Traceback" not in said
+
+
+def test_a_borrowed_env_is_not_rewound_again_and_again():
+    class Shown(Ledger):
+        def show(self):
+            return np.float32([self.record])
+
+    Ledger.visited.clear()
+    with pytest.warns(UserWarning, match="without seeding it"):
+        quick_train("dqn", Shown, steps=192, eval_envs=0, eval_every=16)
+    assert max(Ledger.visited) > 25
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_a_run_started_from_a_solved_one_is_solved_at_once(algorithm):
+    def shifted():
+        return gym.wrappers.TransformObservation(Echo(), lambda obs: obs + 900, BIT)
+
+    source = solve(algorithm, shifted)
+    run = tx.train(algorithm, shifted, start_from=source, lr=1e-9, steps=64, eval_every=8, seed=1, progress=False)
+    assert set(run.metrics()["eval/score"]) == {3}
+    values = []
+    for folder in (source, run):
+        kind, config = tx.DQN if algorithm == "dqn" else tx.PPO, saved_plan(folder, shifted).config
+        learner, seen = kind.from_spaces(BIT, Echo.action_space, **config.to_dict()), torch.tensor([[-1.0], [1.0]])
+        tx.load_checkpoint(folder.path / "checkpoint.npz", learner)
+        output = (learner.policy.model if algorithm == "dqn" else learner.critic)(seen).detach().numpy()
+        values.append(learner.reward_pipeline.popart.shift + learner.reward_pipeline.popart.scale * output)
+    assert values[1] == pytest.approx(values[0], abs=1e-4), "the critic means the same, though its centre may move"
+    with pytest.raises(tx.UsageError, match="another observation space"):
+        tx.train(algorithm, Aim, start_from=source)
+    with pytest.raises(tx.UsageError, match="start_from has hidden_sizes=16"):
+        tx.train(algorithm, shifted, start_from=source, hidden_sizes=[4])

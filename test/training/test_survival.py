@@ -4,13 +4,22 @@ import os
 import resource
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_identical, assert_same_run, quick_train, rewrite_header
+from awkward_envs import (
+    Hangs,
+)
+from helpers import (
+    assert_identical,
+    assert_same_run,
+    quick_train,
+    rewrite_header,
+)
 from processes import alive, child, finish, wait_for
 
 import tianshou_ext as tx
@@ -187,3 +196,15 @@ def test_a_faulty_env_stops_the_run_and_spares_the_checkpoint(fault, vector_env,
 
 def test_subprocess_envs_give_the_same_run():
     assert_same_run(train("maddpg", "a"), train("maddpg", "b", vector_env="subprocess"))
+
+
+@pytest.mark.parametrize(("vector_env", "number"), [("inline", signal.SIGTERM), ("subprocess", signal.SIGKILL)])
+def test_a_hung_env_cannot_hold_a_run_or_outlive_it(vector_env, number):
+    with child(lambda: quick_train("ppo", Hangs, episode_length=3, num_envs=1, vector_env=vector_env)) as process:
+        wait_for(Path("hung").exists)
+        family = psutil.Process(process.pid).children(recursive=True)
+        for _ in range(2):
+            os.kill(process.pid, number)
+            time.sleep(0.4)
+        wait_for(lambda: not process.is_alive() and not any(map(alive, family)), 20)
+    assert process.exitcode == (143 if number == signal.SIGTERM else -9)
