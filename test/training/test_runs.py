@@ -28,7 +28,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Aim, Unruly
 
 import tianshou_ext as tx
-from tianshou_ext.cli.__init__ import main
+from tianshou_ext.cli import main
 from tianshou_ext.plan.table import ALGORITHMS
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.plans import load_plan, saved_plan
