@@ -91,8 +91,11 @@ def test_learns_a_task_of_one_step(case):
     algorithm, env = case["algorithm"], functools.partial(pairs.make, case, pairs.Cue)
     settings = pairs.settings_of(case, pairs.Cue) | {"lr": 3e-3, "verdict_episodes": 0}
     steps = (2048 if "ppo" in algorithm else 640) * (3 if case["late_pay"] else 1)
+    # The rule, which also made the demonstrations, is wrong half the time. That must be unlearnt first.
+    steps *= 3 if case["start_from"] == "rule" or case["demonstrations"] else 1
     settings |= {} if "ppo" in algorithm else {"updates_per_step": 0.5, "collect_steps": 8}
     settings |= {"gamma": 0.95} if case["late_pay"] else {}
+    settings |= {"param_noise_scale": 0.1} if case["param_noise"] else {}  # It grows by only 1% in 10 updates.
     settings |= MEMORY if algorithm in ("rnn-sac", "recurrent-ppo") else {}
     settings |= {"steps": steps, "eval_every": steps // 2, "eval_episodes": 2}
     if case["start_from"] == "run":

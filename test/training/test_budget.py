@@ -164,3 +164,8 @@ def test_a_copy_that_the_time_cuts_short_is_repeated_by_its_config(monkeypatch):
         run = quick_train("ppo", "CartPole-v1", start_from=rule, copy_steps=64)
     assert run.metrics()["step"][0] == 22
     assert_same_run(run, tx.train(config=run.path / "config.toml", start_from=rule, baseline=rule))
+
+
+def test_a_run_that_is_fitted_into_a_time_may_stop_early():
+    run = tx.train("ppo", "CartPole-v1", steps="auto", max_seconds=20, stop_at=5, patience=3, progress=False)
+    assert np.isfinite(run.metrics()["eval/return"]).sum() == 1

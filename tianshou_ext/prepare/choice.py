@@ -80,7 +80,9 @@ def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | Non
     if not earlier:
         with OwnGenerators(0):
             first = Plan.resolve("ppo", env, *of_the_env)
-            stand_in = probed(plan_for_env(env, {name: first.given.get(name) for name in _OF_THE_ENV}))
+            of_one_learner = first.run.opponents and not any(entry_for(name).algorithm.multi_agent for name in allowed)
+            settings = {name: first.given.get(name) for name in _OF_THE_ENV}
+            stand_in = probed(first if of_one_learner else plan_for_env(env, settings))
             probe = stand_in.probe
             ranked = _ranked(stand_in)
     if not (fitting := [(name, why) for name, why in ranked if name in allowed]):

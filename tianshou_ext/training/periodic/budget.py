@@ -40,6 +40,7 @@ _BUILD_SECONDS = 40
 _COMPILED_GAIN = 1.5
 _SHORTEST_WINDOW = 0.5
 _NEAR_ENOUGH = 0.01
+_UNWATCHED: Values = {"eval_every": 0, "patience": None, "stop_at": None}
 
 
 class _Reading(NamedTuple):
@@ -123,7 +124,7 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     )
     with contextlib.ExitStack() as stack:
         unbuilt = with_compiling_settled(plan).recording(compile_after=None)
-        setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, eval_every=0), stack)
+        setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, **_UNWATCHED), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env = setup.env
     acting = max(collecting - cost, 0)
