@@ -124,7 +124,7 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
     )
     with contextlib.ExitStack() as stack:
         unbuilt = with_compiling_settled(plan).recording(compile_after=None)
-        setup = build(unbuilt.with_run(vector_env="inline", eval_envs=0, **_UNWATCHED), stack)
+        setup = build(unbuilt.setting(vector_env="inline", eval_envs=0, **_UNWATCHED), stack)
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env = setup.env
     acting = max(collecting - cost, 0)
