@@ -53,6 +53,24 @@ def test_rewards_at_every_step_wins_and_pay_that_the_fit_cannot_predict_stay_as_
     assert rewards.tolist() == rows.rew.tolist()
 
 
+def test_sharing_goes_on_once_every_return_is_the_same():
+    class Steady(Invoiced):
+        def step(self, action):
+            self.fields = np.zeros_like(self.fields)
+            return super().step(action)
+
+    dqn, buffer = build(tx.DQN, Steady, share_late_pay=True), VectorReplayBuffer(8000, 2)
+    collector = tx.FastCollector(dqn, vector(Steady), buffer, seed=0)
+    for turn in range(14):
+        solved = turn >= 10
+        collector.steer = (lambda decision, actions: np.ones_like(actions)) if solved else None
+        collector.collect(n_step=320, random=not solved)
+        update(dqn, buffer)
+    stage = dqn.reward_pipeline.return_decomposition
+    assert set(stage.state["tests"][:, 0, 0]) == {40}
+    assert stage.unexplained < 0.01
+
+
 def test_many_actions_add_few_features():
     class Many(Invoiced):
         def __init__(self):

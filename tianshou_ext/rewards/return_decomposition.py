@@ -34,6 +34,8 @@ _MAX_TESTS = 32
 # The unexplained share of their returns' variance below which redistribution starts, and above which it stops.
 _GOOD_FIT = 0.1
 _POOR_FIT = 0.25
+_LEAST_VARIANCE = 0.04
+"""Of the largest so far. A policy that has solved its task gets equal returns, and that does not make the fit poor."""
 WATCHING, SHARING, OFF, FITTING = range(4)
 
 
@@ -92,9 +94,11 @@ class ReturnDecomposition(RewardStage):
         """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
         returns = self.state["tests"][:, 0]
         errors = self.state["tests"][:, 1]
-        if len(returns) < _MIN_TESTS or not (varies := returns.var(0) > 0).any():
+        if len(returns) < _MIN_TESTS:
             return np.inf
-        return float((np.square(errors).mean(0)[varies] / returns.var(0)[varies]).max())
+        variance = np.maximum(returns.var(0), _LEAST_VARIANCE * self.state["largest_variance"])
+        varies = variance > 0
+        return float((np.square(errors).mean(0)[varies] / variance[varies]).max()) if varies.any() else np.inf
 
     def _watch(self, rows: Rows, given: Read) -> None:
         """Gather statistics, and turn off if the steps before an episode's end have anything but a constant reward."""
@@ -133,6 +137,7 @@ class ReturnDecomposition(RewardStage):
         agents = len(state["step_reward"])
         state |= {"xx": np.zeros((width, width)), "xy": np.zeros((width, agents)), "yy": np.zeros(agents), "open": {}}
         state |= {"mode": FITTING, "episodes": 0, "fitted": 0, "tests": np.zeros((0, 2, agents))}
+        state["largest_variance"] = np.zeros(agents)
         self.forget_rows()
 
     def _accumulate(self, sub_buffer: int, rows: Rows, index: np.ndarray, given: Read) -> None:
@@ -154,6 +159,7 @@ class ReturnDecomposition(RewardStage):
         if state["fitted"]:
             tests = np.stack([y, y - x @ state["weights"]], 1)
             state["tests"] = np.concatenate([state["tests"], tests])[-_MAX_TESTS:]
+            state["largest_variance"] = np.maximum(state["largest_variance"], state["tests"][:, 0].var(0))
         state |= {"xx": state["xx"] + x.T @ x, "xy": state["xy"] + x.T @ y, "yy": state["yy"] + (y * y).sum(0)}
         state["episodes"] += len(x)
 
