@@ -120,11 +120,11 @@ def flat_outputs(outputs):
 
 @pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 4 else 2], ids=name_of)
 def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case, monkeypatch):
-    monkeypatch.setattr(
-        "tianshou_ext.training.periodic.jobs._LEAST_GRACE", np.inf
-    )  # Starting subprocesses takes all the time.
+    for name in ("_LEAST_GRACE", "_ROUND_SHARE"):  # No config repeats an evaluation that the clock cut short.
+        monkeypatch.setattr(f"tianshou_ext.training.periodic.jobs.{name}", np.inf)
     env, settings = functools.partial(pairs.make, case), quick_settings(case["algorithm"]) | pairs.settings_of(case)
-    del settings["steps"]
-    run = tx.train("auto", env, max_seconds=3, **settings)
+    # Among opponents, the form of the demonstrations says whether a team's algorithm is meant.
+    algorithm = case["algorithm"] if case["players"] == "opponents" and case["demonstrations"] else "auto"
+    run = tx.train(algorithm, env, max_seconds=3, **settings | {"steps": "auto"})
     own = {key: settings[key] for key in ("encoder", "demonstrations", "start_from", "baseline") if key in settings}
     assert_same_run(run, tx.train(env=env, config=run.path / "config.toml", **own))

@@ -61,7 +61,8 @@ class Jobs:
         self.lagrangian = Lagrangian(self.setup, self.state)
         self._time = budget.seconds if budget else self.run.max_seconds or math.inf
         self._cutoff = Cutoff(self.run.eval_max_steps, seconds=max(_ROUND_SHARE * self._time, 0.1))
-        self._longest_ended = 0
+        probed = self.setup.plan.probe.episodes if self.setup.plan.probe else []
+        self._longest_ended = max((episode.length for episode in probed if not episode.cut), default=0)
         self._gave_up = False
 
     @property
