@@ -8,10 +8,11 @@ demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m 'not slow'
 
 pairs: .venv/.dev
 	ALL_PAIRS=1 $(BIN)/python -m pytest -q -n 2 test/test_pairs.py
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

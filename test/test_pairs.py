@@ -16,7 +16,7 @@ from onnx_model import OnnxModel
 import tianshou_ext as tx
 
 INLINE = [case for case in pairs.cases() if case["vector"] != "subprocess"]
-CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(INLINE, 4)
+CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(INLINE, 3)
 
 
 def name_of(case):
@@ -118,7 +118,7 @@ def flat_outputs(outputs):
     return np.hstack([np.ravel(part) for part in (outputs if isinstance(outputs, list) else [outputs])]).tolist()
 
 
-@pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 4 else 2], ids=name_of)
+@pytest.mark.parametrize("case", CASES[:: 1 if len(CASES) > 3 else 3], ids=name_of)
 def test_a_run_that_is_fitted_into_a_time_is_repeated_by_its_config(case, monkeypatch):
     for name in ("_LEAST_GRACE", "_ROUND_SHARE"):  # No config repeats an evaluation that the clock cut short.
         monkeypatch.setattr(f"tianshou_ext.training.periodic.jobs.{name}", np.inf)

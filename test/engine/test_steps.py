@@ -35,6 +35,7 @@ from tianshou_ext.envs.goals import goals_of
 from tianshou_ext.spaces.observations import stacker
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+slow = pytest.mark.slow
 
 
 class OneDevice(TorchDispatchMode):
@@ -105,7 +106,15 @@ def test_one_packed_block_carries_every_array():
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dqn-auto", "dqn-sparse", "mappo", "redq", "maddpg", "rnn-sac-auto"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dqn-auto",
+        "redq",
+        "rnn-sac-auto",
+        *(pytest.param(name, marks=slow) for name in ("dqn-sparse", "mappo", "maddpg")),
+    ],
+)
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     short = {"sequence_length": 2, "burn_in": 0, "n_step": 1} if name.startswith("rnn") else {}
     (eager, make), (compiled, _) = case(name, **short), case(name, compile=True, **short)
@@ -213,6 +222,7 @@ def test_one_step_that_fails_to_build_leaves_the_other_compiled(monkeypatch):
 
 
 @needs_compiler
+@slow
 def test_a_damaged_build_is_made_again(monkeypatch, tmp_path):
     settings = {"compile": True, "hidden_sizes": (3,)}
     monkeypatch.setenv("TIANSHOU_EXT_CACHE", str(cache := tmp_path / "cache"))

@@ -104,6 +104,7 @@ def local_ray():
         shutil.rmtree(directory, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_ray_worker_killed_in_mid_run_resumes(local_ray, tmp_path):
     class Dying(gym.Wrapper):
         def step(self, action):

@@ -167,5 +167,7 @@ def test_a_copy_that_the_time_cuts_short_is_repeated_by_its_config(monkeypatch):
 
 
 def test_a_run_that_is_fitted_into_a_time_may_stop_early():
-    run = tx.train("ppo", "CartPole-v1", steps="auto", max_seconds=20, stop_at=5, patience=3, progress=False)
+    run = tx.train(
+        "ppo", "CartPole-v1", steps="auto", max_seconds=20, stop_at=5, patience=3, compile=False, progress=False
+    )
     assert np.isfinite(run.metrics()["eval/return"]).sum() == 1
