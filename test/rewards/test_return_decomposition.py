@@ -87,7 +87,7 @@ def test_a_run_that_starts_from_another_learns_its_own_envs_rewards(monkeypatch)
 
     def spy(self, buffer, size):
         stats, index = update_(self, buffer, size), buffer.sample_indices(0)
-        read.append(self.reward_pipeline.read(Rows(buffer), index).tolist() == buffer.rew[index].tolist())
+        read.append(np.ptp(self.reward_pipeline.read(Rows(buffer), index) - buffer.rew[index]) < 1e-9)  # Centered.
         return stats
 
     monkeypatch.setattr(tx.DQN, "update", spy)

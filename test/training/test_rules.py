@@ -241,3 +241,13 @@ def test_logs_that_never_earn_do_not_make_an_env_look_sparse():
 def test_refusals(settings, words):
     with pytest.raises(tx.UsageError, match=words):
         tx.train("ppo", Aim, **settings)
+
+
+@pytest.mark.filterwarnings("error:.*cannot be imported")
+def test_a_rule_that_is_given_again_beside_a_config_is_the_baseline_again():
+    def rule(obs):
+        return int(obs[2] > 0)
+
+    first = quick_train("ppo", "CartPole-v1", start_from=rule, verdict_episodes=4)
+    again = tx.train("ppo", "CartPole-v1", config=first.path / "config.toml", start_from=rule)
+    assert again.verdict.against == first.verdict.against == "baseline"

@@ -85,6 +85,8 @@ class Plan:
             left = {name: AUTO for name in MAY_BE_AUTO if str(layer.get(name)).strip().lower() == AUTO}
             layer = {name: value for name, value in layer.items() if name not in left}
             layer = entry.run.converted(layer) | entry.algorithm.Config.converted(layer) | left
+            if "start_from" in layer and isinstance(saved := given.get("baseline"), str) and is_unnamed(saved):
+                given["baseline"] = None if saved == given.get("start_from") else saved  # It is being given again.
             given |= layer | {name: given.get(name, {}) | layer.get(name, {}) for name in ENV_KWARGS}
         if is_rule(given.get("start_from")) and given.get("baseline") is None:
             given["baseline"] = given["start_from"]

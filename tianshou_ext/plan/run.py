@@ -136,7 +136,7 @@ class RunSettings(RunOptions):
         return self._for_training(self.planned_at(step))
 
     def note_extra_steps(self, steps: int) -> None:
-        """This and `replan` are the only changes while a run lasts. All parts of the run share this object."""
+        """This and the next two methods make the only changes while a run lasts. All its parts share this object."""
         vars(self).update(extra_steps=steps)
 
     def replan(self, step: int, total: int) -> None:

@@ -1,6 +1,6 @@
 """Reading any Tianshou buffer, at a cost that does not depend on its size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,12 +49,9 @@ class Rows:
     def env_steps(self) -> int:
         return int(self.lengths[: self.buffer.env_sub_buffers if isinstance(self.buffer, RowWriter) else None].sum())
 
-    def holds_demonstrations(self, sub_buffer: int) -> bool:
-        return (
-            isinstance(self.buffer, RowWriter)
-            and self.buffer.demonstration_rows > 0
-            and sub_buffer == len(self.offsets) - 1
-        )
+    def holds_demonstrations(self, sub_buffer: np.ndarray | int) -> np.ndarray:
+        has_any = isinstance(self.buffer, RowWriter) and self.buffer.demonstration_rows > 0
+        return np.equal(sub_buffer, len(self.offsets) - 1) & has_any
 
     def optional(self, group: str, key: str) -> Any:
         """The column `key` under `info` or `policy`, or None."""
@@ -107,21 +104,28 @@ class Rows:
             same_episode[unsure.copy()] = np.all(same, axis=0)
         return same_episode
 
+    def marked_starts(self, index: np.ndarray) -> np.ndarray:
+        """Which rows the policy marked as an episode's first."""
+        flags = self.optional("policy", "start")
+        return np.zeros(index.shape, bool) if flags is None else flags[index] == STARTS
+
     def ordered(self) -> tuple[np.ndarray, np.ndarray]:
         """Every row, env by env and oldest first, and whether each is in the same episode as the next."""
         sub_buffers = zip(self.offsets, self.lengths, self.newest, strict=True)
         index = np.concatenate([o + (last - o + 1 + np.arange(n)) % n for o, n, last in sub_buffers if n])
         return index, self.same_episode(index, np.roll(index, -1))
 
-    def written_since(self, newest: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each sub-buffer's new rows, in time order. `newest` is an earlier `self.newest`, or empty for all rows."""
-        fresh = (
-            (self.newest - newest) % np.maximum(self.lengths, 1) if len(newest) == len(self.newest) else self.lengths
-        )
-        for sub_buffer in fresh.nonzero()[0].tolist():
-            offset = self.offsets[sub_buffer]
-            positions = self.newest[sub_buffer] - offset + np.arange(1 - fresh[sub_buffer], 1)
-            yield sub_buffer, offset + positions % self.lengths[sub_buffer]
+    def new_rows(self, newest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The new rows, env by env and oldest first, and the sub-buffer of each.
+
+        `newest` is an earlier `self.newest`, or empty for all rows.
+        """
+        lengths = self.lengths
+        counts = (self.newest - newest) % np.maximum(lengths, 1) if len(newest) == len(lengths) else lengths
+        sub_buffer = np.arange(len(counts)).repeat(counts)
+        back = counts.cumsum()[sub_buffer] - np.arange(1, len(sub_buffer) + 1)
+        offset = self.offsets[sub_buffer]
+        return offset + (self.newest[sub_buffer] - offset - back) % lengths[sub_buffer], sub_buffer
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Indices drawn from `rng`, since the buffers' own generators ignore the user's seed."""

@@ -40,10 +40,8 @@ class Hindsight(RewardStage):
         state = self.state
         goals = self._goals
         rows.require_obs_next("hindsight")
-        fresh = [index for _, index in self.fresh(rows)] if state["sound"] else []
-        if not fresh:
+        if not (state["sound"] and len(index := self.new_rows(rows)[0])):
             return
-        index = np.concatenate(fresh)
         rewards = rows.columns["rew"][index]
         terminated = rows.columns["terminated"][index]
         if problem := _disagreement(goals.reward, rows, index, rewards):

@@ -68,7 +68,7 @@ class Novelty(RewardStage):
     def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
         """Count the new rows, and say whether the bonus's scale has changed. `once` marks an on-policy rollout."""
         watch = self.state["watch"]
-        fresh = {} if watch["mode"] == sparsity.DENSE else dict(self.fresh(rows))
+        fresh = {} if watch["mode"] == sparsity.DENSE else self.fresh(rows)
         if not fresh:
             return False
         # Demonstrations that never earn anything may only show poor play, not a sparse env.

@@ -8,6 +8,7 @@ import numpy as np
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.rows import COSTS, Rows
 from tianshou_ext.replay.transitions import Relabelled
+from tianshou_ext.rewards.centering import RewardCentering
 from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.novelty import Novelty
 from tianshou_ext.rewards.popart import PopArt
@@ -33,8 +34,10 @@ class RewardPipeline:
         self.return_decomposition = return_decomposition
         self.novelty = novelty
         self.hindsight = hindsight
+        self.centering = RewardCentering(popart.gamma) if popart.enabled else None
         stages = {
             "popart": popart if popart.enabled else None,
+            "centering": self.centering,
             "return_decomposition": return_decomposition,
             "novelty": novelty,
             "hindsight": hindsight,
@@ -46,7 +49,10 @@ class RewardPipeline:
         self._changed: tuple[np.ndarray, np.ndarray] | None = None
 
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs, at `index`, in the env's units."""
+        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs - mean, at `index`, in the env's units."""
+        return self._uncentered(rows, index) - (self.centering.step_reward if self.centering else 0.0)
+
+    def _uncentered(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         rewards = self._clipped(rows, index)
         for stage in (self.return_decomposition, self.novelty):
             if stage is not None:
@@ -66,7 +72,7 @@ class RewardPipeline:
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Show each stage the new rows, before an update. With `all_new`, the buffer was emptied since the last."""
         if all_new:
-            for part in (self.popart, self.return_decomposition, self.novelty):
+            for part in (self.popart, self.centering, self.return_decomposition, self.novelty):
                 if part is not None:
                     part.forget_rows()
         if self.hindsight is not None:
@@ -74,11 +80,15 @@ class RewardPipeline:
         for stage in (self.return_decomposition, self.novelty):
             if stage is not None and stage.catch_up(rows, self._clipped, once=all_new):
                 self.popart.start_again()
+                if self.centering is not None:
+                    self.centering.start_again()
+        if self.centering is not None and self.hindsight is None and self.centering.catch_up(rows, self._uncentered):
+            self.popart.start_again()
         self.popart.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
 
     def forget_buffer(self) -> None:
         """The next update will get another buffer than the last, perhaps from another env."""
-        for part in (self.popart, self.return_decomposition, self.novelty, self.hindsight):
+        for part in (self.popart, self.centering, self.return_decomposition, self.novelty, self.hindsight):
             if part is not None:
                 part.forget_buffer()
 

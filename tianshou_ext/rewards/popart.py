@@ -57,9 +57,7 @@ class PopArt(RewardStage):
         state = self.state
         if not self.enabled or state["known"].all():
             return
-        rewarded = np.zeros_like(state["known"])
-        for _, index in self.fresh(rows):
-            rewarded = rewarded | (read(rows, index) != 0).any(0)
+        rewarded = (read(rows, self.new_rows(rows)[0]) != 0).any(0)
         first = np.asarray(rewarded & ~state["known"])
         if not first.any():
             return

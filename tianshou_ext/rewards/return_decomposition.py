@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium import Space, spaces
 
-from tianshou_ext.replay.rows import STARTS, Read, Rows
-from tianshou_ext.rewards.stage import RewardStage
+from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.rewards.stage import RewardStage, by_sub_buffer
 from tianshou_ext.spaces.masks import mask_size, network_space
 from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import State, leaves, tree_map
@@ -84,7 +84,7 @@ class ReturnDecomposition(RewardStage):
             return was_sharing
         if len(state.get("shares", ())) != rows.buffer.maxsize or (refits and not once):
             state |= {"shares": np.zeros((rows.buffer.maxsize, len(state["step_reward"]))), "advanced": {}}
-            fresh = list(_in_parts(rows.written_since(state["newest"][:0])))
+            fresh = list(_in_parts(by_sub_buffer(*rows.new_rows(state["newest"][:0]))))
         for sub_buffer, index in fresh:
             self._redistribute(sub_buffer, rows, index, given)
         return not was_sharing
@@ -209,16 +209,14 @@ class ReturnDecomposition(RewardStage):
         return np.hstack([np.full((len(z), 1), 1.0), z, 0.3 * np.hstack(rest), done[:, None], done[:, None] * z])
 
 
-def _in_parts(sub_buffers: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
-    for sub_buffer, index in sub_buffers:
+def _in_parts(sub_buffers: dict[int, np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+    for sub_buffer, index in sub_buffers.items():
         yield from ((sub_buffer, index[first : first + _ROWS_AT_ONCE]) for first in range(0, len(index), _ROWS_AT_ONCE))
 
 
 def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
     """Which of one sub-buffer's rows, in time order, are known to begin an episode."""
-    after_an_end = np.r_[False, rows.columns["done"][index[:-1]]]
-    start_flags = rows.optional("policy", "start")
-    return after_an_end if start_flags is None else after_an_end | (start_flags[index] == STARTS)
+    return np.r_[False, rows.columns["done"][index[:-1]]] | rows.marked_starts(index)
 
 
 def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The base of the reward pipeline's stages, which follow the rows that any collector writes to a buffer."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import nn
@@ -17,11 +15,15 @@ class RewardStage(nn.Module):
         super().__init__()
         self.state: State = state | {"newest": np.zeros(0, np.int64)}
 
-    def fresh(self, rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
-        """Each sub-buffer's rows since the last call, in time order."""
+    def new_rows(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """`Rows.new_rows` since the last call."""
         since = self.state["newest"]
         self.state["newest"] = rows.newest.astype(np.int64)
-        return rows.written_since(since)
+        return rows.new_rows(since)
+
+    def fresh(self, rows: Rows) -> dict[int, np.ndarray]:
+        """The same, by sub-buffer."""
+        return by_sub_buffer(*self.new_rows(rows))
 
     def forget_rows(self) -> None:
         """Treat every row of the next buffer as new."""
@@ -32,3 +34,8 @@ class RewardStage(nn.Module):
 
     def set_extra_state(self, state: State) -> None:
         self.state = tree_map(lambda x: x.cpu().numpy().copy() if isinstance(x, torch.Tensor) else x, state)
+
+
+def by_sub_buffer(index: np.ndarray, sub_buffer: np.ndarray) -> dict[int, np.ndarray]:
+    owners, firsts = np.unique(sub_buffer, return_index=True)
+    return dict(zip(owners.tolist(), np.split(index, firsts)[1:], strict=True))

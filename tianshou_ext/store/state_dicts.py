@@ -16,6 +16,7 @@ FORMAT_VERSION = 4
 _EXTRA = "_extra_state"
 _RENAMED_PROGRESS = {"luck": "td_noise", "advice_unit": "expert_scale", "advice_slips": "expert_is_noisy"}
 _LATE_PAY_OFF = 2
+_CENTERING_OFF = 2
 
 
 def upgraded_state(saved: State, module: nn.Module) -> State:
@@ -90,6 +91,8 @@ def _upgrade_algorithm(saved: State, algorithm: Any) -> None:
     for name in (f"{stage}.{_EXTRA}" for stage in ("return_decomposition", "novelty", "hindsight")):
         if name in own:
             saved.setdefault(name, own[name])
+    if (centering := f"centering.{_EXTRA}") in own:  # The old critics' values hold the whole reward.
+        saved[centering] = own[centering] | {"mode": _CENTERING_OFF}
     if late_pay and late_pay["mode"] == _LATE_PAY_OFF and f"return_decomposition.{_EXTRA}" in own:
         saved[f"return_decomposition.{_EXTRA}"] |= {"mode": _LATE_PAY_OFF}
 

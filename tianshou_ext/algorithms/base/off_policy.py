@@ -203,9 +203,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         mean = means.pop("target_mean", None)
         square = means.pop("target_square", None)
         popart = self.reward_pipeline.popart
-        if self.settings.return_scaling:
+        if (centering := self.reward_pipeline.centering) is not None:
+            shift = popart.shift + centering.mean_value
             for name in means.keys() & _IN_REWARD_UNITS:
-                means[name] = (popart.scale * means[name] + (popart.shift if name in _VALUES else 0)).tolist()
+                means[name] = (popart.scale * means[name] + (shift if name in _VALUES else 0)).tolist()
         if mean is not None:
             rate = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
             self._follow_targets(float(np.mean(mean)), float(np.mean(square)), rate)

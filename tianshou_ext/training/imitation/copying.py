@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import cast
 
-import numpy as np
 from tianshou.data import ReplayBuffer
 from tianshou.utils.torch_utils import policy_within_training_step
 
@@ -116,8 +115,8 @@ class Copying:
             last = jobs.step >= min(run.steps_to_copy, self._cut_at(jobs))
             if expert.acts and self.imitation.warp(rows):
                 collector.reset_env()  # A resume could not replay actions that were taken in the other scale.
-            if last and not expert.acts and (unseen := [index for _, index in rows.written_since(state.newest_before)]):
-                self._tell_likeness(self.imitation.likeness(rows, np.concatenate(unseen)), sum(map(len, unseen)))
+            if last and not expert.acts and len(unseen := rows.new_rows(state.newest_before)[0]):
+                self._tell_likeness(self.imitation.likeness(rows, unseen), len(unseen))
             self.imitation.fit(rows, _LAST_EFFORT if last else 1)
             state.fits += 1
             state.round_ends = 0

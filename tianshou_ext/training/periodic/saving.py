@@ -150,10 +150,10 @@ class Saver:
         ranges = self.state.ranges
         if ranges is not None and len(buffer):
             rows = Rows(buffer)
-            fresh = [index for _, index in rows.written_since(self._newest[: 0 if all_new else None])]
+            fresh = rows.new_rows(self._newest[: 0 if all_new else None])[0]
             self._newest = rows.newest.copy()
-            if fresh:
-                self._take_in(rows, np.concatenate(fresh))
+            if len(fresh):
+                self._take_in(rows, fresh)
         return ranges or {}
 
     def _take_in(self, rows: Rows, index: np.ndarray) -> None:

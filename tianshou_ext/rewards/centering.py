@@ -1,0 +1,102 @@
+"""Reward centering (Naik et al. 2024), where all episodes terminate after the same number of steps.
+
+There a mean reward c adds c times the steps that are left to every value. That can hide what the actions do, and
+PopArt's one shift cannot remove it. Taking c off each reward lowers all returns alike, so the best policy stays the
+same. It would not where actions decide when an episode ends, so an episode of another length ends the centering.
+"""
+
+import numpy as np
+
+from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.rewards.stage import RewardStage
+from tianshou_ext.spaces.joint import ACTING
+from tianshou_ext.tree import State
+
+_EPISODES_TO_DECIDE = 4
+_REMEMBERED_EPISODES = 20
+_LONGEST_EPISODE = 10_000
+WATCHING, CENTERING, OFF = range(3)
+
+
+def first_state() -> State:
+    return {"mode": WATCHING, "length": 0, "episodes": 0, "rows": 0, "mean": 0.0, "varies": False, "open": np.zeros(0)}
+
+
+class RewardCentering(RewardStage):
+    """c is a moving average of the rewards before an episode's last. Each agent of a team has its own."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__(**first_state())
+        self.gamma = gamma
+
+    @property
+    def step_reward(self) -> np.ndarray | float:
+        """What is taken off each reward."""
+        return self.state["mean"] if self.state["mode"] == CENTERING else 0.0
+
+    @property
+    def mean_value(self) -> np.ndarray | float:
+        """What that takes off a value, on average over an episode's steps."""
+        if self.state["mode"] != CENTERING:
+            return 0.0
+        return self.step_reward * np.cumsum(self.gamma ** np.arange(self.state["length"])).mean()
+
+    def forget_buffer(self) -> None:
+        """Start again, since another run's episodes may end differently."""
+        self.state = first_state() | {"newest": self.state["newest"][:0]}
+
+    def start_again(self) -> None:
+        """The rewards have changed their meaning."""
+        if self.state["mode"] != OFF:
+            self.forget_buffer()
+
+    def catch_up(self, rows: Rows, read: Read) -> bool:
+        """Follow the new rows, and say whether centering just began or ended."""
+        state = self.state
+        before = state["mode"]
+        if before == OFF:
+            return False
+        index, sub_buffer = self.new_rows(rows)
+        own = ~rows.holds_demonstrations(sub_buffer)
+        if not own.any():
+            return False
+        index = index[own]
+        if not self._keeps_length(rows, index, sub_buffer[own]):
+            state["mode"] = OFF
+            return before == CENTERING
+        self._follow(read(rows, index), rows.columns["done"][index])
+        # Constant rewards would leave only rounding errors, and PopArt would take its scale from those.
+        if state["episodes"] >= _EPISODES_TO_DECIDE and state["varies"] and np.any(state["mean"]):
+            state["mode"] = CENTERING
+        return state["mode"] != before
+
+    def _keeps_length(self, rows: Rows, index: np.ndarray, sub_buffer: np.ndarray) -> bool:
+        """Whether these rows' episodes all terminate after the usual steps, with every agent there throughout."""
+        state = self.state
+        is_team = rows.optional("info", "agent_rewards") is not None
+        if is_team and (rows.columns["obs"]["status"][index] != ACTING).any():
+            return False
+        if len(state["open"]) != len(rows.offsets):  # By sub-buffer, the steps so far. NaN if the start was not seen.
+            state["open"] = np.full(len(rows.offsets), np.nan)
+        done = rows.columns["done"][index]
+        first = np.r_[True, sub_buffer[1:] != sub_buffer[:-1]]
+        starts = rows.marked_starts(index) | (np.roll(done, 1) & ~first)
+        place = np.arange(len(index))
+        begin = np.maximum.accumulate(np.where(starts | first, place, 0))
+        length = place + 1 - begin + np.where(starts, 0, state["open"][sub_buffer])[begin]
+        last = np.roll(first, -1)
+        state["open"][sub_buffer[last]] = np.where(done, 0, length)[last]
+        lengths = length[done & ~np.isnan(length)]
+        state["episodes"] += len(lengths)
+        state["length"] = state["length"] or int(lengths.max(initial=0))
+        ends_alike = rows.columns["terminated"][index][done].all() and (lengths == state["length"]).all()
+        return bool(ends_alike and not (length > _LONGEST_EPISODE).any())
+
+    def _follow(self, rewards: np.ndarray, done: np.ndarray) -> None:
+        state = self.state
+        if count := np.count_nonzero(~done):
+            state["rows"] += int(count)
+            remembered = min(state["rows"], _REMEMBERED_EPISODES * state["length"] or state["rows"])
+            state["mean"] = state["mean"] + min(count / remembered, 1.0) * (rewards[~done].mean(0) - state["mean"])
+        if state["rows"] and not state["varies"]:
+            state["varies"] = not np.allclose(rewards, state["mean"], rtol=1e-9, atol=0)
