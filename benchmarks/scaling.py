@@ -23,7 +23,6 @@ from tianshou.utils.net.continuous import ContinuousCritic
 
 import tianshou_ext as tx
 from tianshou_ext.replay.frames import UniformFrameStackBuffer
-from tianshou_ext.replay.rows import Rows
 from tianshou_ext.tree import from_batch, leaves
 
 
@@ -89,7 +88,7 @@ def buffer() -> None:
         columns = leaves(from_batch(rows._meta))
         for column in columns:
             column.reshape(-1, 10_000, *column.shape[1:])[1:] = column[:10_000].copy()
-        rows._lengths[0] = rows.buffers[0]._size = size
+        rows._lengths[0] = size
         stored, grown = sum(column.nbytes for column in columns) / 1e6, resident_mb() - before
         print(f"{size:,} rows: the arrays are {stored:.1f} MB, and the process grew {grown:.1f} MB.")
 
@@ -114,7 +113,7 @@ def recurrent() -> None:
 
     algorithm, rows = from_env(tx.RNNSAC, make()), tx.FastReplayBuffer(2000, 1)
     collector_for(algorithm, make, rows).collect(n_step=2000, random=True)
-    batch = algorithm.runner.tensors(algorithm._batch(Rows(rows), np.arange(16) * 99, np.random.default_rng(0)))
+    batch = algorithm.batch_of(rows, np.arange(16) * 99)
     actor, act = algorithm.policy.actor, batch["act"]
 
     def features(net: Any) -> torch.Tensor:

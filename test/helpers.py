@@ -15,7 +15,6 @@ from tianshou.utils.torch_utils import policy_within_training_step
 from toy_envs import Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.archive import read_archive
 from tianshou_ext.store.policy_file import read_policy
@@ -94,7 +93,7 @@ def update(algorithm, buffer, size=16, epochs=1):
 
 def batch_of(algorithm, buffer, index):
     """The tensors that an off-policy step would get for these rows."""
-    return algorithm.runner.tensors(algorithm._batch(Rows(buffer), np.asarray(index), np.random.default_rng(0)))
+    return algorithm.batch_of(buffer, index)
 
 
 def weights(module):
@@ -152,20 +151,14 @@ def rewrite_header(path, **changes):
             archive.writestr(name, data)
 
 
-def recorded_steps(algorithm, buffer):
-    """(step's name, host batch) of each step in two updates."""
-    calls, runner = [], algorithm.runner
-
-    class Recording(StepRunner):
-        def __call__(self, step, batch):
-            calls.append((step.__name__, batch))
-            return super().__call__(step, batch)
-
-    algorithm.runner = Recording(algorithm)
-    for _ in range(2):
-        update(algorithm, buffer)
-    algorithm.runner = runner
-    return calls
+def on_device(algorithm, buffer, size=16):
+    """An update up to where the host would fetch its outputs, which it cannot do from the meta device."""
+    with policy_within_training_step(algorithm.policy):
+        if isinstance(algorithm, OnPolicyAlgorithm):
+            return algorithm._epochs(algorithm._begin(Rows(buffer)), size, 2, algorithm._apply_schedules())
+        algorithm.gradient_steps = 2
+        algorithm._catch_up(Rows(buffer))
+        return algorithm._bursts(Rows(buffer), size)[0]
 
 
 def assert_same_run(a, b):

@@ -64,7 +64,7 @@ def rebuild(tree: Tree | SpaceTree, values: Iterable[object]) -> Any:
 
 def take(tree: Tree, index: Any) -> Any:
     """Index every leaf. Reads a `Batch` too, without building another."""
-    if isinstance(tree, np.ndarray):
+    if isinstance(tree, np.ndarray | Tensor):
         return tree[index]
     items = tree if isinstance(tree, dict) else vars(tree)
     return {key: take(value, index) for key, value in items.items()}

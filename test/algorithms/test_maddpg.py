@@ -187,7 +187,7 @@ def test_an_agents_losses_move_only_its_own_networks():
     algorithm = build(tx.MADDPG, make, encoder_sizes=(4,), twin_critics=True, critic_l2=0.1, actor_l2=0.1)
     batch = batch_of(algorithm, collect(algorithm, make), range(20))
     batch["weight"][[0, 2]] = batch["loss_weight"][[0, 2]] = 0
-    for step, owner in ((algorithm._critic_step, "critics"), (algorithm._actor_step, "policy.")):
+    for step, owner in ((algorithm._step, "critics"), (algorithm._actor_step, "policy.")):
         before = weights(algorithm)
         step(batch)
         for name, value in weights(algorithm).items():

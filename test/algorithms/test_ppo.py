@@ -131,11 +131,11 @@ def test_tiny_minibatches_stay_finite(steps, size):
 
 
 def test_an_epoch_uses_each_row_once_in_batches_of_one_shape():
-    units = {"row": np.arange(21), "advantage": np.zeros(21)}
-    rollout = Rollout(None, None, None, np.arange(21), np.ones(21, bool), units)
-    batches = list(rollout.minibatches(np.random.default_rng(0), 10, True))
-    assert [len(batch["row"]) for batch in batches] == [10, 10, 10]
-    assert sorted(np.concatenate([batch["row"][batch["weight"] > 0] for batch in batches])) == list(range(21))
+    samples = {"row": torch.arange(21), "advantage": torch.zeros(21)}
+    rollout = Rollout(samples, torch.ones(21, dtype=torch.bool), *[None] * 7)
+    (batches,) = rollout.minibatches(torch.randperm(21), 10, True)
+    assert batches["row"].shape == (3, 10)
+    assert sorted(batches["row"][batches["weight"] > 0].tolist()) == list(range(21))
 
 
 def test_the_unclipped_sample_is_stored_and_the_normaliser_waits_for_the_update():

@@ -11,17 +11,17 @@ from torch import nn
 from toy_envs import Aim
 
 import tianshou_ext as tx
-from tianshou_ext.algorithms.ppo.adaptive_lambda import lambda_for, td_noise_in
+from tianshou_ext.algorithms.ppo.adaptive_lambda import lambda_for, td_noise_after, td_statistics
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.losses.surrogate import bound_loss
 from tianshou_ext.losses.td import at_cut, near_best, near_gaussian, steps_followed
 from tianshou_ext.nets.layers import MLP
-from tianshou_ext.replay.returns import returns_by_cut
+from tianshou_ext.replay.returns import n_step_return
 
 
 def test_a_sum_ends_before_the_first_action_that_is_not_the_policys():
-    rewards, steps = np.array([[1.0, 2, 4]] * 3), np.array([3, 3, 2])
-    sums, discounts = map(torch.tensor, returns_by_cut(rewards, steps, np.array([False, False, True]), 0.5))
+    rewards, steps = torch.tensor([[1.0, 2, 4]] * 3), torch.tensor([3, 3, 2])
+    sums, discounts = n_step_return(rewards, steps, torch.tensor([False, False, True]), 0.5, cuts=True)
     cut = steps_followed(torch.tensor([[False, True], [True, True], [True, True]]))
     assert at_cut(sums, cut).tolist() == [1, 3, 2]
     assert at_cut(discounts, cut).tolist() == [0.5, 0.125, 0]
@@ -68,6 +68,14 @@ def test_dqn_learns_the_best_policy_from_random_logs_only_with_cut_returns(cut):
     settings = {"steps": 100, "updates_per_step": 6, "gamma": 0.95, "n_step": 3, "target_update_freq": 20}
     run = solve("dqn", Bridge, demonstrations=logs, cut_n_step=cut, batch_size=128, **settings)
     assert (tx.load(run).act(0) == 2) == cut
+
+
+def td_noise_in(errors, same_episode, before, rewards=None):
+    errors, same_episode = torch.tensor(errors), torch.tensor(same_episode)
+    stats = td_statistics(
+        errors, torch.ones_like(same_episode), same_episode, None if rewards is None else torch.tensor(rewards)
+    )
+    return td_noise_after({name: value.item() for name, value in stats.items()}, before)
 
 
 def test_only_large_errors_that_say_nothing_about_the_next_count_as_luck():

@@ -32,9 +32,9 @@ def test_replayed_log_probabilities_equal_the_acting_ones(options, space):
         acting.clear()
         with policy_within_training_step(policy):
             collector.collect(n_step=42)
-        rollout = algorithm._arrange(Rows(collector.buffer))
-        replayed = rollout.in_time_order(algorithm._predict(algorithm._old_policy, rollout.samples)["log_prob"])
-        assert replayed == pytest.approx(torch.stack(acting).T.flatten().numpy(), abs=1e-5)
+        rollout = algorithm._rollout(Rows(collector.buffer))
+        replayed = rollout.by_row(algorithm._predict(algorithm._old_policy, rollout.samples)["log_prob"])
+        assert replayed.numpy() == pytest.approx(torch.stack(acting).T.flatten().numpy(), abs=1e-5)
         update(algorithm, collector.buffer)
         collector.reset_buffer(keep_statistics=True)
 
@@ -43,7 +43,9 @@ def test_replayed_log_probabilities_equal_the_acting_ones(options, space):
 def test_values_equal_a_step_by_step_unroll():
     algorithm = build(tx.RecurrentPPO, Counter, **MEMORY)
     buffer, critic = collect(algorithm, lambda: Counter(longest=14), steps=50, count=1), algorithm.critic
-    values, next_values = algorithm._values(algorithm._arrange(Rows(buffer)))
+    rollout = algorithm._rollout(Rows(buffer))
+    found = algorithm._values(rollout.critic_inputs).numpy()
+    values, next_values = found[rollout.value_place], found[rollout.next_value_place]
     state = torch.zeros(1, critic.state_size)
     for row in range(50):
         features, state = critic.step(torch.tensor(buffer.obs[[row]]), state)

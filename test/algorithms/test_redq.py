@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import BOX, batch_of, build, changed, collect, update, weights
+from helpers import BOX, batch_of, build, changed, collect, spy_on_batches, update, weights
 from tianshou.algorithm.modelfree import redq as stock
 from tianshou.algorithm.modelfree.sac import AutoAlpha
 from tianshou.algorithm.optim import AdamOptimizerFactory, RMSpropOptimizerFactory
@@ -57,16 +57,15 @@ def test_equals_tianshou(mode, n_step, alpha, monkeypatch):
         **shared,
     )
     buffer = collect(ours, make)
-    index, draws, run = buffer.sample_indices(0), [], ours.runner
-    ours.runner = lambda step, batch: (draws.append(batch), run(step, batch))[1]
+    index, draws = buffer.sample_indices(0), spy_on_batches(ours)
+    actor_step = ours._actor_step
+    ours._actor_step = lambda batch: (draws.append(batch), actor_step(batch))[1]
     # Tianshou gets the subset and the noise that we drew.
     monkeypatch.setattr(np.random, "choice", lambda *_, **__: members)
-    monkeypatch.setattr(
-        torch.distributions.Normal, "rsample", lambda d, *_: d.loc + d.scale * torch.tensor(draws.pop(0)["noise"])
-    )
+    monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda d, *_: d.loc + d.scale * draws.pop(0)["noise"])
     for step in range(1, 5):
         stats = ours._update_with_batch(ours._preprocess_batch(buffer[index], buffer, index))
-        members = draws[0]["members"]
+        members = draws[0]["members"].numpy()
         assert len(set(members)) == 2
         with policy_within_training_step(policy):
             expected = theirs._update_with_batch(theirs._preprocess_batch(buffer[index], buffer, index))
@@ -81,7 +80,7 @@ def test_each_step_moves_only_its_own_parameters():
     algorithm = build(tx.REDQ, make)
     batch = batch_of(algorithm, collect(algorithm, make), range(20))
     for step, owners in (
-        (algorithm._critic_step, {"critic", "target"}),
+        (algorithm._step, {"critic", "target"}),
         (algorithm._actor_step, {"policy", "temperature"}),
     ):
         before = weights(algorithm)
@@ -220,7 +219,7 @@ def test_only_the_critics_loss_trains_shared_layers(factory):
     algorithm = tx.REDQ(policy=policy, policy_optim=factory, critic=critic, critic_optim=factory, ensemble_size=2)
     batch = batch_of(algorithm, collect(algorithm, make), range(20))
     parts = nn.ModuleDict({"shared": trunk, "actor": policy.actor.head, "critic": critic.head})
-    for step, moved in ((algorithm._actor_step, {"actor"}), (algorithm._critic_step, {"shared", "critic"})):
+    for step, moved in ((algorithm._actor_step, {"actor"}), (algorithm._step, {"shared", "critic"})):
         before = weights(parts)
         step(batch)
         assert {name.split(".")[0] for name in changed(before, parts)} == moved

@@ -37,7 +37,7 @@ def prepared(box, **settings):
 def test_losses_equal_a_step_by_step_computation(box, stored):
     algorithm, buffer, batch = prepared(box, stored_state=stored, priority_max_share=0.25)
     actor, critics, targets = algorithm.policy.actor, algorithm.critics, algorithm.target.net
-    replay = sequences_around(Rows(buffer), np.arange(50), 4, 2, 2)
+    replay = sequences_around(Rows(buffer).table, torch.arange(50), 4, 2, 2)
 
     def features(net, name, rows, last_obs):
         state = torch.tensor(buffer.policy.memory[name][rows[:1]]) if stored else torch.zeros(1, net.state_size)
@@ -101,9 +101,9 @@ def test_whatever_fills_the_padding_changes_nothing(box):
     algorithm, buffer, batch = prepared(box)
     expected, lengths = (
         results(algorithm, batch),
-        sequences_around(Rows(buffer), np.arange(50), 4, 2, 2).sequences.lengths,
+        sequences_around(Rows(buffer).table, torch.arange(50), 4, 2, 2).sequences.lengths,
     )
-    padding, past_end = batch["weight"] == 0, torch.arange(6) > torch.tensor(lengths)[:, None]
+    padding, past_end = batch["weight"] == 0, torch.arange(6) > lengths[:, None]
     assert padding.any()
     assert not batch["burns"].all()
     batch["obs"][past_end], batch["burn_obs"][~batch["burns"][:, 0]] = 77, -55

@@ -133,15 +133,17 @@ def test_frame_stacks_read_back_exactly_from_one_copy(padding, prioritized, tmp_
         assert_identical(buffers[0][:][key], buffers[1][:][key])
         assert_identical(loaded[:][key], buffers[1][:][key])
     # One frame per row, one or two per episode start, and the oldest row's stack.
-    assert len(buffers[0].frames) <= 40 + 2 * 8 + 2 * 4
+    assert np.count_nonzero(buffers[0].store.uses) <= 40 + 2 * 8 + 2 * 4
 
 
-def test_a_frame_store_acts_as_a_dict_and_reuses_its_room():
-    store, plain, rng = FrameStore(), {}, np.random.default_rng(0)
-    for number in range(3000):
-        store[number] = plain[number] = rng.bytes(5)
-        if len(plain) > 700:
-            gone = rng.choice(list(plain))
-            del store[gone], plain[gone]
-    assert list(store.items()) == list(plain.items())
-    assert len(store._blocks) == 2
+def test_a_frame_store_reuses_its_room_and_grows_when_it_must():
+    store, held, rng = FrameStore(np.zeros(5, np.uint8), 50), {}, np.random.default_rng(0)
+    for _ in range(1000):
+        frames = rng.integers(256, size=(3, 5), dtype=np.uint8)
+        store.use(places := store.put(frames))
+        held |= dict(zip(places.tolist(), frames, strict=True))
+        if len(held) > 90:
+            store.release(gone := rng.choice(list(held), 3, replace=False))
+            held = {place: frame for place, frame in held.items() if place not in gone}
+    assert (store.frames[list(held)] == list(held.values())).all()
+    assert (len(held), len(store.frames)) == (90, 112)

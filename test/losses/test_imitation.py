@@ -32,8 +32,8 @@ def test_the_losses_by_hand():
 
 
 def test_choices_become_one_hot_columns():
-    assert Columns(spaces.MultiDiscrete([2, 3])).of(np.array([[1, 2]]), (1,)).tolist() == [[0, 1, 0, 0, 1]]
-    assert Columns(BOX).of(np.array([[0.5, -1]]), (1,)).tolist() == [[0.5, -1]]
+    assert Columns(spaces.MultiDiscrete([2, 3])).of(torch.tensor([[1, 2]]), (1,)).tolist() == [[0, 1, 0, 0, 1]]
+    assert Columns(BOX).of(torch.tensor([[0.5, -1]]), (1,)).tolist() == [[0.5, -1]]
 
 
 def test_a_focus_has_the_scale_of_the_advice_and_still_reaches_the_bounds():
@@ -79,7 +79,7 @@ def test_kept_rows_outlive_the_others_and_keep_a_quarter_of_each_batch(make):
     for step in range(500):
         write(0.0, step % 2)
     rng = np.random.default_rng(0)
-    drawn = np.array([buffer.rew[Rows(buffer).sample(rng, 40)] for _ in range(20)])
+    drawn = np.array([buffer.rew[Rows(buffer).sample(rng.random(40))] for _ in range(20)])
     assert set((drawn > 0).sum(1)) == {10}
     assert set(drawn.flat) == {0, 1, 2, 3}
 

@@ -56,20 +56,34 @@ def test_soft_values_and_temperature():
 
 
 def test_weighted_mean_leaves_out_invalid_elements():
-    assert weighted_mean(T([1.0, 99, 3]), T(mean_weights(np.array([True, False, True])))) == 2
-    assert weighted_mean(T([1.0]), T(mean_weights(np.array([False])))) == 0
+    assert weighted_mean(T([1.0, 99, 3]), mean_weights(T([True, False, True]))) == 2
+    assert weighted_mean(T([1.0]), mean_weights(T([False]))) == 0
 
 
 def test_n_step_return_discounts_by_the_steps_taken():
-    total, discount = n_step_return(np.array([[1.0, 2, 4]] * 3), np.array([3, 2, 2]), np.array([0, 0, 1], bool), 0.5)
+    total, discount = n_step_return(T([[1.0, 2, 4]] * 3), T([3, 2, 2]), T([False, False, True]), 0.5)
     assert total.tolist() == [3, 2, 2]
     assert discount.tolist() == [0.125, 0.25, 0]
 
 
+def test_each_cut_of_a_return_has_its_own_sum_and_discount():
+    total, discount = n_step_return(T([[1.0, 2, 4]] * 2), T([3, 2]), T([False, True]), 0.5, cuts=True)
+    assert total.tolist() == [[1, 2, 3], [1, 2, 2]]
+    assert discount.tolist() == [[0.5, 0.25, 0.125], [0.5, 0, 0]]
+
+
 def test_gae_stops_at_boundaries():
-    # The TD errors are 1, 1 and 4.
-    result = gae(np.array([1.0, 1, 3]), np.array([1.0, 2, 0]), np.array([2.0, 4, 2]), np.array([1, 0, 0]), 0.5, 0.5)
-    assert result.tolist() == [1.25, 1, 4]
+    assert gae(T([1.0, 1, 4]), T([True, False, False]), 0.25, 3).tolist() == [1.25, 1, 4]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 16, 17, 100])
+def test_gae_by_doubling_equals_the_recursion(rows):
+    rng = np.random.default_rng(rows)
+    errors, same_episode = rng.standard_normal((rows, 2)), rng.random((rows, 2)) < [0.8, 1]
+    expected = np.zeros((rows + 1, 2))
+    for row in reversed(range(rows)):
+        expected[row] = errors[row] + 0.9 * same_episode[row] * expected[row + 1]
+    assert gae(T(errors), T(same_episode), 0.9, rows).numpy() == pytest.approx(expected[:-1])
 
 
 def references():

@@ -4,16 +4,16 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from helpers import build, vector
 from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
 from toy_envs import Constant, Counter
 
 import tianshou_ext as tx
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.sequences import sequences_around, split_into_sequences
+from tianshou_ext.replay.sequences import sequence_inputs, sequences_around, split_into_sequences
 from tianshou_ext.replay.transitions import transitions
-from tianshou_ext.rewards.pipeline import RewardPipeline
-from tianshou_ext.rewards.popart import PopArt
+from tianshou_ext.tree import to_array, tree_map
 
 BUFFERS = {
     "single": (Collector, lambda: ReplayBuffer(47), 1),
@@ -45,6 +45,16 @@ def episode_around(buffer, row):
     return [i for i in ring if buffer.obs[i, 0] == buffer.obs[row, 0]]
 
 
+def own_rewards(table):
+    return lambda index: table.read(index, "rew")
+
+
+def transitions_at(buffer, index, n_step):
+    table = Rows(buffer).table
+    batch = transitions(table, torch.tensor(index), n_step=n_step, gamma=0.9, rewards=own_rewards(table), mask_size=0)
+    return tree_map(to_array, batch)
+
+
 def naive_return(buffer, rows, gamma):
     total = sum(gamma**k * buffer.rew[row] for k, row in enumerate(rows))
     return total, 0 if buffer.terminated[rows[-1]] else gamma ** len(rows)
@@ -55,14 +65,7 @@ def naive_return(buffer, rows, gamma):
 def test_transitions_equal_a_naive_walk(kind, seed, n_step):
     buffer = pickle.loads(pickle.dumps(messy(kind, seed))) if seed == 2 else messy(kind, seed)
     index = buffer.sample_indices(0)
-    batch = transitions(
-        Rows(buffer),
-        index,
-        n_step=n_step,
-        gamma=0.9,
-        read=RewardPipeline(PopArt(1, enabled=False), None).read,
-        mask_size=0,
-    )
+    batch = transitions_at(buffer, index, n_step)
     for i, row in enumerate(index):
         episode = episode_around(buffer, row)
         rows = episode[episode.index(row) :][:n_step]
@@ -74,12 +77,10 @@ def test_transitions_equal_a_naive_walk(kind, seed, n_step):
 @pytest.mark.parametrize(("length", "burn_in", "n_step"), [(4, 0, 1), (6, 2, 3), (3, 7, 2), (1, 1, 1), (30, 4, 2)])
 def test_sequences_equal_a_naive_walk(kind, length, burn_in, n_step):
     buffer = messy(kind, length)
-    rows, anchors = Rows(buffer), buffer.sample_indices(0)
-    replay = sequences_around(rows, anchors, length, burn_in, n_step)
-    obs, returns = (
-        replay.sequences.inputs(rows, 0)[0],
-        replay.returns(rows, 0.9, RewardPipeline(PopArt(1, enabled=False), None).read),
-    )
+    table, anchors = Rows(buffer).table, buffer.sample_indices(0)
+    replay = sequences_around(table, torch.tensor(anchors), length, burn_in, n_step)
+    obs = sequence_inputs(table, replay.sequences.index, 0)[0].numpy()
+    returns = tree_map(to_array, replay.returns(table, 0.9, own_rewards(table)))
     for i, anchor in enumerate(anchors):
         episode, count = episode_around(buffer, anchor), replay.valid[i].sum()
         start = episode.index(replay.sequences.index[i, 0])
@@ -102,7 +103,7 @@ def test_sequences_equal_a_naive_walk(kind, length, burn_in, n_step):
 
 
 def test_on_policy_sequences_hold_each_row_once():
-    pieces = split_into_sequences(np.array([1, 1, 1, 1, 0, 0, 1, 0], bool), 3)
+    pieces = split_into_sequences(torch.tensor([1, 1, 1, 1, 0, 0, 1, 0]).bool(), 3)
     assert pieces.index.tolist() == [[0, 1, 2], [3, 4, 4], [5, 5, 5], [6, 7, 7]]
     assert pieces.lengths.tolist() == [3, 2, 1, 2]
 
@@ -121,15 +122,14 @@ def test_a_reset_to_the_same_observation_is_still_a_boundary():
     assert Rows(collector.buffer).ordered()[1].tolist() == [True, True, False, True, True, False]
 
 
-def test_sampling_is_uniform_over_unequal_rings_and_follows_the_seed():
+def test_sampling_is_uniform_over_unequal_rings():
     collector = Collector(build(tx.DQN, Counter), vector(Counter, 3), VectorReplayBuffer(300, 3))
     collector.collect(n_episode=5, reset_before_collect=True)
     rows = Rows(collector.buffer)
     assert len(set(rows.lengths)) > 1
-    values, counts = np.unique(rows.sample(np.random.default_rng(0), 50_000), return_counts=True)
+    values, counts = np.unique(rows.sample(np.random.default_rng(0).random(50_000)), return_counts=True)
     assert values.tolist() == sorted(collector.buffer.sample_indices(0))
     assert counts == pytest.approx(50_000 / rows.count, rel=0.1)
-    assert (rows.sample(np.random.default_rng(1), 9) != rows.sample(np.random.default_rng(2), 9)).any()
 
 
 def test_without_obs_next_rows_whose_successor_is_lost_do_not_train():
@@ -138,9 +138,7 @@ def test_without_obs_next_rows_whose_successor_is_lost_do_not_train():
     )
     collector.collect(n_step=60, reset_before_collect=True)
     buffer, index = collector.buffer, np.arange(60)
-    batch = transitions(
-        Rows(buffer), index, n_step=1, gamma=0.9, read=RewardPipeline(PopArt(1, enabled=False), None).read, mask_size=0
-    )
+    batch = transitions_at(buffer, index, 1)
     assert (batch["valid"] == buffer.terminated[:60] | ~(buffer.truncated[:60] | (index == 59))).all()
     going_on = batch["valid"] & ~buffer.terminated[:60]
     assert (batch["obs"] == buffer[index].obs).all()

@@ -31,9 +31,9 @@ class Shift(gym.Env):
         return self.show(), reward, self.terminates and not self.left, not (self.terminates or self.left), {}
 
 
-def taken_off(collections=(40,), **options):
+def taken_off(collections=(40,), gamma=0.9, **options):
     """What the pipeline takes off the env's rewards after each collection, and the last buffer and statistics."""
-    algorithm = build(tx.DQN, Shift, return_scaling=True, gamma=0.5)
+    algorithm = build(tx.DQN, Shift, return_scaling=True, gamma=gamma)
     collector = tx.FastCollector(algorithm, vector(lambda: Shift(**options)), tx.FastReplayBuffer(400, 2))
     found = []
     for steps in collections:
@@ -46,14 +46,14 @@ def taken_off(collections=(40,), **options):
     return found, collector.buffer[:], stats
 
 
-@pytest.mark.parametrize("collections", [(40,), (6, 2, 14, 18)])
+@pytest.mark.parametrize("collections", [(40,), (6, 34, 32)])
 def test_the_mean_before_the_last_step_is_taken_off_and_reported_values_get_it_back(collections):
     found, rows, stats = taken_off(collections)
     assert found[-1] == pytest.approx(rows.rew[~rows.done].mean())
-    assert stats.q_mean == pytest.approx(100.5 * (1 + 1.5 + 1.75 + 1.875) / 4, abs=3)
+    assert stats.q_mean == pytest.approx(100.5 * (1 + 1.9 + 2.71 + 3.439) / 4, abs=3)
 
 
-@pytest.mark.parametrize("options", [{"lengths": (4, 3, 4)}, {"terminates": False}, {"bonus": 0.0}])
+@pytest.mark.parametrize("options", [{"lengths": (4, 3, 4)}, {"terminates": False}, {"bonus": 0.0}, {"gamma": 0.5}])
 def test_nothing_is_taken_off_where_it_could_do_harm(options):
     assert taken_off(**options)[0] == [0]
 

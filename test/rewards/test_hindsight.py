@@ -13,6 +13,7 @@ import tianshou_ext as tx
 from tianshou_ext.envs.goals import OverRows, goals_of
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.hindsight import Hindsight
+from tianshou_ext.tree import take
 
 
 def played(env, *episodes):
@@ -31,7 +32,7 @@ def redrawn(env, *episodes, row=0, **settings):
     dqn, rows = build(tx.DQN, lambda: env, **{"hindsight": 1.0, "gamma": 0.5} | settings), played(env, *episodes)
     dqn.reward_pipeline.hindsight.goals = goals_of(env.observation_space, [env])
     dqn.reward_pipeline.catch_up(rows)
-    batch = dqn._transitions(rows, np.full(200, row), dqn.rng)
+    batch = take(dqn._gathered_ahead(rows, np.full((1, 200), row)), 0)
     goal = batch["obs"]["desired_goal"][:, 0]
     assert (batch["obs_next"]["desired_goal"].reshape(200, -1) == goal[:, None]).all()
     assert set(rows.columns["obs"]["desired_goal"][: rows.count, 0]) == {env.fixed}
@@ -173,7 +174,7 @@ def her_buffer():
 def test_tianshous_her_buffer_gets_its_terminations_recomputed():
     dqn = build(tx.DQN, Seek, gamma=0.5)
     update(dqn, buffer := collect(dqn, Seek, 150, her_buffer()))
-    batch = dqn._transitions(Rows(buffer), np.arange(60).repeat(5), dqn.rng)
+    batch = take(dqn._gathered_ahead(Rows(buffer), np.arange(60).repeat(5)[None]), 0)
     reached = (batch["obs_next"]["achieved_goal"] == batch["obs_next"]["desired_goal"])[:, 0]
     assert reached.mean() > 0.3
     assert (batch["reward"] == reached - 1.0).all()

@@ -71,7 +71,7 @@ def test_a_batch_is_priced_when_it_is_drawn(name):
     index = Rows(buffer).ordered()[0]
     rewrite(buffer, {"info": {"costs": np.c_[index, np.ones(len(index))]}}, index)
     free = batch_of(algorithm, buffer, index)["reward"]
-    algorithm.reward_pipeline.prices = np.array([2.0, 0.5])
+    algorithm.reward_pipeline.multipliers = np.array([2.0, 0.5])
     charged = (free - batch_of(algorithm, buffer, index)["reward"]).numpy()
     acting = batch_of(algorithm, buffer, index)["weight"].numpy() > 0
     assert charged[acting] == pytest.approx(np.broadcast_to(2 * index + 0.5, charged.shape)[acting], abs=1e-3)

@@ -10,15 +10,13 @@ from tianshou.data import Batch, ReplayBuffer
 from toy_envs import Aim, Counter
 
 import tianshou_ext as tx
-from tianshou_ext.algorithms.base.ez_greedy import hold
 from tianshou_ext.collect.acting import Decision
+from tianshou_ext.collect.ez_greedy import hold
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.rewards.cells import cells_of, fit_grids, split
 from tianshou_ext.rewards.novelty import Novelty
-
-
-def given(rows, index):
-    return rows.columns["rew"][index]
+from tianshou_ext.rewards.pipeline import RewardPipeline
+from tianshou_ext.rewards.popart import PopArt
 
 
 def bonus(places, once=False, progress=0.0, ends=()):
@@ -27,8 +25,9 @@ def bonus(places, once=False, progress=0.0, ends=()):
         buffer.add(Batch(obs=0, act=0, rew=1.0, terminated=i in ends, truncated=False, obs_next=place))
     novelty, rows = Novelty(1.0, 0.9, spaces.Discrete(4), spaces.Discrete(2)), Rows(buffer)
     novelty.progress, index = progress, np.arange(len(places))
-    novelty.catch_up(rows, given, once)
-    return novelty(rows, index, given(rows, index)) - 1
+    pipeline = RewardPipeline(PopArt(0.9, enabled=False), None, novelty=novelty)
+    pipeline.catch_up(rows, once)
+    return pipeline.read(rows, index) - 1
 
 
 def standardised(values):

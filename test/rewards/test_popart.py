@@ -6,7 +6,7 @@ from tianshou.algorithm.optim import AdamOptimizerFactory
 from toy_envs import Aim, Counter, Crowd
 
 import tianshou_ext as tx
-from tianshou_ext.rewards.popart import PopArt, first_estimate
+from tianshou_ext.rewards.popart import PopArt, first_estimate, normalized_reward
 
 
 def known(shift, scale):
@@ -42,9 +42,9 @@ def test_the_scale_keeps_a_twentieth_of_its_largest():
 
 
 def test_a_normalised_target_means_the_same_target():
-    discount = np.array([0.5, 0.0])
-    reward, next_value = known(10.0, 2.0).normalized_reward(np.array([3.0, 3.0]), discount), (14 - 10) / 2
-    assert 10 + 2 * (reward + discount * next_value) == pytest.approx([3 + 14 / 2, 3])
+    discount, fitted = torch.tensor([0.5, 0.0]), {"shift": torch.tensor(10.0), "scale": torch.tensor(2.0)}
+    reward, next_value = normalized_reward(torch.tensor([3.0, 3.0]), discount, fitted), (14 - 10) / 2
+    assert (10 + 2 * (reward + discount * next_value)).tolist() == pytest.approx([3 + 14 / 2, 3])
 
 
 @pytest.mark.parametrize(

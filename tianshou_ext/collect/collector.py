@@ -16,14 +16,15 @@ from tianshou.env import BaseVectorEnv
 from tianshou.utils.torch_utils import torch_train_mode
 
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
-from tianshou_ext.collect.journal import MOST_ACTIONS, Journal, replay_episode
+from tianshou_ext.collect.journal import Journals, replay_episode
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.vector.run_envs import RunEnvs
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finite
-from tianshou_ext.replay.rows import COSTS
+from tianshou_ext.replay.table import COSTS
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.spaces.infos import Infos, info_column, take_infos
 from tianshou_ext.spaces.joint import ABSENT, JointActionSpace
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
@@ -75,8 +76,8 @@ class FastCollector(Collector):
             raise UsageError("FastCollector drives tianshou_ext's policies. Use Tianshou's Collector here.")
         self.stepper = stepper_for(self.env)
         self._seed_episodes = seed_episodes
-        self.on_end: Callable[[Info], None] | None = None
-        """Gets the last `info` of each episode."""
+        self.on_end: Callable[[Infos], None] | None = None
+        """Gets the last `info` of the episodes that end at a step."""
         self.steer: Callable[[Decision, np.ndarray], np.ndarray] | None = None
         """Gets each decision and the actions about to be taken. It may add to the record, and gives those to take."""
         self.totals: Sequence[str] = ()
@@ -93,9 +94,11 @@ class FastCollector(Collector):
             env.on_change = self._note_change
         self._seed = seed
         self._info_keys = (*self.policy.info_keys, *info_keys)
-        self._episodes = [Journal() for _ in range(self.env_num)]
+        self._episodes = Journals(self.env_num)
+        self._all = list(range(self.env_num))
+        self._everyone = np.arange(self.env_num)
         self._obs: Any = None
-        self._infos: list[Info] = []
+        self._infos: Infos = []
         self._state: Fields | None = None
 
     def set_on_step_hook(self, hook: object) -> None:
@@ -104,26 +107,28 @@ class FastCollector(Collector):
     set_on_episode_done_hook = set_on_step_hook
 
     def reset_env(self, gym_reset_kwargs: Values | None = None) -> tuple[Any, np.ndarray]:
-        self._obs, self._infos = self._start_episodes(range(self.env_num), gym_reset_kwargs or {})
+        self._obs, self._infos = self._start_episodes(self._all, gym_reset_kwargs or {})
         self._state = None
-        return self._obs, np.array(self._infos)
+        return self._obs, np.array(list(self._infos))
 
-    def _start_episodes(self, ids: Sequence[int], kwargs: Values) -> tuple[Tree, list[Info]]:
-        for i in ids:
-            goes_on = self._seed is not None and not self._seed_episodes and i in self._seeded
-            self._episodes[i] = Journal(self._episodes[i].number + 1)
-            if goes_on or (self.stepper.lockstep and i in self._seeded):
-                self._episodes[i].generators = self.stepper.generators(i)
+    def _start_episodes(self, ids: list[int], kwargs: Values) -> tuple[Tree, Infos]:
+        self._episodes.begin(ids)
+        arguments = []
+        for env in ids[:1] if self.stepper.lockstep else ids:
+            if self._seed is None or (self.stepper.lockstep and self._seeded):
+                arguments.append(kwargs)
+            elif env in self._seeded and not self._seed_episodes:
+                self._episodes.generators[env] = self.stepper.generators(env)
+                arguments.append(kwargs)
+            else:
+                arguments.append(self._seed_for(env) | kwargs)
         self._seeded.update(ids)
-        obs, infos = self.stepper.reset(ids, [self._seeding(i) | kwargs for i in ids])
+        obs, infos = self.stepper.reset(ids, arguments)
         check_finite(obs, "The reset observation obs", ids, self.collect_step)
         return obs, infos
 
-    def _seeding(self, env: int) -> Values:
-        return {} if self._seed is None or self._episodes[env].generators is not None else self._seed_for(env)
-
     def _seed_for(self, env: int) -> Values:
-        entropy = np.random.SeedSequence([self._seed or 0, env, self._episodes[env].number])
+        entropy = np.random.SeedSequence([self._seed or 0, env, int(self._episodes.numbers[env])])
         return {"seed": int(entropy.generate_state(1)[0] >> 1)}
 
     def collect(
@@ -155,9 +160,10 @@ class FastCollector(Collector):
         render: float | None = None,
         gym_reset_kwargs: Values | None = None,
     ) -> CollectStats:
-        ids = list(range(self.env_num))
+        ids = self._all
         first_step = self.collect_step
-        finished: list[Journal] = []
+        returns: list[float] = []
+        lengths: list[int] = []
         if n_episode and n_episode < len(ids):
             ids = self._keep(ids, ids[:n_episode])
         while True:
@@ -166,29 +172,31 @@ class FastCollector(Collector):
                 self.env.render()
                 time.sleep(render)
             if ended:
-                finished += [self._episodes[ids[row]] for row in ended]
-                self._restart(ids, ended, gym_reset_kwargs or {})
-            if n_episode and len(finished) >= n_episode:
+                envs = ended if len(ids) == self.env_num else [ids[row] for row in ended]
+                returns += self._episodes.totals[envs].tolist()
+                lengths += self._episodes.lengths[envs].tolist()
+                self._restart(envs, ended, gym_reset_kwargs or {})
+            if n_episode and len(returns) >= n_episode:
                 self.reset_env(gym_reset_kwargs)
                 break
             if n_step and self.collect_step - first_step >= n_step:
                 break
-            if n_episode and (surplus := len(ids) - (n_episode - len(finished))) > 0:
+            if n_episode and (surplus := len(ids) - (n_episode - len(returns))) > 0:
                 # Episodes under way must finish, or the sample would favour short ones.
                 ids = self._keep(ids, [row for row in range(len(ids)) if row not in ended[:surplus]])
-        self.collect_episode += len(finished)
-        if not finished:
+        self.collect_episode += len(returns)
+        if not returns:
             return CollectStats(n_collected_steps=self.collect_step - first_step, returns=_NO_RETURNS, lens=_NO_LENGTHS)
         return CollectStats.with_autogenerated_stats(
-            returns=np.array([episode.total for episode in finished]),
-            lens=np.array([episode.length for episode in finished], int),
-            n_collected_episodes=len(finished),
+            returns=np.array(returns),
+            lens=np.array(lengths),
+            n_collected_episodes=len(returns),
             n_collected_steps=self.collect_step - first_step,
         )
 
     def _keep(self, ids: list[int], rows: list[int]) -> list[int]:
         self._obs = take(self._obs, rows)
-        self._infos = [self._infos[row] for row in rows]
+        self._infos = take_infos(self._infos, rows)
         self._state = self._state and take(self._state, rows)
         return [ids[row] for row in rows]
 
@@ -217,31 +225,33 @@ class FastCollector(Collector):
             self._record(rows, ids)
         else:
             self.collect_step -= int(idle.sum())
-            self._record(take(rows, ~idle), (~idle).nonzero()[0].tolist())
+            self._record(take(rows, ~idle), (~idle).nonzero()[0])
             forget(decision.state, idle)
         self._obs = obs_next
         self._infos = infos
         self._state = decision.state
         ended = done.nonzero()[0].tolist()
-        if self.on_end:
-            for row in ended:
-                self.on_end(infos[row])
+        if ended and self.on_end:
+            self.on_end(take_infos(infos, ended))
         return ended
 
-    def _record(self, rows: Fields, ids: list[int]) -> None:
-        if self._stores and ids:
+    def _record(self, rows: Fields, ids: list[int] | np.ndarray) -> None:
+        everyone = len(ids) == self.env_num
+        if self._stores and len(ids):
             if isinstance(self.buffer, RowWriter):
-                self.buffer.write(rows, ids)
+                self.buffer.write(rows, self._everyone if everyone else ids)
             else:
                 self.buffer.add(Batch(rows), np.array(ids))
-        journal = self._seed is not None and not self.stepper.lockstep
-        act = rows["act"]
-        for row, reward in enumerate(rows["rew"].tolist()):
-            episode = self._episodes[ids[row]]
-            episode.total += reward
-            episode.length += 1
-            if journal and episode.length <= MOST_ACTIONS:
-                episode.actions.append(act[row])
+        episodes = self._episodes
+        if everyone:
+            episodes.totals += rows["rew"]
+            episodes.lengths += 1
+            if self._seed is not None and not self.stepper.lockstep:
+                episodes.actions.append(rows["act"])
+        else:
+            episodes.totals[ids] += rows["rew"]
+            episodes.lengths[ids] += 1
+            episodes.actions.clear()
 
     def store_aside(self, rows: Fields, sub_buffers: list[int]) -> None:
         """Rows of other seats. While a rule steers, the policy's moves are not worth keeping."""
@@ -250,34 +260,33 @@ class FastCollector(Collector):
                 check_finite(rows[name], f"Another seat's {name}", np.mod(sub_buffers, self.env_num), self.collect_step)
             cast(RowWriter, self.buffer).write(rows, sub_buffers)
 
-    def _kept(self, infos: list[Info]) -> dict[str, np.ndarray]:
+    def _kept(self, infos: Infos) -> dict[str, np.ndarray]:
         try:
-            kept = {key: np.array([info[key] for info in infos]) for key in self._info_keys}
+            kept = {key: info_column(infos, key) for key in self._info_keys}
         except KeyError as error:
             raise UsageError(f"info[{error}] is to be stored, so every step must give it.") from error
         if (mask := info_masks(infos, self.policy.mask_size)) is not None:
             kept["action_mask"] = mask
         if self.totals:
-            before, now = (
-                [[info.get(key, 0.0) for key in self.totals] for info in own] for own in (self._infos, infos)
-            )
-            kept[COSTS] = np.subtract(now, before, dtype=np.float64)
+            before, now = ([info_column(own, key, 0.0) for key in self.totals] for own in (self._infos, infos))
+            kept[COSTS] = np.subtract(now, before, dtype=np.float64).T
         return kept
 
-    def _restart(self, ids: Sequence[int], rows: list[int], kwargs: Values) -> None:
-        starts = self._start_episodes([ids[row] for row in rows], kwargs)
+    def _restart(self, envs: list[int], rows: list[int], kwargs: Values) -> None:
+        starts = self._start_episodes(envs, kwargs)
+        if len(rows) == len(self._infos):
+            self._infos = starts[1]
         restart_rows(self._obs, self._infos, self._state, rows, starts)
 
     def _note_change(self, env: int, key: str, old: Raw, new: Raw) -> None:
         self.env_changes[env, key] = new
         if is_data(old) and is_data(new) and not self.stepper.lockstep:
-            self._episodes[env].changes.append((self._episodes[env].length, key, *copy.deepcopy((old, new))))
+            change = int(self._episodes.lengths[env]), key, *copy.deepcopy((old, new))
+            self._episodes.changes.setdefault(env, []).append(change)
 
     def state_dict(self) -> State:
-        episodes = [{**vars(episode), "actions": np.array(episode.actions)} for episode in self._episodes]
-        return {"seed": self._seed, "episodes": episodes, "obs": self._obs, "state": self._state} | {
-            "stepper": self.stepper.state_dict()
-        }
+        own = {"seed": self._seed, "episodes": self._episodes.saved(), "obs": self._obs, "state": self._state}
+        return own | {"stepper": self.stepper.state_dict()}
 
     def load_state_dict(self, state: State) -> list[int]:
         """Replay each env's episode so far. Returns the envs where that failed, which start anew."""
@@ -286,7 +295,7 @@ class FastCollector(Collector):
         self._seed = state["seed"]
         self._obs = state["obs"]
         self._state = state["state"]
-        self._episodes = [Journal(**{**saved, "actions": list(saved["actions"])}) for saved in state["episodes"]]
+        self._episodes = Journals.loaded(state["episodes"])
         if state["stepper"]:
             self.stepper.load_state_dict(state["stepper"])
         return self.replay()
@@ -299,16 +308,16 @@ class FastCollector(Collector):
         self._seeded.clear()
         if self._obs is None:
             return []
-        self._infos = [{} for _ in self._episodes]
-        for env, episode in enumerate(self._episodes if self.replays and self._seed is not None else ()):
+        self._infos = infos = [Info() for _ in self._all]
+        for env in self._all if self.replays and self._seed is not None else ():
             before = functools.partial(before_step, env)
             end = replay_episode(
-                episode, self.stepper, self.env, env, self._seed_for(env), self.policy.map_action, before
+                self._episodes[env], self.stepper, self.env, env, self._seed_for(env), self.policy.map_action, before
             )
             if end is not None and all(leaves(tree_map(np.array_equal, end[0], take(self._obs, [env])))):
-                self._infos[env] = end[1][0]
+                infos[env] = end[1][0]
                 self._seeded.add(env)
         cut = [env for env in range(self.env_num) if env not in self._seeded]
         if cut:
-            self._restart(range(self.env_num), cut, {})
+            self._restart(cut, cut, {})
         return cut if self.replays else []

@@ -12,8 +12,8 @@ from tianshou_ext.collect.acting import ArrayPolicy
 from tianshou_ext.collect.stepping import Stepper, forget, restart_rows
 from tianshou_ext.envs.copies import count_extra_steps
 from tianshou_ext.envs.players.player import Player
-from tianshou_ext.envs.results import boxed
 from tianshou_ext.replay.buffers import check_finite
+from tianshou_ext.spaces.infos import Infos, boxed, take_infos
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, take
 
@@ -50,7 +50,7 @@ class BatchedPlayers(Protocol):
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None: ...
 
-    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray: ...
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: Infos) -> np.ndarray: ...
 
 
 class Players:
@@ -68,7 +68,7 @@ class Players:
                 self._rngs[env] = np.random.default_rng([seed, 2])
             self.players[env].reset(self._rngs[env])
 
-    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: Infos) -> np.ndarray:
         return boxed([self.players[env].act(*seen) for env, *seen in zip(ids, obs, rewards, infos, strict=True)])
 
 
@@ -87,7 +87,7 @@ class BatchedPolicy:
             self._state = None
         forget(self._state, self._ids.searchsorted(ids))
 
-    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: Infos) -> np.ndarray:
         policy = self.policy
         if self._state is not None and len(ids) < len(self._ids):
             self._state = take(self._state, self._ids.searchsorted(ids))
@@ -165,7 +165,7 @@ def _play_round(
             live = live[rows]
             obs = take(obs, rows)
             rewards = rewards[rows]
-            infos = [infos[r] for r in rows]
+            infos = take_infos(infos, rows)
         elif envs.lockstep and live.any():
             if ended := np.flatnonzero(done).tolist():
                 restart_rows(obs, infos, None, ended, envs.reset(ended, [{}] * len(ended)))

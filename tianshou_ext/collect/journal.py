@@ -1,7 +1,9 @@
 """What is kept of an episode under way, and bringing an env back to that point by replaying it."""
 
+import collections
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +13,7 @@ from tianshou_ext.collect.stepping import Starts, Stepper
 from tianshou_ext.envs.copies import count_extra_steps
 from tianshou_ext.envs.generators import States
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.tree import Raw
+from tianshou_ext.tree import Raw, State
 
 MOST_ACTIONS = 100_000
 """Kept per episode. A longer episode cannot be replayed."""
@@ -19,6 +21,8 @@ MOST_ACTIONS = 100_000
 
 @dataclass
 class Journal:
+    """Of one episode."""
+
     number: int = -1
     """Of the episode, in its env."""
     total: float = 0.0
@@ -28,6 +32,54 @@ class Journal:
     """The env's, from just before the episode began. None if it began with a seed."""
     changes: list[tuple[int, str, Raw, Raw]] = field(default_factory=list)
     """Attributes of the env that were set on the way: (after how many steps, name, old value, new value)."""
+
+
+class Journals:
+    """Of the episodes under way in all envs, as arrays."""
+
+    def __init__(self, count: int) -> None:
+        self.numbers = np.full(count, -1)
+        self.totals = np.zeros(count)
+        self.lengths = np.zeros(count, int)
+        self.generators: dict[int, States | None] = {}
+        self.changes: dict[int, list[tuple[int, str, Raw, Raw]]] = {}
+        self.actions = collections.deque[np.ndarray](maxlen=MOST_ACTIONS)
+        """Those of all envs, at each of the latest steps that all of them took."""
+
+    def begin(self, envs: Sequence[int]) -> None:
+        self.numbers[envs] += 1
+        self.totals[envs] = self.lengths[envs] = 0
+        for kept in (self.generators, self.changes):
+            for env in kept.keys() & envs:
+                del kept[env]
+        for _ in range(len(self.actions) - self.lengths.max()):
+            self.actions.popleft()
+
+    def __getitem__(self, env: int) -> Journal:
+        length = int(self.lengths[env])
+        actions = [act[env] for act in itertools.islice(self.actions, max(len(self.actions) - length, 0), None)]
+        own = self.generators.get(env), self.changes.get(env, [])
+        return Journal(int(self.numbers[env]), float(self.totals[env]), length, actions, *own)
+
+    def saved(self) -> list[State]:
+        journals = map(self.__getitem__, range(len(self.numbers)))
+        return [vars(journal) | {"actions": np.array(journal.actions)} for journal in journals]
+
+    @classmethod
+    def loaded(cls, saved: Sequence[State]) -> "Journals":
+        own = cls(len(saved))
+        own.numbers, own.totals, own.lengths = (
+            np.array([x[name] for x in saved]) for name in ("number", "total", "length")
+        )
+        own.generators = {env: journal.get("generators") for env, journal in enumerate(saved)}
+        own.changes = {env: journal.get("changes", []) for env, journal in enumerate(saved)}
+        longest = max((journal["actions"] for journal in saved), key=len)
+        actions = np.zeros((len(longest), len(saved), *longest.shape[1:]), longest.dtype)
+        for env, journal in enumerate(saved):
+            if count := len(journal["actions"]):
+                actions[-count:, env] = journal["actions"]
+        own.actions.extend(actions)
+        return own
 
 
 def replay_episode(

@@ -12,16 +12,17 @@ from tianshou.env import BaseVectorEnv, VectorEnvWrapper
 from tianshou.env.worker import DummyEnvWorker
 
 from tianshou_ext.envs.generators import Generators, States
-from tianshou_ext.envs.results import Steps, boxed, checked_reset, scalars, unpack_steps
+from tianshou_ext.envs.results import Steps, checked_reset, unpack_steps
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.vector.workers import RemoteWorker
 from tianshou_ext.envs.wrappers import with_masks_in_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values
+from tianshou_ext.spaces.infos import Infos, boxed, put_infos
 from tianshou_ext.spaces.observations import stacker
-from tianshou_ext.tree import Fields, Info, Raw, State, Tree, leaves, tree_map
+from tianshou_ext.tree import Fields, Raw, State, Tree, leaves, tree_map
 
-Starts = tuple[Tree, list[Info]]
+Starts = tuple[Tree, Infos]
 
 
 class Stepper(ABC):
@@ -145,36 +146,32 @@ class NativeStepper(Stepper):
         """With `plain`, observations stay as the env has them."""
         self.envs = envs
         self.count = len(envs)
-        self.stack = boxed if plain else stacker(envs.observation_space)
+        envs.plain = plain
         self._ended = self._nobody = np.zeros(self.count, bool)
 
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
-        if not kwargs[0] and self._ended[list(ids)].all():
-            rows, infos = self.envs.starts(ids)
-        else:
-            (rows, infos) = self.envs.reset(kwargs[0].get("seed"))
-            self._ended = self._nobody
-        return self.stack(rows), infos
+        """Only the first `kwargs` count."""
+        if not kwargs[0] and self._ended[ids].all():
+            return self.envs.starts(ids)
+        self._ended = self._nobody
+        return self.envs.reset(kwargs[0].get("seed"))
 
     def step(self, ids: Sequence[int], actions: np.ndarray) -> Steps:
         idle = self._ended if self.envs.mode == AutoresetMode.NEXT_STEP else self._nobody
-        rows, reward, terminated, truncated, infos = self.envs.step(actions, idle)
-        terminated = scalars(terminated, bool, "terminated")
-        truncated = scalars(truncated, bool, "truncated")
-        self.idle = idle if idle.any() else None
-        self._ended = terminated | truncated
-        return self.stack(rows), scalars(reward, np.float64, "reward"), terminated, truncated, infos
+        steps = self.envs.step(actions, idle)
+        self.idle = idle if np.count_nonzero(idle) else None
+        self._ended = steps[2] | steps[3]
+        return steps
 
 
 def stepper_for(envs: BaseVectorEnv | NativeEnvs) -> Stepper:
     return NativeStepper(envs) if isinstance(envs, NativeEnvs) else WorkerStepper(envs)
 
 
-def restart_rows(obs: Tree, infos: list[Info], state: Fields | None, rows: list[int], starts: Starts) -> None:
+def restart_rows(obs: Tree, infos: Infos, state: Fields | None, rows: list[int], starts: Starts) -> None:
     """Put new episodes' first observations in these rows, and clear their memories."""
     tree_map(lambda current, new: current.__setitem__(rows, new), obs, starts[0])
-    for row, info in zip(rows, starts[1], strict=True):
-        infos[row] = info
+    put_infos(infos, rows, starts[1])
     forget(state, rows)
 
 

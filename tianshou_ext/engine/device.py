@@ -1,15 +1,25 @@
-"""Choosing a device, and moving a tree of arrays to it in one transfer."""
+"""Choosing a device, and moving arrays to it in one transfer."""
 
 import itertools
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.tree import Array, Tree, leaves, rebuild, to_array, tree_map
 
+CPU = torch.device("cpu")
 _ALIGNMENT = 64
+_WORKING_DTYPES = {
+    kind: working
+    for working, names in {"float32": ("float16", "float64"), "int64": ("uint16", "uint32", "uint64")}.items()
+    for name in names
+    for kind in (np.dtype(name), getattr(torch, name))
+}
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -35,61 +45,63 @@ def reuse_large_blocks() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def prepare(array: np.ndarray, wide: bool = False) -> np.ndarray:
-    """Contiguous, in a dtype that networks compute with. Bytes stay bytes, and with `wide` float64 stays too."""
-    dtype = array.dtype
-    if dtype.kind == "f" and dtype.itemsize != 4 and not (wide and dtype.itemsize == 8):
-        return np.asarray(array, np.float32, order="C")
-    if dtype.kind == "u" and dtype.itemsize > 1:
-        return np.asarray(array, np.int64, order="C")
-    return np.asarray(array, order="C")
+def prepare(x: Array, wide: bool = False) -> Array:
+    """In a dtype that networks compute with. Bytes stay bytes, and with `wide` float64 stays too."""
+    name = _WORKING_DTYPES.get(x.dtype)
+    if name is None or (wide and name == "float32" and x.itemsize == 8):
+        return x
+    return x.to(getattr(torch, name)) if isinstance(x, Tensor) else x.astype(name)
 
 
-def _slots(arrays: list[np.ndarray]) -> list[int]:
-    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
-    return np.cumsum([0, *sizes]).tolist()
+class Block:
+    """Tensors that share one block of bytes, so that one transfer fills them all. Each has `count` slices."""
 
-
-def pack(arrays: list[np.ndarray], pin: bool) -> Tensor:
-    """All arrays in one block of bytes. Torch reuses a pinned block only once its copy is done."""
-    slots = _slots(arrays)
-    block = torch.empty(slots[-1], dtype=torch.uint8, pin_memory=pin)
-    memory = block.numpy()
-    for array, start in zip(arrays, slots, strict=False):
-        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-    return block
-
-
-def unpack(block: Tensor, like: list[np.ndarray]) -> list[Tensor]:
-    """Views of a packed block, shaped like the arrays that went in."""
-    return [
-        block[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, start in zip(like, _slots(like), strict=False)
-    ]
-
-
-def send(arrays: list[np.ndarray], device: torch.device) -> list[Tensor]:
-    if device.type == "cpu":
-        return [torch.from_numpy(array) for array in arrays]
-    return unpack(pack(arrays, pin=device.type == "cuda").to(device, non_blocking=True), arrays)
-
-
-class Staging:
-    """A few pinned blocks for batches of one layout, used in turn so that the host can run ahead of the device."""
-
-    def __init__(self, like: list[np.ndarray], depth: int = 4, pin: bool = True) -> None:
-        blocks = [pack(like, pin) for _ in range(depth)]
-        self.size = len(blocks[0])
-        self._slots = itertools.cycle(
-            [(block, [x.numpy() for x in unpack(block, like)], torch.cuda.Event() if pin else None) for block in blocks]
+    def __init__(self, like: Sequence[np.ndarray], count: int, device: torch.device) -> None:
+        """`like` has the shape and the dtype of a slice of each."""
+        *starts, width = itertools.accumulate((-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in like), initial=0)
+        formats = [(x.dtype, x.shape) for x in like]
+        self._record = np.dtype(
+            {"names": list(map(str, range(len(like)))), "formats": formats, "offsets": starts, "itemsize": width or 1}
         )
+        self._bytes = torch.empty((count, width or 1), dtype=torch.uint8, device=device)
+        self.tensors = [
+            self._bytes[:, start : start + x.nbytes].view(getattr(torch, x.dtype.name)).view(count, *x.shape)
+            for x, start in zip(like, starts, strict=True)
+        ]
+        self._views = self._views_of(self._bytes) if self._bytes.is_cpu else None
 
-    def send(self, arrays: list[np.ndarray], target: Tensor) -> None:
-        block, views, copied = next(self._slots)
-        if copied is not None and not copied.query():
-            copied.synchronize()
+    def _views_of(self, block: Tensor) -> list[np.ndarray]:
+        records = block.numpy().view(self._record)[:, 0]
+        return [records[name] for name in self._record.names or ()]
+
+    def fill(self, arrays: Sequence[np.ndarray]) -> None:
+        """An array without the axis of slices goes into every slice. The host does not wait for the device."""
+        staged = None
+        if (views := self._views) is None:  # Torch reuses a pinned block only once its copy is done.
+            staged = torch.empty(self._bytes.shape, dtype=torch.uint8, pin_memory=self._bytes.is_cuda)
+            views = self._views_of(staged)
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
-        target.copy_(block, non_blocking=True)
-        if copied is not None:
-            copied.record(torch.cuda.current_stream(target.device))
+        if staged is not None:
+            self._bytes.copy_(staged, non_blocking=True)
+
+
+def as_tensor(x: np.ndarray | Tensor) -> Tensor:
+    """It shares the array's memory, where torch can."""
+    if isinstance(x, Tensor):
+        return x
+    return torch.from_numpy(x if x.flags.c_contiguous and x.flags.writeable else x.copy())
+
+
+def send(tree: Tree, device: torch.device) -> Any:
+    """The tree as tensors on the device. All that lay on the host goes over in one transfer."""
+    if device.type == "cpu":
+        return tree_map(as_tensor, tree)
+    parts = leaves(tree)
+    on_host = {i: to_array(x) for i, x in enumerate(parts) if not isinstance(x, Tensor) or x.is_cpu}
+    if on_host:
+        block = Block(list(on_host.values()), 1, device)
+        block.fill(list(on_host.values()))
+        for i, tensor in zip(on_host, block.tensors, strict=True):
+            parts[i] = tensor[0]
+    return rebuild(tree, parts)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
 
 from tianshou_ext.envs.results import checked_reset, checked_step, scalars
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.infos import Column, InfoColumns
 from tianshou_ext.tree import Info, Raw, to_array
 
 UNASKED = ("is_success", "success")
@@ -18,11 +20,7 @@ _WAYS = ("sum", "mean", "min", "max")
 def summed_up(keys: Sequence[str]) -> dict[str, tuple[str, str]]:
     """Those of the form KEY:sum, each with its two parts."""
     parts = {key: key.rpartition(":") for key in keys}
-    return {
-        key: (name, reward_pipeline)
-        for key, (name, _, reward_pipeline) in parts.items()
-        if name and reward_pipeline in _WAYS
-    }
+    return {key: (name, way) for key, (name, _, way) in parts.items() if name and way in _WAYS}
 
 
 def number(value: Raw, key: str) -> float:
@@ -45,15 +43,46 @@ class Totals:
         if counts:
             for name in self.names & info.keys():
                 if not math.isfinite(value := number(info[name], name)):
-                    raise UsageError(f"info[{name!r}] is to be summed up over the episode, but it is {info[name]}.")
+                    raise _not_finite(name, info[name])
                 total, count, least, most = self._seen.get(name, (0.0, 0, value, value))
                 self._seen[name] = total + value, count + 1, min(least, value), max(most, value)
         ways = {name: (total, total / count, *ends) for name, (total, count, *ends) in self._seen.items()}
-        return {
-            key: ways[name][_WAYS.index(reward_pipeline)]
-            for key, (name, reward_pipeline) in self.wanted.items()
-            if name in ways
-        } | {**info}
+        return {key: ways[name][_WAYS.index(way)] for key, (name, way) in self.wanted.items() if name in ways} | {
+            **info
+        }
+
+
+class VectorTotals:
+    """`Totals` of all the envs of a vector at once."""
+
+    _EMPTY = np.array([0.0, 0.0, np.inf, -np.inf])[:, None]
+
+    def __init__(self, keys: Sequence[str], count: int) -> None:
+        self.wanted = summed_up(keys)
+        self._seen = {name: self._EMPTY.repeat(count, 1) for name, _ in self.wanted.values()}
+        self.names = set(self._seen)
+
+    def reset(self, envs: np.ndarray | slice = slice(None)) -> None:
+        for seen in self._seen.values():
+            seen[:, envs] = self._EMPTY
+
+    def added_to(self, infos: InfoColumns, counts: np.ndarray) -> InfoColumns:
+        for name in self.names & infos.columns.keys():
+            envs = infos.columns[name].given & counts
+            values = scalars(cast(Sequence, infos.columns[name].values[envs]), np.float64, f"info[{name!r}]")
+            if not np.isfinite(values).all():
+                raise _not_finite(name, values[~np.isfinite(values)][0])
+            total, count, least, most = self._seen[name][:, envs]
+            self._seen[name][:, envs] = total + values, count + 1, np.minimum(least, values), np.maximum(most, values)
+        totals = {}
+        for key, (name, way) in self.wanted.items():
+            total, count, *ends = self._seen[name].copy()
+            totals[key] = Column((total, total / count.clip(1), *ends)[_WAYS.index(way)], count > 0)
+        return InfoColumns(infos.count, totals) | infos
+
+
+def _not_finite(name: str, value: Raw) -> UsageError:
+    return UsageError(f"info[{name!r}] is to be summed up over the episode, but it is {value}.")
 
 
 class WithTotals(gym.Wrapper):

@@ -9,10 +9,11 @@ import gymnasium as gym
 import numpy as np
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.infos import Infos
 from tianshou_ext.spaces.observations import Stacker
 from tianshou_ext.tree import Info, Raw, Tree, to_array
 
-Steps = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, list[Info]]
+Steps = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Infos]
 """Observations, rewards, terminated, truncated and infos of several envs."""
 
 
@@ -66,11 +67,6 @@ def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
             team = " For a reward per agent, use mappo or maddpg." if per_agent else ""
             raise UsageError(f"The env's {name} must be one number, not {value!r}.{team}") from None
     return result
-
-
-def boxed(values: Sequence[Raw]) -> np.ndarray:
-    """The values just as they are, in an array of objects."""
-    return np.fromiter(values, object, len(values))
 
 
 def unpack_steps(stack: Stacker, results: Sequence[object]) -> Steps:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +14,8 @@ from tianshou_ext.spaces.actions import ActionMap
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import info_mask, mask_size
 from tianshou_ext.spaces.observations import ExtendedSpace, space_tree, stacker, tree_space
-from tianshou_ext.spaces.structured import ActionFormat
-from tianshou_ext.tree import Info, Raw, take
+from tianshou_ext.spaces.structured import ActionFormat, option_counts
+from tianshou_ext.tree import Fields, Info, Raw, Tree, take
 
 Step = tuple[Raw, SupportsFloat, bool, bool, Info]
 
@@ -116,6 +116,8 @@ class PreviousFormat:
         self.reward = reward
         self.action_map = ActionMap(action_space)
         self.action_size = spaces.flatdim(action_space)
+        is_choice = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete)
+        self._option_starts = np.cumsum([0, *option_counts(action_space)])[:-1] if is_choice else None
         self.nests = not isinstance(observation_space, spaces.Dict)
         parts = {"obs": observation_space} if self.nests else dict(observation_space.spaces)  # type: ignore
         for key, wanted, size in (("prev_action", action, self.action_size), ("prev_reward", reward, 1)):
@@ -130,17 +132,35 @@ class PreviousFormat:
             raise UsageError(f"obs must be a dict, as its space is a Dict, not {type(obs).__name__}.")
         extended = {"obs": obs} if self.nests else dict(obs)
         if self.action:
-            extended["prev_action"] = self._encode(action)
+            extended["prev_action"] = (
+                np.zeros(self.action_size, np.float32) if action is None else self._encode(np.asarray(action)[None])[0]
+            )
         if self.reward:
             extended["prev_reward"] = np.array(reward, np.float32).reshape(1)
         return extended
 
-    def _encode(self, action: Raw) -> np.ndarray:
-        if action is None:
-            return np.zeros(self.action_size, np.float32)
-        if self.action_map.is_box:
-            return self.action_map.from_env(np.asarray(action))[0]
-        return np.asarray(spaces.flatten(self.action_space, action), np.float32)
+    def extend_batch(
+        self, obs: Tree, actions: np.ndarray | None, rewards: np.ndarray | None, known: np.ndarray
+    ) -> Tree:
+        """`extend` for a tree of observations. Only the rows that are `known` have a step before them."""
+        extended: Fields = {"obs": obs} if self.nests else dict(cast(dict, obs))
+        if self.action:
+            extended["prev_action"] = np.zeros((len(known), self.action_size), np.float32)
+            if actions is not None:
+                extended["prev_action"][known] = self._encode(actions)[known]
+        if self.reward:
+            extended["prev_reward"] = np.where(known, 0.0 if rewards is None else rewards, 0.0).astype(np.float32)[
+                :, None
+            ]
+        return extended
+
+    def _encode(self, actions: np.ndarray) -> np.ndarray:
+        flat = self.action_map.from_env(actions).reshape(len(actions), -1)
+        if self._option_starts is None:
+            return flat.astype(np.float32, copy=False)
+        one_hot = np.zeros((len(flat), self.action_size), np.float32)
+        one_hot[np.arange(len(flat))[:, None], self._option_starts + flat] = 1
+        return one_hot
 
 
 class PreviousActionReward(gym.Wrapper):

@@ -15,9 +15,10 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.ranges import far_outside
 from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.references import find, is_unnamed
+from tianshou_ext.spaces.infos import InfoColumns
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
-from tianshou_ext.spaces.observations import stacker, unbatched, unbatched_infos
+from tianshou_ext.spaces.observations import stacker, unbatched
 from tianshou_ext.store.policy_file import SavedPolicy, policy_file, read_policy, warn_if_over_limits
 from tianshou_ext.tree import Fields, Info, Raw, named_leaves
 
@@ -82,7 +83,7 @@ class Agent:
         """
         rows = list(obs) if self._joint else unbatched(obs, self.interface.observation_space, "obs")
         if isinstance(info, Mapping):
-            info = unbatched_infos(info, INFO_KEYS, len(rows))
+            info = list(InfoColumns.of(info, INFO_KEYS, len(rows)))
         if not rows or any(part is not None and np.shape(part)[:1] != (len(rows),) for part in (reward, info)):
             raise UsageError("act_batch needs at least one observation, and a reward and an info for each or for none.")
         return self.act_rows(rows, reward, info, deterministic)

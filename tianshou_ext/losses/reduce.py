@@ -1,12 +1,11 @@
 """The one reduction that every loss and statistic goes through."""
 
-import numpy as np
 from torch import Tensor
 
 
-def mean_weights(valid: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """valid / sum(valid) along `axis`: weights that average over the valid elements. All 0 where none is valid."""
-    return (valid / np.maximum(valid.sum(axis, keepdims=True), 1)).astype(np.float32)
+def mean_weights(valid: Tensor, dim: int | None = None) -> Tensor:
+    """valid / sum(valid) along `dim`: weights that average over the valid elements. All 0 where none is valid."""
+    return valid / valid.sum(dim, keepdim=True).clamp(min=1)
 
 
 def weighted_mean(values: Tensor, weights: Tensor, dim: int | None = None) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from tianshou_ext.engine.device import send
 from tianshou_ext.nets.encoders import LARGE_IMAGE, image_axes
 from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 
@@ -19,6 +20,7 @@ _UNIT_CHANGE_FACTOR = 30.0
 """Random and trained play differ by less: in the ratio of a field's stds, and in stds between its means."""
 _SETTLED_ROWS = 256
 _WAITING_ROWS = 16
+_MOMENTS = ("origin", "mean", "var")
 
 
 def pixel_axes(space: spaces.Box) -> tuple[int, int] | None:
@@ -43,6 +45,9 @@ class Standardizer(nn.Module):
     and reads as 0. Unless it is `active`, it passes its input on unchanged.
     """
 
+    origin: Tensor
+    mean: Tensor
+    var: Tensor
     shift: Tensor
     scale: Tensor
 
@@ -54,56 +59,60 @@ class Standardizer(nn.Module):
         self.top = max(float(space.high.max()), 1.0) if self.axes else 1.0
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(space.shape))
         self.count = 0
-        self.origin = np.zeros(shape)
-        self.mean = np.zeros(shape)
-        self.var = np.ones(shape)
         self.waiting: list[np.ndarray] = []
-        self.register_buffer("shift", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("scale", torch.zeros(shape, dtype=torch.float64))
+        for name in ("origin", "mean", "var", "shift", "scale"):
+            first = torch.full(shape, float(name == "var"), dtype=torch.float64)
+            self.register_buffer(name, first, persistent=name not in _MOMENTS)
 
-    def update(self, rows: np.ndarray) -> None:
+    def update(self, rows: np.ndarray | Tensor) -> None:
         """Take in [row, *shape]. Once the moments have settled, small updates are batched, which is cheaper."""
-        if self.axes:
-            rows = np.moveaxis(rows, [axis + 1 for axis in self.axes], (1, 2)).reshape(-1, *self.mean.shape)
-        if self.count >= _SETTLED_ROWS and len(rows) < _WAITING_ROWS:
+        if isinstance(rows, np.ndarray) and not self.axes and self.count >= _SETTLED_ROWS and len(rows) < _WAITING_ROWS:
             self.waiting += list(rows.astype(np.float64))
             if len(self.waiting) < _WAITING_ROWS:
                 return
             rows = np.array(self.waiting)
             self.waiting.clear()
         if len(rows):
-            if not self.count:
-                self.origin = np.array(rows[0], np.float64)
-            self._merge(rows - self.origin)
-            self._publish()
+            self._merge(self._as_rows(rows))
 
-    def _merge(self, rows: np.ndarray) -> None:
+    def _as_rows(self, rows: np.ndarray | Tensor) -> Tensor:
+        """In float64, on its device. Each pixel is a row."""
+        sent = send(rows, self.shift.device)
+        if self.axes:
+            sent = sent.movedim([axis + 1 for axis in self.axes], (1, 2)).reshape(-1, *self.shift.shape)
+        return sent.double()
+
+    def _merge(self, rows: Tensor) -> None:
         """The exact moments of all rows so far (Chan et al. 1979)."""
-        count = self.count + len(rows)
-        mean, var = (rows[0], 0) if len(rows) == 1 else (rows.mean(0, np.float64), rows.var(0, np.float64))
-        share = len(rows) / count
-        gap = mean - self.mean
-        var = (1 - share) * (self.var + share * gap**2) + share * var
-        vars(self).update(count=count, mean=self.mean + share * gap, var=var)  # Faster than a module's setattr.
+        origin, mean, var = (cast(Tensor, self._buffers[name]) for name in _MOMENTS)  # Faster than a module's getattr.
+        if not self.count:
+            origin.copy_(rows[0])
+        vars(self)["count"] += len(rows)
+        share = len(rows) / self.count
+        rows = rows - origin
+        own_mean = rows.mean(0)
+        gap = own_mean - mean
+        var.addcmul_(gap, gap, value=share).lerp_((rows - own_mean).square_().mean(0), share)
+        mean.add_(gap, alpha=share)
+        self._publish()
 
     def _publish(self) -> None:
-        shift, scale = cast(tuple[Tensor, Tensor], self._buffers.values())
-        shift.copy_(torch.from_numpy(np.asarray(self.origin + self.mean)))
-        scale.copy_(torch.from_numpy(np.asarray(np.where(self.var > 0, self.var, np.inf) ** -0.5)))
+        origin, mean, var, shift, scale = cast(list[Tensor], self._buffers.values())
+        torch.add(origin, mean, out=shift)
+        torch.rsqrt(var, out=scale).nan_to_num_(torch.nan, 0.0)
 
     def adapt(self, rows: np.ndarray) -> None:
         """Restart from these rows the moments of each field that is far from all seen, as after a change of units."""
         if self.axes or not self.count or len(rows) < _WAITING_ROWS:
             return
-        mean = rows.mean(0, np.float64)
-        var = rows.var(0, np.float64)
-        ratio = np.where((var > 0) & (self.var > 0), var / np.where(self.var > 0, self.var, 1), 1)
-        moved = (mean - self.origin - self.mean) ** 2 > _UNIT_CHANGE_FACTOR**2 * np.maximum(var, self.var)
-        changed = (moved | (np.maximum(ratio, 1 / ratio) > _UNIT_CHANGE_FACTOR**2)) & (var > 0)
+        var, mean = torch.var_mean(self._as_rows(rows), 0, correction=0)
+        ratio = (var / self.var).where((var > 0) & (self.var > 0), 1.0)
+        moved = (mean - self.shift).square() > _UNIT_CHANGE_FACTOR**2 * var.maximum(self.var)
+        changed = (moved | (ratio.maximum(1 / ratio) > _UNIT_CHANGE_FACTOR**2)) & (var > 0)
         if changed.any():
-            self.origin = np.where(changed, mean, self.origin)
-            self.mean = np.where(changed, 0, self.mean)
-            self.var = np.where(changed, var, self.var)
+            self.origin.copy_(mean.where(changed, self.origin))
+            self.mean.masked_fill_(changed, 0.0)
+            self.var.copy_(var.where(changed, self.var))
             self.count = len(rows)
             self.waiting.clear()
             self._publish()
@@ -115,13 +124,14 @@ class Standardizer(nn.Module):
         return x * self.top if self.axes else x  # The encoder divides pixels by their upper bound.
 
     def get_extra_state(self) -> State:
-        arrays = {name: torch.tensor(np.array(getattr(self, name))) for name in ("mean", "var", "origin", "waiting")}
-        return {"active": self.active, "count": self.count} | arrays
+        moments = {name: getattr(self, name).clone() for name in _MOMENTS}
+        return {"active": self.active, "count": self.count, "waiting": torch.tensor(np.array(self.waiting))} | moments
 
     def set_extra_state(self, state: State) -> None:
         self.active = state["active"]
         self.count = state["count"]
-        vars(self).update({name: state[name].cpu().numpy().copy() for name in ("mean", "var", "origin")})
+        for name in _MOMENTS:
+            getattr(self, name).copy_(state[name])
         self.waiting = list(state["waiting"].cpu().numpy().copy())
 
 
@@ -141,6 +151,10 @@ class ObservationNormalizer(nn.Module):
     def count(self) -> float:
         """The rows seen so far. Infinite if there is nothing to learn from them."""
         return max((part.count for part in self.parts if _is_active(part)), default=math.inf)  # type: ignore[type-var,return-value]
+
+    @property
+    def is_active(self) -> bool:
+        return any(map(_is_active, self.parts))
 
     def select(self, wanted: Callable[[spaces.Box], bool]) -> None:
         """Standardise just the parts whose space is `wanted`."""

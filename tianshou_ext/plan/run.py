@@ -7,6 +7,7 @@ from typing import ClassVar, cast
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.record import Record
 from tianshou_ext.plan.run_options import ReplayOptions, RunOptions
+from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.settings.own import (
     SELF,
@@ -50,7 +51,7 @@ class RunSettings(RunOptions):
         return max(min(self.batch_size, self.collect_steps), self.collect_steps // 2)
 
     @property
-    def priorities(self) -> dict[str, float] | None:
+    def priorities(self) -> Values | None:
         """The arguments of a prioritized buffer, or None for a uniform one."""
         return None
 
@@ -214,7 +215,7 @@ class OffPolicyRun(ReplayOptions, RunSettings):
         return self.batch_size
 
     @property
-    def priorities(self) -> dict[str, float] | None:
+    def priorities(self) -> Values | None:
         return {"alpha": self.priority_alpha, "beta": self.priority_beta} if self.prioritized else None
 
     @property

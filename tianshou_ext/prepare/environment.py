@@ -11,6 +11,7 @@ from tianshou_ext.envs.logged import UNASKED
 from tianshou_ext.envs.make import POOL, AnyEnv
 from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
 from tianshou_ext.envs.several.seats import SEAT_INFO_KEYS, SeatEnv
+from tianshou_ext.envs.vector.atari import atari_vector, has_atari_vector
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.vector.run_envs import RunEnvs, make_vector_env
 from tianshou_ext.envs.vector.workers import InlineWorker, Make
@@ -61,6 +62,13 @@ def _is_pool(plan: Plan) -> bool:
     return isinstance(plan.env, str) and plan.env.startswith(POOL)
 
 
+def trains_in_atari_vector(plan: Plan) -> bool:
+    """Evaluations go on using single envs, whose episodes can be seeded one by one."""
+    run = plan.run
+    needs_single_envs = run.wrappers or run.seed_episodes or run.vector_env != "inline" or run.num_envs == 1
+    return has_atari_vector(plan.env, run.env_kwargs) and not needs_single_envs
+
+
 def open_training_envs(plan: Plan, opponents: Opponents, native: bool) -> Envs:
     """Copies that have been played in are left to the evaluations, so that the probe does not shape the training."""
     run = plan.run
@@ -70,6 +78,10 @@ def open_training_envs(plan: Plan, opponents: Opponents, native: bool) -> Envs:
     envs: Envs
     if native:
         envs = cast(NativeEnvs, open_env(plan, opponents, leave=leave))
+    elif trains_in_atari_vector(plan):
+        made = atari_vector(cast(str, plan.env), run.env_kwargs, run.num_envs)
+        envs = cast(NativeEnvs, adapted(plan, opponents, made, plain=False))
+        vars(envs)[_MADE] = (made,)
     else:
         make = functools.partial(open_env, plan.for_env_workers(), opponents, shown=run.rule is not None, leave=leave)
         keys = (*INFO_KEYS, *AGENT_INFO_KEYS, *SEAT_INFO_KEYS, *run.info_keys, *UNASKED)

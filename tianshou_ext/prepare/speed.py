@@ -1,4 +1,4 @@
-"""Settling `compile="auto"` and `vector_env="auto"`."""
+"""Settling `device`, `compile` and `vector_env`, where they are "auto", and the precision."""
 
 from tianshou_ext.engine.compiling.compiler import has_compiler
 from tianshou_ext.engine.device import resolve_device
@@ -6,6 +6,7 @@ from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.steps import LONGEST_UNROLLING
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.environment import trains_in_atari_vector
 from tianshou_ext.prepare.probing import SLOW_STEP
 
 _WORKERS_START = 10.0
@@ -60,6 +61,8 @@ def with_workers_settled(plan: Plan) -> Plan:
     assert plan.probe is not None
     if "vector_env" not in plan.open:
         return plan
+    if trains_in_atari_vector(plan):
+        return plan.with_run(vector_env="inline")
     if plan.run.num_envs > 1 and repays_workers(plan):
         return plan.with_run(vector_env="subprocess").remarking(f"Its {plan.run.num_envs} envs step in subprocesses.")
     if plan.probe.step_seconds >= SLOW_STEP and plan.probe.stays_inline and usable_cores() > 1:

@@ -1,6 +1,5 @@
 """A buffer's whole state as plain data. Rows stream in chunks, so saving needs no second copy."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +13,6 @@ from tianshou_ext.tree import State, Tree
 _CHUNK_BYTES = 2**24
 _FRAMES_PER_CHUNK = 2048
 _SUB_BUFFER_FIELDS = ("_insertion_idx", "_size", "last_index", "_ep_return", "_ep_len", "_ep_start_idx")
-_FRAME_FIELDS = ("frame_shape", "frame_dtype", "oldest_frame", "next_frame")
 
 
 def _sub_buffers(buffer: ReplayBuffer) -> list[ReplayBuffer]:
@@ -69,10 +67,35 @@ def _load_columns(buffer: ReplayBuffer, saved: State) -> Batch:
     return columns
 
 
-def _frame_chunks(frames: FrameStore) -> Iterator[np.ndarray]:
-    remaining = iter(frames.values())
-    while chunk := list(itertools.islice(remaining, _FRAMES_PER_CHUNK)):
-        yield np.frombuffer(b"".join(chunk), np.uint8).reshape(len(chunk), -1)
+def _save_frames(store: FrameStore | None) -> State:
+    """`numbers` are what the rows call the frames in `data`."""
+    if store is None:
+        return {"numbers": np.zeros(0, np.int64)}
+    numbers = np.flatnonzero(store.uses)
+    parts = (numbers[first : first + _FRAMES_PER_CHUNK] for first in range(0, len(numbers), _FRAMES_PER_CHUNK))
+    data = (store.frames[part].reshape(len(part), -1).view(np.uint8) for part in parts)
+    return {
+        "frame_shape": store.frames.shape[1:],
+        "frame_dtype": store.frames.dtype.name,
+        "numbers": numbers,
+        "data": data,
+    }
+
+
+def _load_frames(buffer: FrameStackBuffer, saved: State) -> None:
+    """The frames fill the store from its start, and the rows get their new places."""
+    numbers = saved["numbers"]
+    if not len(numbers):
+        return
+    like = np.zeros(saved["frame_shape"], saved["frame_dtype"])
+    store = buffer.new_store(like, buffer._meta.obs.shape[1], least=len(numbers))
+    for chunk in saved["data"]:
+        store.put(chunk.view(like.dtype).reshape(-1, *like.shape))
+    order = numbers.argsort()
+    for column in (vars(buffer._meta)[key] for key in ("obs", "obs_next")):
+        for start, stop in _filled(buffer):
+            column[start:stop] = order[numbers.searchsorted(column[start:stop], sorter=order)]
+            store.use(column[start:stop])
 
 
 def buffer_state(buffer: ReplayBuffer) -> State:
@@ -85,6 +108,8 @@ def buffer_state(buffer: ReplayBuffer) -> State:
         "columns": _save_columns(buffer, buffer._meta, ""),
     }
     state["demonstration_rows"] = buffer.demonstration_rows if isinstance(buffer, RowWriter) else 0
+    if isinstance(buffer, RowWriter):
+        state["written"] = buffer.written
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
@@ -94,11 +119,7 @@ def buffer_state(buffer: ReplayBuffer) -> State:
             "beta": buffer._beta,
         }
     if isinstance(buffer, FrameStackBuffer):
-        state["frames"] = {name: getattr(buffer, name) for name in _FRAME_FIELDS}
-        state["frames"] |= {
-            "numbers": np.fromiter(buffer.frames, np.int64),
-            "data": _frame_chunks(buffer.frames),
-        }
+        state["frames"] = _save_frames(buffer.store)
     return state
 
 
@@ -117,6 +138,9 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     if isinstance(buffer, ReplayBufferManager):
         buffer._lengths[:] = [len(sub_buffer) for sub_buffer in buffer.buffers]
         buffer.last_index[:] = buffer._offset + [sub_buffer.last_index[0] for sub_buffer in buffer.buffers]
+    if isinstance(buffer, RowWriter):
+        buffer.forget("written", "views")
+        buffer.written[:] = state.get("written", buffer.written)  # A stock buffer does not count them.
     if state["columns"]:
         buffer.set_batch(_load_columns(buffer, state["columns"]))
     if isinstance(buffer, PrioritizedReplayBuffer):
@@ -124,8 +148,4 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
         buffer._max_prio = state["priorities"]["max"][()]
         buffer._beta = state["priorities"]["beta"]
     if isinstance(buffer, FrameStackBuffer):
-        frames = state["frames"]
-        vars(buffer).update({name: frames[name] for name in _FRAME_FIELDS})
-        data = (frame.tobytes() for chunk in frames["data"] for frame in chunk)
-        buffer.frames = FrameStore()
-        buffer.frames.update(zip(frames["numbers"].tolist(), data, strict=True))
+        _load_frames(buffer, state["frames"])

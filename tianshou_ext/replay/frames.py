@@ -1,121 +1,123 @@
 """Buffers for stacked frames that keep each frame once."""
 
 import typing
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tianshou.data.types import RolloutBatchProtocol
 
+from tianshou_ext.engine.mirror import Mirror
 from tianshou_ext.errors import UsageError
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
 from tianshou_ext.tree import Fields
 
-_FRAMES_PER_BLOCK = 512
+SPARE_FRAMES = 0.05
+"""For each row, room for so many more frames than one. Only episodes of under about 20 steps need more."""
+_GROWTH = 1.5
 
 
-class FrameStore(MutableMapping[int, bytes]):
-    """Frames of one size by number, packed in large blocks. One object each would fragment the heap."""
+class FrameStore:
+    """Frames in one array. A place is free again once no row uses it."""
 
-    def __init__(self) -> None:
-        self._slots: dict[int, int] = {}
-        self._free: list[int] = []
-        self._blocks: list[np.ndarray] = []
+    def __init__(self, like: np.ndarray, capacity: int) -> None:
+        self.frames = np.zeros((capacity, *like.shape), like.dtype)
+        self.uses = np.zeros(capacity, np.int32)
+        self._free = np.arange(capacity)[::-1].copy()
+        """A stack, so that the memory of places that were never needed is not touched."""
+        self._free_count = capacity
 
-    def _row(self, number: int) -> np.ndarray:
-        block, row = divmod(self._slots[number], _FRAMES_PER_BLOCK)
-        return self._blocks[block][row]
+    def put(self, frames: np.ndarray) -> np.ndarray:
+        """Their places. If there is no room, `self.frames` is replaced by a larger array."""
+        if len(frames) > self._free_count:
+            self._grow(max(len(frames), int((_GROWTH - 1) * len(self.uses))))
+        self._free_count -= len(frames)
+        places = self._free[self._free_count : self._free_count + len(frames)][::-1].copy()
+        self.frames[places] = frames
+        return places
 
-    def __getitem__(self, number: int) -> bytes:
-        return self._row(number).tobytes()
+    def _grow(self, more: int) -> None:
+        size = len(self.uses)
+        frames = np.zeros((size + more, *self.frames.shape[1:]), self.frames.dtype)
+        frames[:size] = self.frames
+        self.frames = frames
+        self.uses = np.pad(self.uses, (0, more))
+        self._free = np.r_[np.arange(size, size + more)[::-1], self._free]
+        self._free_count += more
 
-    def __setitem__(self, number: int, frame: bytes) -> None:
-        if number not in self._slots:
-            self._slots[number] = self._free.pop() if self._free else len(self._slots)
-            if self._slots[number] == len(self._blocks) * _FRAMES_PER_BLOCK:
-                self._blocks.append(np.empty((_FRAMES_PER_BLOCK, len(frame)), np.uint8))
-        self._row(number)[:] = np.frombuffer(frame, np.uint8)
+    def use(self, places: np.ndarray) -> None:
+        np.add.at(self.uses, places.reshape(-1), np.int32(1))
 
-    def __delitem__(self, number: int) -> None:
-        self._free.append(self._slots.pop(number))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._slots)
-
-    def __len__(self) -> int:
-        return len(self._slots)
+    def release(self, places: np.ndarray) -> None:
+        np.subtract.at(self.uses, places.reshape(-1), np.int32(1))
+        unused = np.unique(places[self.uses[places] == 0])
+        self._free[self._free_count : self._free_count + len(unused)] = unused
+        self._free_count += len(unused)
 
 
 class FrameStackBuffer(RowWriter):
-    """For observations shaped [stack, ...]. The `obs` and `obs_next` columns hold frame numbers.
+    """For observations shaped [stack, ...]. The `obs` and `obs_next` columns hold places in `store`.
 
-    Frames are shared only where they compare equal, so every observation reads back exactly, an
-    episode's last one included. Numbers rise with time within an env, and are equal to the env's
-    index modulo the number of envs.
+    Frames are shared only where they compare equal, so every observation reads back exactly, an episode's last one too.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.frames = FrameStore()
-        self.frame_shape: tuple[int, ...] = ()
-        self.frame_dtype = "uint8"
-        self.oldest_frame = list(range(self.buffer_num))
-        self.next_frame = list(range(self.buffer_num))
+    store: FrameStore | None = None
 
-    def keep(self, size: int) -> None:
-        super().keep(size)
-        self.oldest_frame = list(range(self.buffer_num))
-        self.next_frame = list(range(self.buffer_num))
+    def new_store(self, like: np.ndarray, stack: int, least: int = 0) -> FrameStore:
+        capacity = int((1 + SPARE_FRAMES) * self.maxsize) + 2 * stack * self.buffer_num
+        self.store = FrameStore(like, max(capacity, least))
+        self.forget("views")
+        return self.store
 
     def reset(self, keep_statistics: bool = False) -> None:
         super().reset(keep_statistics)
-        self.frames = FrameStore()
-        self.oldest_frame = list(self.next_frame)
+        if self.store is not None:
+            self.store.release(np.arange(len(self.store.uses)).repeat(self.store.uses))
 
     def add(self, batch: RolloutBatchProtocol, buffer_ids: np.ndarray | list[int] | None = None) -> typing.NoReturn:
         raise UsageError("A frame-stack buffer is filled by FastCollector only.")
 
-    def write(self, rows: Fields, env_ids: Sequence[int]) -> np.ndarray:
+    def write(self, rows: Fields, env_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        ids = np.asarray(env_ids)
         obs = rows["obs"]
-        obs_next = rows["obs_next"]
-        self.frame_shape = obs.shape[2:]
-        self.frame_dtype = obs.dtype.name
-        numbers = np.empty((2, *obs.shape[:2]), np.int64)
-        for i, env in enumerate(env_ids):
-            previous = self._meta.obs_next[self.last_index[env]].tolist() if self._lengths[env] else []
-            numbers[0, i] = self._number(env, obs[i], previous)
-            numbers[1, i] = self._number(env, obs_next[i], numbers[0, i, 1:].tolist())
-        index = super().write({**rows, "obs": numbers[0], "obs_next": numbers[1]}, env_ids)
-        for env in env_ids:
-            self._forget(env)
-        return index
+        store = self.store or self.new_store(obs[0, 0], obs.shape[1])
+        columns = vars(self._meta)
+        latest = columns["obs_next"][self.last_index[ids]] if columns else np.zeros(obs.shape[:2], np.int64)
+        places = self._places(store, obs, latest, (self._lengths[ids] > 0) & _equal(store.frames[latest], obs, 1))
+        shifts = _equal(obs[:, 1:], rows["obs_next"][:, :-1], 1)
+        places_next = self._places(store, rows["obs_next"], places[:, 1:], shifts)
+        store.use(np.stack([places, places_next]))
+        if len(overwritten := self.next_index(ids)[self._lengths[ids] == self.sizes[ids]]):
+            store.release(np.stack([columns[key][overwritten] for key in ("obs", "obs_next")]))
+        return super().write({**rows, "obs": places, "obs_next": places_next}, env_ids)
 
-    def _number(self, env: int, stack: np.ndarray, expected: list[int]) -> list[int]:
-        """Reuse the `expected` frames if the stack starts with them all, and store the rest."""
-        frames = [frame.tobytes() for frame in stack]
-        numbers = expected if [self.frames[n] for n in expected] == frames[: len(expected)] else []
-        for frame in frames[len(numbers) :]:
-            if not numbers or frame != self.frames[numbers[-1]]:
-                self.frames[self.next_frame[env]] = frame
-                numbers.append(self.next_frame[env])
-                self.next_frame[env] += self.buffer_num
-            else:
-                numbers.append(numbers[-1])
-        return numbers
+    def _places(self, store: FrameStore, stacks: np.ndarray, known: np.ndarray, fits: np.ndarray) -> np.ndarray:
+        """[env, stack]. Where it `fits`, a stack starts with the frames at `known`. The rest are stored."""
+        count, stack = stacks.shape[:2]
+        places = np.zeros((count, stack), np.int64)
+        places[:, : known.shape[1]] = known
+        new = np.ones(places.shape, bool)
+        new[fits, : known.shape[1]] = False
+        repeats = np.zeros_like(new)  # An episode's first stack is often one frame, over and over.
+        repeats[~fits, 1:] = _equal(stacks[~fits, 1:], stacks[~fits, :-1], 2)
+        if (new := new & ~repeats).any():
+            frames = store.frames
+            places[new] = stored = store.put(stacks[new])
+            self.views.changed("frames", stored) if store.frames is frames else self.forget("views")
+        return np.take_along_axis(places, np.maximum.accumulate(~repeats * np.arange(stack), 1), 1)
 
-    def _forget(self, env: int) -> None:
-        sub_buffer = self.buffers[env]
-        oldest_row = self._offset[env] + sub_buffer._insertion_idx % sub_buffer._size
-        while self.oldest_frame[env] < vars(self._meta)["obs"][oldest_row, 0]:
-            del self.frames[self.oldest_frame[env]]
-            self.oldest_frame[env] += self.buffer_num
+    def _mirrors(self) -> dict[str, Mirror]:
+        assert self.store is not None
+        return super()._mirrors() | {"frames": Mirror(self.store.frames)}
 
     def get(self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None) -> Any:
-        if key not in ("obs", "obs_next"):
+        if key not in ("obs", "obs_next") or self.store is None:
             return super().get(index, key, default_value, stack_num)
-        numbers = self._meta[key][index]
-        data = bytearray().join([self.frames[n] for n in numbers.reshape(-1).tolist()])
-        return np.frombuffer(data, self.frame_dtype).reshape(*numbers.shape, *self.frame_shape)
+        return self.store.frames[self._meta[key][index]]
+
+
+def _equal(a: np.ndarray, b: np.ndarray, lead: int) -> np.ndarray:
+    return (a == b).all(tuple(range(lead, a.ndim)))
 
 
 class UniformFrameStackBuffer(FrameStackBuffer, FastReplayBuffer):

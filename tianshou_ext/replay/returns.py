@@ -1,50 +1,47 @@
 """n-step returns and generalised advantage estimates."""
 
-import numpy as np
+import torch
+from torch import Tensor
 
 
 def n_step_return(
-    rewards: np.ndarray, steps: np.ndarray, terminated: np.ndarray, gamma: float
-) -> tuple[np.ndarray, np.ndarray]:
+    rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: float, cuts: bool = False
+) -> tuple[Tensor, Tensor]:
     """[..., N] -> [...] twice: R = sum_{k < steps} gamma^k r_k, and discount = gamma^steps (1 - terminated).
 
-    `terminated` is that of the last of those steps. Both results are float64, so that PopArt's shift can be
-    subtracted without loss.
+    `terminated` is that of the last of those steps. With `cuts` both are [..., N], and entry k is that of the first
+    min(k + 1, steps) rewards. They are float64, so that PopArt's shift can be subtracted without loss.
     """
-    ahead = np.arange(rewards.shape[-1])
-    total = (rewards * (ahead < steps[..., None])) @ gamma**ahead
-    return total, gamma**steps * ~terminated
+    if rewards.shape[-1] == 1:
+        return rewards[..., 0], (~terminated).double() * gamma
+    ahead = torch.arange(rewards.shape[-1], dtype=torch.float64, device=rewards.device)
+    terms = rewards * gamma**ahead * (ahead < steps.unsqueeze(-1))
+    last = gamma ** steps.double() * ~terminated
+    if not cuts:
+        return terms.sum(-1), last
+    return terms.cumsum(-1), torch.where(ahead + 1 < steps.unsqueeze(-1), gamma ** (ahead + 1), last.unsqueeze(-1))
 
 
-def returns_by_cut(
-    rewards: np.ndarray, steps: np.ndarray, terminated: np.ndarray, gamma: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """[..., N] -> [..., N] twice: entry k is the `n_step_return` of the first min(k + 1, steps) rewards."""
-    cuts = np.minimum(np.arange(1, rewards.shape[-1] + 1), steps[..., None])
-    return n_step_return(rewards[..., None, :], cuts, terminated[..., None] & (cuts == steps[..., None]), gamma)
-
-
-def intermediate_discounts(steps: np.ndarray, n_step: int, gamma: float) -> np.ndarray:
+def intermediate_discounts(steps: Tensor, n_step: int, gamma: float) -> Tensor:
     """[...] -> [..., N - 1]: gamma^k for the intermediate states 0 < k < steps, and 0 for the later ones."""
-    ahead = np.arange(1, n_step)
-    return (gamma**ahead * (ahead < steps[..., None])).astype(np.float32)
+    ahead = torch.arange(1, n_step, dtype=torch.float32, device=steps.device)
+    return gamma**ahead * (ahead < steps.unsqueeze(-1))
 
 
-def gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    same_episode: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
-    """[row], in time order: A_t = delta_t + gamma lambda same_episode_t A_{t+1} (Schulman et al. 2016).
+def gae(td_errors: Tensor, same_episode: Tensor, decay: float, longest: int) -> Tensor:
+    """[row, ...], in time order: A_t = delta_t + decay same_episode_t A_{t+1} (Schulman et al. 2016).
 
-    delta_t = r_t + gamma V(s'_t) - V(s_t). `next_values` must be 0 after termination.
+    delta_t = r_t + gamma V(s'_t) - V(s_t), and `decay` is gamma lambda. No episode has more rows than `longest`. Each
+    round doubles the steps that the sums reach, so the rounds are few and each works on all the rows.
     """
-    advantages = (rewards + gamma * next_values - values).tolist()
-    decays = (same_episode * (gamma * gae_lambda)).tolist()
-    running = 0.0
-    for i in reversed(range(len(advantages))):
-        advantages[i] = running = advantages[i] + decays[i] * running
-    return np.array(advantages)
+    sums = td_errors.clone()
+    carried = same_episode.to(sums.dtype) * decay
+    reach = 1
+    while reach < longest:
+        rows = len(sums) - reach
+        carried = carried[:rows]
+        sums[:rows] += carried * sums[reach:]
+        if 2 * reach < longest:
+            carried = carried[:-reach] * carried[reach:]
+        reach *= 2
+    return sums

@@ -14,6 +14,10 @@ from tianshou_ext.tree import State
 
 _EPISODES_TO_DECIDE = 4
 _REMEMBERED_EPISODES = 20
+_LEAST_DISCOUNT = 0.3
+"""Of an episode's last step. Under a shorter horizon, most values do not depend on the time that is left."""
+_ROWS_AT_ONCE = 32
+"""It waits for so many new rows, since one costs about as much."""
 _LONGEST_EPISODE = 10_000
 WATCHING, CENTERING, OFF = range(3)
 
@@ -25,14 +29,15 @@ def first_state() -> State:
 class RewardCentering(RewardStage):
     """c is a moving average of the rewards before an episode's last. Each agent of a team has its own."""
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, agents: tuple[int, ...]) -> None:
         super().__init__(**first_state())
         self.gamma = gamma
+        self._nothing = np.zeros(agents)
 
     @property
-    def step_reward(self) -> np.ndarray | float:
+    def step_reward(self) -> np.ndarray:
         """What is taken off each reward."""
-        return self.state["mean"] if self.state["mode"] == CENTERING else 0.0
+        return np.asarray(self.state["mean"]) if self.state["mode"] == CENTERING else self._nothing
 
     @property
     def mean_value(self) -> np.ndarray | float:
@@ -54,14 +59,14 @@ class RewardCentering(RewardStage):
         """Follow the new rows, and say whether centering just began or ended."""
         state = self.state
         before = state["mode"]
-        if before == OFF:
+        if before == OFF or not self.has_new_rows(rows, _ROWS_AT_ONCE):
             return False
         index, sub_buffer = self.new_rows(rows)
         own = ~rows.holds_demonstrations(sub_buffer)
         if not own.any():
             return False
         index = index[own]
-        if not self._keeps_length(rows, index, sub_buffer[own]):
+        if not self._still_applies(rows, index, sub_buffer[own]):
             state["mode"] = OFF
             return before == CENTERING
         self._follow(read(rows, index), rows.columns["done"][index])
@@ -70,11 +75,10 @@ class RewardCentering(RewardStage):
             state["mode"] = CENTERING
         return state["mode"] != before
 
-    def _keeps_length(self, rows: Rows, index: np.ndarray, sub_buffer: np.ndarray) -> bool:
-        """Whether these rows' episodes all terminate after the usual steps, with every agent there throughout."""
+    def _still_applies(self, rows: Rows, index: np.ndarray, sub_buffer: np.ndarray) -> bool:
+        """Whether these rows' episodes all end after the usual steps, within the horizon and with all agents there."""
         state = self.state
-        is_team = rows.optional("info", "agent_rewards") is not None
-        if is_team and (rows.columns["obs"]["status"][index] != ACTING).any():
+        if self._nothing.ndim and (rows.columns["obs"]["status"][index] != ACTING).any():
             return False
         if len(state["open"]) != len(rows.offsets):  # By sub-buffer, the steps so far. NaN if the start was not seen.
             state["open"] = np.full(len(rows.offsets), np.nan)
@@ -90,7 +94,8 @@ class RewardCentering(RewardStage):
         state["episodes"] += len(lengths)
         state["length"] = state["length"] or int(lengths.max(initial=0))
         ends_alike = rows.columns["terminated"][index][done].all() and (lengths == state["length"]).all()
-        return bool(ends_alike and not (length > _LONGEST_EPISODE).any())
+        in_sight = self.gamma ** state["length"] >= _LEAST_DISCOUNT
+        return bool(ends_alike and in_sight and not (length > _LONGEST_EPISODE).any())
 
     def _follow(self, rewards: np.ndarray, done: np.ndarray) -> None:
         state = self.state

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from tianshou_ext.engine.device import CPU, as_tensor, send
 from tianshou_ext.envs.goals import ACHIEVED, DESIRED, Goals, OverRows
 from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.replay.rows import Rows
@@ -74,7 +75,7 @@ class Hindsight(RewardStage):
         if not (self.state["sound"] and len(chosen)):
             return None
         window = window[chosen]
-        ahead, steps, _ = windows(rows, window[:, 0], self.reach)
+        ahead, steps, _ = (x.numpy() for x in windows(rows.table, as_tensor(window[:, 0]), self.reach))
         reached = _goal(rows, "obs_next", ACHIEVED, ahead[np.arange(len(chosen)), rng.integers(steps)])
         goal = tree_map(lambda new, old: new.astype(old.dtype), reached, _goal(rows, "obs_next", DESIRED, chosen[:0]))
         index = window.reshape(-1)
@@ -88,7 +89,8 @@ class Hindsight(RewardStage):
             )
             failed[failed.copy()] = ~by_goal | rows.columns["truncated"][ended]
         terminated = failed | self._goal_terminates(rows, index, desired, reward)
-        return Relabelled(chosen, goal, reward.reshape(window.shape), terminated.reshape(window.shape))
+        parts = chosen, goal, reward.reshape(window.shape).astype(np.float64), terminated.reshape(window.shape)
+        return Relabelled(*(send(part, CPU) for part in parts))
 
     def _goal_terminates(self, rows: Rows, index: np.ndarray, desired: Tree, reward: np.ndarray) -> np.ndarray:
         """Whether the goal ends the episode. `compute_terminated` may be a default that never says so."""

@@ -6,17 +6,22 @@ The bonus is standardised to a mean of 0, so it rewards neither staying alive no
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
+from torch import Tensor
 
+from tianshou_ext.engine.device import as_tensor
+from tianshou_ext.engine.mirror import Mirror
 from tianshou_ext.envs.goals import DESIRED
 from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.replay.table import gather
 from tianshou_ext.rewards import sparsity
 from tianshou_ext.rewards.cells import SLOTS_LOG2, cells_of, fit_grids, split
 from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.spaces.joint import JointActionSpace
 from tianshou_ext.spaces.masks import mask_size, network_space
-from tianshou_ext.tree import SpaceTree, State
+from tianshou_ext.tree import Fields, SpaceTree, State
 
 _UNCOUNTED_KEYS = ("prev_action", "prev_reward", DESIRED)
 # The bonus fades to 0 between these shares of the run.
@@ -44,10 +49,12 @@ class Novelty(RewardStage):
         self.progress = 0.0
         """The share of the run that has passed."""
         self._team = isinstance(action_space, JointActionSpace)
+        self._agents = len(action_space.agents) if isinstance(action_space, JointActionSpace) else 1
         self._mask_size = mask_size(action_space)
         self._space = network_space(observation_space, action_space)
         self._columns = Columns(action_space)
-        self._collected: np.ndarray | None = None
+        self._mirrors: dict[str, Mirror] = {}
+        """On-policy the `raw_bonus` of each row, and else its `cells` and their `visits`. They outlive the counting."""
 
     @property
     def strength(self) -> float:
@@ -55,20 +62,28 @@ class Novelty(RewardStage):
         weight = _AUTO_WEIGHT * sparsity.need(self.state["watch"]) if self.weight == "auto" else self.weight
         return weight * min(max((_FADE_END - self.progress) / (_FADE_END - _FADE_START), 0.0), 1.0)
 
-    def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        state = self.state["counting"]
-        if not state or not (strength := self.strength):
-            return rewards
-        flat = index.reshape(-1)
-        raw = self._raw_bonus(self._cells(rows, flat)).mean(-1) if self._collected is None else self._collected[flat]
-        std = np.sqrt(np.maximum(state["square"] - state["mean"] ** 2, 0))
-        bonus = (raw - state["mean"]) / np.where(std > 1e-4 * state["mean"], std, np.inf)
-        return rewards + strength * (state["unit"] or 1.0) * bonus.reshape(rewards.shape)
+    def terms(self) -> dict[str, np.ndarray]:
+        """By agent: the bonus is `bonus_factor` (raw bonus - `bonus_mean`)."""
+        if not self._mirrors:
+            return {}
+        terms = np.zeros((2, self._agents))
+        if state := self.state["counting"]:
+            std = np.sqrt(np.maximum(state["square"] - state["mean"] ** 2, 0))
+            terms[0] = self.strength * (state["unit"] or 1.0) / np.where(std > 1e-4 * state["mean"], std, np.inf)
+            terms[1] = state["mean"]
+        return {"bonus_factor": terms[0], "bonus_mean": terms[1]}
+
+    def mirrors(self, size: int) -> dict[str, Mirror]:
+        """What a buffer of that size reads."""
+        by_row = self._mirrors.get("cells", self._mirrors.get("raw_bonus"))
+        return self._mirrors if by_row is not None and len(by_row.arrays) == size else {}
 
     def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
         """Count the new rows, and say whether the bonus's scale has changed. `once` marks an on-policy rollout."""
         watch = self.state["watch"]
         fresh = {} if watch["mode"] == sparsity.DENSE else self.fresh(rows)
+        if self.state["counting"] and not once and not self._knows_cells(rows):  # It was loaded.
+            self._note_cells(rows, index := rows.everything(), self._cells(rows, index))
         if not fresh:
             return False
         # Demonstrations that never earn anything may only show poor play, not a sparse env.
@@ -81,23 +96,37 @@ class Novelty(RewardStage):
             self.state["counting"] = {}
             return False
         begins = not self.state["counting"]
-        index = rows.ordered()[0] if begins else np.concatenate(list(fresh.values()))
+        index = rows.everything() if begins else np.concatenate(list(fresh.values()))
         if begins:
             self._begin(rows, index)
         state = self.state["counting"]
-        parts = np.array_split(index, -(-len(index) // _ROWS_AT_ONCE))
-        cells = np.concatenate([self._cells(rows, part) for part in parts])
+        cells = self._cells(rows, index)
         np.add.at(state["visits"], cells.reshape(-1), np.float32(1))
+        visits = torch.from_numpy(state["visits"])
         if once:
-            self._collected = np.zeros((rows.buffer.maxsize, cells.shape[1]))
-            raw = (self._raw_bonus(cells) * self._first_visits(rows, fresh, cells)).mean(-1)
-            self._collected[index] = raw
+            raw = (_raw_bonus(visits, as_tensor(cells)).numpy() * self._first_visits(rows, fresh, cells)).mean(-1)
+            self._mirrors = {"raw_bonus": Mirror(np.zeros((rows.buffer.maxsize, self._agents)))}
+            self._mirrors["raw_bonus"].arrays[index] = raw
         else:
-            raw = self._raw_bonus(self._cells(rows, rows.spread_out(_ROWS_TO_MEASURE))).mean(-1)
+            self._note_cells(rows, index, cells)
+            some = rows.spread_out(_ROWS_TO_MEASURE)
+            raw = _raw_bonus(visits, as_tensor(self._mirrors["cells"].arrays[some])).numpy().mean(-1)
         share = 1.0 if once or begins else min(len(index) / _REMEMBERED_ROWS, 1.0)
         for name, power in (("mean", 1), ("square", 2)):
             state[name] = state[name] + share * ((raw**power).mean(0) - state[name])
         return self._measure_scale(given(rows, index)) or begins
+
+    def _knows_cells(self, rows: Rows) -> bool:
+        mirrors = self.mirrors(rows.buffer.maxsize)
+        return "visits" in mirrors and mirrors["visits"].arrays is self.state["counting"]["visits"]
+
+    def _note_cells(self, rows: Rows, index: np.ndarray, cells: np.ndarray) -> None:
+        if not self._knows_cells(rows):
+            column = np.zeros((rows.buffer.maxsize, *cells.shape[1:]), np.int32)
+            self._mirrors = {"cells": Mirror(column), "visits": Mirror(self.state["counting"]["visits"])}
+        self._mirrors["cells"].arrays[index] = cells
+        self._mirrors["cells"].changed(index)
+        self._mirrors["visits"].changed(cells)
 
     def forget_buffer(self) -> None:
         """Start again. Another run's env may be sparse where this one is not, and has other cells."""
@@ -105,7 +134,7 @@ class Novelty(RewardStage):
         self.forget_rows()
 
     def _steps(self, rows: Rows, index: np.ndarray, given: Read) -> State:
-        act = self._columns.of(rows.columns["act"][index], index.shape).clip(-1, 1).astype(np.float64)
+        act = self._columns.of(as_tensor(rows.columns["act"][index]), index.shape).clip(-1, 1).double().numpy()
         ends = {key: rows.columns[key][index] for key in ("done", "terminated")}
         return {"act": act, "rewards": given(rows, index).reshape(len(index), -1), **ends}
 
@@ -127,18 +156,18 @@ class Novelty(RewardStage):
     def _seen(self, rows: Rows, index: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """What each agent saw after these steps."""
         space: Any = self._space
-        obs = rows.inputs("obs_next", index, self._mask_size)[0]
+        obs = rows.seen("obs_next", index, self._mask_size)
         own = [(part, obs["agents"][name]) for name, part in space["agents"].items()] if self._team else [(space, obs)]
         return [split(_counted_space(part), seen) for part, seen in own]
 
     def _cells(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """[row, agent, grid]"""
         grids = self.state["counting"]["grids"]
-        cells = [cells_of(grids[str(i)], *own) for i, own in enumerate(self._seen(rows, index))]
-        return np.stack(np.broadcast_arrays(*cells), 1)
-
-    def _raw_bonus(self, cells: np.ndarray) -> np.ndarray:
-        return np.maximum(self.state["counting"]["visits"][cells], 1).astype(np.float64) ** -0.5
+        found = []
+        for part in np.array_split(index, -(-len(index) // _ROWS_AT_ONCE)):
+            cells = [cells_of(grids[str(i)], *own) for i, own in enumerate(self._seen(rows, part))]
+            found.append(np.stack(np.broadcast_arrays(*cells), 1))
+        return np.concatenate(found)
 
     def _first_visits(self, rows: Rows, fresh: dict[int, np.ndarray], cells: np.ndarray) -> np.ndarray:
         """Whether each of the `fresh` rows' `cells` is new to its episode. Unfinished episodes' cells carry over."""
@@ -155,6 +184,19 @@ class Novelty(RewardStage):
             )
             open_cells[str(sub_buffer)] = unique[unique >> SLOTS_LOG2 == done.sum()] % 2**SLOTS_LOG2
         return np.concatenate(found)
+
+
+def novelty_bonus(fitted: Fields, index: Tensor) -> Tensor:
+    """[..., agent]: the bonus of the rows at `index`, from the tensors of a `Novelty`'s `terms` and `mirrors`."""
+    if "raw_bonus" in fitted:
+        raw = gather(fitted["raw_bonus"], index)
+    else:
+        raw = _raw_bonus(fitted["visits"], gather(fitted["cells"], index)).mean(-1)
+    return fitted["bonus_factor"] * (raw - fitted["bonus_mean"])
+
+
+def _raw_bonus(visits: Tensor, cells: Tensor) -> Tensor:
+    return gather(visits, cells).clamp(min=1).double().rsqrt()
 
 
 def _counted_space(space: SpaceTree) -> SpaceTree:

@@ -4,21 +4,31 @@ import contextlib
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from tianshou_ext.engine.device import as_tensor, send
 from tianshou_ext.errors import UsageError
-from tianshou_ext.replay.rows import COSTS, Rows
+from tianshou_ext.replay.buffers import rewrite
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.table import COSTS, Table, gather
 from tianshou_ext.replay.transitions import Relabelled
 from tianshou_ext.rewards.centering import RewardCentering
 from tianshou_ext.rewards.hindsight import Hindsight
-from tianshou_ext.rewards.novelty import Novelty
+from tianshou_ext.rewards.novelty import Novelty, novelty_bonus
 from tianshou_ext.rewards.popart import PopArt
 from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
+from tianshou_ext.tree import Array, Fields
 
 _GOAL_EVERY = 32
 
 
 class RewardPipeline:
-    """Transforms rewards as they are read, so the buffer keeps the env's. A team's have the agent on a last axis."""
+    """Transforms rewards as they are read, so the buffer keeps the env's. A team's have the agent on a last axis.
+
+    Its stages are fitted on the host, in `catch_up`. What they find reaches a step in two parts: the small `terms` as
+    inputs, and the large `columns` as tensors that stay on the device.
+    """
 
     def __init__(
         self,
@@ -34,7 +44,7 @@ class RewardPipeline:
         self.return_decomposition = return_decomposition
         self.novelty = novelty
         self.hindsight = hindsight
-        self.centering = RewardCentering(popart.gamma) if popart.enabled else None
+        self.centering = RewardCentering(popart.gamma, popart.scale.shape) if popart.enabled else None
         stages = {
             "popart": popart if popart.enabled else None,
             "centering": self.centering,
@@ -44,30 +54,65 @@ class RewardPipeline:
         }
         self.saved = {name: stage for name, stage in stages.items() if stage is not None}
         """The stages that have a state, by their names in a checkpoint."""
-        self.prices = np.zeros(0)
+        self.multipliers = np.zeros(0)
         """The Lagrange multiplier of each cost in a row's `info.costs`. In a team, every agent gets the penalty."""
-        self._changed: tuple[np.ndarray, np.ndarray] | None = None
 
-    def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs - mean, at `index`, in the env's units."""
-        return self._uncentered(rows, index) - (self.centering.step_reward if self.centering else 0.0)
-
-    def _uncentered(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        rewards = self._clipped(rows, index)
+    def terms(self) -> dict[str, np.ndarray]:
+        """In float64. A stage that stands aside keeps its terms, with no effect, so that the step stays the same."""
+        terms = {"multipliers": self.multipliers} if len(self.multipliers) else {}
+        if self.centering is not None:
+            terms |= {"shift": self.popart.shift, "scale": self.popart.scale, "step_reward": self.centering.step_reward}
         for stage in (self.return_decomposition, self.novelty):
             if stage is not None:
-                rewards = stage(rows, index, rewards)
-        if not self.prices.any():
-            return rewards
-        penalty = rows.optional("info", COSTS)[index] @ self.prices
-        return rewards - (penalty[..., None] if self.team else penalty)
+                terms |= stage.terms()
+        return terms
 
-    def relabel(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: np.ndarray) -> Relabelled | None:
+    def columns(self, table: Table) -> dict[str, Tensor]:
+        """On the table's device. They are the same tensors from call to call, until a stage begins its work."""
+        stages = (stage for stage in (self.return_decomposition, self.novelty) if stage is not None)
+        return {name: mirror.on(table.device) for stage in stages for name, mirror in stage.mirrors(table.size).items()}
+
+    def rewards(self, table: Table, fitted: Fields, index: Tensor) -> Tensor:
+        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs - mean, at `index`, in the env's units.
+
+        `fitted` has the tensors of `terms` and of `columns`.
+        """
+        rewards = table.read(index, *(("info", "agent_rewards") if self.team else ("rew",)))
+        if rewards is None:
+            raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
+        rewards = self._clip(rewards.double())
+        if "shares" in fitted:
+            rewards = gather(fitted["shares"], index).view(rewards.shape).where(fitted["sharing"], rewards)
+        if "cells" in fitted or "raw_bonus" in fitted:
+            rewards = rewards + novelty_bonus(fitted, index).view(rewards.shape)
+        if "multipliers" in fitted:
+            rewards = rewards - (table.read(index, "info", COSTS) * fitted["multipliers"]).sum(-1, keepdim=self.team)
+        return rewards - fitted["step_reward"] if "step_reward" in fitted else rewards
+
+    def fitted(self, table: Table) -> Fields:
+        """For reading rewards outside a step."""
+        return send(self.terms(), table.device) | self.columns(table)
+
+    def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """`rewards`, on the host."""
+        return self.rewards(rows.table, self.fitted(rows.table), as_tensor(index)).numpy()
+
+    def _uncentered(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        return self.read(rows, index) + (self.centering.step_reward if self.centering else 0.0)
+
+    def _clipped(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        return self.rewards(rows.table, {}, as_tensor(index)).numpy()
+
+    def _clip(self, rewards: Array) -> Array:
+        return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
+
+    def relabel(self, rows: Rows, rng: np.random.Generator, free: np.ndarray, window: Tensor) -> Relabelled | None:
         """HER's goals for some of the `free` samples. Cost penalties and the bonus do not depend on the goal."""
-        if self.hindsight is None or not (new := self.hindsight.relabel(rows, window, rng, free)):
+        if self.hindsight is None or not (new := self.hindsight.relabel(rows, window.numpy(), rng, free)):
             return None
-        window = window[new.chosen]
-        return new._replace(reward=self.read(rows, window) - self._clipped(rows, window) + self._clip(new.reward))
+        chosen = window[new.chosen].numpy()
+        others = torch.from_numpy(self.read(rows, chosen) - self._clipped(rows, chosen))
+        return new._replace(reward=others + self._clip(new.reward))
 
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Show each stage the new rows, before an update. With `all_new`, the buffer was emptied since the last."""
@@ -100,30 +145,16 @@ class RewardPipeline:
             rewards[some] = self._clip(self.hindsight.at_goal(rows, index[some]))
         return rewards
 
-    def _clipped(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        return self._clip(self._given(rows, index))
-
-    def _clip(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
-
-    def _given(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        column = rows.optional("info", "agent_rewards") if self.team else rows.columns["rew"]
-        if column is None:
-            raise UsageError("The buffer has no info['agent_rewards']. Fill it from a ParallelEnvAdapter.")
-        if self._changed is None:
-            return column[index]
-        changed, values = self._changed
-        stored = rows.columns["rew"][index]
-        place = changed.searchsorted(index).clip(max=len(changed) - 1)
-        rewards = np.where(changed[place] == index, values[place], stored)
-        return column[index] + (rewards - stored)[..., None] if self.team else rewards
-
     @contextlib.contextmanager
-    def changed(self, index: np.ndarray, rewards: np.ndarray) -> Iterator[None]:
+    def changed(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> Iterator[None]:
         """Read these rows with the rewards that a Tianshou wrapper gave them. A team's agents each get the change."""
-        order = np.argsort(index)
-        self._changed = index[order], rewards[order]
+        stored = {"rew": rows.columns["rew"][index]}
+        changed: Fields = {"rew": rewards}
+        if self.team and (column := rows.optional("info", "agent_rewards")) is not None:
+            changed["info"] = {"agent_rewards": column[index] + (rewards - stored["rew"])[:, None]}
+            stored["info"] = {"agent_rewards": column[index]}
+        rewrite(rows.buffer, changed, index)
         try:
             yield
         finally:
-            self._changed = None
+            rewrite(rows.buffer, stored, index)

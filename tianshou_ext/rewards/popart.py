@@ -7,11 +7,14 @@ shifted, since that changes the best policy where episodes can end. The critic's
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tianshou_ext.replay.returns import gae
 from tianshou_ext.replay.rows import Read, Rows
 from tianshou_ext.rewards.stage import RewardStage
 from tianshou_ext.spaces.joint import ABSENT, ACTING
+from tianshou_ext.tree import Fields
 
 RETURN_RANGE = 5.0
 """The first scale keeps every return seen so far within so many scales of the shift."""
@@ -55,7 +58,7 @@ class PopArt(RewardStage):
     def catch_up(self, rows: Rows, read: Read) -> None:
         """Make the first estimate for each agent that has just had its first reward. Until then any scale will do."""
         state = self.state
-        if not self.enabled or state["known"].all():
+        if not self.enabled or np.count_nonzero(state["known"]) == state["known"].size:
             return
         rewarded = (read(rows, self.new_rows(rows)[0]) != 0).any(0)
         first = np.asarray(rewarded & ~state["known"])
@@ -115,13 +118,18 @@ class PopArt(RewardStage):
         self.state |= {"known": np.zeros(self.scale.shape, bool), "loaded": False}
         self.forget_rows()
 
-    def normalized_reward(self, reward: np.ndarray, discount: np.ndarray) -> np.ndarray:
-        """r' = (r - (1 - discount) shift) / scale, so that r' + discount V' is the normalised TD target.
 
-        In a team, the agent is on the first axis.
-        """
-        shape = self.scale.shape + (1,) * (reward.ndim - self.scale.ndim)
-        return (reward - (1 - discount) * self.shift.reshape(shape)) / self.scale.reshape(shape)
+def normalized_reward(reward: Tensor, discount: Tensor, fitted: Fields) -> Tensor:
+    """r' = (r - (1 - discount) shift) / scale, so that r' + discount V' is the normalised TD target.
+
+    `fitted` has PopArt's `shift` and `scale`, unless it is off. In a team, the agent is on the second axis.
+    """
+    if "scale" not in fitted:
+        return reward
+    shift, scale = fitted["shift"], fitted["scale"]
+    if scale.ndim and reward.ndim > 2:
+        shift, scale = shift.unsqueeze(1), scale.unsqueeze(1)
+    return (reward - (1 - discount) * shift) / scale
 
 
 def first_estimate(
@@ -133,8 +141,8 @@ def first_estimate(
     """
     leak = np.where(terminated, 1.0, 1 - gamma)
     shift = rewards.sum() / leak.sum() if leak.any() else 0.0
-    no_values = np.zeros(len(rewards))
-    returns = gae(rewards - leak * shift, no_values, no_values, same_episode, gamma, 1.0)
+    errors = torch.from_numpy(rewards - leak * shift)
+    returns = gae(errors, torch.from_numpy(same_episode), gamma, len(rewards)).numpy()
     largest = np.abs(returns).max(initial=0)
     if largest <= 1e-9 * abs(shift):
         return 0.0, abs(shift) / RETURN_RANGE or 1.0

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium import Space, spaces
 
+from tianshou_ext.engine.mirror import Mirror
 from tianshou_ext.replay.rows import Read, Rows
 from tianshou_ext.rewards.stage import RewardStage, by_sub_buffer
 from tianshou_ext.spaces.masks import mask_size, network_space
@@ -52,11 +53,21 @@ class ReturnDecomposition(RewardStage):
         self._mask_size = mask_size(action_space)
         self._choices = [] if isinstance(action_space, spaces.Box) else option_counts(action_space)
         self._projection: np.ndarray | None = None
+        self._shares: Mirror | None = None
+        """Of `state["shares"]`. It outlives them, so that a step stays the same when the fit is poor for a while."""
 
-    def __call__(self, rows: Rows, index: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        if self.state["mode"] != SHARING or len(self.state["shares"]) != rows.buffer.maxsize:
-            return rewards
-        return self.state["shares"][index].reshape(rewards.shape)
+    def terms(self) -> dict[str, np.ndarray]:
+        return {} if self._mirror() is None else {"sharing": np.array(self.state["mode"] == SHARING)}
+
+    def mirrors(self, size: int) -> dict[str, Mirror]:
+        """What a buffer of that size reads: [row, agent], each step's share."""
+        mirror = self._mirror()
+        return {"shares": mirror} if mirror is not None and len(mirror.arrays) == size else {}
+
+    def _mirror(self) -> Mirror | None:
+        if (shares := self.state.get("shares")) is not None and (not self._shares or self._shares.arrays is not shares):
+            self._shares = Mirror(shares)
+        return self._shares
 
     def forget_buffer(self) -> None:
         """Start again, since another run's env may be rewarded differently."""
@@ -83,7 +94,9 @@ class ReturnDecomposition(RewardStage):
             state.pop("shares", None)
             return was_sharing
         if len(state.get("shares", ())) != rows.buffer.maxsize or (refits and not once):
-            state |= {"shares": np.zeros((rows.buffer.maxsize, len(state["step_reward"]))), "advanced": {}}
+            shape = rows.buffer.maxsize, len(state["step_reward"])
+            reused = self._shares is not None and self._shares.arrays.shape == shape
+            state |= {"shares": self._shares.arrays if self._shares and reused else np.zeros(shape), "advanced": {}}
             fresh = list(_in_parts(by_sub_buffer(*rows.new_rows(state["newest"][:0]))))
         for sub_buffer, index in fresh:
             self._redistribute(sub_buffer, rows, index, given)
@@ -178,6 +191,8 @@ class ReturnDecomposition(RewardStage):
         advance[lasts[done[lasts]]] = -advanced[done[lasts]]
         state["advanced"][str(sub_buffer)] = np.zeros_like(advanced[-1]) if done[-1] else advanced[-1]
         state["shares"][index] = given(rows, index).reshape(len(index), -1) + advance
+        if mirror := self._mirror():
+            mirror.changed(index)
 
     def _steps(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """A row per step: the observation, its change, and the action."""
@@ -198,7 +213,7 @@ class ReturnDecomposition(RewardStage):
                 return _one_hot((values - space.start).reshape(len(index), -1), option_counts(space))
             return values.reshape(len(index), -1).astype(np.float64)
 
-        return np.hstack(leaves(tree_map(flat, self._spaces, rows.inputs(key, index, self._mask_size)[0])))
+        return np.hstack(leaves(tree_map(flat, self._spaces, rows.seen(key, index, self._mask_size))))
 
     def _features(self, steps: np.ndarray, done: np.ndarray) -> np.ndarray:
         """A constant, the fields, their positive parts, products of pairs, random ReLU features, and the last state."""

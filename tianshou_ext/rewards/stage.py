@@ -18,8 +18,13 @@ class RewardStage(nn.Module):
     def new_rows(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """`Rows.new_rows` since the last call."""
         since = self.state["newest"]
-        self.state["newest"] = rows.newest.astype(np.int64)
+        self.state["newest"] = rows.clock
         return rows.new_rows(since)
+
+    def has_new_rows(self, rows: Rows, least: int) -> bool:
+        """Whether there are so many, or a buffer full of them."""
+        since = self.state["newest"]
+        return len(since) != len(rows.offsets) or abs(rows.clock - since).sum() >= min(least, rows.buffer.maxsize // 2)
 
     def fresh(self, rows: Rows) -> dict[int, np.ndarray]:
         """The same, by sub-buffer."""

@@ -1,7 +1,9 @@
 """Any action as columns: the values of a Box, and then a column for each option of each choice."""
 
 import numpy as np
+import torch
 from gymnasium import Space
+from torch import Tensor
 
 from tianshou_ext.spaces.joint import AgentActions, JointActionSpace
 
@@ -22,14 +24,15 @@ class Columns:
         self.choice_exists = columns < stops
         self.choice_columns = np.minimum(columns, stops - 1)
 
-    def of(self, act: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
+    def of(self, act: Tensor, lead: tuple[int, ...]) -> Tensor:
         """Columns from actions as a policy gives them, with the leading axes `lead`."""
         act = act.reshape(*lead, -1)
         agent = self.agents[0]
         if self.is_joint:
             return act
-        hot = [act[..., agent.box_size + i, None] == np.arange(count) for i, count in enumerate(agent.counts)]
-        return np.concatenate([act[..., : agent.box_size], *hot], -1, dtype=np.float32)
+        options = [torch.arange(count, device=act.device) for count in agent.counts]
+        hot = [act[..., agent.box_size + i, None] == own for i, own in enumerate(options)]
+        return torch.cat([part.float() for part in (act[..., : agent.box_size], *hot)], -1)
 
     def one_hot(self, box: np.ndarray, scores: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
         """`box` in the Box columns, and in each choice 1 for the best legal score and else 0."""

@@ -1,13 +1,16 @@
 """Action masks, from an observation or from `info`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
+from torch import Tensor
 
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.infos import InfoColumns, Infos, holds_any
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import Info, SpaceTree, Tree, leaves, tree_map
@@ -86,12 +89,13 @@ def mask_problem(tree: SpaceTree, action_space: Space, info: Info) -> str:
     return _misfit(f"info[{given[0]!r}]", 0, size) if given and not size else ""
 
 
-def flat_mask(mask: Tree) -> np.ndarray:
-    """One boolean array from a mask, which for MultiDiscrete may come in one part per choice.
+def flat_mask(mask: Tree) -> Any:
+    """One boolean array or tensor from a mask, which for MultiDiscrete may come in one part per choice.
 
     A row that allows nothing, as at an episode's end or where no mask was stored, allows everything.
     """
-    legal = (np.concatenate(leaves(mask), axis=-1) if isinstance(mask, dict) else np.asarray(mask)) != 0
+    parts = leaves(mask)
+    legal = (torch if isinstance(parts[0], Tensor) else np).concatenate([part != 0 for part in parts], axis=-1)
     return legal | ~legal.any(-1, keepdims=True)
 
 
@@ -114,10 +118,15 @@ def info_mask(info: Info, size: int) -> np.ndarray | None:
     return flat != 0
 
 
-def info_masks(infos: Sequence[Info], size: int) -> np.ndarray | None:
+def info_masks(infos: Infos, size: int) -> np.ndarray | None:
     """The masks of several envs. An env that gives none allows every action."""
-    if not size or not any(infos) or all(info.keys().isdisjoint(INFO_KEYS) for info in infos):
+    if not (size and holds_any(infos, INFO_KEYS)):
         return None
+    if isinstance(infos, InfoColumns) and len(keys := infos.columns.keys() & INFO_KEYS) == 1:
+        values, given = infos.columns[keys.pop()]
+        if values.dtype.kind in "biuf" and values[given].min() >= 0:
+            info_mask(infos[int(given.argmax())], size)  # All have its shape.
+            return (values.reshape(len(values), size) != 0) | ~given[:, None]
     masks = [info_mask(info, size) for info in infos]
     return np.array([np.ones(size, bool) if mask is None else mask for mask in masks])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.text import BAG_SPACE, bag, is_text
-from tianshou_ext.tree import Info, Raw, SpaceTree, Tree, to_array, tree_map, without_tensors
+from tianshou_ext.tree import Raw, SpaceTree, Tree, to_array, tree_map
 
 Stacker = Callable[[Sequence[Raw]], Tree]
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -161,22 +161,27 @@ def unbatched(batch: Raw, space: Space, name: str) -> list[Raw]:
         raise UsageError(f"{name} is not a batch of {space}: {error!r}.") from error
 
 
-def unbatched_infos(info: Mapping[str, Raw], keys: Sequence[str], count: int) -> list[Info]:
-    """These keys of a Gymnasium vector env's `info`, for each env that gave them."""
-    infos: list[Info] = [{} for _ in range(count)]
-    for key in info.keys() & keys:
-        column = without_tensors(info[key])
-        for env in np.flatnonzero(to_array(info.get(f"_{key}", np.ones(count)))).tolist():
-            infos[env][key] = _row(column, env, count)
-    return infos
+def batch_stacker(space: Space, name: str = "obs") -> Callable[[Raw], Tree]:
+    """`stacker` for a vector env's observations. Those that come as whole arrays are never taken apart."""
+    stack = stacker(space, name)
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return lambda batch: stack(_rows(batch, space, name))
+    parts = [(part, key, batch_stacker(child, f"{name}[{key!r}]")) for part, key, child in children(space)]
+
+    def stack_parts(batch: Raw) -> Tree:
+        if not isinstance(batch, Mapping if isinstance(space, spaces.Dict) else tuple):
+            return stack(unbatched(batch, space, name))
+        try:
+            return {part: stack_part(cast(Any, batch)[key]) for part, key, stack_part in parts}
+        except (KeyError, IndexError) as error:
+            raise UsageError(f"{name} is not a batch of {space}: {error!r}.") from error
+
+    return stack_parts
 
 
-def _row(column: Raw, env: int, count: int) -> Raw:
-    """One env's part of a batched `info` value. A value that has no entry for each env is every env's."""
-    if isinstance(column, Mapping):
-        return {key: _row(part, env, count) for key, part in column.items()}
-    is_batch = isinstance(column, list | tuple) or np.ndim(column) > 0
-    return column[env] if is_batch and len(column) == count else column
+def _rows(batch: Raw, space: Space, name: str) -> Raw:
+    batch = to_array(batch) if isinstance(batch, Tensor) else batch
+    return batch if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf" else unbatched(batch, space, name)
 
 
 def _cast_exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -99,12 +99,22 @@ class ActionFormat:
 
     def restore(self, flat: Raw) -> Raw:
         """One action in the env's own structure."""
-        values = iter(self.split(np.asarray(flat)[None], np.asarray))
+
+        def one(space: Space, values: np.ndarray) -> Raw:
+            return int(values[0]) if isinstance(space, spaces.Discrete) else np.asarray(values[0], space.dtype)
+
+        return self._structured(np.asarray(flat)[None], one)
+
+    def restore_batch(self, flat: np.ndarray) -> Raw:
+        """A batch of actions as a vector env takes them: the env's structure, with an array for each part."""
+        return self._structured(flat, lambda space, values: values.astype(space.dtype))
+
+    def _structured(self, flat: np.ndarray, leaf: Callable[[Space, np.ndarray], Raw]) -> Raw:
+        values = iter(self.split(flat, np.asarray))
 
         def build(space: Space) -> Raw:
             if not is_structured(space):
-                value = next(values)[0]
-                return int(value) if isinstance(space, spaces.Discrete) else np.asarray(value, space.dtype)
+                return leaf(space, next(values))
             parts = {key: build(part) for key, part in parts_of(space).items()}
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 

@@ -5,7 +5,7 @@ import contextlib
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
-from tianshou_ext.algorithms.base.ez_greedy import HOLD_CHANCE
+from tianshou_ext.collect.ez_greedy import HOLD_CHANCE
 from tianshou_ext.plan.run import whole_rounds
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.build.warm_start import warm_start
@@ -61,7 +61,7 @@ class Training:
 
     def _learn(self, jobs: Jobs) -> None:
         self._jobs = jobs
-        self.collector.on_end = jobs.episode_ended
+        self.collector.on_end = jobs.episodes_ended
         self._unnoted = 0
         self._first = self.step
         self._may_hint = True
@@ -91,7 +91,8 @@ class Training:
         algorithm.totals = run.planned_at(0), run.total_at(self.step)
         if (novelty := algorithm.reward_pipeline.novelty) is not None:
             novelty.progress = self.step / run.total_at(self.step)
-            vars(algorithm.policy)["hold_chance"] = algorithm.policy.may_hold * HOLD_CHANCE * min(novelty.strength, 1)
+            if algorithm.policy.learns_from_repeats:
+                vars(algorithm.policy)["hold_chance"] = HOLD_CHANCE * min(novelty.strength, 1)
         for optimizer, rate in self._initial_rates.items():
             optimizer.set_lr(rate * (1 - self.step / run.total_at(self.step)) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.

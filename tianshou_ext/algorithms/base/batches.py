@@ -1,4 +1,4 @@
-"""What the steps of the off-policy algorithms take. The host gathers the same fields as arrays.
+"""What the steps of the off-policy algorithms take.
 
 Shapes: B samples, T steps of a sequence, A agents, and N for `n_step`. With `cut_n_step`, the fields that depend on
 where a sum ends have an axis of N, and the step chooses along it.
@@ -12,17 +12,14 @@ from tianshou_ext.tree import Tree
 
 
 class ExpertBatch(TypedDict, total=False):
-    """The expert's actions, as `Columns`. The first three are there for Box parts, and the rest for choices."""
+    """The expert's actions, as `Columns`. The first two are there for Box parts, and the rest for choices."""
 
     values: Tensor
     per_value: Tensor
     """The weight of each squared error. 0 where there is no expert action."""
-    huber_delta: Tensor
     chosen: Tensor
     legal: Tensor
     """[B, choice, option]"""
-    options: Tensor
-    """[choice, option]: their places among the columns."""
 
 
 class Batch(TypedDict):
@@ -41,8 +38,9 @@ class Batch(TypedDict):
     act_next: NotRequired[Tensor]
     """With `cut_n_step`: the actions that were taken in the intermediate states."""
     expert: NotRequired[ExpertBatch]
+    expert_layout: NotRequired[dict[str, Tensor]]
     imitation: NotRequired[Tensor]
-    """The weight of imitating `expert`. Both are left out while it is 0, which spares the step its term."""
+    """The weight of imitating `expert`. All three are left out while it is 0, which spares the step its term."""
 
 
 class TransitionBatch(Batch):

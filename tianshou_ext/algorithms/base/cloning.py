@@ -11,9 +11,11 @@ from torch import Tensor
 from tianshou_ext.algorithms.base.expert_actions import ExpertActions, expert_rows, imitation_loss
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.recurrent import RecurrentPolicy
+from tianshou_ext.engine.device import CPU, as_tensor, send
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.engine.target import Target
 from tianshou_ext.losses.reduce import mean_weights, weighted_mean
+from tianshou_ext.replay.buffers import rewrite
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import split_into_sequences
 from tianshou_ext.spaces.warp import ActionWarp
@@ -68,9 +70,11 @@ class BehaviourCloning:
         saturates = np.array([(sides == side).mean(0) >= _SATURATED_SHARE for side in (-1, 1)])
         if warp := ActionWarp.around(mean, std, actions.bounded, is_box[: actions.size], saturates):
             actions.warp = warp
-            index = rows.ordered()[0]
-            for column in (rows.columns["act"], rows.optional("policy", "expert_action")):
-                column[index] = warp.inward(column[index])
+            index = rows.everything()
+            taken, shown = (
+                warp.inward(own[index]) for own in (rows.columns["act"], rows.optional("policy", "expert_action"))
+            )
+            rewrite(rows.buffer, {"act": taken, "policy": {"expert_action": shown}}, index)
         return warp is not None
 
     def measure(self, rows: Rows) -> np.ndarray:
@@ -93,6 +97,7 @@ class BehaviourCloning:
             steps = max(steps, _MIN_FIRST_STEPS)
         optimizer = Optimizer(policy, AdamOptimizerFactory(lr=rate), max_grad_norm=1.0)
         optimizer.field_decay = algorithm.settings.field_decay
+        layout = send(self.expert_actions.layout(algorithm.progress), CPU)
         with policy.imitating():
             for step in range(steps):
                 if step % -(-steps // _MEMORY_REFRESHES) == 0:
@@ -100,9 +105,13 @@ class BehaviourCloning:
                 optimizer.set_lr(rate * min(1, (step + 1) / 20) * (1 + math.cos(math.pi * step / steps)) / 2)
                 drawn = algorithm.rng.integers(len(valid), size=max(1, min(len(valid), size // valid[0].size)))
                 batch = self._batch(rows, index, position[drawn])
-                batch |= {"expert": self.expert_actions.gather(rows, index[position[drawn]], algorithm.progress)}
-                batch = policy.runner.tensors(batch | {"weight": mean_weights(valid[drawn])})
-                loss = imitation_loss(self._mean_or_logits(batch), batch["expert"], policy.label_smoothing)
+                batch["expert"] = self.expert_actions.gather(rows.table, as_tensor(index[position[drawn]]), layout)
+                batch = policy.runner.tensors(
+                    batch | {"weight": mean_weights(as_tensor(valid[drawn])), "layout": layout}
+                )
+                loss = imitation_loss(
+                    self._mean_or_logits(batch), batch["expert"], batch["layout"], policy.label_smoothing
+                )
                 minimize(weighted_mean(loss, batch["weight"]), optimizer)
         for target in algorithm.modules():
             if isinstance(target, Target):
@@ -164,11 +173,11 @@ class BehaviourCloning:
         index, same_episode = rows.ordered()
         if not isinstance(self.policy, RecurrentPolicy):
             return index, np.arange(len(index)), np.ones(len(index), bool)
-        pieces = split_into_sequences(same_episode, _SEQUENCE)
-        return index, pieces.index, pieces.valid
+        pieces = split_into_sequences(as_tensor(same_episode), _SEQUENCE)
+        return index, pieces.index.numpy(), pieces.valid.numpy()
 
     def _batch(self, rows: Rows, index: np.ndarray, position: np.ndarray) -> Fields:
-        batch = {"obs": rows.inputs("obs", index[position], self.policy.mask_size)[0]}
+        batch = {"obs": rows.seen("obs", index[position], self.policy.mask_size)}
         return batch | ({"actor": self._memory[position[:, 0]]} if position.ndim > 1 else {})
 
     def _mean_or_logits(self, batch: Fields) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -80,7 +81,9 @@ class Learner(Algorithm, ABC):
         policy.to(policy.runner.device).seed(seed)  # Its own buffers join the networks that it was given.
         policy.runner.compile = compile
         self.rng = seeding.generator(seed, seeding.LEARNING)
-        self.runner = StepRunner(self, compile, self.observation_fields if policy.runner.float64 else ())
+        self.runner = StepRunner(
+            self, compile, ("draws", "terms", *(self.observation_fields if policy.runner.float64 else ()))
+        )
         self.runner.precision = self.settings.precision
         self.progress: State = {"updates": 0}
         """Counters and other plain values that change while learning. They are saved with the weights."""
@@ -90,7 +93,6 @@ class Learner(Algorithm, ABC):
         """The weight of the imitation loss in an off-policy `update`."""
         self.totals = (1, 1)
         """The steps of the run as first planned, and as planned now."""
-        self._scheduled: list[Optimizer] | None = None
         self.reward_pipeline = make_reward_pipeline(policy, self.settings)
         for name, stage in self.reward_pipeline.saved.items():
             self.add_module(name, stage)
@@ -181,6 +183,8 @@ class Learner(Algorithm, ABC):
     def forget_buffer(self) -> None:
         """Call when the next update will get another buffer than the last."""
         self.reward_pipeline.forget_buffer()
+        if self.runner.reads is not None:
+            self.runner.forget()
 
     def optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]
@@ -197,19 +201,20 @@ class Learner(Algorithm, ABC):
             )
         return contextlib.nullcontext() if self.training and self.policy.training else torch_train_mode(self)
 
+    @functools.cached_property
+    def _scheduled(self) -> list[Optimizer]:
+        return [optimizer for optimizer in self.optimizers() if optimizer.scheduler]
+
     def _step_lr_schedulers(self) -> None:
-        if self._scheduled is None:
-            self._scheduled = [optimizer for optimizer in self.optimizers() if optimizer.scheduler]
         for optimizer in self._scheduled:
             optimizer.advance_schedule()
 
-    def _fetch_means(self, collected: dict[str, list[Tensor]]) -> State:
-        """Average each statistic over a burst of steps, with one transfer from the device."""
-        if not collected:
-            return {}
-        means = [values[0] if len(values) == 1 else torch.stack(values).mean(0) for values in collected.values()]
-        numbers = [mean.tolist() for mean in means] if means[0].is_cpu else torch.stack(means).tolist()
-        fetched = dict(zip(collected, numbers, strict=True))
+    def _means(self, outputs: dict[str, np.ndarray]) -> State:
+        """Each statistic's average over the calls that gave it."""
+        fetched = {
+            name: sum(values.tolist()) / len(values) if values.ndim == 1 else values.mean(0).tolist()
+            for name, values in outputs.items()
+        }
         for name, value in fetched.items():
             if not math.isfinite(sum(value) if isinstance(value, list) else value):
                 raise TrainingError(
@@ -230,8 +235,8 @@ class Learner(Algorithm, ABC):
     def _as_sampled(self) -> Iterator[tuple[Rows, np.ndarray]]:
         """The buffer and the indices that a wrapper drew, with the rewards that it gave them."""
         buffer, indices, rewards = vars(self).pop("_sampled")
-        with self.reward_pipeline.changed(indices, rewards):
-            yield Rows(buffer), indices
+        with self.reward_pipeline.changed(rows := Rows(buffer), indices, rewards):
+            yield rows, indices
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.runner.forget()

@@ -1,11 +1,7 @@
 """The update loop of the off-policy algorithms."""
 
-import copy
-import functools
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,20 +13,20 @@ from tianshou.data.types import RolloutBatchProtocol
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.batches import Batch
-from tianshou_ext.algorithms.base.expert_actions import ExpertActions, imitation_loss
-from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.algorithms.base.expert_actions import imitation_loss
 from tianshou_ext.algorithms.base.policy import BasePolicy
+from tianshou_ext.algorithms.base.replaying import Replaying
 from tianshou_ext.algorithms.base.rewards import make_hindsight
-from tianshou_ext.algorithms.base.settings import GoalLearning, OffPolicyLearning
+from tianshou_ext.algorithms.base.settings import GoalLearning
+from tianshou_ext.engine.bursts import fetch
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.envs.goals import Goals
 from tianshou_ext.errors import UsageError
-from tianshou_ext.losses.reduce import mean_weights, weighted_mean
+from tianshou_ext.losses.reduce import weighted_mean
 from tianshou_ext.losses.td import td_loss
 from tianshou_ext.replay.rows import Rows, her_part
-from tianshou_ext.replay.transitions import Relabelled, transitions
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.tree import Fields
+from tianshou_ext.tree import stack
 
 _VALUES = {"q_mean", "q_min", "q_max"}
 _IN_REWARD_UNITS = {*_VALUES, "td_error", "alpha"}
@@ -40,14 +36,9 @@ _CATCH_UP_ROWS = 1024
 _CATCH_UP_BURST = 8
 
 
-class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
-    """Subclasses gather a batch on the host in `_gather`, and run their steps on it in `_learn`.
+class OffPolicyLearner(Replaying, OffPolicyAlgorithm, ABC):
+    """Steps work with normalised values, and what is reported is converted back to the env's units."""
 
-    `batches.py` describes a batch. A step's `td` output is |TD error| per sample. Steps work with normalised values,
-    and what is reported is converted back to the env's units.
-    """
-
-    settings: OffPolicyLearning
     constructor_options = ("gradient_steps",)
 
     def __init__(
@@ -64,21 +55,22 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         self.gradient_steps = gradient_steps
         # Statistics keep their last value through updates that skip a delayed step.
         self.progress["latest"] = {}
-        self._last_td: list[Tensor] = []
+        self._last_td = [np.zeros(0, np.float32)]
+        """In a list, since setting a module's attribute is slow."""
 
     @property
     def last_td_errors(self) -> np.ndarray:
         """|TD error| of each sample in the latest gradient step."""
-        return self._in_env_units(self._last_td[0]) if self._last_td else np.zeros(0, np.float32)
+        return self._in_env_units(self._last_td[0])
 
     def td_errors(self, buffer: ReplayBuffer, indices: ArrayLike) -> np.ndarray:
         """|TD error| of the rows at `indices`, in the env's units. Changes nothing."""
-        batch = self._batch(Rows(buffer), np.asarray(indices), copy.deepcopy(self.rng))
+        batch = self.batch_of(buffer, indices)
         with self.runner.predicting():
-            return self._in_env_units(self._critic_loss(self.runner.tensors(batch))[1]["td"])
+            return self._in_env_units(self._critic_loss(batch)[1]["td"].numpy(force=True))
 
-    def _in_env_units(self, td: Tensor) -> np.ndarray:
-        return td.cpu().numpy() * self.reward_pipeline.popart.scale.mean().item()
+    def _in_env_units(self, td: np.ndarray) -> np.ndarray:
+        return td * self.reward_pipeline.popart.scale.mean().item()
 
     def update(self, buffer: ReplayBuffer, sample_size: int | None) -> TrainingStats:
         """Make `gradient_steps` steps, each on a fresh sample of `sample_size` transitions."""
@@ -86,21 +78,13 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
         if self.reward_pipeline.hindsight is None or self.reward_pipeline.hindsight.goals is None:
             self._take_goals_from(buffer)
         started = time.monotonic()
-        rows = Rows(buffer)
-        collected: dict[str, list[Tensor]] = defaultdict(list)
-        # On an accelerator, priorities wait for the end of the burst so that the host never blocks.
-        pending: list[tuple[np.ndarray, Tensor]] = []
+        rows = self._rows(buffer)
         with self._learning_mode():
             self._catch_up(rows)
-            for index, batch in self._batches(rows, sample_size):
-                td = self._gradient_step(batch, collected)
-                self._step_lr_schedulers()
-                if isinstance(buffer, PrioritizedReplayBuffer):
-                    pending.append((index, td))
-                    if td.device.type == "cpu":
-                        _write_priorities(buffer, pending)
-        stats = self._report(rows, collected)
-        _write_priorities(buffer, pending)
+            outputs, drawn = self._bursts(rows, sample_size)
+        stats = self._report(rows, fetched := fetch(outputs))
+        if drawn and isinstance(buffer, PrioritizedReplayBuffer):
+            buffer.update_weight(np.concatenate(drawn, axis=None), fetched["td"].reshape(-1))
         stats.train_time = time.monotonic() - started
         return stats
 
@@ -133,35 +117,18 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     @abstractmethod
     def _critic_optimizers(self) -> list[Optimizer]: ...
 
-    @functools.cached_property
-    def _expert_actions(self) -> ExpertActions:
-        return ExpertActions(self.policy)
-
-    def _expert_batch(self, rows: Rows, index: np.ndarray) -> Fields:
-        """What a batch of the rows at `index` needs for `_imitation_loss`, while that has any weight."""
-        if not self.imitation:
-            return {}
-        expert_actions = self._expert_actions.gather(rows, index, self.progress)
-        return {"expert": expert_actions, "imitation": np.array(self.imitation, np.float32)}
-
     def _imitation_loss(self, mean_or_logits: Tensor, batch: Batch, weight: Tensor, std: Tensor) -> Tensor:
         """Scalar: L = imitation std mean(`imitation_loss`). `std` is that of the values, so the weight has no unit."""
-        loss = imitation_loss(mean_or_logits, batch["expert"], self.policy.label_smoothing)
+        loss = imitation_loss(mean_or_logits, batch["expert"], batch["expert_layout"], self.policy.label_smoothing)
         return batch["imitation"] * std * weighted_mean(loss, weight)
-
-    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
-        """Each gradient step's indices and batch, drawn after the step before, which may change the priorities."""
-        for _ in range(self.gradient_steps):
-            index = rows.sample(self.rng, self._draws(sample_size)) if sample_size else rows.ordered()[0]
-            yield index, self._batch(rows, index, self.rng)
 
     def _catch_up(self, rows: Rows) -> None:
         """Bring the running statistics up to date with the buffer."""
         normalizer = self.policy.normalizer
         if normalizer is not None and 2 * normalizer.count < rows.count:  # Most rows never passed the policy.
-            index = rows.ordered()[0]
+            index = rows.everything()
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
-                self.policy.update_normalizer(rows.inputs("obs", part, self.policy.mask_size)[0])
+                self.policy.update_normalizer(rows.seen("obs", part, self.policy.mask_size))
         before = self.reward_pipeline.popart.scale
         self.reward_pipeline.catch_up(rows)
         self._scale_changed(before)
@@ -190,16 +157,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             "target_square": weighted_mean(target.square(), weight, dim),
         }
 
-    def _gradient_step(self, batch: Fields, collected: dict[str, list[Tensor]]) -> Tensor:
-        self.progress["updates"] += 1
-        outputs = self._learn(batch)
-        self._last_td[:] = [outputs.pop("td")]
-        for name, value in outputs.items():
-            collected[name].append(value)
-        return self._last_td[0]
-
-    def _report(self, rows: Rows, collected: dict[str, list[Tensor]]) -> TrainingStats:
-        means = self._fetch_means(collected)
+    def _report(self, rows: Rows, outputs: dict[str, np.ndarray]) -> TrainingStats:
+        if outputs:
+            self._last_td[0] = outputs["td"][-1]
+        means = self._means({name: values for name, values in outputs.items() if name != "td"})
         mean = means.pop("target_mean", None)
         square = means.pop("target_square", None)
         popart = self.reward_pipeline.popart
@@ -208,7 +169,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
             for name in means.keys() & _IN_REWARD_UNITS:
                 means[name] = (popart.scale * means[name] + (shift if name in _VALUES else 0)).tolist()
         if mean is not None:
-            rate = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(collected["target_mean"])
+            rate = 1 - (1 - 1 / _REMEMBERED_STEPS) ** len(outputs["target_mean"])
             self._follow_targets(float(np.mean(mean)), float(np.mean(square)), rate)
         self.progress["latest"] = self.progress["latest"] | means
         return self._stats(rows, self.progress["latest"])
@@ -216,69 +177,14 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm, ABC):
     def _stats(self, rows: Rows, values: Values) -> TrainingStats:
         return self.Stats(**values)
 
-    def _draws(self, sample_size: int) -> int:
-        return sample_size
-
-    def _batch(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        return self._weighted(self._gather(rows, index, rng), rows.importance(index))
-
-    def _weighted(self, batch: Fields, importance: np.ndarray | None) -> Fields:
-        batch["weight"], batch["loss_weight"] = self._weights(batch.pop("valid"), importance)
-        if self.settings.return_scaling:
-            popart = self.reward_pipeline.popart
-            batch["reward"] = popart.normalized_reward(batch["reward"], batch["discount"])
-            batch["inverse_scale"] = 1 / popart.scale[..., None]
-        return batch
-
-    def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        weight = mean_weights(valid)
-        return weight, weight if importance is None else (weight.T * importance).T
-
-    def _transitions(self, rows: Rows, index: np.ndarray, rng: np.random.Generator, soft: bool = False) -> Fields:
-        def relabel(window: np.ndarray) -> Relabelled | None:
-            """HER, except in `td_errors`, and for rows whose expert action is being imitated."""
-            if self.reward_pipeline.hindsight is None or rng is not self.rng:
-                return None
-            free = ~rows.optional("policy", "has_expert_action")[index] if self.imitation else np.ones(len(index), bool)
-            return self.reward_pipeline.relabel(rows, rng, free, window)
-
-        settings = self.settings
-        return transitions(
-            rows,
-            index,
-            n_step=settings.n_step,
-            gamma=settings.gamma,
-            read=self.reward_pipeline.read,
-            mask_size=self.policy.mask_size,
-            soft=soft,
-            cuts=settings.cut_n_step,
-            relabel=relabel,
-        )
-
-    @abstractmethod
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        """The arrays and the noise for one step, and `valid`."""
+    def _update_with_batch(self, batch: RolloutBatchProtocol) -> TrainingStats:
+        with self._as_sampled() as (rows, indices):
+            self._catch_up(rows)
+            outputs = fetch(self._burst_on(rows, indices[None], stack([self._noise(self.rng, len(indices))])))
+            self._after_burst(rows, len(indices))
+        batch.weight = torch.tensor(outputs["td"][0])
+        return self._report(rows, outputs)
 
     @abstractmethod
     def _critic_loss(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and its detached statistics with `td`."""
-
-    @abstractmethod
-    def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        """Run the steps that are due on this batch."""
-
-    def _update_with_batch(self, batch: RolloutBatchProtocol) -> TrainingStats:
-        collected: dict[str, list[Tensor]] = defaultdict(list)
-        with self._as_sampled() as (rows, indices):
-            self._catch_up(rows)
-            batch.weight = self._gradient_step(self._batch(rows, indices, self.rng), collected)
-        return self._report(rows, collected)
-
-
-def _write_priorities(buffer: ReplayBuffer, pending: list[tuple[np.ndarray, Tensor]]) -> None:
-    if pending:
-        errors = torch.stack([td for _, td in pending]).cpu().numpy()
-        for (index, _), error in zip(pending, errors, strict=True):
-            if np.isfinite(error).all():  # Otherwise the update is about to be refused.
-                buffer.update_weight(index, error)
-        pending.clear()

@@ -11,14 +11,14 @@ from gymnasium import Space, spaces
 from tianshou.data import Batch, to_numpy
 from torch import Tensor, nn
 
-from tianshou_ext.algorithms.base.ez_greedy import hold
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
+from tianshou_ext.collect.ez_greedy import hold
 from tianshou_ext.engine import seeding
 from tianshou_ext.engine.steps import StepRunner
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.normalizer import ObservationNormalizer
-from tianshou_ext.replay.rows import CONTINUES, STARTS
+from tianshou_ext.replay.table import CONTINUES, STARTS
 from tianshou_ext.spaces.actions import ActionMap, BoundMethod, random_actions
 from tianshou_ext.spaces.joint import ACTING, AGENT_INFO_KEYS
 from tianshou_ext.spaces.masks import flat_mask, info_masks, mask_size, network_space, split_mask
@@ -46,7 +46,7 @@ class BasePolicy(ArrayPolicy, ABC):
     """The share of an expert's discrete choice that is spread over all legal options."""
     has_built_in_critics = False
     """Set while `from_spaces` constructs the algorithm around it."""
-    may_hold = False
+    learns_from_repeats = False
     """Whether its learner can learn from ez-greedy exploration, which repeats a random action."""
     hold_chance = 0.0
     """The chance per training step of starting such a repeat."""

@@ -4,6 +4,7 @@ from abc import ABC
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.recurrent import RecurrentNet
 from tianshou_ext.replay.buffers import rewrite
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.table import Table
 from tianshou_ext.tree import Fields, take, tree_map
 
 
@@ -57,10 +59,10 @@ class RecurrentPolicy(BasePolicy, ABC):
         Gives the actor's memory from before each row, in time order.
         """
         index, same_episode = rows.ordered()
-        memories = zero_memories(len(index), self.memory_sizes())
+        memories = tree_map(lambda size: np.zeros((len(index), size), np.float32), self.memory_sizes())
         now = np.flatnonzero(~np.roll(same_episode, 1) & same_episode)
         while len(now):
-            inputs = take(memories, now) | {"obs": rows.inputs("obs", index[now], self.mask_size)[0]}
+            inputs = take(memories, now) | {"obs": rows.seen("obs", index[now], self.mask_size)}
             now = now + 1
             for name, state in self.runner.infer(lambda batch: self.advance(batch)[1], inputs, eager=True).items():
                 memories[name][now] = state
@@ -74,13 +76,12 @@ class RecurrentPolicy(BasePolicy, ABC):
             decision.record["memory"] = {name: decision.inputs[name] for name in self.memory_sizes()}
 
 
-def stored_memories(rows: Rows, index: np.ndarray, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+def stored_memories(table: Table, index: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
     """The states from before the rows at `index`. Rows that bypassed the policy give zeros."""
-    column = rows.optional("policy", "memory")
-    if column is None:
-        return zero_memories(len(index), sizes)
-    return {name: column[name][index] for name in sizes}
+    if "memory" not in table.columns.get("policy", ()):
+        return zero_memories(index, sizes)
+    return {name: table.read(index, "policy", "memory", name) for name in sizes}
 
 
-def zero_memories(count: int, sizes: dict[str, int]) -> dict[str, np.ndarray]:
-    return tree_map(lambda size: np.zeros((count, size), np.float32), sizes)
+def zero_memories(index: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+    return {name: torch.zeros(len(index), size, device=index.device) for name, size in sizes.items()}

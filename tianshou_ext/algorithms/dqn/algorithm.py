@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -7,7 +6,6 @@ import torch
 from gymnasium import Space, spaces
 from tianshou.algorithm.algorithm_base import TrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory, OptimizerFactory
-from tianshou.data import PrioritizedReplayBuffer
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.batches import TransitionBatch
@@ -26,10 +24,9 @@ from tianshou_ext.rewards.popart import Rescaling
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import check_action_space
 from tianshou_ext.spaces.masks import mask_size
-from tianshou_ext.tree import Fields, take, tree_map
+from tianshou_ext.tree import tree_map
 
 _NOISE_ADAPTATION_INTERVAL = 10
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass(kw_only=True)
@@ -109,22 +106,6 @@ class DQN(OffPolicyLearner):
             self._scale_changed(self.reward_pipeline.popart.scale)
         return rescaling
 
-    def _batches(self, rows: Rows, sample_size: int | None) -> Iterator[tuple[np.ndarray, Fields]]:
-        """Gathers several batches at the cost of about one, where no step affects the next one's draw."""
-        if not sample_size or self.policy.param_noise is not None or isinstance(rows.buffer, PrioritizedReplayBuffer):
-            yield from super()._batches(rows, sample_size)
-            return
-        together = max(1, _ROWS_AT_ONCE // sample_size)
-        for first in range(0, self.gradient_steps, together):
-            index = rows.sample(self.rng, sample_size * min(together, self.gradient_steps - first))
-            gathered = self._transitions(rows, index, self.rng)
-            for start in range(0, len(index), sample_size):
-                part = slice(start, start + sample_size)
-                yield index[part], self._weighted(take(gathered, part) | self._expert_batch(rows, index[part]), None)
-
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
-        return self._transitions(rows, index, rng) | self._expert_batch(rows, index)
-
     @torch.no_grad()
     def _target(self, batch: TransitionBatch) -> Tensor:
         """[B]: y = R + discount Q'(s', argmax_a Q(s', a)) over the legal actions. Without `is_double`, Q' chooses.
@@ -180,18 +161,19 @@ class DQN(OffPolicyLearner):
         minimize(loss, self.optim)
         return stats
 
-    def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        stats = self.runner(self._step, batch)
+    def _longest_burst(self) -> int:
+        every = [self.settings.target_update_freq, *([_NOISE_ADAPTATION_INTERVAL] if self.policy.param_noise else [])]
+        return min(super()._longest_burst(), *(interval - self.progress["updates"] % interval for interval in every))
+
+    def _after_burst(self, rows: Rows, size: int) -> None:
         updates = self.progress["updates"]
         if updates % self.settings.target_update_freq == 0:
             self.update_target()
         if self.policy.param_noise is not None and updates % _NOISE_ADAPTATION_INTERVAL == 0:
-            tensors = self.runner.tensors(batch)
-            seed = int(self.rng.integers(2**62, 2**63))
-            seen = {key: tensors[key] for key in ("obs_next", "mask_next") if key in tensors}
-            seen = tree_map(lambda x: x[:, -1], seen) if self._cuts_n_step else seen
-            self.policy.adapt_param_noise(seen["obs_next"], seen.get("mask_next"), seed)
-        return stats
+            index = torch.from_numpy(rows.sample(self.rng.random(size)))
+            obs, mask = rows.table.inputs("obs_next", index, self.policy.mask_size)
+            seen = self.runner.tensors({"obs": obs} | ({} if mask is None else {"mask": mask}))
+            self.policy.adapt_param_noise(seen["obs"], seen.get("mask"), int(self.rng.integers(2**62, 2**63)))
 
     def _stats(self, rows: Rows, values: Values) -> DQNStats:
         return DQNStats(**values, epsilon=self.policy.eps)

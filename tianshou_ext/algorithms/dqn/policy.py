@@ -17,7 +17,7 @@ from tianshou_ext.collect.acting import Decision
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.replay.rows import STARTS
+from tianshou_ext.replay.table import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
 from tianshou_ext.tree import Fields, State, Tree, leaves, take
 
@@ -33,7 +33,7 @@ class DQNPolicy(BasePolicy):
     """
 
     label_smoothing = 0.01
-    may_hold = True
+    learns_from_repeats = True
 
     def __init__(
         self,

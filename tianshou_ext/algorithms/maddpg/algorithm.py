@@ -27,15 +27,17 @@ from tianshou_ext.engine.target import Target
 from tianshou_ext.losses.reduce import mean_weights, spread_of, weighted_mean
 from tianshou_ext.losses.td import UNLIKELY, at_cut, steps_followed, td_target
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.transitions import joint_transitions, latest_agent_returns
+from tianshou_ext.replay.table import Table
+from tianshou_ext.replay.transitions import Rewards, joint_transitions
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.references import find
-from tianshou_ext.spaces.joint import ABSENT
+from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree, tree_map
 
 _METRICS = ("actor_loss", "critic_loss", "q_mean", "q_min", "q_max", "td_error", "return")
 _MIN_NOISE = 0.1
+_RECENT_ROWS = 512
 Critics = Mapping[Hashable, nn.Module] | TeamNetwork
 
 
@@ -59,6 +61,7 @@ class MADDPG(OffPolicyLearner):
     Stats = MADDPGStats
     auto = staticmethod(recipe.auto)
     multi_agent = True
+    needs_obs_next = True
     too_large = "Or use mappo, which keeps no replay buffer and shares one critic between the agents."
     policy: MADDPGPolicy
     settings: MADDPGLearning
@@ -131,23 +134,38 @@ class MADDPG(OffPolicyLearner):
             **adam_pair(config.lr, config.actor_lr, config.critic_lr),
         }
 
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
+    @property
+    def _actor_delay(self) -> int:
+        return self.settings.actor_delay
+
+    def _noise(self, rng: np.random.Generator, size: int) -> Fields:
         settings = self.settings
         policy = self.policy
-        batch = joint_transitions(
-            rows, index, settings.n_step, settings.gamma, self.reward_pipeline.read, settings.cut_n_step
-        )
-        shape = batch["act"].shape
+        shape = size, policy.team.size
+        noise: Fields = {}
         if policy.has_choices:
-            batch["gumbel_next"] = _gumbel(rng, shape)
+            noise |= {"gumbel_next": _gumbel(rng, shape), "actor": {"gumbel": _gumbel(rng, shape)}}
         if policy.has_box and settings.policy_noise:
-            noise = settings.policy_noise * rng.standard_normal(shape, dtype=np.float32)
-            batch["target_noise"] = noise.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
-        return batch | self._expert_batch(rows, index)
+            drawn = settings.policy_noise * rng.standard_normal(shape, dtype=np.float32)
+            noise["target_noise"] = drawn.clip(-settings.noise_clip, settings.noise_clip) * policy.team.column_is_box
+        return noise
 
-    def _weights(self, valid: np.ndarray, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        weight = mean_weights(valid, axis=1)
-        return weight, weight if importance is None else weight * importance
+    def _gather(self, table: Table, index: Tensor, rewards: Rewards, relabel: object) -> Fields:
+        settings = self.settings
+        return joint_transitions(table, index, settings.n_step, settings.gamma, rewards, settings.cut_n_step)
+
+    def _gather_for_actor(self, table: Table, index: Tensor) -> Fields:
+        batch = super()._gather_for_actor(table, index)
+        return batch | {"valid": batch["obs"]["status"] == ACTING}
+
+    def _weighted(self, batch: Fields) -> Fields:
+        """The losses have the agent on the first axis."""
+        batch = batch | {name: batch[name].transpose(0, 1) for name in batch.keys() & {"valid", "reward", "discount"}}
+        weight = mean_weights(batch["valid"], dim=1)
+        return batch | {
+            "weight": weight,
+            "loss_weight": weight * batch["importance"] if "importance" in batch else weight,
+        }
 
     def _view(self, obs: Tree) -> tuple[Fields, Tensor, Tensor]:
         """Normalised observations, who is present as [agent, batch], and the same per action column."""
@@ -246,7 +264,7 @@ class MADDPG(OffPolicyLearner):
             loss = loss + settings.actor_l2 / 2 * policy.actors.squared_weights(weight.sum(1))
         return loss, {"actor_loss": losses.detach()}
 
-    def _critic_step(self, batch: TeamBatch) -> dict[str, Tensor]:
+    def _step(self, batch: TeamBatch) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, *self.critic_optims)
         return stats
@@ -259,21 +277,11 @@ class MADDPG(OffPolicyLearner):
         self.target_critics.follow(self.settings.tau)
         return stats
 
-    def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        expert_actions = {key: batch.pop(key) for key in ("expert", "imitation") if key in batch}
-        stats = self.runner(self._critic_step, batch)
-        if self.progress["updates"] % self.settings.actor_delay == 0:
-            actor_batch = {key: batch[key] for key in ("obs", "act", "weight")} | expert_actions
-            if self.policy.has_choices:
-                actor_batch["gumbel"] = _gumbel(self.rng, batch["act"].shape)
-            stats |= self.runner(self._actor_step, actor_batch)
-        return stats
-
     def stat_names(self) -> list[str]:
         return [f"{agent}/{metric}" for agent in self.policy.team.names for metric in _METRICS]
 
     def _stats(self, rows: Rows, values: Values) -> MADDPGStats:
-        if (returns := latest_agent_returns(rows)) is not None:
+        if (returns := _latest_returns(rows)) is not None:
             values["return"] = returns.tolist()
         return MADDPGStats(
             agents={
@@ -281,6 +289,15 @@ class MADDPG(OffPolicyLearner):
                 for i, agent in enumerate(self.policy.team.names)
             }
         )
+
+
+def _latest_returns(rows: Rows) -> np.ndarray | None:
+    """Each agent's return in the episode that each env finished last, averaged over the envs."""
+    newest = torch.from_numpy(rows.buffer.last_index[rows.lengths > 0])
+    recent = rows.table.walk(newest, 1 - _RECENT_ROWS, 1).numpy()[:, ::-1]
+    done = rows.columns["done"][recent]
+    ends = recent[np.arange(len(recent)), done.argmax(1)][done.any(1)]
+    return rows.optional("info", "agent_returns")[ends].mean(0) if len(ends) else None
 
 
 def _own_encoders(team: Team, config: MADDPGConfig) -> GroupEncoders | None:

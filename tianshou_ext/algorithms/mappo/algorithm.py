@@ -1,7 +1,5 @@
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
@@ -12,47 +10,14 @@ from tianshou_ext.algorithms.mappo.networks import RoleActor, Roles, TeamActors,
 from tianshou_ext.algorithms.mappo.policy import MAPPOPolicy
 from tianshou_ext.algorithms.mappo.settings import MAPPOConfig, MAPPOLearning
 from tianshou_ext.algorithms.ppo.algorithm import PPO
-from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.engine.device import send
 from tianshou_ext.errors import UsageError
 from tianshou_ext.losses.surrogate import bound_loss
 from tianshou_ext.nets.heads import output_of
-from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.table import Table
 from tianshou_ext.spaces.joint import ABSENT, ACTING
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, Tree
-
-
-@dataclass
-class TeamRollout(Rollout):
-    """A sample is a joint step, with an element per agent. In time order, one agent's steps follow another's."""
-
-    owners: np.ndarray
-    joint: Rollout
-
-    @classmethod
-    def of(cls, joint: Rollout) -> "TeamRollout":
-        columns = joint.rows.columns
-        valid = columns["obs"]["status"][joint.index] == ACTING
-        agent, row = valid.T.nonzero()
-        position = np.zeros(valid.shape, int)
-        position[row, agent] = np.arange(len(row))
-        same_episode = joint.same_episode[row] & (columns["obs_next"]["status"][joint.index[row], agent] == ACTING)
-        return cls(joint.rows, joint.index[row], same_episode, position, valid, joint.samples, agent, joint)
-
-    @property
-    def agent(self) -> np.ndarray:
-        return self.owners
-
-    @property
-    def terminated(self) -> np.ndarray:
-        return self.rows.columns["obs_next"]["status"][self.index, self.agent] == ABSENT
-
-    @property
-    def observations(self) -> Tree:
-        return self.samples["obs"]
-
-    def in_time_order(self, per_sample: np.ndarray) -> np.ndarray:
-        return per_sample.T[self.valid.T]
 
 
 class MAPPO(PPO):
@@ -93,11 +58,15 @@ class MAPPO(PPO):
         policy.team.check_state(config.use_state)
         return TeamCritic(policy.actor.roles, config)
 
-    def _arrange(self, rows: Rows) -> Rollout:
-        joint = super()._arrange(rows)
-        if "legal" in joint.samples["obs"]:
-            joint.samples["mask"] = joint.samples["obs"]["legal"] != 0
-        return TeamRollout.of(joint)
+    def _per_agent(self, fields: Fields, table: Table, index: Tensor) -> Fields:
+        """A sample is a joint step, with an element for each agent."""
+        samples = fields["samples"]
+        if "legal" in samples["obs"]:
+            samples["mask"] = samples["obs"]["legal"] != 0
+        valid = table.read(index, "obs", "status") == ACTING
+        after = table.read(index, "obs_next", "status")
+        same_episode = send(fields["same_episode"], table.device).unsqueeze(1) & valid & (after == ACTING)
+        return fields | {"valid": valid, "same_episode": same_episode, "terminated": after == ABSENT}
 
     def _critic_values(self, obs: Tree) -> Tensor:
         values = output_of(self.critic, obs)
@@ -106,10 +75,6 @@ class MAPPO(PPO):
                 f"The critic gave shape {tuple(values.shape)}, not (batch, agents) = {tuple(obs['status'].shape)}."
             )
         return values
-
-    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
-        values, next_values = super()._values(cast(TeamRollout, rollout).joint)
-        return rollout.in_time_order(values), rollout.in_time_order(next_values)
 
     def _value_heads(self) -> list[Any]:
         return [] if self.critic is None else list(self.critic.heads)

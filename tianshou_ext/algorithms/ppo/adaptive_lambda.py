@@ -9,6 +9,10 @@ noise of later guesses, however small each is.
 """
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from tianshou_ext.losses.reduce import mean_weights, spread_of, weighted_mean
 
 _MIN_LAMBDA = 0.3
 _WITHOUT_NOISE = (0.95, 0.98)
@@ -23,28 +27,41 @@ _AVERAGING_RATE = 0.2
 _NORMAL_MEDIAN = 0.6745
 
 
-def td_noise_in(
-    errors: np.ndarray, same_episode: np.ndarray, before: float, rewards: np.ndarray | None = None
-) -> float:
-    """The TD noise from 0 to 1, as a moving average. `errors` and `rewards` are [row], normalised, in time order."""
-    errors = errors - np.median(errors)
-    pairs = same_episode[:-1]
-    if pairs.sum() < 2 or not errors.any():
+def td_statistics(errors: Tensor, valid: Tensor, same_episode: Tensor, rewards: Tensor | None) -> dict[str, Tensor]:
+    """What `td_noise_after` needs of a rollout. All are [row, ...], normalised, and in time order.
+
+    `rewards` are given where the policy's own guesses add noise to them.
+    """
+    weight = mean_weights(valid)
+    centred = errors - weighted_mean(errors, weight)
+    variance = spread_of(errors, weight).square()
+    pairs = mean_weights(same_episode)
+    stats = {
+        "td_pairs": same_episode.sum().float() * (variance > 0),
+        "td_size": _median((errors - _median(errors, valid)).abs(), valid) / _NORMAL_MEDIAN,
+        "td_correlation": weighted_mean(centred * centred.roll(-1, 0), pairs) / variance,
+    }
+    if rewards is not None:
+        stats["unusual_rewards"] = weighted_mean(rewards != _median(rewards, same_episode), pairs)
+        rewards = rewards - weighted_mean(rewards, pairs)
+        stats["immediate_share"] = weighted_mean(errors * rewards, pairs) / spread_of(errors, pairs).square()
+    return {name: value.nan_to_num(0.0, 0.0, 0.0) for name, value in stats.items()}
+
+
+def _median(values: Tensor, valid: Tensor) -> Tensor:
+    return values.where(valid, torch.nan).flatten().nanmedian(0).values
+
+
+def td_noise_after(stats: dict[str, float], before: float) -> float:
+    """The TD noise from 0 to 1, as a moving average."""
+    if stats["td_pairs"] < 2:
         return before
-    size = np.median(np.abs(errors)) / _NORMAL_MEDIAN
-    centred = errors - errors.mean()
-    correlation = (centred[:-1] * centred[1:])[pairs].mean() / centred.var()
-    td_noise = max(
-        float(np.interp(size, _SIZES, (0, 1))),
-        0 if rewards is None else _immediate_noise(errors[same_episode], rewards[same_episode]),
-    )
-    return before + _AVERAGING_RATE * (td_noise * float(np.interp(abs(correlation), _CORRELATIONS, (1, 0))) - before)
-
-
-def _immediate_noise(errors: np.ndarray, rewards: np.ndarray) -> float:
-    unusual = np.mean(rewards != np.median(rewards))
-    share = np.mean((errors - errors.mean()) * rewards) / (errors.var() or np.inf)
-    return float(np.interp(share, _IMMEDIATE_SHARES, (0, 1)) * np.interp(unusual, _UNUSUAL_REWARDS, (0, 1)))
+    noise = np.interp(stats["td_size"], _SIZES, (0, 1))
+    if "immediate_share" in stats:
+        immediate = np.interp(stats["immediate_share"], _IMMEDIATE_SHARES, (0, 1))
+        noise = max(noise, immediate * np.interp(stats["unusual_rewards"], _UNUSUAL_REWARDS, (0, 1)))
+    noise *= np.interp(abs(stats["td_correlation"]), _CORRELATIONS, (1, 0))
+    return before + _AVERAGING_RATE * (float(noise) - before)
 
 
 def lambda_for(td_noise: float, gamma: float) -> float:

@@ -1,72 +1,49 @@
 """Advantages and value targets for a rollout."""
 
-from dataclasses import dataclass
+import torch
+from torch import Tensor
 
-import numpy as np
-
-from tianshou_ext.algorithms.ppo.adaptive_lambda import td_noise_in
 from tianshou_ext.algorithms.ppo.rollout import Rollout
+from tianshou_ext.losses.reduce import mean_weights, spread_of, weighted_mean
 from tianshou_ext.replay.returns import gae
-from tianshou_ext.rewards.popart import PopArt
+from tianshou_ext.replay.table import gather
+from tianshou_ext.rewards.popart import normalized_reward
+from tianshou_ext.tree import Fields
 
 
-@dataclass
 class Advantages:
-    """All its arrays are [row], in time order and in the env's units."""
+    """All its tensors are [row] or [row, agent], in time order and in normalised values."""
 
-    rollout: Rollout
-    rewards: np.ndarray
-    popart: PopArt
-    gamma: float
+    def __init__(self, rollout: Rollout, gamma: float, fitted: Fields) -> None:
+        """`fitted` is the reward pipeline's."""
+        self.rollout = rollout
+        self.gamma = gamma
+        self.valid = rollout.by_row(rollout.valid)
+        discount = (~rollout.terminated).double() * gamma
+        self.rewards = normalized_reward(rollout.rewards, discount, fitted).float().where(self.valid, 0.0)
+        self.discount = discount.float()
+        self.values = torch.zeros_like(self.rewards)
+        self.td_errors = self.advantages = self.rewards
 
-    def __post_init__(self) -> None:
-        self.values = np.zeros(len(self.rewards))
-        self.next_values = np.zeros(len(self.rewards))
-        self.advantages = np.zeros(len(self.rewards))
+    def estimate(self, values: Tensor | None, gae_lambda: float) -> None:
+        """GAE from the critic's values of `critic_inputs`. It goes into the samples, where the old values stay."""
+        rollout = self.rollout
+        if values is not None:
+            self.values = gather(values, rollout.value_place)
+            self.td_errors = self.rewards.addcmul(self.discount, gather(values, rollout.next_value_place)) - self.values
+        self.advantages = gae(self.td_errors, rollout.same_episode, self.gamma * gae_lambda, rollout.longest)
+        rollout.samples["advantage"] = rollout.by_sample(self.advantages)
+        rollout.samples["value_target"] = rollout.by_sample(self.values + self.advantages)
+        if "value" not in rollout.samples:
+            rollout.samples["value"] = rollout.by_sample(self.values)
 
-    @property
-    def scale(self) -> np.ndarray:
-        """PopArt's scale, for the agent of each row."""
-        return self.popart.scale.reshape(-1)[self.rollout.agent]
-
-    @property
-    def shift(self) -> np.ndarray:
-        return self.popart.shift.reshape(-1)[self.rollout.agent]
-
-    @property
-    def returns(self) -> np.ndarray:
-        return self.values + self.advantages
-
-    def normalized(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.shift) / self.scale
-
-    def take_values(self, values: np.ndarray, next_values: np.ndarray) -> None:
-        """Set V(s) and V(s') from the critic's normalised outputs. V(s') is 0 after termination."""
-        self.values = self.shift + self.scale * values.astype(np.float64)
-        self.next_values = self.shift + self.scale * next_values.astype(np.float64)
-        self.next_values[self.rollout.terminated] = 0
-
-    def td_noise(self, before: float, with_rewards: bool) -> float:
-        """The running estimate that `lambda_for` takes, from this rollout's TD errors."""
-        errors = (self.rewards + self.gamma * self.next_values - self.values) / self.scale
-        return td_noise_in(
-            errors, self.rollout.same_episode, before, self.rewards / self.scale if with_rewards else None
-        )
-
-    def estimate(self, gae_lambda: float) -> None:
-        self.advantages = gae(
-            self.rewards, self.values, self.next_values, self.rollout.same_episode, self.gamma, gae_lambda
-        )
-
-    def store(self) -> None:
-        """Put the advantages and the normalised targets in the rollout. The old values stay the first estimate's."""
-        samples = self.rollout.samples
-        position = self.rollout.position
-        # On one common scale, or the agent with the largest rewards would drown the others.
-        samples["advantage"] = (self.advantages * (self.scale.min() / self.scale))[position]
-        samples["value_target"] = self.normalized(self.returns).astype(np.float32)[position]
-        samples.setdefault("value", self.normalized(self.values).astype(np.float32)[position])
-
-    def explained_variance(self) -> float:
-        variance = self.returns.var()
-        return float(1 - (self.returns - self.values).var() / variance) if variance > 0 else 0.0
+    def statistics(self) -> dict[str, Tensor]:
+        """The targets' moments, for PopArt, and 1 - Var(target - V) / Var(target)."""
+        weight = mean_weights(self.valid)
+        targets = self.values + self.advantages
+        spread = spread_of(targets, weight)
+        return {
+            "target_mean": weighted_mean(targets, weight),
+            "target_spread": spread,
+            "explained_variance": (1 - (spread_of(self.advantages, weight) / spread).square()).where(spread > 0, 0.0),
+        }

@@ -1,7 +1,6 @@
 import itertools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.ppo import recipe
-from tianshou_ext.algorithms.ppo.adaptive_lambda import lambda_for
+from tianshou_ext.algorithms.ppo.adaptive_lambda import lambda_for, td_noise_after, td_statistics
 from tianshou_ext.algorithms.ppo.advantages import Advantages
 from tianshou_ext.algorithms.ppo.loss import Minibatch, ppo_loss
 from tianshou_ext.algorithms.ppo.networks import (
@@ -28,13 +27,16 @@ from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
 from tianshou_ext.algorithms.ppo.schedules import entropy_coefficient
 from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
+from tianshou_ext.engine.bursts import Packed, fetch, packed
+from tianshou_ext.engine.device import send
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.errors import UsageError
-from tianshou_ext.losses.reduce import weighted_mean
+from tianshou_ext.losses.reduce import mean_weights, weighted_mean
 from tianshou_ext.losses.surrogate import adapt_kl_coef, bound_loss, probability_ratio
 from tianshou_ext.nets.distributions import Output, Params
 from tianshou_ext.nets.heads import Network, output_of
 from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.table import Table
 from tianshou_ext.settings.declared import Values, value_at
 from tianshou_ext.spaces.columns import Columns
 from tianshou_ext.tree import Fields, State, Tree, leaves, take, tree_map
@@ -125,11 +127,31 @@ class PPO(Learner, OnPolicyAlgorithm):
 
     # What recurrent PPO and MAPPO replace.
 
-    def _arrange(self, rows: Rows) -> Rollout:
-        index, same_episode = rows.ordered()
-        obs, mask = rows.inputs("obs", index, self.policy.mask_size)
-        samples = {"obs": obs, "act": rows.columns["act"][index]} | ({} if mask is None else {"mask": mask})
-        return Rollout(rows, index, same_episode, np.arange(len(index)), np.ones(len(index), bool), samples)
+    def _arrange(self, table: Table, index: Tensor, same_episode: Tensor, longest: int) -> Fields:
+        """The fields of a `Rollout` that depend on what a sample is. `index` and `same_episode` are on the host."""
+        rows = torch.arange(len(index))
+        cuts = rows[~same_episode]
+        following = (rows + 1).index_put((cuts,), len(rows) + torch.arange(len(cuts)))
+        places = send({"index": index, "cuts": index[cuts], "rows": rows, "following": following}, table.device)
+        samples = self._samples(table, places["index"])
+        last_obs = self._normalized(table.inputs("obs_next", places["cuts"], self.policy.mask_size)[0])
+        obs = tree_map(lambda *parts: torch.cat(parts), samples["obs"], last_obs)
+        return {
+            "samples": samples | {"obs": take(obs, slice(len(rows)))},
+            "valid": torch.ones_like(same_episode),
+            "critic_inputs": {"obs": obs},
+            "value_place": places["rows"],
+            "next_value_place": places["following"],
+        }
+
+    def _samples(self, table: Table, index: Tensor) -> Fields:
+        obs, mask = table.inputs("obs", index, self.policy.mask_size)
+        rest = {"act": table.read(index, "act")} | ({} if mask is None else {"mask": mask})
+        return {"obs": self._normalized(obs)} | self.runner.narrowed(rest)
+
+    def _normalized(self, obs: Tree) -> Tree:
+        """Once for all epochs, since the normaliser stands still during an update."""
+        return self.policy.normalized(self.runner.tensors({"obs": obs})["obs"])
 
     def _samples_per_batch(self, batch_size: int) -> int:
         return batch_size
@@ -138,7 +160,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         """The actor's output and the critic's values."""
         actor = self.policy.actor
         critic = self.critic
-        obs = self.policy.normalized(batch["obs"])
+        obs = batch["obs"]
         if isinstance(actor, Network) and isinstance(critic, Network) and actor.trunk is critic.trunk:
             features = actor.trunk.forward(obs)
             return actor.head(features), critic.head(features).squeeze(-1)
@@ -147,18 +169,9 @@ class PPO(Learner, OnPolicyAlgorithm):
     def _critic_values(self, obs: Tree) -> Tensor:
         return output_of(self.critic, obs).view(-1)
 
-    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
-        """The critic's values of `obs` and `obs_next`, in time order."""
-
-        def value(batch: Fields) -> Tensor:
-            return self._critic_values(self.policy.normalized(batch["obs"]))
-
-        values = self._predict(value, {"obs": rollout.samples["obs"]})
-        next_values = np.roll(values, -1, 0)
-        cuts = ~rollout.same_episode
-        last_obs = rollout.rows.inputs("obs_next", rollout.index[cuts], self.policy.mask_size)[0]
-        next_values[cuts] = self._predict(value, {"obs": last_obs})
-        return values, next_values
+    def _values(self, inputs: Fields) -> Tensor:
+        """Of a rollout's `critic_inputs`."""
+        return self._critic_values(inputs["obs"])
 
     # The step.
 
@@ -182,15 +195,17 @@ class PPO(Learner, OnPolicyAlgorithm):
         minimize(loss, self.optim)
         return stats
 
-    # The host.
+    # Once a collection or an epoch, on all the samples. Nothing here waits for the device.
 
     def _predict(self, fn: Callable[[Fields], Tree], samples: Fields) -> Any:
         """`fn` over all samples, in as few pieces as memory allows."""
         count = len(leaves(samples)[0])
-        size = max(1, _PREDICTION_ELEMENTS * count // sum(leaf.size for leaf in leaves(samples)))
+        size = max(1, _PREDICTION_ELEMENTS * count // sum(leaf.numel() for leaf in leaves(samples)))
         with self.runner.predicting():
-            pieces = [fn(self.runner.tensors(take(samples, slice(i, i + size)))) for i in range(0, count, size)]
-        return tree_map(lambda *parts: torch.cat(parts).cpu().numpy(), *pieces)
+            if size >= count:
+                return fn(samples)
+            pieces = [fn(take(samples, slice(i, i + size))) for i in range(0, count, size)]
+        return tree_map(lambda *parts: torch.cat(parts), *pieces)
 
     def _old_policy(self, batch: Fields) -> Fields:
         params = self._forward(batch)[0]
@@ -206,17 +221,36 @@ class PPO(Learner, OnPolicyAlgorithm):
             "clip_fraction": ((ratio - 1).abs() > self.settings.eps_clip).float(),
         }
 
-    def _estimate(self, advantages: Advantages, first: bool) -> None:
-        """Estimate advantages with the current critic. The `first` estimate of a rollout adapts lambda and PopArt."""
-        if self.critic is not None:
-            advantages.take_values(*self._values(advantages.rollout))
-        if first and self._adapts_lambda:
-            self.progress["td_noise"] = advantages.td_noise(self.progress.get("td_noise", 0.0), self._infers_state)
-        advantages.estimate(self._gae_lambda)
-        if first and self.settings.return_scaling:
-            targets = advantages.normalized(advantages.returns)
-            self._follow_targets(float(targets.mean()), float(np.square(targets).mean()), _POPART_RATE)
-        advantages.store()
+    def _estimate(self, advantages: Advantages) -> None:
+        """Estimate advantages with the current critic."""
+        values = None if self.critic is None else self._predict(self._values, advantages.rollout.critic_inputs)
+        advantages.estimate(values, self._gae_lambda)
+
+    def _statistics(self, advantages: Advantages) -> dict[str, Tensor]:
+        """Of a rollout's first estimate, for `_adapt`."""
+        stats = advantages.statistics()
+        if self._adapts_lambda:
+            rewards = advantages.rewards if self._infers_state else None
+            stats |= td_statistics(advantages.td_errors, advantages.valid, advantages.rollout.same_episode, rewards)
+        return stats
+
+    def _minibatches(self, rollout: Rollout, size: int, normalize: bool) -> Iterator[Fields]:
+        order = send(self.rng.permutation(len(rollout.valid)), self.runner.device)
+        scale = float(self.reward_pipeline.popart.scale.min())
+        for batches in rollout.minibatches(order, size, normalize, 1e-8 / max(scale, 1.0)):
+            # In the env's units, but for a team's: the agent with the largest rewards would drown the others.
+            yield batches if normalize else batches | {"advantage": batches["advantage"] * scale}
+
+    # The host.
+
+    def _adapt(self, stats: Values) -> None:
+        """Move lambda and PopArt, for the next collection."""
+        if self._adapts_lambda:
+            self.progress["td_noise"] = td_noise_after(stats, self.progress.get("td_noise", 0.0))
+        if self.settings.return_scaling:
+            self._follow_targets(
+                stats["target_mean"], stats["target_mean"] ** 2 + stats["target_spread"] ** 2, _POPART_RATE
+            )
 
     @property
     def _adapts_lambda(self) -> bool:
@@ -225,7 +259,7 @@ class PPO(Learner, OnPolicyAlgorithm):
     @property
     def _gae_lambda(self) -> float:
         if self._adapts_lambda:
-            return lambda_for(self.progress["td_noise"], self.settings.gamma)
+            return lambda_for(self.progress.get("td_noise", 0.0), self.settings.gamma)
         return float(self.settings.gae_lambda) if self.settings.use_gae else 1.0
 
     def _apply_schedules(self) -> dict[str, float]:
@@ -235,7 +269,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         if settings.lr_schedule:
             self.optim.set_lr(value_at(settings.lr_schedule, step))
         priced_choices = (
-            bool(self.reward_pipeline.prices.any()) and not Columns(self.policy.action_space).column_is_box.any()
+            bool(self.reward_pipeline.multipliers.any()) and not Columns(self.policy.action_space).column_is_box.any()
         )
         coefficients = {
             "ent_coef": entropy_coefficient(settings, step, self.totals, priced_choices),
@@ -252,63 +286,85 @@ class PPO(Learner, OnPolicyAlgorithm):
         stats.train_time = time.monotonic() - started
         return stats
 
-    def _begin(self, rows: Rows) -> Advantages:
+    def _rollout(self, rows: Rows) -> Rollout:
+        table = rows.table_near(self.runner.device)
+        index, same_episode = map(torch.from_numpy, rows.ordered())
+        longest = int(rows.lengths.max())
+        fields = self._arrange(table, index, same_episode, longest)
+        index = send(index, table.device)
+        fields |= {"same_episode": same_episode, "terminated": table.read(index, "terminated")}
+        fields["rewards"] = self.reward_pipeline.rewards(table, self.reward_pipeline.fitted(table), index)
+        return Rollout(**send(self._per_agent(fields, table, index), self.runner.device), longest=longest)
+
+    def _per_agent(self, fields: Fields, table: Table, index: Tensor) -> Fields:
+        return fields
+
+    def _begin(self, rows: Rows) -> Rollout:
         """Arrange the rollout, note what the policy is now, and read the rewards."""
         rows.require_obs_next("PPO")
-        rollout = self._arrange(rows)
-        rollout.samples |= self._predict(self._old_policy, rollout.samples)
         self.reward_pipeline.catch_up(rows, all_new=True)
-        return Advantages(
-            rollout, rollout.rewards(self.reward_pipeline.read), self.reward_pipeline.popart, self.settings.gamma
-        )
+        rollout = self._rollout(rows)
+        rollout.samples |= self._predict(self._old_policy, rollout.samples)
+        return rollout
+
+    def _advantages(self, rollout: Rollout) -> Advantages:
+        terms = self.reward_pipeline.terms()
+        if self.critic is None and "shift" in terms:  # Every value is then 0 in the env's units.
+            terms["shift"] = np.zeros_like(terms["shift"])
+        advantages = Advantages(rollout, self.settings.gamma, send(terms, self.runner.device))
+        self._estimate(advantages)
+        return advantages
 
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Pretrain the critic on mean((V - y)^2 + KL(pi_old || pi)). The KL anchors an actor that shares its layers."""
         if self.critic is None:
             return
-        advantages = self._begin(Rows(buffer))
+        rollout = self._begin(Rows(buffer))
         done = 0
         optimizer = Optimizer(self.critic, AdamOptimizerFactory(lr=self.optim.get_lr()), self.settings.max_grad_norm)
         while done < steps:
-            self._estimate(advantages, first=True)
-            batches = advantages.rollout.minibatches(self.rng, self._samples_per_batch(batch_size), normalize=False)
-            for batch in map(self.runner.tensors, itertools.islice(batches, _STEPS_PER_ESTIMATE)):
+            self._adapt(self._means(fetch([packed(self._statistics(self._advantages(rollout)))])))
+            self._advantages(rollout)
+            groups = self._minibatches(rollout, self._samples_per_batch(batch_size), normalize=False)
+            batches = (take(group, i) for group in groups for i in range(len(group["weight"])))
+            for batch in itertools.islice(batches, _STEPS_PER_ESTIMATE):
                 params, value = self._forward(batch)
                 drift = self.policy.distribution.kl(batch["params"], params)
                 minimize(weighted_mean((value - batch["value_target"]).square() + drift, batch["weight"]), optimizer)
                 done += 1
 
-    def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
-        settings = self.settings
-        coefficients = self._apply_schedules()
-        advantages = self._begin(rows)
-        rollout = advantages.rollout
-        self._estimate(advantages, first=True)
-        explained_variance = 0.0 if self.critic is None else advantages.explained_variance()
-        scale = min(advantages.scale.min(), 1.0)
-
+    def _epochs(self, rollout: Rollout, batch_size: int | None, repeat: int, coefficients: Values) -> list[Packed]:
+        advantages = self._advantages(rollout)
+        stats = self._statistics(advantages)
         size = self._samples_per_batch(batch_size) if batch_size else len(rollout.valid)
-        scalars = {name: np.array(value, np.float32) for name, value in coefficients.items()}
-        collected: dict[str, list[Tensor]] = defaultdict(list)
+        shared = {name: np.array(value, np.float32) for name, value in coefficients.items()}
+        outputs = []
         for epoch in range(repeat):
-            if epoch and settings.recompute_advantage:
-                self._estimate(advantages, first=False)
-            for batch in rollout.minibatches(self.rng, size, settings.advantage_normalization, scale):
-                self.progress["updates"] += 1
-                for name, value in self.runner(self._step, batch | scalars).items():
-                    collected[name].append(value)
+            if epoch and self.settings.recompute_advantage:
+                self._estimate(advantages)
+            for batches in self._minibatches(rollout, size, self.settings.advantage_normalization):
+                count = len(batches["weight"])
+                outputs += self.runner.burst(((self._step,),) * count, batches, shared)
+                self.progress["updates"] += count
+        weight = mean_weights(rollout.valid)
+        change = self._predict(self._policy_change, rollout.samples)
+        return [*outputs, packed(stats | {name: weighted_mean(values, weight) for name, values in change.items()})]
 
-        stats: Values = self._fetch_means(collected) | coefficients
-        for name, per_sample in self._predict(self._policy_change, rollout.samples).items():
-            stats[name] = float(rollout.in_time_order(per_sample).mean())
+    def _learn(self, rows: Rows, batch_size: int | None, repeat: int) -> PPOStats:
+        coefficients = self._apply_schedules()
+        stats = self._means(fetch(self._epochs(self._begin(rows), batch_size, repeat, coefficients))) | coefficients
         if self._adapts_lambda:
             stats["gae_lambda"] = self._gae_lambda
-        self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], settings.kl_target)
+        if self.critic is None:
+            del stats["explained_variance"]
+        self._adapt(stats)
+        self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], self.settings.kl_target)
         self.progress["env_steps"] += rows.env_steps
-        if self.policy.normalizer is not None and not self.policy.priming:
-            self.policy.update_normalizer(rollout.observations)
+        if self.policy.normalizer is not None and self.policy.normalizer.is_active and not self.policy.priming:
+            self.policy.update_normalizer(rows.seen("obs", rows.everything(), self.policy.mask_size))
         self.policy.priming = False
-        return PPOStats(**stats, explained_variance=explained_variance, lr=self.optim.get_lr())
+        shown: Values = {name: stats[name] for name in self.stat_names() if name in stats}
+        return PPOStats(**shown, lr=self.optim.get_lr())
 
     def _update_with_batch(self, batch: RolloutBatchProtocol, batch_size: int | None, repeat: int) -> PPOStats:
         with self._as_sampled() as (rows, _):

@@ -15,6 +15,7 @@ class Minibatch(TypedDict):
     """Each is [batch, ...]. With memory a time axis follows the first, and in a team an axis of agents."""
 
     obs: Tree
+    """Normalised."""
     act: Tensor
     mask: NotRequired[Tensor]
     memory: NotRequired[dict[str, Tensor]]

@@ -1,76 +1,87 @@
-"""One collection, arranged for PPO's epochs."""
+"""One collection, as tensors on the algorithm's device, arranged for PPO's epochs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch import Tensor
 
+from tianshou_ext.engine.steps import LONGEST_BURST
 from tianshou_ext.losses.reduce import mean_weights
-from tianshou_ext.replay.rows import Read, Rows
-from tianshou_ext.tree import Fields, Tree, leaves, take, tree_map
+from tianshou_ext.replay.table import gather
+from tianshou_ext.tree import Fields, Tree, leaves
 
-_BYTES_AT_ONCE = 2**20
+_BYTES_AT_ONCE = {"cpu": 2**22, "cuda": 2**29}
+"""Of shuffled minibatches. A CPU is fastest on what its cache holds."""
 
 
 @dataclass
 class Rollout:
-    """The rows in time order, and the same rows as samples: single steps, or padded sequences."""
+    """Rows are steps, env by env and in time order. A sample is a row, or with memory a padded sequence of rows.
 
-    rows: Rows
-    index: np.ndarray
-    same_episode: np.ndarray
-    position: np.ndarray
-    """Where each element of each sample stands in time order."""
-    valid: np.ndarray
+    In a team, what there is for each row has an axis of agents too.
+    """
+
     samples: Fields
+    """[sample, ...], with normalised observations."""
+    valid: Tensor
+    """Which of the samples' elements count."""
+    same_episode: Tensor
+    terminated: Tensor
+    rewards: Tensor
+    """[row], the last in float64 and in the env's units."""
+    longest: int
+    """The most rows that one env has."""
+    critic_inputs: Fields
+    """All that the critic must value: what the samples hold, and the observations after them."""
+    value_place: Tensor
+    next_value_place: Tensor
+    """[row]: where V(s) and V(s') stand among those values."""
+    row_of: Tensor | None = None
+    """[sequence, step]: the row of each element. None if a sample is a row."""
+    place_of: Tensor | None = None
+    """[row]: the reverse, among the flattened elements."""
 
-    @property
-    def agent(self) -> np.ndarray:
-        """The agent of each row."""
-        return np.zeros(len(self.index), int)
+    def by_row(self, per_sample: Tensor) -> Tensor:
+        return per_sample if self.place_of is None else gather(per_sample.flatten(0, 1), self.place_of)
 
-    def rewards(self, read: Read) -> np.ndarray:
-        return read(self.rows, self.index).reshape(len(self.index), -1)[np.arange(len(self.index)), self.agent]
+    def by_sample(self, per_row: Tensor) -> Tensor:
+        return per_row if self.row_of is None else gather(per_row, self.row_of)
 
-    @property
-    def terminated(self) -> np.ndarray:
-        return self.rows.columns["terminated"][self.index]
+    def minibatches(self, order: Tensor, size: int, normalize: bool, epsilon: float = 1e-8) -> Iterator[Fields]:
+        """One pass in the `order` of a permutation, as few groups of [minibatch, B, ...] as memory allows.
 
-    @property
-    def observations(self) -> Tree:
-        return tree_map(self.in_time_order, self.samples["obs"])
-
-    def in_time_order(self, per_sample: np.ndarray) -> np.ndarray:
-        return per_sample[self.valid]
-
-    def minibatches(self, rng: np.random.Generator, size: int, normalize: bool, scale: float = 1.0) -> Iterator[Fields]:
-        """One shuffled pass in parts of near-equal size, all padded to one shape. `scale` is the returns'."""
-        count = len(self.valid)
+        The minibatches are of near-equal size, and padded to one shape.
+        """
+        count = len(order)
         size = min(size, count)
         parts = -(-count // size)
-        slots = np.arange(parts * size).reshape(size, parts).T
-        chosen = rng.permutation(count)[slots % count]
-        valid = (self.valid[chosen].T & (slots < count).T).T
-        weight = mean_weights(valid.reshape(parts, -1), axis=1)
-        advantage = self.samples["advantage"][chosen].reshape(parts, -1)
+        slots = torch.arange(parts * size, device=order.device).view(size, parts).T
+        chosen = gather(order, slots % count)
+        valid = gather(self.valid, chosen) & (slots < count).view(parts, size, *[1] * (self.valid.ndim - 1))
+        weight = mean_weights(valid.flatten(1), dim=1)
+        advantage = gather(self.samples["advantage"], chosen).flatten(1)
         if normalize:
-            advantage = standardized(advantage, weight, 1e-8 * scale)
-        advantage = advantage.astype(np.float32).reshape(valid.shape)
-        weight = weight.reshape(valid.shape)
-        # Gathering many small batches at once costs little more than one.
-        together = max(1, _BYTES_AT_ONCE * count // (size * sum(leaf.nbytes for leaf in leaves(self.samples))))
+            advantage = standardized(advantage, weight, epsilon)
+        weighted = {"advantage": advantage.view(valid.shape), "weight": weight.view(valid.shape)}
+        rest = {name: part for name, part in self.samples.items() if name not in weighted}
+        room = _BYTES_AT_ONCE.get(order.device.type, 2**29) * count // (size * _bytes(rest))
+        together = min(max(room, 1), LONGEST_BURST)
         for first in range(0, parts, together):
             some = slice(first, first + together)
-            gathered = take(self.samples, chosen[some]) | {"advantage": advantage[some], "weight": weight[some]}
-            yield from (take(gathered, part) for part in range(len(chosen[some])))
+            yield gather(rest, chosen[some]) | {name: part[some] for name, part in weighted.items()}
 
 
-def standardized(values: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+def _bytes(tree: Tree) -> int:
+    return sum(leaf.nbytes for leaf in leaves(tree))
+
+
+def standardized(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Each row with mean 0 and sample standard deviation 1 over its valid elements.
 
     A row with one valid element has no spread, and is left as it is.
     """
-    count = (weight > 0).sum(1, keepdims=True)
-    centred = values - (values * weight).sum(1, keepdims=True)
-    variance = (centred**2 * weight).sum(1, keepdims=True) * count / np.maximum(count - 1, 1)
-    return np.where(count > 1, centred / (np.sqrt(variance) + epsilon), values)
+    count = (weight > 0).sum(1, keepdim=True)
+    centred = values - (values * weight).sum(1, keepdim=True)
+    variance = (centred.square() * weight).sum(1, keepdim=True) * (count / (count - 1).clamp(min=1))
+    return (centred / (variance.sqrt() + epsilon)).where(count > 1, values)

@@ -1,7 +1,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from tianshou.algorithm.optim import OptimizerFactory
 from torch import Tensor, nn
@@ -9,16 +8,16 @@ from torch import Tensor, nn
 from tianshou_ext.algorithms.base.recurrent import stored_memories
 from tianshou_ext.algorithms.ppo.algorithm import PPO
 from tianshou_ext.algorithms.ppo.networks import actor_head, initialized, policy_options, value_head
-from tianshou_ext.algorithms.ppo.rollout import Rollout
 from tianshou_ext.algorithms.recurrent_ppo import recipe
 from tianshou_ext.algorithms.recurrent_ppo.policy import RecurrentPPOPolicy
 from tianshou_ext.algorithms.recurrent_ppo.settings import RecurrentPPOConfig, RecurrentPPOLearning
+from tianshou_ext.engine.device import send
 from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.distributions import Output
 from tianshou_ext.nets.heads import Trunk
 from tianshou_ext.nets.recurrent import Memory, check_recurrent
-from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.sequences import Sequences, split_into_sequences
+from tianshou_ext.replay.sequences import sequence_inputs, split_into_sequences
+from tianshou_ext.replay.table import Table
 from tianshou_ext.tree import Fields
 
 
@@ -78,34 +77,35 @@ class RecurrentPPO(PPO):
             memory.norm = actor.norm
         return memory.with_head(value_head(memory.out_size, config.hidden_sizes, config, config.layer_norm))
 
-    def _arrange(self, rows: Rows) -> Rollout:
-        index, same_episode = rows.ordered()
-        pieces = split_into_sequences(same_episode, min(self.settings.sequence_length, int(rows.lengths.max())))
-        members = index[pieces.index]
-        obs, mask = rows.inputs("obs", members, self.policy.mask_size)
-        samples = {"obs": obs, "act": rows.columns["act"][members]} | ({} if mask is None else {"mask": mask})
-        samples["memory"] = stored_memories(rows, members[:, 0], self.policy.memory_sizes())
-        return Rollout(rows, index, same_episode, pieces.index, pieces.valid, samples)
+    def _arrange(self, table: Table, index: Tensor, same_episode: Tensor, longest: int) -> Fields:
+        """The critic unrolls each sequence over one more step, so that each `obs_next` meets the right memory."""
+        pieces = split_into_sequences(same_episode, min(self.settings.sequence_length, longest))
+        sequence, step = pieces.valid.nonzero(as_tuple=True)
+        width = pieces.index.shape[1]
+        members = send(index[pieces.index], table.device)
+        samples = self._samples(table, members)
+        samples["memory"] = send(stored_memories(table, members[:, 0], self.policy.memory_sizes()), self.runner.device)
+        obs = self._normalized(sequence_inputs(table, members, self.policy.mask_size)[0])
+        return {
+            "samples": samples,
+            "valid": pieces.valid,
+            "critic_inputs": {"obs": obs, "state": samples["memory"]["actor" if self._shared else "critic"]},
+            "value_place": sequence * (width + 1) + step,
+            "next_value_place": sequence * (width + 1) + step + 1,
+            "row_of": pieces.index,
+            "place_of": sequence * width + step,
+        }
 
     def _samples_per_batch(self, batch_size: int) -> int:
         return max(1, batch_size // self.settings.sequence_length)
 
     def _networks(self, batch: Mapping[str, Any]) -> tuple[Output, Tensor | None]:
         actor = self.policy.actor
-        obs = self.policy.normalized(batch["obs"])
+        obs = batch["obs"]
         features = critic_features = actor.unroll(obs, batch["memory"]["actor"])[0]
         if not self._shared:
             critic_features = self.critic.unroll(obs, batch["memory"]["critic"])[0]
         return actor.head(features), None if self.critic is None else self.critic.head(critic_features).squeeze(-1)
 
-    def _values(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
-        """[row] twice: V(s) and V(s'). One unroll over an extra step, so each `obs_next` meets the right memory."""
-
-        def value(batch: Fields) -> Tensor:
-            return self.critic(self.policy.normalized(batch["obs"]), batch["state"])[0].squeeze(-1)
-
-        sequences = Sequences(rollout.index[rollout.position], rollout.valid.sum(1))
-        obs = sequences.inputs(rollout.rows, self.policy.mask_size)[0]
-        state = rollout.samples["memory"]["actor" if self._shared else "critic"]
-        values = self._predict(value, {"obs": obs, "state": state})
-        return rollout.in_time_order(values[:, :-1]), rollout.in_time_order(values[:, 1:])
+    def _values(self, inputs: Fields) -> Tensor:
+        return self.critic(inputs["obs"], inputs["state"])[0].flatten()

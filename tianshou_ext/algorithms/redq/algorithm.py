@@ -12,6 +12,7 @@ from tianshou_ext.algorithms.base.temperature import SoftLearner, SoftStats, Tem
 from tianshou_ext.algorithms.redq import recipe
 from tianshou_ext.algorithms.redq.policy import REDQPolicy
 from tianshou_ext.algorithms.redq.settings import REDQConfig, REDQLearning
+from tianshou_ext.engine.device import CPU
 from tianshou_ext.engine.optimizer import Optimizer, minimize
 from tianshou_ext.engine.target import Target
 from tianshou_ext.errors import UsageError
@@ -23,6 +24,8 @@ from tianshou_ext.replay.rows import Rows
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.actions import ActionMap, check_action_space
 from tianshou_ext.tree import Fields, Tree, tree_map
+
+_UPDATES_WITH_MASKS = 4
 
 
 class _NStep(NamedTuple):
@@ -124,22 +127,35 @@ class REDQ(SoftLearner):
     def _optimistic(self) -> bool:
         return self.settings.optimism and not self.progress.get("terminated")
 
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
+    @property
+    def _actor_delay(self) -> int:
+        return self.settings.actor_delay
+
+    def _longest_burst(self) -> int:
+        """On the CPU, dropout masks are inputs, and large ones."""
+        has_masks = isinstance(self.critic, CriticEnsemble) and self.critic.mlp.dropout and self.runner.device == CPU
+        return min(super()._longest_burst(), _UPDATES_WITH_MASKS) if has_masks else super()._longest_burst()
+
+    def _noise(self, rng: np.random.Generator, size: int) -> Fields:
         settings = self.settings
-        count = len(index)
-        batch = self._transitions(rows, index, rng, soft=True)
-        batch["members"] = rng.permutation(settings.ensemble_size)[: settings.subset_size]
-        batch["noise"] = self.policy.distribution.noise(rng, count)
-        if settings.optimism:
-            batch["optimistic"] = np.array(self._optimistic, np.float32)
+        distribution = self.policy.distribution
+        noise = {
+            "members": rng.permutation(settings.ensemble_size)[: settings.subset_size],
+            "noise": distribution.noise(rng, size),
+            "keep": self._dropout(rng, settings.ensemble_size, size),
+            "target_keep": self._dropout(rng, settings.subset_size, size),
+            "actor": {"noise": distribution.noise(rng, size)},
+        }
         if settings.n_step > 1:
-            batch["noise_intermediate"] = self.policy.distribution.noise(rng, batch["discount_intermediate"].size)
-        batch["keep"] = self._dropout(rng, settings.ensemble_size, count)
-        batch["target_keep"] = self._dropout(rng, settings.subset_size, count)
-        return batch | self._expert_batch(rows, index)
+            noise["noise_intermediate"] = distribution.noise(rng, size * (settings.n_step - 1))
+        return noise
 
     def _dropout(self, rng: np.random.Generator, members: int, count: int) -> dict[str, np.ndarray]:
         return self.critic.mlp.dropout_masks(rng, members, count) if isinstance(self.critic, CriticEnsemble) else {}
+
+    def _shared(self, rows: Rows, for_gathering: bool = False) -> Fields:
+        optimism = {"optimistic": np.array(self._optimistic, np.float32)} if self.settings.optimism else {}
+        return super()._shared(rows, for_gathering) | optimism
 
     def _q(self, critic: nn.Module, obs: Tree, act: Tensor, keep: Fields, members: Tensor | None = None) -> Tensor:
         """[member, batch] values, of the given members or of all."""
@@ -192,7 +208,7 @@ class REDQ(SoftLearner):
         ahead = _NStep(batch["reward"], batch["discount"], obs, policy.params(obs))
         if self.settings.n_step == 1:
             return ahead
-        params = policy.params(policy.normalized(batch["obs_intermediate"]))
+        params = policy.params(policy.normalized(tree_map(lambda x: x.flatten(0, 1), batch["obs_intermediate"])))
         return ahead._replace(intermediate_params=params, intermediate_discount=batch["discount_intermediate"])
 
     def _cut_n_step(self, batch: REDQBatch) -> _NStep:
@@ -229,7 +245,7 @@ class REDQ(SoftLearner):
             **self._target_moments(target, batch["weight"]),
         }
 
-    def _critic_step(self, batch: REDQBatch) -> dict[str, Tensor]:
+    def _step(self, batch: REDQBatch) -> dict[str, Tensor]:
         loss, stats = self._critic_loss(batch)
         minimize(loss, self.critic_optim)
         self.target.follow(self.settings.tau)
@@ -251,15 +267,3 @@ class REDQ(SoftLearner):
             "actor_loss": loss.detach(),
             **self.temperature.tune(-log_prob, self._target_entropy, batch["weight"]),
         }
-
-    def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        expert_actions = {key: batch.pop(key) for key in ("expert", "imitation") if key in batch}
-        stats = self.runner(self._critic_step, batch)
-        count = len(batch["weight"])
-        if self.progress["updates"] % self.settings.actor_delay == 0:
-            noise = self.policy.distribution.noise(self.rng, count)
-            keep = self._dropout(self.rng, self.settings.ensemble_size, count)
-            actor_batch: Fields = {key: batch[key] for key in ("obs", "weight", "inverse_scale") if key in batch}
-            actor_batch |= {"noise": noise, "keep": keep} | expert_actions
-            stats |= self.runner(self._actor_step, actor_batch)
-        return stats

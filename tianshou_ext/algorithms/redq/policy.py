@@ -23,7 +23,7 @@ class REDQPolicy(BasePolicy):
     """
 
     imitation_limit = SQUASHED_REACH
-    may_hold = True
+    learns_from_repeats = True
 
     def __init__(
         self,

@@ -34,8 +34,9 @@ from tianshou_ext.nets.distributions import Gaussian, Params, distribution_for
 from tianshou_ext.nets.heads import ActionValueHead, GaussianHead, Trunk
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.recurrent import Memory, RecurrentNet, check_recurrent
-from tianshou_ext.replay.rows import Rows
-from tianshou_ext.replay.sequences import sequences_around
+from tianshou_ext.replay.sequences import sequence_inputs, sequences_around
+from tianshou_ext.replay.table import Table
+from tianshou_ext.replay.transitions import Rewards
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.structured import option_counts
 from tianshou_ext.tree import Fields
@@ -53,6 +54,7 @@ class RNNSAC(SoftLearner):
     Config = RNNSACConfig
     Stats = SoftStats
     auto = staticmethod(recipe.auto)
+    needs_obs_next = True
     observation_fields = ("obs", "burn_obs")
     policy: RNNSACPolicy
     settings: RNNSACLearning
@@ -156,33 +158,33 @@ class RNNSAC(SoftLearner):
     def _draws(self, sample_size: int) -> int:
         return max(1, sample_size // self.settings.sequence_length)
 
-    def _gather(self, rows: Rows, index: np.ndarray, rng: np.random.Generator) -> Fields:
+    def _noise(self, rng: np.random.Generator, size: int) -> Fields:
+        steps = max(self.settings.sequence_length, self.settings.burn_in) + self.settings.n_step
+        return {"noise": self.policy.distribution.noise(rng, size, steps)} if self.policy.actions.is_box else {}
+
+    def _gather(self, table: Table, index: Tensor, rewards: Rewards, relabel: object) -> Fields:
         settings = self.settings
         policy = self.policy
-        rows.require_obs_next("Recurrent SAC")
-        replay = sequences_around(rows, index, settings.sequence_length, settings.burn_in, settings.n_step)
+        replay = sequences_around(table, index, settings.sequence_length, settings.burn_in, settings.n_step)
         members = replay.sequences.index
-        obs, mask = replay.sequences.inputs(rows, policy.mask_size)
-        act = rows.columns["act"][members]
+        steps = replay.valid.shape[1]
+        obs, mask = sequence_inputs(table, members, policy.mask_size)
+        act = table.read(members, "act")
         if self._counts and not policy.actions.is_index:
-            act = np.ravel_multi_index(tuple(np.moveaxis(act, -1, 0)), self._counts)
-        batch = {"obs": obs, "act": act[:, : replay.valid.shape[1]], "valid": replay.valid}
-        batch |= replay.returns(rows, settings.gamma, self.reward_pipeline.read, settings.cut_n_step)
-        if settings.cut_n_step and settings.n_step > 1:
+            act = sum(part * math.prod(self._counts[i + 1 :]) for i, part in enumerate(act.unbind(-1)))
+        batch = {"obs": obs, "act": act[:, :steps], "valid": replay.valid, "index": members[:, :steps]}
+        batch |= replay.returns(table, settings.gamma, rewards, settings.cut_n_step)
+        if self._cuts_n_step:
             batch["act_next"] = act[:, 1:]
         if mask is not None:
             batch["mask"] = mask
         if settings.burn_in:
-            batch["burn_obs"] = rows.inputs("obs", replay.burn_in, policy.mask_size)[0]
-            batch["burns"] = replay.burns[:, None]
-        if settings.stored_state:
-            first = (replay.burn_in if settings.burn_in else members)[:, 0]
-            batch["memory"] = stored_memories(rows, first, self._memory_sizes)
-        else:
-            batch["memory"] = zero_memories(len(index), self._memory_sizes)
-        if policy.actions.is_box:
-            batch["noise"] = policy.distribution.noise(rng, len(index), members.shape[1] + 1)
-        return batch | self._expert_batch(rows, members[:, : replay.valid.shape[1]])
+            batch["burn_obs"] = table.inputs("obs", replay.burn_in, policy.mask_size)[0]
+            batch["burns"] = replay.burns.unsqueeze(1)
+        if not settings.stored_state:
+            return batch | {"memory": zero_memories(index, self._memory_sizes)}
+        first = (replay.burn_in if settings.burn_in else members)[:, 0]
+        return batch | {"memory": stored_memories(table, first, self._memory_sizes)}
 
     def _unroll(self, net: RecurrentNet, name: str, batch: SequenceBatch) -> Tensor:
         """Features for every step, the steps that only bootstrap included."""
@@ -353,6 +355,3 @@ class RNNSAC(SoftLearner):
         target_entropy = self._target_entropy(batch)
         target_entropy = target_entropy[:, : entropy.shape[1]] if isinstance(target_entropy, Tensor) else target_entropy
         return stats | self.temperature.tune(entropy, target_entropy, batch["weight"])
-
-    def _learn(self, batch: Fields) -> dict[str, Tensor]:
-        return self.runner(self._step, batch)

@@ -5,7 +5,6 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,10 @@ from tianshou_ext.engine.compiling.cache import compiler_path
 from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.engine.kernels import decompositions
 
-FlatStep = Callable[[list[Tensor]], dict[str, Tensor]]
-Prepared = Callable[[list[np.ndarray]], dict[str, Tensor]]
+FlatStep = Callable[[list[Tensor]], list[Tensor]]
+Call = Callable[[], Sequence[Tensor]]
+Prepared = Callable[[list[Tensor]], Call]
+"""Binds a step to the tensors that it reads its inputs from."""
 _THIN = 8
 _SMALL_PRODUCT = 2**16
 
@@ -45,31 +46,31 @@ def undone(state: list[Tensor]) -> Iterator[None]:
             tensor.detach().copy_(value)
 
 
-def compiled(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
+def compiled(step: FlatStep, state: list[Tensor], examples: list[Tensor]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
-    inputs = [torch.tensor(array) for array in examples]
+    inputs = [x.clone() for x in examples]
     with aside(state):
-        graph, used, names = _trace(step, state, inputs)
-        arguments = [*used, *inputs]
-        library = libraries.library(graph, arguments)
-    call = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    run = functools.partial(call, arguments)
+        graph, used = _trace(step, state, inputs)
+        library = libraries.library(graph, [*used, *inputs])
+    run = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+
+    def bind(tensors: list[Tensor]) -> Call:
+        return functools.partial(run, [*used, *tensors])
+
     # Inductor draws other random numbers than the eager kernels do.
     if not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
-        check_agreement(lambda: list(step(inputs).values()), run, state)
-    return fed(run, inputs, names)
+        check_agreement(lambda: step(inputs), bind(inputs), state)
+    return bind
 
 
-def check_agreement(
-    eager: Callable[[], Sequence[Tensor]], fast: Callable[[], Sequence[Tensor]], state: list[Tensor]
-) -> None:
+def check_agreement(eager: Call, fast: Call, state: list[Tensor]) -> None:
     """Raise unless `fast` does what `eager` does. It rests on torch's private names, whose meaning may change.
 
     Rounding can flip a choice between equals, or Adam's step for a gradient near 0, so a few tensors may differ.
     """
     before = [tensor.detach().clone() for tensor in state]
 
-    def effects(call: Callable[[], Sequence[Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+    def effects(call: Call) -> tuple[list[Tensor], list[Tensor]]:
         with aside(state):
             outputs = [output.detach().clone() for output in call()]
             return outputs, [now.detach().double() - old.double() for now, old in zip(state, before, strict=True)]
@@ -85,18 +86,6 @@ def check_agreement(
         raise ValueError("its result is not that of the eager step")
 
 
-def fed(call: Callable[[], Sequence[Tensor]], inputs: list[Tensor], names: list[str]) -> Prepared:
-    """A step that copies each batch into `inputs`, and then runs `call`, which reads those."""
-    views = [x.numpy() for x in inputs]
-
-    def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
-        for view, array in zip(views, arrays, strict=True):
-            view[...] = array
-        return dict(zip(names, call(), strict=True))
-
-    return run
-
-
 @contextlib.contextmanager
 def aside(state: list[Tensor]) -> Iterator[None]:
     with LOCK, undone(state), warnings.catch_warnings():
@@ -104,21 +93,15 @@ def aside(state: list[Tensor]) -> Iterator[None]:
         yield
 
 
-def _trace(
-    step: FlatStep, state: list[Tensor], inputs: list[Tensor]
-) -> tuple[torch.fx.GraphModule, list[Tensor], list[str]]:
-    """The graph, the tensors that it takes before the inputs, and its outputs' names.
+def _trace(step: FlatStep, state: list[Tensor], inputs: list[Tensor]) -> tuple[torch.fx.GraphModule, list[Tensor]]:
+    """The graph, and the tensors that it takes before the inputs.
 
     torch.compile's own tracer would break the graph at the backward pass, and check guards per call.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    names: list[str] = []
-
     def flat(*tensors: Tensor) -> list[Tensor]:
-        outputs = step(list(tensors[len(state) :]))  # It reaches `state` through its module.
-        names[:] = outputs
-        return list(outputs.values())
+        return step(list(tensors[len(state) :]))  # It reaches `state` through its module.
 
     table: dict = decompositions() | {
         torch.ops.aten.mm.default: _thin_product,
@@ -143,7 +126,7 @@ def _trace(
     for node in graph.graph.nodes:
         node.meta.clear()  # The backend infers shapes again, and rejects this tracer's.
     graph.graph.set_codegen(torch.fx.CodeGen())
-    return torch.fx.GraphModule({}, graph.graph), used, names
+    return torch.fx.GraphModule({}, graph.graph), used
 
 
 def _keep_contiguous(graph: torch.fx.Graph) -> None:

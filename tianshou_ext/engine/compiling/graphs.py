@@ -1,15 +1,13 @@
-"""Replaying a step as a CUDA graph."""
+"""Replaying a burst of steps as a CUDA graph."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tianshou_ext.engine.compiling.compiler import FlatStep, Prepared, undone
-from tianshou_ext.engine.device import Staging, unpack
+from tianshou_ext.engine.compiling.compiler import Call, undone
 from tianshou_ext.engine.precision import CUDA_TURN
 
 
@@ -28,29 +26,23 @@ def _undisturbed() -> Iterator[None]:
             gc.enable()
 
 
-def captured(step: FlatStep, state: list[Tensor], examples: list[np.ndarray]) -> Prepared:
-    """Record the step's kernels once, reading from a fixed block that each batch is copied into."""
-    device = state[0].device
-    staging = Staging(examples)
-    with CUDA_TURN, torch.cuda.device(device):  # Torch allows one capture at a time in a process.
-        block = torch.empty(staging.size, dtype=torch.uint8, device=device)
-        staging.send(examples, block)
-        inputs = unpack(block, examples)
+def captured(call: Call, state: list[Tensor]) -> Call:
+    """Record the kernels of `call` once. It reads its inputs from fixed tensors, and changes only `state`."""
+    with CUDA_TURN, torch.cuda.device(state[0].device):  # Torch allows one capture at a time in a process.
         side = torch.cuda.Stream()
         graph = torch.cuda.CUDAGraph()
         with undone(state):
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(3):  # Libraries allocate their workspaces in the first calls.
-                    step(inputs)
+                    call()
             torch.cuda.current_stream().wait_stream(side)
         # Other threads may replay their own graphs meanwhile.
         with _undisturbed(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            outputs = step(inputs)
+            outputs = call()
 
-    def run(arrays: list[np.ndarray]) -> dict[str, Tensor]:
-        staging.send(arrays, block)
+    def replay() -> list[Tensor]:
         graph.replay()
-        return {name: tensor.clone() for name, tensor in outputs.items()}
+        return [tensor.clone() for tensor in outputs]
 
-    return run
+    return replay

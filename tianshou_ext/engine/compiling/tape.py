@@ -4,13 +4,14 @@ On small networks most of an eager step is Python and autograd's bookkeeping, an
 same kernels, unfused, so it needs no compiler and is ready in a tenth of a second.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tianshou_ext.engine.compiling.compiler import FlatStep, Prepared, aside, check_agreement, fed
+from tianshou_ext.engine.compiling.compiler import Call, FlatStep, Prepared, aside, check_agreement
 
 _TENSOR = torch._C.TensorType.get()
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
@@ -70,20 +71,22 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def taped(step: FlatStep, state: list[Tensor], examples: list[Any]) -> Prepared:
+def taped(step: FlatStep, state: list[Tensor], examples: list[Tensor]) -> Prepared:
     """Forward, backward and optimizer as one call. `state` is all that the step may change."""
-    inputs = [torch.tensor(array) for array in examples]
+    inputs = [x.clone() for x in examples]
     learns = torch.is_grad_enabled()
     with aside(state), _Recorder() as recorder:
+        for tensor in inputs:
+            recorder.value(tensor)
         outputs = step(inputs)
     graph = recorder.graph
-    for tensor in outputs.values():
+    for tensor in outputs:
         graph.registerOutput(recorder.value(tensor))
     graph.makeMultiOutputIntoTuple()
     function = torch._C._create_function_from_graph("step", graph)
-    arguments = [x.detach() for x in recorder.arguments]
+    held = [x.detach() for x in recorder.arguments[len(inputs) :]]
 
-    def call() -> tuple[Tensor, ...]:
+    def call(arguments: list[Tensor]) -> tuple[Tensor, ...]:
         with (
             torch.set_grad_enabled(learns),  # Only then does an LSTM keep what its backward pass needs.
             torch._C._AutoDispatchBelowADInplaceOrView(),
@@ -91,5 +94,8 @@ def taped(step: FlatStep, state: list[Tensor], examples: list[Any]) -> Prepared:
         ):
             return function(*arguments)
 
-    check_agreement(lambda: list(step(inputs).values()), call, state)
-    return fed(call, inputs, list(outputs))
+    def bind(tensors: list[Tensor]) -> Call:
+        return functools.partial(call, [*tensors, *held])
+
+    check_agreement(lambda: step(inputs), bind(inputs), state)
+    return bind

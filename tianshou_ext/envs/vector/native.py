@@ -2,23 +2,27 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from tianshou_ext.envs.logged import Totals
-from tianshou_ext.envs.results import checked_reset, checked_step
+from tianshou_ext.envs.logged import VectorTotals
+from tianshou_ext.envs.results import Steps, checked_reset, checked_step, scalars
 from tianshou_ext.envs.wrappers import PreviousFormat, layers
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.infos import InfoColumns, boxed, holds_any, put_infos, take_infos
 from tianshou_ext.spaces.masks import INFO_KEYS
-from tianshou_ext.spaces.observations import unbatched, unbatched_infos
+from tianshou_ext.spaces.observations import batch_stacker, unbatched
 from tianshou_ext.spaces.structured import ActionFormat
-from tianshou_ext.tree import Info, Raw, without_tensors
+from tianshou_ext.tree import Info, Raw, Tree, take, tree_map, without_tensors
 
 _LAST_OBS = ("final_obs", "final_observation")
 _DECLARE = "Set its metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it follows."
@@ -45,8 +49,8 @@ class NativeEnvs:
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
         self.envs = envs
         self.count = envs.num_envs
-        self._totals = [Totals(info_keys) for _ in range(envs.num_envs)]
-        self._info_keys = (*INFO_KEYS, *info_keys, *self._totals[0].names)
+        self._totals = VectorTotals(info_keys, envs.num_envs)
+        self._info_keys = (*INFO_KEYS, *info_keys, *self._totals.names)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool builds its spaces as they are read.
             self.own_spaces = envs.single_observation_space, envs.single_action_space
@@ -67,6 +71,8 @@ class NativeEnvs:
         self._asks_masks = self._call is not None and all(self._call("has_wrapper_attr", "action_masks"))
         self.whole_infos = False
         """Whether each env's info gets every key, for a rule to read."""
+        self.plain = True
+        """Whether each env's observation stays as the env has it, and does not become part of a tree."""
         self.actions: ActionFormat | None = None
         self.previous: PreviousFormat | None = None
         self.on_change: Callable[[int, str, Raw, Raw], None] = lambda env, key, old, new: None
@@ -93,20 +99,27 @@ class NativeEnvs:
         held = getattr(inner, "envs", ())
         return [layer for env in held for layer in layers(env)] if isinstance(held, list | tuple) else []
 
-    def _rows(self, obs: Raw) -> Raw:
-        obs = without_tensors(obs)
-        return obs if isinstance(obs, np.ndarray) else unbatched(obs, self.own_spaces[0], "obs")
+    @functools.cached_property
+    def _stack(self) -> Callable[[Raw], Tree]:
+        return batch_stacker(self.own_spaces[0])
 
-    def _infos(self, info: Info, ask: bool = True, over: np.ndarray | None = None) -> list[Info]:
+    def _rows(self, obs: Raw) -> list[Raw]:
+        return unbatched(copy.deepcopy(without_tensors(obs)), self.own_spaces[0], "obs")
+
+    def _read(self, obs: Raw) -> Tree:
+        """A copy of a batch of observations."""
+        return boxed(self._rows(obs)) if self.plain else self._stack(obs)
+
+    def _infos(self, info: Info, ask: bool = True, over: np.ndarray | None = None) -> InfoColumns:
         keys = [key for key in info if not key.startswith(("_", "final_"))] if self.whole_infos else self._info_keys
-        infos = unbatched_infos(info, keys, self.count)
+        infos = InfoColumns.of(info, keys, self.count)
         if ask and self.masks_from_method:
             masks = self._masks(np.zeros(self.count, bool) if over is None else over)
-            infos = [
-                own | ({} if mask is None else {"action_mask": copy.deepcopy(mask)})
-                for own, mask in zip(infos, masks, strict=True)
-            ]
-        return [self.actions.flat_info(own) for own in infos] if self.actions else infos
+            given = np.ones(self.count) if isinstance(masks, np.ndarray) else [mask is not None for mask in masks]
+            infos |= InfoColumns.of({"action_mask": copy.deepcopy(masks), "_action_mask": given}, INFO_KEYS, self.count)
+        if self.actions and holds_any(infos, INFO_KEYS):
+            return InfoColumns.of_dicts(list(map(self.actions.flat_info, infos)))
+        return infos
 
     def _masks(self, over: np.ndarray) -> Sequence[Raw]:
         """An env whose episode is `over` may have no state left to ask about."""
@@ -130,80 +143,90 @@ class NativeEnvs:
             return masks
         return self._call("action_masks")
 
-    def _extended(self, rows: Sequence[Raw], *before: Sequence[Raw]) -> Sequence[Raw]:
-        return rows if self.previous is None else list(map(self.previous.extend, rows, *before))
+    def _extended(self, obs: Tree, known: np.ndarray, actions: Raw = None, reward: Raw = None) -> Tree:
+        return obs if self.previous is None or self.plain else self.previous.extend_batch(obs, actions, reward, known)
 
-    def reset(self, seed: int | None) -> tuple[Sequence[Raw], list[Info]]:
+    def reset(self, seed: int | None) -> tuple[Tree, InfoColumns]:
         """An EnvPool is seeded when it is made."""
         obs, info = checked_reset(self.envs.reset() if self._pool else self.envs.reset(seed=seed))
-        for totals in self._totals:
-            totals.reset()
-        self._next = (self._rows(obs), self._infos(info))
-        self._last_step = (np.zeros(self.count), np.zeros(self.count, bool))
-        return self._extended(self._next[0]), list(self._next[1])
+        self._totals.reset()
+        self._next = obs, self._infos(info)
+        self._last_step = np.zeros(self.count), np.zeros(self.count, bool)
+        return self.starts(np.arange(self.count))
 
-    def step(self, actions: np.ndarray, idle: np.ndarray) -> tuple[Sequence[Raw], Raw, Raw, Raw, list[Info]]:
+    def _as_sent(self, actions: np.ndarray) -> Raw:
+        if actions.dtype == object:
+            space = self.own_spaces[1]
+            return concatenate(space, list(actions), cast(Any, create_empty_array(space, self.count)))
+        return actions.copy() if self.actions is None else self.actions.restore_batch(actions)
+
+    def step(self, actions: np.ndarray, idle: np.ndarray) -> Steps:
         """`idle` marks the envs that spend this step on starting an episode."""
-        sent: Raw = actions.copy()
-        if self.actions is not None or actions.dtype == object:
-            each = list(actions if self.actions is None else map(self.actions.restore, actions))
-            sent = concatenate(self.own_spaces[1], each, cast(Any, create_empty_array(self.own_spaces[1], self.count)))
-        obs, reward, terminated, truncated, info = checked_step(self.envs.step(sent))
-        reward, terminated, truncated = without_tensors((reward, terminated, truncated))
-        over = np.asarray(terminated, bool) & (self.mode != AutoresetMode.SAME_STEP)
-        rows = self._rows(obs)
-        infos = self._infos(info, over=over)
-        done = np.logical_or(terminated, truncated)
-        self._next = (rows, infos)
-        self._last_step = (reward, done)
-        last_obs = next((info[key] for key in _LAST_OBS if key in info), None) if done.any() else None
-        if self.mode != AutoresetMode.SAME_STEP and (last_obs is not None or (done & idle).any()):
-            raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {_DECLARE}")
-        if done.any() and self.mode == AutoresetMode.SAME_STEP:
-            if last_obs is None:
-                raise UsageError(
-                    "A vector env that resets in the same step must give info['final_obs']."
-                    if self._declared
-                    else f"The vector env does not say when it starts a new episode. {_DECLARE}"
-                )
-            last = self._last_infos(info)
-            last_rows = self._rows(last_obs)
-            rows = [last_rows[env] if done[env] else row for env, row in enumerate(rows)]
-            infos = [last[env] if done[env] else own for env, own in enumerate(infos)]
-        elif done.any() and self.mode == AutoresetMode.DISABLED:
-            rows = copy.deepcopy(rows)
-            obs, info = self.envs.reset(options={"reset_mask": done})
-            self._next = self._rows(obs), self._infos(info)
-        if self._totals[0].names:
-            infos = [
-                totals.added_to(own, not starts) for totals, own, starts in zip(self._totals, infos, idle, strict=True)
-            ]
-            for env in done.nonzero()[0]:
-                self._totals[env].reset()
-        if self.previous is not None:
-            taken = [None if starts else action for starts, action in zip(idle, actions, strict=True)]
-            rows = self._extended(rows, taken, np.where(idle, 0.0, reward).tolist())
-        return rows, reward, terminated, truncated, infos
+        obs, reward, terminated, truncated, info = checked_step(self.envs.step(self._as_sent(actions)))
+        reward = scalars(without_tensors(reward), np.float64, "reward")
+        terminated = scalars(without_tensors(terminated), bool, "terminated")
+        truncated = scalars(without_tensors(truncated), bool, "truncated")
+        done = terminated | truncated
+        seen = self._read(obs)
+        infos = self._infos(info, over=terminated & (self.mode != AutoresetMode.SAME_STEP))
+        self._next = obs, dataclasses.replace(infos)
+        self._last_step = reward, done
+        if len(ended := done.nonzero()[0]):
+            last_obs = next((info[key] for key in _LAST_OBS if key in info), None)
+            self._check_mode(last_obs is not None, bool(idle[ended].any()))
+            if self.mode == AutoresetMode.SAME_STEP:
+                tree_map(lambda part, last: part.__setitem__(ended, last), seen, self._last_rows(last_obs, ended))
+                put_infos(infos, ended, take_infos(self._last_infos(info), ended))
+            elif self.mode == AutoresetMode.DISABLED:
+                obs, info = self.envs.reset(options={"reset_mask": done})
+                self._next = obs, self._infos(info)
+        if self._totals.names:
+            infos = self._totals.added_to(infos, ~idle)
+            self._totals.reset(ended)
+        return self._extended(seen, ~idle, actions, reward), reward, terminated, truncated, infos
 
-    def _last_infos(self, info: Info) -> list[Info]:
+    def _check_mode(self, gives_last_obs: bool, ends_twice: bool) -> None:
+        if self.mode != AutoresetMode.SAME_STEP and (gives_last_obs or ends_twice):
+            raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {_DECLARE}")
+        if self.mode == AutoresetMode.SAME_STEP and not gives_last_obs:
+            raise UsageError(
+                "A vector env that resets in the same step must give info['final_obs']."
+                if self._declared
+                else f"The vector env does not say when it starts a new episode. {_DECLARE}"
+            )
+
+    def _last_rows(self, last_obs: Raw, ended: np.ndarray) -> Tree:
+        """They come as a batch, or one by one with None for the envs that go on."""
+        listed = isinstance(last_obs, list) or (
+            isinstance(last_obs, tuple) and not isinstance(self.own_spaces[0], spaces.Tuple)
+        )
+        if listed or getattr(last_obs, "dtype", None) == np.dtype(object):
+            return self._read([last_obs[env] for env in ended])
+        return take(self._read(last_obs), ended)
+
+    def _last_infos(self, info: Info) -> InfoColumns:
         """Of a step that has also begun new episodes. Gymnasium's `info` is then the reset's, and a mask always is."""
         final = info.get("final_info", {})
-        last = self._infos(dict(final), ask=False) if isinstance(final, Mapping) else [dict(x or {}) for x in final]
+        if isinstance(final, Mapping):
+            last = self._infos(dict(final), ask=False)
+        else:
+            last = InfoColumns.of_dicts([dict(own or {}) for own in final])
         if self._is_gymnasiums:
             return last
-        unmasked = self._infos({key: value for key, value in info.items() if key not in INFO_KEYS}, ask=False)
-        return [own | given for own, given in zip(unmasked, last, strict=True)]
+        return self._infos({key: value for key, value in info.items() if key not in INFO_KEYS}, ask=False) | last
 
-    def starts(self, ids: Sequence[int]) -> tuple[Sequence[Raw], list[Info]]:
+    def starts(self, ids: Sequence[int] | np.ndarray) -> tuple[Tree, InfoColumns]:
         """What these envs show now that their episodes have ended. Under NEXT_STEP that is still the end."""
-        rows, infos = self._next
-        return self._extended([rows[env] for env in ids]), [infos[env] for env in ids]
+        obs, infos = self._next
+        return self._extended(take(self._read(obs), ids), np.zeros(len(ids), bool)), cast(
+            InfoColumns, take_infos(infos, ids)
+        )
 
     def shown(self) -> list[tuple[Raw, Raw, Info] | None]:
         """Each env's own observation, reward and info. None for one that will spend the next step on a reset."""
         return [
             None if done and self.mode == AutoresetMode.NEXT_STEP else (obs, 0.0 if done else reward, info)
-            for obs, info, reward, done in zip(*self._next, *self._last_step, strict=True)
+            for obs, info, reward, done in zip(self._rows(self._next[0]), self._next[1], *self._last_step, strict=True)
         ]
 
     def get_env_attr(self, key: str) -> list[Raw]:

@@ -12,7 +12,6 @@ from gymnasium import spaces
 
 from tianshou_ext.collect.episodes import BatchedPlayers, Players
 from tianshou_ext.envs.players.player import CheckedPlayer, LegalActions, Player, player_for, rule_player
-from tianshou_ext.envs.results import boxed
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
 from tianshou_ext.errors import UsageError, last_line
@@ -20,6 +19,7 @@ from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.settings.own import RANDOM, Code
 from tianshou_ext.settings.references import find
+from tianshou_ext.spaces.infos import Infos, boxed
 from tianshou_ext.spaces.structured import is_structured, parts_of
 from tianshou_ext.tree import Info, Raw
 
@@ -196,7 +196,7 @@ class _AgentLineup:
         else:
             self._agent.reset(rows=list(ids))
 
-    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: list[Info]) -> np.ndarray:
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: Infos) -> np.ndarray:
         infos = [info[AGENT_INFOS] for info in infos] if self._team else infos
         self._rows |= zip(ids.tolist(), zip(obs, rewards, infos, strict=True), strict=True)
         rows, earned, told = zip(*self._rows.values(), strict=True)

@@ -109,7 +109,7 @@ class Copying:
             expert.acts = not state.fits
             if not state.round_ends:
                 state.round_ends = jobs.step + whole_rounds(min(each, run.steps_to_copy - jobs.step), run.num_envs)
-                state.newest_before = self.buffer.last_index.copy()
+                state.newest_before = cast(RowWriter, self.buffer).clock
             self._play_round(expert, jobs, state)
             rows = Rows(self.buffer)
             last = jobs.step >= min(run.steps_to_copy, self._cut_at(jobs))

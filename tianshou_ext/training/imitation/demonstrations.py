@@ -14,7 +14,7 @@ from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
 from tianshou_ext.prepare.description import Description
 from tianshou_ext.replay.buffers import RowWriter, check_finite
-from tianshou_ext.replay.rows import CONTINUES, COSTS, STARTS
+from tianshou_ext.replay.table import CONTINUES, COSTS, STARTS
 from tianshou_ext.settings.references import find, is_unnamed
 from tianshou_ext.spaces.joint import ABSENT, ACTING, TRUNCATED, AgentActions
 from tianshou_ext.spaces.masks import INFO_KEYS, flat_mask, info_masks, split_mask

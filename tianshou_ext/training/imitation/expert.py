@@ -8,10 +8,10 @@ from tianshou_ext.algorithms.base.expert_actions import expert_record
 from tianshou_ext.collect.acting import Decision
 from tianshou_ext.collect.episodes import Players
 from tianshou_ext.envs.players.rules import takes_info
-from tianshou_ext.envs.results import boxed
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.judging.play.players import agent_names, batched_players, found_player
-from tianshou_ext.replay.rows import STARTS
+from tianshou_ext.replay.table import STARTS
+from tianshou_ext.spaces.infos import boxed
 from tianshou_ext.spaces.joint import JointActionSpace
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.tree import Info, Raw, Tree, leaves

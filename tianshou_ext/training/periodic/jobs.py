@@ -11,6 +11,7 @@ from tianshou_ext.collect.cutoff import Cutoff, shortest_cut
 from tianshou_ext.engine.compiling.purity import outline
 from tianshou_ext.envs.copies import extra_steps
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
+from tianshou_ext.spaces.infos import Infos
 from tianshou_ext.training.periodic import imitation_floor
 from tianshou_ext.training.periodic.budget import Budget
 from tianshou_ext.training.periodic.callbacks import Progress, Watchers
@@ -20,7 +21,6 @@ from tianshou_ext.training.periodic.saving import Saver
 from tianshou_ext.training.periodic.scoring import lead_over_best, play
 from tianshou_ext.training.periodic.stopping import StopRules
 from tianshou_ext.training.periodic.tally import Tally
-from tianshou_ext.tree import Info
 
 _SAVE_SECONDS = 300
 _WORK_PER_SAVE = 20
@@ -89,9 +89,9 @@ class Jobs:
         self.state.logged_at = -1
         self.saver.save_copy()
 
-    def episode_ended(self, info: Info) -> None:
-        self.tally.episode_ended(info)
-        self.lagrangian.episode_ended(info)
+    def episodes_ended(self, infos: Infos) -> None:
+        self.tally.episodes_ended(infos)
+        self.lagrangian.episodes_ended(infos)
 
     def run_due(self) -> None:
         """Raises `Stop` if the run is to end here."""

@@ -10,12 +10,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tianshou_ext.inference.evaluation import CHECKING, Evaluation, costs_of
-from tianshou_ext.replay.rows import COSTS, Rows
+from tianshou_ext.replay.rows import Rows
+from tianshou_ext.replay.table import COSTS
 from tianshou_ext.rewards.lagrange import LagrangeMultiplier
 from tianshou_ext.settings.limits import total_of
+from tianshou_ext.spaces.infos import Infos, info_column
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.periodic.run_state import RunState
-from tianshou_ext.tree import Info
 
 _ADAPTATIONS = 200
 _MOST_ROUNDS = 4
@@ -38,9 +39,10 @@ class Lagrangian:
         self.multipliers = self._state.multipliers
         self._charge()
 
-    def episode_ended(self, info: Info) -> None:
+    def episodes_ended(self, infos: Infos) -> None:
         if self.limits:
-            self._state.costs.append([float(info.get(total_of(key), 0.0)) for key in self.limits])
+            costs = [info_column(infos, total_of(key), 0.0) for key in self.limits]
+            self._state.costs += np.array(costs, np.float64).T.tolist()
 
     def check(self, play: Callable[[int], Evaluation]) -> list[Evaluation]:
         """Measure the deployed policy, in more rounds of fresh episodes while a cost may lie on either side."""
@@ -75,11 +77,13 @@ class Lagrangian:
         self._charge()
 
     def _charge(self) -> None:
-        self.setup.algorithm.reward_pipeline.prices = np.array([multiplier.value for multiplier in self.multipliers])
+        self.setup.algorithm.reward_pipeline.multipliers = np.array(
+            [multiplier.value for multiplier in self.multipliers]
+        )
 
     def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)
-        index = rows.ordered()[0]
+        index = rows.everything()
         rewards = rows.columns["rew"][index]
         costs = rows.optional("info", COSTS)[index, column]
         cost_size = float(np.abs(costs).sum() / max(np.count_nonzero(costs), 1))

@@ -151,7 +151,7 @@ class Saver:
         if ranges is not None and len(buffer):
             rows = Rows(buffer)
             fresh = rows.new_rows(self._newest[: 0 if all_new else None])[0]
-            self._newest = rows.newest.copy()
+            self._newest = rows.clock
             if len(fresh):
                 self._take_in(rows, fresh)
         return ranges or {}
@@ -163,7 +163,7 @@ class Saver:
 
     def save_copy(self) -> None:
         if self.cloning_buffer is not None:
-            self._take_in(rows := Rows(self.cloning_buffer), rows.ordered()[0])
+            self._take_in(rows := Rows(self.cloning_buffer), rows.everything())
         saved_policy(self.setup, None, self.note_observations()).write(self.folder / COPY)
 
     def save_best(self, score: float, excess: float) -> None:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from tianshou_ext.envs.logged import UNASKED, last_values
 from tianshou_ext.inference.evaluation import OUTCOMES, Evaluation
+from tianshou_ext.spaces.infos import Infos, holds_any
 from tianshou_ext.store.metrics import MetricsLog
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.periodic.run_state import RunState
@@ -24,6 +25,7 @@ class Tally:
         self.run = setup.plan.run
         self.algorithm = setup.algorithm
         self.state = state
+        self._info_keys = self.run.info_keys
         columns = ["seconds", "train/return", "train/length", "eval/return", "eval/return_std", "eval/score"]
         columns += [f"eval/{agent}/return" for agent in setup.env.interface.agents]
         columns += [f"train/{name}" for name in self.algorithm.stat_names()]
@@ -43,8 +45,15 @@ class Tally:
             self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))
             self._show("return", stats.returns.mean())
 
-    def episode_ended(self, info: Info) -> None:
-        values = last_values(info, self.run.info_keys)
+    def episodes_ended(self, infos: Infos) -> None:
+        if self._info_keys or self.state.success_keys or holds_any(infos, UNASKED):
+            for info in infos:
+                self._episode_ended(info)
+        else:
+            self.state.episodes_since_row += len(infos)
+
+    def _episode_ended(self, info: Info) -> None:
+        values = last_values(info, self._info_keys)
         for key in UNASKED:
             if key in values and key not in self.state.success_keys:  # The row's earlier episodes were failures.
                 self.state.success_keys.append(key)
