@@ -36,6 +36,16 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"env_kwargs": {"continuous_actions": True}},
     ),
 }
+RECIPES = {
+    "dqn-auto": ("dqn", "CartPole-v1", 50_000),
+    "ppo-auto": ("ppo", "Hopper-v5", 1_000_000),
+    "redq-auto": ("redq", "HalfCheetah-v5", 100_000),
+    "rnn-sac-auto": ("rnn-sac", "tianshou_ext/PendulumNoVel-v1", 30_000),
+    "recurrent-ppo-auto": ("recurrent-ppo", "tianshou_ext/CartPoleNoVel-v1", 100_000),
+    "maddpg-auto": ("maddpg", "mpe/simple_spread-v4", 400_000),
+    "mappo-auto": ("mappo", "mpe/simple_spread-v4", 1_000_000),
+}
+"""Jobs with nothing set but the steps that the recipe plans for."""
 
 
 def ours(job: str, device: str, compile: bool = False) -> Train:
@@ -47,8 +57,13 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
     from tianshou_ext.training.periodic.jobs import Jobs
     from tianshou_ext.training.periodic.saving import Saver
 
-    env, settings = OURS[job]
-    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1, "recipe": "classic"}
+    if job in RECIPES:
+        algorithm, env, planned = RECIPES[job]
+        settings: dict[str, Any] = {"steps": planned} | ({"compile": True} if compile else {})
+    else:
+        algorithm, (env, settings) = "ppo" if job == "envpool" else job, OURS[job]
+        settings = settings | {"recipe": "classic", "compile": compile}
+    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1}
 
     def make(**kwargs: Any) -> Any:
         """A factory, so that no preset applies."""
@@ -56,14 +71,13 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
             return __import__("envpool").make_gymnasium(env, num_envs=64, num_threads=1)
         return tx.make_env(env, **kwargs)
 
-    algorithm = "ppo" if job == "envpool" else job
-    plan = Plan.resolve(algorithm, make, settings | quiet | {"device": device, "compile": compile})
+    plan = Plan.resolve(algorithm, make, settings | quiet | {"device": device})
     stack = contextlib.ExitStack()
     training = Training(build(plan, stack))
     saver = Saver(training.setup, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
     def train(steps: int, keep_open: Any = stack) -> None:
-        training.run = saver.run = plan.with_run(steps=training.step + steps).run
+        training.run = saver.run = training.setup.plan.with_run(steps=training.step + steps).run
         with contextlib.closing((jobs := Jobs(saver, ([], None), [])).tally):
             training.train(jobs)
 

@@ -1,6 +1,6 @@
 """Env steps per second of training, for this package and the installed peers, on one core.
 
-    python benchmarks/speed.py [dqn ppo recurrent-ppo envpool mappo redq maddpg] [--rounds 5] [--device cuda]
+    python benchmarks/speed.py [JOB ...] [--rounds 5] [--against another/checkout]
 
 Each contender lives in its own process, and they take turns. "Start-up" is importing and building.
 "First steps" is the untimed stretch that holds the warm-up and any compiling. Needs an idle machine.
@@ -27,15 +27,23 @@ JOBS = {
     "mappo": (2000, 1000, ["TorchRL", "the env alone"]),
     "redq": (301, 4, ["Tianshou"]),
     "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
+    "dqn-auto": (1200, 1600, []),
+    "ppo-auto": (4096, 4096, []),
+    "redq-auto": (2020, 100, []),
+    "rnn-sac-auto": (2064, 192, []),
+    "recurrent-ppo-auto": (2048, 4096, []),
+    "maddpg-auto": (2200, 1000, []),
+    "mappo-auto": (2048, 2048, []),
 }
 MODULES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "SBX": "sbx", "TorchRL": "torchrl"}
 
 
-def serve(pipe: Connection, name: str, job: str, device: str) -> None:
+def serve(pipe: Connection, name: str, job: str, device: str, checkout: str | None) -> None:
     """Build a contender, then train on request, answering with the seconds taken and the peak memory."""
     if hasattr(os, "sched_setaffinity") and device == "cpu":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    sys.path[:0] = [checkout] if checkout else []
     started = time.perf_counter()
     try:
         train = CONTENDERS[name](job, device)
@@ -50,13 +58,15 @@ def serve(pipe: Connection, name: str, job: str, device: str) -> None:
         sys.stderr = sys.__stderr__
 
 
-def race(job: str, rounds: int, device: str, peers: list[str]) -> None:
+def race(job: str, rounds: int, device: str, peers: list[str], against: str | None) -> None:
     first_steps, steps, rivals = JOBS[job]
     installed = [name for name in rivals if name in peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
     context, pipes, processes, startup, first = multiprocessing.get_context("spawn"), {}, [], {}, {}
-    for name in ["ours", "ours, compiled", *installed]:
+    entries: dict[str, tuple[str, str | None]] = {name: (name, None) for name in ["ours", "ours, compiled", *installed]}
+    entries |= {name.replace("ours", "the other checkout"): (name, against) for name in list(entries)[:2] if against}
+    for name, (contender, checkout) in entries.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(theirs, name, job, device)))
+        processes.append(context.Process(target=serve, args=(theirs, contender, job, device, checkout)))
         processes[-1].start()
         theirs.close()
         startup[name] = pipes[name].recv()[0]
@@ -90,6 +100,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--peers", nargs="*", default=list(CONTENDERS), help="only these, of those installed")
+    parser.add_argument("--against", metavar="FOLDER", help="another version of this package, to time beside it")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=[])
     args = parser.parse_args()
     if set(args.jobs) - set(JOBS):
@@ -101,7 +112,7 @@ def main() -> None:
         if job == "envpool" and not importlib.util.find_spec("envpool"):
             print("| envpool | not installed |")
         else:
-            race(job, args.rounds, args.device, args.peers)
+            race(job, args.rounds, args.device, args.peers, args.against)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Trees: an array, or a dict of trees. Observations and training batches are trees."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -44,7 +44,7 @@ def leaves(tree: Tree | SpaceTree) -> list[Any]:
 
 
 def row_count(tree: Tree) -> int:
-    return len(leaves(tree)[0])
+    return row_count(next(iter(tree.values()))) if isinstance(tree, dict) else len(cast(Sized, tree))
 
 
 def named_leaves(tree: Tree | SpaceTree, name: str) -> Iterator[tuple[str, Any]]:
@@ -64,7 +64,7 @@ def rebuild(tree: Tree | SpaceTree, values: Iterable[object]) -> Any:
 
 def take(tree: Tree, index: Any) -> Any:
     """Index every leaf. Reads a `Batch` too, without building another."""
-    if isinstance(tree, np.ndarray | Tensor):
+    if not isinstance(tree, dict | Batch):
         return tree[index]
     items = tree if isinstance(tree, dict) else vars(tree)
     return {key: take(value, index) for key, value in items.items()}

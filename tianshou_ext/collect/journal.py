@@ -40,23 +40,30 @@ class Journals:
     def __init__(self, count: int) -> None:
         self.numbers = np.full(count, -1)
         self.totals = np.zeros(count)
-        self.lengths = np.zeros(count, int)
+        self.steps = 0
+        self.began = np.zeros(count, int)
+        """An episode's length is `steps` less this."""
         self.generators: dict[int, States | None] = {}
         self.changes: dict[int, list[tuple[int, str, Raw, Raw]]] = {}
         self.actions = collections.deque[np.ndarray](maxlen=MOST_ACTIONS)
         """Those of all envs, at each of the latest steps that all of them took."""
 
     def begin(self, envs: Sequence[int]) -> None:
-        self.numbers[envs] += 1
-        self.totals[envs] = self.lengths[envs] = 0
+        index = np.array(envs)
+        self.numbers[index] += 1
+        self.totals[index] = 0
+        self.began[index] = self.steps
         for kept in (self.generators, self.changes):
             for env in kept.keys() & envs:
                 del kept[env]
-        for _ in range(len(self.actions) - self.lengths.max()):
+        for _ in range(len(self.actions) - (self.steps - self.began.min())):
             self.actions.popleft()
 
+    def length(self, env: int) -> int:
+        return self.steps - int(self.began[env])
+
     def __getitem__(self, env: int) -> Journal:
-        length = int(self.lengths[env])
+        length = self.length(env)
         actions = [act[env] for act in itertools.islice(self.actions, max(len(self.actions) - length, 0), None)]
         own = self.generators.get(env), self.changes.get(env, [])
         return Journal(int(self.numbers[env]), float(self.totals[env]), length, actions, *own)
@@ -68,9 +75,9 @@ class Journals:
     @classmethod
     def loaded(cls, saved: Sequence[State]) -> "Journals":
         own = cls(len(saved))
-        own.numbers, own.totals, own.lengths = (
-            np.array([x[name] for x in saved]) for name in ("number", "total", "length")
-        )
+        own.numbers = np.array([journal["number"] for journal in saved])
+        own.totals = np.array([journal["total"] for journal in saved], float)
+        own.began = -np.array([journal["length"] for journal in saved])
         own.generators = {env: journal.get("generators") for env, journal in enumerate(saved)}
         own.changes = {env: journal.get("changes", []) for env, journal in enumerate(saved)}
         longest = max((journal["actions"] for journal in saved), key=len)

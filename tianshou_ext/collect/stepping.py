@@ -170,9 +170,10 @@ def stepper_for(envs: BaseVectorEnv | NativeEnvs) -> Stepper:
 
 def restart_rows(obs: Tree, infos: Infos, state: Fields | None, rows: list[int], starts: Starts) -> None:
     """Put new episodes' first observations in these rows, and clear their memories."""
-    tree_map(lambda current, new: current.__setitem__(rows, new), obs, starts[0])
+    index = np.array(rows)
+    tree_map(lambda current, new: current.__setitem__(index, new), obs, starts[0])
     put_infos(infos, rows, starts[1])
-    forget(state, rows)
+    forget(state, index)
 
 
 def forget(state: Fields | None, rows: list[int] | np.ndarray) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tianshou_ext.engine.device import Block
+from tianshou_ext.engine.device import Block, on_host
 from tianshou_ext.tree import Fields, rebuild
 
 StepFn = Callable[[Any], dict[str, Tensor]]
@@ -78,7 +78,7 @@ def fetch(outputs: Sequence[Packed]) -> dict[str, np.ndarray]:
     """Each output as [call, ...], in one transfer. This is where the host waits for the device."""
     if not outputs:
         return {}
-    flat = joined([own.values for own in outputs]).numpy(force=True)
+    flat = on_host(joined([own.values for own in outputs]))
     found: dict[str, list[np.ndarray]] = {}
     for shapes, values in outputs:
         sizes = [math.prod(shape) for shape in shapes.values()]

@@ -17,7 +17,7 @@ from tianshou_ext.engine.bursts import Feed, FlatStep, Packed, Pattern, StepFn, 
 from tianshou_ext.engine.compiling.compiler import Call, Prepared, compiled, has_compiler
 from tianshou_ext.engine.compiling.graphs import captured
 from tianshou_ext.engine.compiling.purity import side_effect
-from tianshou_ext.engine.device import CPU, prepare, send
+from tianshou_ext.engine.device import CPU, on_host, prepare, send
 from tianshou_ext.engine.optimizer import Optimizer
 from tianshou_ext.engine.precision import Precision, products_in
 from tianshou_ext.errors import warn_once
@@ -114,9 +114,7 @@ class StepRunner:
                     launch = self._launches[name] = self._launch(((step,),), {}, batch, packs=False)
             if launch is not None:
                 launch.feed.fill(parts)
-                return {
-                    name: x.numpy(force=True) for name, x in zip(launch.flats[0].shapes, launch.call(), strict=True)
-                }
+                return dict(zip(launch.flats[0].shapes, map(on_host, launch.call()), strict=True))
         with self.predicting():
             return {name: x.numpy(force=True) for name, x in step(self.tensors(batch)).items()}
 
@@ -225,7 +223,7 @@ def _slice(each: Fields, index: object) -> Fields:
 def _flatten(tree: Fields, key: list[Hashable], parts: list[Any]) -> list[Any]:
     """Adds the tree's layout to `key` and its leaves to `parts`, which it returns."""
     for name, part in tree.items():
-        if isinstance(part, dict):
+        if type(part) is dict:
             key.append(name)
             _flatten(part, key, parts)
         else:

@@ -43,9 +43,9 @@ def checked_reset(result: object) -> tuple[Raw, Info]:
 
 
 def checked_step(result: object) -> Sequence[Raw]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise UsageError(_STEP_FORM)
-    if isinstance(result[4], Mapping):
+    if type(result[4]) is dict or isinstance(result[4], Mapping):
         return result
     if result[4] is not None:
         raise UsageError(f"The info that the env's step() returns must be a dict, not {type(result[4]).__name__}.")
@@ -55,7 +55,8 @@ def checked_step(result: object) -> Sequence[Raw]:
 def scalars(values: Sequence[Raw], dtype: type, name: str) -> np.ndarray:
     """One number per entry. An array of one element counts as a number."""
     try:
-        return np.array(values, dtype).reshape(len(values))
+        array: np.ndarray = np.array(values, dtype)
+        return array if array.ndim == 1 else array.reshape(len(values))
     except (TypeError, ValueError, RuntimeError):
         pass  # Slower, for arrays mixed with plain numbers, and to name the entry that is wrong.
     result: np.ndarray = np.empty(len(values), dtype)

@@ -50,8 +50,8 @@ class EnsembleLinear(nn.Module):
             return TF32Product.apply(x, weight) + bias
         if precision == "bfloat16":
             return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
-        if weight.shape[-1] == 1:  # BLAS is slow on a single column, and fast on a single row.
-            return torch.baddbmm(bias, weight.mT, x.mT).mT
+        if weight.shape[-1] == 1:  # BLAS is slow on a single column.
+            return (x * weight.mT).sum(-1, keepdim=True) + bias
         return torch.bmm(x, weight).add_(bias)
 
 

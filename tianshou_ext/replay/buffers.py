@@ -175,15 +175,18 @@ class RowWriter(ReplayBufferManager):
             rows = {key: value for key, value in rows.items() if key != "obs_next"}
         if self._save_only_last_obs:
             rows = {key: value[:, -1] if key in ("obs", "obs_next") else value for key, value in rows.items()}
-        ids = env_ids[0] if len(env_ids) == 1 else env_ids  # NumPy is much faster on one number, and on a slice.
+        own = vars(self)  # Tianshou's attribute access runs Python code.
+        ids = int(env_ids[0]) if len(env_ids) == 1 else env_ids  # NumPy is much faster on one number, and on a slice.
         written = self.written[ids]
         size = self.sizes[ids]
-        self.last_index[ids] = place = self._offset[ids] + written % size
-        self.written[ids] = written + 1
-        self._lengths[ids] += self._lengths[ids] < size
-        vars(self)["_sub_buffers_lag"] = True
+        length = own["_lengths"][ids]
+        own["last_index"][ids] = place = own["_offset"][ids] + written % size
+        own["written"][ids] = written + 1
+        own["_lengths"][ids] = length + (length < size)
+        own["_sub_buffers_lag"] = True
         index = np.array(place, ndmin=1)
-        if _store(self._meta, rows, slice(place, place + 1) if len(index) == 1 else index, self.maxsize):
+        where = slice(int(place), int(place) + 1) if isinstance(ids, int) else index
+        if _store(own["_meta"], rows, where, own["maxsize"]):
             self._set_batch_for_children()
         self.views.changed("columns", index)
         return index
@@ -235,7 +238,7 @@ def _store(columns: Tree, rows: Fields, index: np.ndarray | slice, size: int, wh
     existing: Fields = columns.__dict__
     added = False
     for key, value in rows.items():
-        nested = isinstance(value, dict)
+        nested = type(value) is dict
         if key not in existing:
             existing[key] = Batch() if nested else np.zeros((size, *value.shape[1:]), value.dtype)
             added = True

@@ -6,7 +6,7 @@ from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.collect.ez_greedy import HOLD_CHANCE
-from tianshou_ext.plan.run import whole_rounds
+from tianshou_ext.plan.run import OffPolicyRun, whole_rounds
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.build.warm_start import warm_start
 from tianshou_ext.training.imitation.copying import Copying
@@ -64,6 +64,7 @@ class Training:
         self.collector.on_end = jobs.episodes_ended
         self._unnoted = 0
         self._first = self.step
+        self._runners = self.algorithm.runner, self.algorithm.policy.runner
         self._may_hint = True
         # After an edit of updates_per_step, nothing is owed for the steps before it.
         self._updates_ahead = self.algorithm.progress["updates"] - max(0, self.run.updates_by(self.step) or 0)
@@ -85,16 +86,19 @@ class Training:
         run = self.run
         algorithm = self.algorithm
         count = self.run.next_collection(self.step)
+        total = run.total_at(self.step)
+        now = vars(algorithm)  # A module's own setattr is slow.
         if (due := run.updates_by(self.step + count)) is not None:
-            algorithm.gradient_steps = max(0, due + self._updates_ahead - algorithm.progress["updates"])
-        algorithm.imitation = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)
-        algorithm.totals = run.planned_at(0), run.total_at(self.step)
+            now["gradient_steps"] = max(0, due + self._updates_ahead - algorithm.progress["updates"])
+        if run.imitates:
+            now["imitation"] = max(run.imitation_at(self.step), run.imitation_at(0) * self._jobs.state.imitation_floor)
+        now["totals"] = run.planned_at(0), total
         if (novelty := algorithm.reward_pipeline.novelty) is not None:
-            novelty.progress = self.step / run.total_at(self.step)
+            novelty.progress = self.step / total
             if algorithm.policy.learns_from_repeats:
                 vars(algorithm.policy)["hold_chance"] = HOLD_CHANCE * min(novelty.strength, 1)
         for optimizer, rate in self._initial_rates.items():
-            optimizer.set_lr(rate * (1 - self.step / run.total_at(self.step)) if run.anneal_lr else rate)
+            optimizer.set_lr(rate * (1 - self.step / total) if run.anneal_lr else rate)
         if not run.anneal_lr:  # Once is enough to replace a checkpoint's.
             self._initial_rates = {}
         self._share_generators(collecting=True)
@@ -110,7 +114,7 @@ class Training:
         self._jobs.collected(stats)
         self._jobs.lagrangian.adapt()
         self._unnoted += stats.n_collected_steps
-        if (on_policy := self.run.updates_by(0) is None) or 2 * self._unnoted > self.run.buffer_rows:
+        if (on_policy := not isinstance(self.run, OffPolicyRun)) or 2 * self._unnoted > self.run.buffer_rows:
             self._jobs.saver.note_observations(all_new=on_policy or self._unnoted >= self.run.buffer_rows)
             self._unnoted = 0
 
@@ -119,7 +123,7 @@ class Training:
         self.setup.generators.take_turn()
         self._jobs.run_due()
         compile_after = self.run.record.compile_after
-        for runner in (self.algorithm.runner, self.algorithm.policy.runner):
+        for runner in self._runners:
             runner.defers = compile_after is None or self.step < compile_after
 
     def _share_generators(self, collecting: bool) -> None:

@@ -1,7 +1,7 @@
 """Tianshou's trainers, set up to hand a run its statistics and to call it between collections."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from tianshou.algorithm.algorithm_base import OffPolicyAlgorithm, TrainingStats
 from tianshou.data import Collector, CollectStats
@@ -13,7 +13,7 @@ from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.settings.declared import Values
 
 _FOREVER = 2**62
-_SHORTCUTS = ("_update_moving_avg_stats_and_log_update_data", "_create_epoch_pbar_data_dict", "_training_step")
+_SHORTCUTS = ("_update_moving_avg_stats_and_log_update_data", "execute_epoch")
 
 
 class _Reporting:
@@ -25,6 +25,7 @@ class _Reporting:
             return stats
 
         self._inner = inner
+        vars(self).update({name: getattr(inner, name) for name in ("policy", "buffer") if hasattr(inner, name)})
         setattr(self, method, reported)
 
     def __getattr__(self, name: str) -> object:
@@ -32,18 +33,14 @@ class _Reporting:
 
 
 class _Quiet:
-    """Spares the smoothing and formatting that a trainer does after every collection. A run needs none of this."""
+    """Spares the smoothing, formatting and logging that a trainer does after every collection. A run needs none."""
 
     def _update_moving_avg_stats_and_log_update_data(self, update_stat: object) -> None:
         pass
 
-    def _create_epoch_pbar_data_dict(self, training_step_result: object) -> dict[str, str]:
-        return {}
-
-    def _training_step(self) -> Any:
-        result = super()._training_step()  # type: ignore[misc]
-        result.get_collect_stats = lambda: None  # The trainer would copy them for a logger that it does not have.
-        return result
+    def execute_epoch(self) -> NoReturn:
+        while True:
+            self._training_step()  # type: ignore[attr-defined]
 
 
 class _OffPolicy(_Quiet, OffPolicyTrainer):

@@ -1,6 +1,7 @@
 """What every policy shares: masks, normalisation, episode starts and Tianshou's interface."""
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,12 +27,17 @@ from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.spaces.warp import ActionWarp
 from tianshou_ext.store.state_dicts import FORMAT_VERSION, upgrade_in_place
-from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, leaves, stack, take
+from tianshou_ext.tree import Fields, Info, Raw, State, Tree, from_batch, row_count, stack, take
 
 SQUASHED_REACH = 0.99
 """Further out, tanh is so flat that a policy would not find its way back."""
 _START_FLAGS = np.array([STARTS, CONTINUES], np.int8)
 _MODELESS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Sequential, nn.ReLU, nn.Tanh)
+
+
+@functools.lru_cache(8)
+def _all_true(count: int) -> np.ndarray:
+    return np.ones(count, bool)
 
 
 class BasePolicy(ArrayPolicy, ABC):
@@ -153,7 +159,7 @@ class BasePolicy(ArrayPolicy, ABC):
         rival: np.random.Generator | None = None,
     ) -> Decision:
         obs, own_mask = split_mask(obs, self.mask_size)
-        count = len(leaves(obs)[0])
+        count = row_count(obs)
         training = self.is_within_training_step and rival is None
         inputs = {"obs": obs}
         record = {}
@@ -175,7 +181,7 @@ class BasePolicy(ArrayPolicy, ABC):
             inputs["noise"] = self.distribution.noise(rival or (self.rng if training else self.eval_rng), count)
         # Evaluation stays eager: its batches shrink as episodes end.
         outputs = self.runner.infer(self.compute, inputs, eager=not training)
-        new_state = {"started": ~np.zeros(count, bool)}
+        new_state = {"started": _all_true(count).copy()}
         for name in memories:
             new_state[name] = outputs.pop(name)
         decision = Decision(outputs.pop("act"), inputs, outputs, new_state, record)

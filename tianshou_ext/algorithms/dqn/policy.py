@@ -19,7 +19,7 @@ from tianshou_ext.losses.td import legal_actions
 from tianshou_ext.nets.heads import output_of
 from tianshou_ext.replay.table import STARTS
 from tianshou_ext.spaces.actions import check_action_space, random_legal
-from tianshou_ext.tree import Fields, State, Tree, leaves, take
+from tianshou_ext.tree import Fields, State, Tree, row_count, take
 
 IMITATION_MARGIN = 0.1
 """In normalised values, the lead that makes an action e times as likely under the imitation loss."""
@@ -101,7 +101,7 @@ class DQNPolicy(BasePolicy):
 
     def _observe(self, obs: Tree) -> None:
         super()._observe(obs)
-        self._epsilon["steps"] += len(leaves(obs)[0])
+        self._epsilon["steps"] += row_count(obs)
 
     def _finish(self, decision: Decision, previous_state: Fields | None) -> None:
         if self.param_noise is not None:

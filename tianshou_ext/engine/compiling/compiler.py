@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tianshou_ext.engine.compiling import libraries
 from tianshou_ext.engine.compiling.cache import compiler_path
+from tianshou_ext.engine.compiling.products import faster_products
 from tianshou_ext.engine.global_rng import LOCK
 from tianshou_ext.engine.kernels import decompositions
 
@@ -17,21 +18,6 @@ FlatStep = Callable[[list[Tensor]], list[Tensor]]
 Call = Callable[[], Sequence[Tensor]]
 Prepared = Callable[[list[Tensor]], Call]
 """Binds a step to the tensors that it reads its inputs from."""
-_THIN = 8
-_SMALL_PRODUCT = 2**16
-
-
-def _thin_product(a: Tensor, b: Tensor) -> Tensor:
-    """A call to BLAS costs more than a small, thin product, which as a plain sum also fuses with its neighbours."""
-    # Over a short inner axis the sum is not vectorised, and nor is the activation that is fused with it.
-    if min(a.shape[0], b.shape[1]) > _THIN or a.numel() * b.shape[1] > _SMALL_PRODUCT:
-        return NotImplemented
-    return (a.unsqueeze(2) * b).sum(1)
-
-
-def _thin_affine(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
-    product = NotImplemented if factors else _thin_product(a, b)
-    return product if product is NotImplemented else product + bias
 
 
 @contextlib.contextmanager
@@ -103,10 +89,7 @@ def _trace(step: FlatStep, state: list[Tensor], inputs: list[Tensor]) -> tuple[t
     def flat(*tensors: Tensor) -> list[Tensor]:
         return step(list(tensors[len(state) :]))  # It reaches `state` through its module.
 
-    table: dict = decompositions() | {
-        torch.ops.aten.mm.default: _thin_product,
-        torch.ops.aten.addmm.default: _thin_affine,
-    }
+    table = decompositions() | faster_products(fuses=True)
     with torch.backends.mkldnn.flags(enabled=False):  # An LSTM is then unrolled into steps that can be fused.
         graph = make_fx(flat, decomposition_table=table)(*state, *inputs)
     graph.graph.eliminate_dead_code()

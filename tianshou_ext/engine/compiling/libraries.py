@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tianshou_ext.engine.compiling.cache import INDUCTOR_CACHE, cache_folder, is_private, toolchain
+from tianshou_ext.engine.compiling.products import changing_weights
 from tianshou_ext.settings.declared import Values
 
 MOST_BYTES = 200 * 2**20
@@ -20,8 +21,7 @@ _SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
 _OPTIONS: Values = {
     "size_asserts": False,
     "cpp.use_decompose_tanh": True,
-    # These three halve the time of a build, and do not slow its result.
-    "aot_inductor.compile_wrapper_opt_level": "O0",
+    # These two shorten a build, and do not slow its result.
     "aot_inductor.precompile_headers": False,
     "cpp.vec_isa_ok": True,
 }
@@ -68,7 +68,7 @@ def library(graph: torch.fx.GraphModule, arguments: list[Tensor]) -> Path:
             built = Path(scratch, f"step{_SUFFIX}")
             options = _OPTIONS | {"aot_inductor.output_path": str(built)}
             # Inductor would take object files from a folder in /tmp, which another user may have made.
-            with mock.patch.dict(os.environ, {INDUCTOR_CACHE: scratch}):
+            with mock.patch.dict(os.environ, {INDUCTOR_CACHE: scratch}), changing_weights():
                 _inductor.aot_compile(graph, tuple(arguments), options=options)
             built.chmod(0o700)
             return built.replace(folder / f"{key}-{_checksum(built)}{_SUFFIX}")

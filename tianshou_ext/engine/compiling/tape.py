@@ -5,39 +5,102 @@ same kernels, unfused, so it needs no compiler and is ready in a tenth of a seco
 """
 
 import functools
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tianshou_ext.engine.compiling.compiler import Call, FlatStep, Prepared, aside, check_agreement
+from tianshou_ext.engine.compiling.products import faster_products
 
 _TENSOR = torch._C.TensorType.get()
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 """In the order of the numbers that stand for them in a graph."""
 
 
+class _Call(NamedTuple):
+    func: Any
+    arguments: list[Any]
+    """One for each in its schema."""
+    results: list[Any]
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graph: Any = torch._C.Graph()
-        self.arguments: list[Tensor] = []
-        self._values: dict[int, tuple[Tensor, Any]] = {}
-        """By a tensor's id. The tensor is kept, so that no other gets that id."""
+        self._faster = faster_products(fuses=False)
+        self.calls: list[_Call] = []
+        """They keep their tensors, so that no other gets the same id or memory."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Skipping it would import it, which takes seconds."""
         return False
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default:  # A literal, which the step may go on to change.
+            func = torch.ops.aten.lift_fresh_copy.default
+        if func in self._faster:
+            with self:
+                if (result := self._faster[func](*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        result = func(*args, **(kwargs or {}))
+        schema = func._schema
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
+        results = [result] if len(schema.returns) == 1 else list(result or ())
+        if not all(isinstance(part, Tensor | list | tuple | None) for part in results):
+            raise ValueError(f"the step reads a tensor's value, in {schema.name}")
+        self.calls.append(_Call(func, [given.get(each.name, each.default_value) for each in schema.arguments], results))
+        return result
+
+
+def _tensors(parts: Iterable[Any]) -> list[Tensor]:
+    flat = (item for part in parts for item in (part if isinstance(part, list | tuple) else [part]))
+    return [item for item in flat if isinstance(item, Tensor)]
+
+
+def _written(call: _Call) -> list[Tensor]:
+    declared = zip(call.func._schema.arguments, call.arguments, strict=True)
+    return _tensors(part for each, part in declared if each.alias_info and each.alias_info.is_write)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _to_replay(calls: list[_Call], inputs: list[Tensor], outputs: list[Tensor]) -> list[_Call]:
+    """Without the calls whose results are the same at every replay: views of the weights, and constants."""
+    changed = {_memory(x) for call in calls for x in _written(call)} | set(map(_memory, outputs))
+    varying = set(map(id, inputs))
+    constant: set[int] = set()
+    kept = []
+    for call in calls:
+        read = {id(x) for x in _tensors(call.arguments)}
+        results = _tensors(call.results)
+        is_pure = not _written(call) and torch.Tag.nondeterministic_seeded not in call.func.tags
+        if is_pure and read <= constant and changed.isdisjoint(map(_memory, results)):
+            constant.update(map(id, results))
+        elif not (call.func.is_view and varying.isdisjoint(read)):
+            varying.update(id(x) for x in results if id(x) not in read)
+            kept.append(call)
+    return kept
+
+
+class _Graph:
+    """In TorchScript's form."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.graph: Any = torch._C.Graph()
+        self._values = {id(x): self.graph.addInput() for x in inputs}
+
     def value(self, part: Any, kind: Any = _TENSOR) -> Any:
-        """The graph's value for an argument. A tensor that no operation gave, such as a weight, becomes an input."""
+        """The graph's value for an argument. A tensor that no call gave, such as a weight, is held by reference."""
         if isinstance(part, Tensor):
             if id(part) not in self._values:
-                self.arguments.append(part)
-                self._values[id(part)] = part, self.graph.addInput()
-            return self._values[id(part)][1]
+                self._values[id(part)] = self.graph.insertConstant(part.detach()).setType(_TENSOR)
+            return self._values[id(part)]
         if isinstance(part, list | tuple) and not (part and all(isinstance(item, int) for item in part)):
             made = self._node("prim::ListConstruct", [self.value(item) for item in part], 1).output()
             return made.setType(kind.getElementType() if isinstance(kind, torch._C.OptionalType) else kind)
@@ -48,27 +111,17 @@ class _Recorder(TorchDispatchMode):
     def _node(self, name: str, inputs: list[Any], outputs: int) -> Any:
         return self.graph.insertNode(self.graph.create(name, inputs, outputs))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is torch.ops.aten.lift_fresh.default:  # A literal, which the step may go on to change.
-            func = torch.ops.aten.lift_fresh_copy.default
-        result = func(*args, **(kwargs or {}))
-        schema = func._schema
-        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
-        inputs = [self.value(given.get(each.name, each.default_value), each.type) for each in schema.arguments]
+    def add(self, call: _Call) -> None:
+        schema = call.func._schema
+        inputs = [self.value(part, each.type) for each, part in zip(schema.arguments, call.arguments, strict=True)]
         outputs = self._node(schema.name, inputs, len(schema.returns)).outputs()
-        parts = [result] if len(schema.returns) == 1 else result or ()
-        for part, output, declared in zip(parts, outputs, schema.returns, strict=True):
+        for part, output, declared in zip(call.results, outputs, schema.returns, strict=True):
             output.setType(declared.type)
             if isinstance(part, list | tuple):
-                for item, value in zip(
-                    part, self._node("prim::ListUnpack", [output], len(part)).outputs(), strict=True
-                ):
-                    self._values[id(item)] = item, value
-            elif isinstance(part, Tensor):
-                self._values[id(part)] = part, output
+                items = self._node("prim::ListUnpack", [output], len(part)).outputs()
+                self._values |= zip(map(id, part), items, strict=True)
             elif part is not None:
-                raise ValueError(f"the step reads a tensor's value, in {schema.name}")
-        return result
+                self._values[id(part)] = output
 
 
 def taped(step: FlatStep, state: list[Tensor], examples: list[Tensor]) -> Prepared:
@@ -76,26 +129,29 @@ def taped(step: FlatStep, state: list[Tensor], examples: list[Tensor]) -> Prepar
     inputs = [x.clone() for x in examples]
     learns = torch.is_grad_enabled()
     with aside(state), _Recorder() as recorder:
-        for tensor in inputs:
-            recorder.value(tensor)
         outputs = step(inputs)
-    graph = recorder.graph
+    recording = _Graph(inputs)
+    for recorded in _to_replay(recorder.calls, inputs, outputs):
+        recording.add(recorded)
     for tensor in outputs:
-        graph.registerOutput(recorder.value(tensor))
-    graph.makeMultiOutputIntoTuple()
-    function = torch._C._create_function_from_graph("step", graph)
-    held = [x.detach() for x in recorder.arguments[len(inputs) :]]
+        recording.graph.registerOutput(recording.value(tensor))
+    recording.graph.makeMultiOutputIntoTuple()
+    function = torch._C._create_function_from_graph("step", recording.graph)
 
     def call(arguments: list[Tensor]) -> tuple[Tensor, ...]:
-        with (
-            torch.set_grad_enabled(learns),  # Only then does an LSTM keep what its backward pass needs.
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            torch.jit.optimized_execution(False),  # Or the rounding would change after some calls.
-        ):
-            return function(*arguments)
+        """It sets torch's switches by hand, since their context managers take as long as a small network."""
+        had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(learns)  # Only then does an LSTM keep what its backward pass needs.
+        optimized = torch._C._get_graph_executor_optimize(False)  # Or the rounding would change after some calls.
+        try:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return function(*arguments)
+        finally:
+            torch._C._set_graph_executor_optimize(optimized)
+            torch._C._set_grad_enabled(had_gradients)
 
     def bind(tensors: list[Tensor]) -> Call:
-        return functools.partial(call, [*tensors, *held])
+        return functools.partial(call, tensors)
 
     check_agreement(lambda: step(inputs), bind(inputs), state)
     return bind

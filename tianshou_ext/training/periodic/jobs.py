@@ -80,7 +80,7 @@ class Jobs:
         return self._time - (self.seconds - self.state.clock_start)
 
     def collected(self, stats: CollectStats) -> None:
-        self._longest_ended = max(self._longest_ended, stats.lens.max(initial=0))
+        self._longest_ended = max([self._longest_ended, *stats.lens.tolist()])
         self.tally.collected(stats)
 
     def keep_copy(self) -> None:

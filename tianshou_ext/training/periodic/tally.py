@@ -38,12 +38,14 @@ class Tally:
         self._bar = tqdm(total=self.run.training_steps, initial=step, unit="step", disable=not self.run.progress)
 
     def collected(self, stats: CollectStats) -> None:
-        self._bar.total = self.run.training_steps
-        self._bar.update(max(0, min(stats.n_collected_steps, self.run.training_steps - self._bar.n)))
+        if self.run.progress:
+            self._bar.total = self.run.training_steps
+            self._bar.update(max(0, min(stats.n_collected_steps, self._bar.total - self._bar.n)))
         if stats.n_collected_episodes:
-            self.log.add("train/return", float(stats.returns.sum()), len(stats.returns))
-            self.log.add("train/length", float(stats.lens.sum()), len(stats.lens))
-            self._show("return", stats.returns.mean())
+            total = sum(stats.returns.tolist())
+            self.log.add("train/return", total, len(stats.returns))
+            self.log.add("train/length", float(sum(stats.lens.tolist())), len(stats.lens))
+            self._show("return", total / len(stats.returns))
 
     def episodes_ended(self, infos: Infos) -> None:
         if self._info_keys or self.state.success_keys or holds_any(infos, UNASKED):
