@@ -34,11 +34,10 @@ benchmark: .venv/.dev
 	$(BIN)/python benchmarks/in_time.py --cores
 	$(BIN)/python benchmarks/scaling.py
 
-# Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco and mpe2.
+# Runs in the environment of PYTHON, which must have a CUDA build of torch, pytest, mujoco, mpe2 and the atari extra.
+CUDA_REPORT ?= cuda.md
 cuda:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(PYTHON) -m pytest -q test/engine/test_cuda.py
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --device cuda --rounds 3 --peers Tianshou
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) benchmarks/cuda.py --out $(CUDA_REPORT)
 
 .venv/.core: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

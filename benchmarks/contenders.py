@@ -5,6 +5,8 @@ the same networks, batch size and update ratio, and no evaluation.
 """
 
 import contextlib
+import functools
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +32,12 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"env_kwargs": {"continuous_actions": True}},
     ),
     "redq": ("Hopper-v5", {"warmup_steps": 300}),
+    "dqn-pong": (
+        "ALE/Pong-v5",
+        {"batch_size": 32, "collect_steps": 4, "warmup_steps": 200, "is_double": False, "hidden_sizes": (512,)}
+        | {"buffer_size": 10_000},
+    ),
+    "ppo-pong": ("ALE/Pong-v5", {}),
     "maddpg": (
         "mpe/simple_spread-v4",
         {"num_envs": 20, "batch_size": 1024, "collect_steps": 100, "updates_per_step": 0.01, "warmup_steps": 1000}
@@ -61,9 +69,14 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
         algorithm, env, planned = RECIPES[job]
         settings: dict[str, Any] = {"steps": planned} | ({"compile": True} if compile else {})
     else:
-        algorithm, (env, settings) = "ppo" if job == "envpool" else job, OURS[job]
-        settings = settings | {"recipe": "classic", "compile": compile}
-    quiet = {"eval_every": 0, "checkpoint_every": 0, "progress": False, "threads": 1}
+        algorithm, (env, settings) = job.replace("envpool", "ppo").removesuffix("-pong"), OURS[job]
+        settings = settings | {"recipe": "classic"} | ({"compile": compile} if device == "cpu" else {})
+    quiet = {
+        "eval_every": 0,
+        "checkpoint_every": 0,
+        "progress": False,
+        "threads": int(os.environ.get("OMP_NUM_THREADS", 0)) or None,
+    }
 
     def make(**kwargs: Any) -> Any:
         """A factory, so that no preset applies."""
@@ -71,7 +84,7 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
             return __import__("envpool").make_gymnasium(env, num_envs=64, num_threads=1)
         return tx.make_env(env, **kwargs)
 
-    plan = Plan.resolve(algorithm, make, settings | quiet | {"device": device})
+    plan = Plan.resolve(algorithm, env if job == "ppo-pong" else make, settings | quiet | {"device": device})
     stack = contextlib.ExitStack()
     training = Training(build(plan, stack))
     saver = Saver(training.setup, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -88,6 +101,8 @@ def stable_baselines(job: str, device: str, jax: bool = False) -> Train:
     from stable_baselines3.common.env_util import make_vec_env
 
     library = __import__("sbx" if jax else "sb3_contrib" if job == "recurrent-ppo" else "stable_baselines3")
+    if job.endswith("-pong"):
+        return _stable_baselines_on_pong(library, job, device)
     if job == "dqn":
         options = {"learning_starts": 1000, "train_freq": 4, "buffer_size": 100_000, "target_update_interval": 1000}
         model = library.DQN(
@@ -108,24 +123,47 @@ def stable_baselines(job: str, device: str, jax: bool = False) -> Train:
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
 
 
+def _stable_baselines_on_pong(library: Any, job: str, device: str) -> Train:
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    import tianshou_ext as tx
+
+    make = functools.partial(tx.make_env, "ALE/Pong-v5")
+    if job == "dqn-pong":
+        options = {"learning_starts": 200, "train_freq": 4, "buffer_size": 10_000, "batch_size": 32}
+        model = library.DQN("CnnPolicy", DummyVecEnv([make]), device=device, **options)
+    else:
+        model = library.PPO(
+            "CnnPolicy", SubprocVecEnv([make] * 8), n_steps=128, n_epochs=4, batch_size=256, device=device
+        )
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
 def stock_tianshou(job: str, device: str) -> Train:
-    import gymnasium as gym
     import torch
     from tianshou import trainer
     from tianshou.algorithm.modelfree import dqn, ppo, redq, reinforce, sac
     from tianshou.algorithm.optim import AdamOptimizerFactory
     from tianshou.data import Collector, VectorReplayBuffer
     from tianshou.env import DummyVectorEnv
+    from tianshou.env.atari.atari_network import DQNet
     from tianshou.utils.net import common, continuous, discrete
 
+    import tianshou_ext as tx
+
     name, settings = OURS[job]
-    env, count, adam = gym.make(name), settings.get("num_envs", 1), AdamOptimizerFactory(lr=3e-4)
+    env, count, adam = tx.make_env(name), settings.get("num_envs", 1), AdamOptimizerFactory(lr=3e-4)
     shape, space = env.observation_space.shape, env.action_space
-    if job == "dqn":
-        net = common.Net(state_shape=shape, action_shape=2, hidden_sizes=[64, 64])
+    if job.startswith("dqn"):
+        net = (
+            DQNet(*shape, space.n)
+            if "pong" in job
+            else common.Net(state_shape=shape, action_shape=2, hidden_sizes=[64, 64])
+        )
         policy = dqn.DiscreteQLearningPolicy(model=net, action_space=space, eps_training=0.1)
         algorithm = dqn.DQN(policy=policy, optim=adam, target_update_freq=250, is_double=False, huber_loss_delta=1)
-        loop = {"collection_step_num_env_steps": 4, "update_step_num_gradient_steps_per_sample": 0.25, "batch_size": 64}
+        loop = {"collection_step_num_env_steps": 4, "update_step_num_gradient_steps_per_sample": 0.25}
+        loop["batch_size"] = settings["batch_size"]
     elif job == "ppo":
         bodies = [common.Net(state_shape=shape, hidden_sizes=[64, 64], activation=torch.nn.Tanh) for _ in range(2)]
         policy = reinforce.DiscreteActorPolicy(
@@ -152,9 +190,10 @@ def stock_tianshou(job: str, device: str) -> Train:
             policy=policy, policy_optim=adam, critic=critic, critic_optim=adam, alpha=sac.AutoAlpha(-3, 0.0, adam)
         )
         loop = {"collection_step_num_env_steps": 1, "update_step_num_gradient_steps_per_sample": 20, "batch_size": 256}
-    buffer = VectorReplayBuffer(2048 if job == "ppo" else 100_000, count)
+    frames_once = {"stack_num": 4, "save_only_last_obs": True, "ignore_obs_next": True} if "pong" in job else {}
+    buffer = VectorReplayBuffer(2048 if job == "ppo" else settings.get("buffer_size", 100_000), count, **frames_once)
     collector = Collector(
-        algorithm.to(device), DummyVectorEnv([lambda: gym.make(name)] * count), buffer, exploration_noise=True
+        algorithm.to(device), DummyVectorEnv([lambda: tx.make_env(name)] * count), buffer, exploration_noise=True
     )
     collector.reset()
     params = trainer.OnPolicyTrainerParams if job == "ppo" else trainer.OffPolicyTrainerParams

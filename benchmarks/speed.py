@@ -27,6 +27,8 @@ JOBS = {
     "mappo": (2000, 1000, ["TorchRL", "the env alone"]),
     "redq": (301, 4, ["Tianshou"]),
     "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
+    "dqn-pong": (240, 40, ["Tianshou", "Stable-Baselines3"]),
+    "ppo-pong": (1024, 1024, ["Stable-Baselines3"]),
     "dqn-auto": (1200, 1600, []),
     "ppo-auto": (4096, 4096, []),
     "redq-auto": (2020, 100, []),
@@ -40,7 +42,7 @@ MODULES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib
 
 def serve(pipe: Connection, name: str, job: str, device: str, checkout: str | None) -> None:
     """Build a contender, then train on request, answering with the seconds taken and the peak memory."""
-    if hasattr(os, "sched_setaffinity") and device == "cpu":
+    if hasattr(os, "sched_setaffinity") and os.environ.get("OMP_NUM_THREADS") == "1":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     sys.path[:0] = [checkout] if checkout else []
@@ -58,7 +60,7 @@ def serve(pipe: Connection, name: str, job: str, device: str, checkout: str | No
         sys.stderr = sys.__stderr__
 
 
-def race(job: str, rounds: int, device: str, peers: list[str], against: str | None) -> None:
+def race(job: str, rounds: int, peers: list[str], against: str | None) -> None:
     first_steps, steps, rivals = JOBS[job]
     installed = [name for name in rivals if name in peers and importlib.util.find_spec(MODULES.get(name, "tianshou"))]
     context, pipes, processes, startup, first = multiprocessing.get_context("spawn"), {}, [], {}, {}
@@ -66,7 +68,7 @@ def race(job: str, rounds: int, device: str, peers: list[str], against: str | No
     entries |= {name.replace("ours", "the other checkout"): (name, against) for name in list(entries)[:2] if against}
     for name, (contender, checkout) in entries.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(theirs, contender, job, device, checkout)))
+        processes.append(context.Process(target=serve, args=(theirs, contender, job, "cpu", checkout)))
         processes[-1].start()
         theirs.close()
         startup[name] = pipes[name].recv()[0]
@@ -98,7 +100,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--peers", nargs="*", default=list(CONTENDERS), help="only these, of those installed")
     parser.add_argument("--against", metavar="FOLDER", help="another version of this package, to time beside it")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=[])
@@ -112,7 +113,7 @@ def main() -> None:
         if job == "envpool" and not importlib.util.find_spec("envpool"):
             print("| envpool | not installed |")
         else:
-            race(job, args.rounds, args.device, args.peers, args.against)
+            race(job, args.rounds, args.peers, args.against)
 
 
 if __name__ == "__main__":

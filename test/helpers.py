@@ -151,8 +151,8 @@ def rewrite_header(path, **changes):
             archive.writestr(name, data)
 
 
-def on_device(algorithm, buffer, size=16):
-    """An update up to where the host would fetch its outputs, which it cannot do from the meta device."""
+def before_the_fetch(algorithm, buffer, size=16):
+    """An update up to where the host would fetch its outputs."""
     with policy_within_training_step(algorithm.policy):
         if isinstance(algorithm, OnPolicyAlgorithm):
             return algorithm._epochs(algorithm._begin(Rows(buffer)), size, 2, algorithm._apply_schedules())

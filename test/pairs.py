@@ -1,6 +1,8 @@
 """Every feature of a run, and cases in which each pair of them occurs. A new feature joins `FEATURES`."""
 
 import functools
+import random
+import warnings
 from typing import ClassVar
 
 import gymnasium as gym
@@ -8,10 +10,12 @@ import numpy as np
 import torch
 from allpairspy import AllPairs
 from gymnasium import spaces
+from helpers import quick_settings
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec
 from torch import nn
 
+import tianshou_ext as tx
 from tianshou_ext.tree import leaves
 
 FEATURES = {
@@ -288,3 +292,30 @@ def settings_of(case, task=Task):
     settings |= {"baseline": own, "verdict_episodes": 3} if case["baseline"] else {}
     settings |= {"start_from": own, "copy_steps": 24, "verdict_episodes": 3} if case["start_from"] == "rule" else {}
     return settings | ({"steps": 384, "eval_every": 192} if case["late_pay"] else {"steps": 96})
+
+
+def name_of(case):
+    return "-".join(key if value is True else value for key, value in case.items() if value)
+
+
+def inline_cases(count=None):
+    """All that need no subprocess, or a seeded sample of them."""
+    inline = [case for case in cases() if case["vector"] != "subprocess"]
+    return inline if count is None else random.Random(0).sample(inline, count)
+
+
+def train_and_resume(case, device):
+    """With graphs on that device, and then for some more steps on the CPU."""
+    algorithm, env = case["algorithm"], functools.partial(make, case)
+    settings = quick_settings(algorithm) | settings_of(case) | {"device": device, "compile": True}
+    again = {key: settings[key] for key in ("encoder", "opponents", "baseline") if key in settings}
+    if case["start_from"] == "run":
+        settings["start_from"] = tx.train(algorithm, env, **settings | {"steps": 48, "seed": 1})
+    warnings.filterwarnings("error", ".*(verdict failed|hindsight is off|compile is on)")
+    run = tx.train(algorithm, env, **settings)
+    (run.path / "config.toml").write_text(
+        (run.path / "config.toml").read_text().replace("compile = true", "compile = false")
+    )
+    rule = {"start_from": settings["start_from"]} if case["start_from"] == "rule" else {}
+    steps = settings["steps"] + 48
+    assert tx.resume(run, steps, env, device="cpu", **again, **rule).metrics()["step"][-1] >= steps

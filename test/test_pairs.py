@@ -2,7 +2,6 @@
 
 import functools
 import os
-import random
 import warnings
 from pathlib import Path
 
@@ -12,15 +11,11 @@ import pytest
 from freeze import flat
 from helpers import MEMORY, assert_same_run, quick_settings, solve
 from onnx_model import OnnxModel
+from pairs import name_of
 
 import tianshou_ext as tx
 
-INLINE = [case for case in pairs.cases() if case["vector"] != "subprocess"]
-CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else random.Random(0).sample(INLINE, 3)
-
-
-def name_of(case):
-    return "-".join(key if value is True else value for key, value in case.items() if value)
+CASES = pairs.cases() if os.environ.get("ALL_PAIRS") else pairs.inline_cases(3)
 
 
 def test_every_pair_that_is_not_refused_has_a_case():

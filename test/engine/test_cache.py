@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch._inductor.config
@@ -73,7 +72,7 @@ def test_a_tape_that_does_something_else_is_refused(monkeypatch):
     state = [torch.zeros(2)]
     monkeypatch.setattr(torch._C, "_create_function_from_graph", lambda *_: lambda *arguments: (torch.ones(2),))
     with pytest.raises(ValueError, match="not that of the eager step"):
-        tape.taped(lambda inputs: {"sum": state[0].add_(inputs[0]).clone()}, state, [np.ones(2, np.float32)])
+        tape.taped(lambda inputs: [state[0].add_(inputs[0]).clone()], state, [torch.ones(2)])
     assert not state[0].any()
 
 

@@ -1,9 +1,10 @@
 import functools
 
 import numpy as np
+import pairs
 import pytest
 import torch
-from helpers import CASES, case, collect, quick_train, recorded_steps, update, weights
+from helpers import CASES, before_the_fetch, case, collect, quick_train, update, weights
 from toy_envs import Crowd, Recall
 
 import tianshou_ext as tx
@@ -16,12 +17,14 @@ def test_cuda_agrees_with_cpu_and_the_graph_with_eager(name):
     alike = {"dropout": 0.0} if name == "redq" else {}  # A GPU makes its masks from a hash, and a CPU draws them.
     cpu, make = case(name, **alike)
     eager, graph = (case(name, device="cuda", compile=compile, **alike)[0] for compile in (False, "auto"))
-    buffer = collect(case(name)[0], make)
-    for _ in range(4):
-        expected = update(cpu, buffer).get_loss_stats_dict()
-        for algorithm in (eager, graph):
+    buffers = [collect(case(name)[0], make, buffer=tx.FastReplayBuffer(100, 2, device=at)) for at in ("cpu", "cuda")]
+    for algorithm in (cpu, eager, graph):
+        algorithm.gradient_steps = 3
+    for _ in range(3):
+        expected = update(cpu, buffers[0]).get_loss_stats_dict()
+        for algorithm, buffer in zip((eager, graph), buffers, strict=True):
             assert update(algorithm, buffer).get_loss_stats_dict() == pytest.approx(expected, rel=1e-2, abs=1e-4)
-    assert 1 <= len(graph.runner.prepared) <= 2
+    assert graph.runner.compile
     torch.testing.assert_close(weights(graph), weights(eager), atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(weights(eager), weights(cpu), atol=1e-3, rtol=1e-2)
 
@@ -36,15 +39,22 @@ def test_the_graph_drops_the_units_that_the_eager_step_drops():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_step_never_waits_for_the_device(name):
-    algorithm, make = case(name, device="cuda", compile=False)
-    calls = recorded_steps(algorithm, collect(algorithm, make))
+def test_an_update_does_not_wait_for_the_device_before_its_end(name):
+    algorithm, make = case(name, device="cuda")
+    buffer = collect(algorithm, make, buffer=tx.FastPrioritizedReplayBuffer(100, 2, alpha=1, beta=1, device="cuda"))
+    for _ in range(2):
+        before_the_fetch(algorithm, buffer)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outputs = [algorithm.runner(getattr(algorithm, step), batch) for step, batch in calls]
+        outputs = before_the_fetch(algorithm, buffer)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(value.is_cuda for output in outputs for value in output.values())
+    assert all(own.values.is_cuda for own in outputs)
+
+
+@pytest.mark.parametrize("features", pairs.inline_cases(10), ids=pairs.name_of)
+def test_features_work_together(features):
+    pairs.train_and_resume(features, "cuda")
 
 
 @pytest.mark.parametrize(

@@ -10,21 +10,22 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from helpers import case, collect, quick_train, update, weights
 from torch import nn
 
 import tianshou_ext as tx
-from tianshou_ext.engine import device, global_rng, precision
+from tianshou_ext.engine import global_rng, precision
 from tianshou_ext.engine.compiling import graphs
 from tianshou_ext.experiments import workers
 from tianshou_ext.nets.layers import MLP
 from tianshou_ext.nets.own_encoder import loose_tensors
 from tianshou_ext.plan.plan import Plan
-from tianshou_ext.prepare.speed import with_compiling_settled
+from tianshou_ext.prepare.description import describe
+from tianshou_ext.prepare.speed import with_compiling_settled, with_device_settled
 from tianshou_ext.store.archive import read_archive
+from tianshou_ext.training.periodic.messages import opening
 
 BACKENDS = torch.backends
 
@@ -55,12 +56,11 @@ def driver(monkeypatch):
     stand_ins |= dict.fromkeys(("device", "stream"), lambda _: contextlib.nullcontext())
     for name, value in (stand_ins | {"set_stream": lambda to: setattr(now, "stream", to.name)}).items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(graphs, "Staging", lambda like: device.Staging(like, pin=False))
     return now
 
 
 def capture():
-    graphs.captured(lambda inputs: {"x": inputs[0] + 1}, [torch.zeros(1)], [np.zeros(1, np.float32)])
+    graphs.captured(lambda: [torch.ones(1)], [torch.zeros(1)])
 
 
 def test_captures_take_turns_and_no_garbage_is_collected_in_them(driver):
@@ -143,6 +143,28 @@ def test_with_nothing_set_a_run_on_cuda_gets_graphs(settings, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert with_compiling_settled(Plan.resolve("ppo", "CartPole-v1", settings)).run.compile
     assert not with_compiling_settled(Plan.resolve("ppo", "CartPole-v1", settings, {"compile": False})).run.compile
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "expected"),
+    [
+        ("ppo", {}, ("auto", "tf32")),
+        ("ppo", {"precision": "float32"}, ("auto", "float32")),
+        ("ppo", {"compile": False}, ("cpu", "float32")),
+        ("ppo", {"compile": False, "device": "cuda"}, ("cuda", "tf32")),
+        ("redq", {"compile": False, "hidden_sizes": (512, 512)}, ("auto", "tf32")),
+    ],
+)
+def test_a_run_takes_the_gpu_in_tf32_unless_it_is_small_and_eager(algorithm, settings, expected, monkeypatch):
+    plan = Plan.resolve(algorithm, "Pendulum-v1", settings)
+    env = describe(plan)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    plan = with_device_settled(with_compiling_settled(plan.fitted(env.task)), env)
+    assert (plan.run.device, plan.config.precision) == expected
+    assert {"tf32": "in tf32.", "float32": "in float32."}[expected[1]] in opening(
+        plan, Path()
+    ) or "off the GPU" in plan.remarks[0]
 
 
 def test_an_encoders_plain_tensors_follow_it_to_its_device_and_are_saved():

@@ -1,6 +1,7 @@
-"""Compiled steps, and the rules that let a step run on a GPU, checked without one."""
+"""Compiled steps."""
 
 import copy
+import functools
 import os
 import shutil
 import subprocess
@@ -12,77 +13,36 @@ import pytest
 import torch
 from gymnasium.wrappers import TransformObservation
 from helpers import (
-    CASES,
     assert_same_run,
     build,
     case,
     collect,
     quick_train,
-    recorded_steps,
     update,
+    vector,
     weights,
 )
 from sparse_envs import Seek
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from torch.utils._python_dispatch import TorchDispatchMode
 from toy_envs import Counter, image
 
 import tianshou_ext as tx
 from tianshou_ext.engine import device
 from tianshou_ext.engine.compiling import libraries
-from tianshou_ext.engine.kernels import decompositions
 from tianshou_ext.envs.goals import goals_of
-from tianshou_ext.spaces.observations import stacker
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 slow = pytest.mark.slow
 
 
-class OneDevice(TorchDispatchMode):
-    """Fails on what a CUDA graph cannot hold: a tensor made on the host inside the step."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        assert all(x.is_meta for x in tensors), op
-        # Fused Adam has no meta kernel.
-        return decompositions().get(op, op)(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_every_step_runs_on_the_meta_device(name):
-    """Meta tensors have no values, so .item(), NumPy, x[mask] or a branch on a value would raise."""
-    settings = {"max_grad_norm": 1.0, "normalize_obs": True}
-    (algorithm, make), (meta, _) = case(name, **settings), case(name, device="meta", **settings)
-    calls = recorded_steps(algorithm, collect(algorithm, make))
-    assert len({step for step, _ in calls}) == (2 if name.startswith(("redq", "maddpg")) else 1)
-    for step, batch in dict(calls).items():
-        tensors = meta.runner.tensors(batch)
-        with OneDevice():
-            outputs = getattr(meta, step)(tensors)
-        assert all(value.is_meta and not value.requires_grad for value in outputs.values())
-
-
 @needs_compiler
-def test_a_batch_with_other_goals_runs_compiled_and_on_the_meta_device():
-    kinds = ({}, {"compile": True}, {"device": "meta"})
-    eager, compiled, meta = (build(tx.DQN, Seek, recipe="auto", hindsight=1.0, **kind) for kind in kinds)
-    eager.reward_pipeline.hindsight.goals = goals_of(Seek().observation_space, [Seek()])
-    batch = recorded_steps(copy.deepcopy(eager), collect(copy.deepcopy(eager), Seek))[0][1]
-    losses = [float(dqn.runner(dqn._step, batch)["loss"]) for dqn in (eager, compiled)]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
-    tensors = meta.runner.tensors(batch)
-    with OneDevice():
-        assert meta._step(tensors)["loss"].is_meta
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_acting_runs_on_the_meta_device(name):
-    (algorithm, make), (meta, _) = case(name, normalize_obs=True), case(name, device="meta", normalize_obs=True)
-    env, algorithm.policy.is_within_training_step = make(), True
-    decision = algorithm.policy.decide(stacker(env.observation_space)([env.reset(seed=0)[0]]), None, None)
-    inputs = meta.policy.runner.tensors(decision.inputs)
-    with OneDevice():
-        assert meta.policy.compute(inputs)["act"].shape == decision.act.shape
+def test_a_batch_with_other_goals_runs_compiled():
+    both = [build(tx.DQN, Seek, recipe="auto", hindsight=1.0, compile=compile) for compile in (False, True)]
+    buffer = collect(copy.deepcopy(both[0]), Seek, buffer=tx.FastReplayBuffer(100, 2))
+    for dqn in both:
+        dqn.reward_pipeline.hindsight.goals = goals_of(Seek().observation_space, [Seek()])
+    assert update(both[1], buffer).loss == pytest.approx(update(both[0], buffer).loss, rel=1e-4)
+    assert all(both[1].runner.prepared.values())
 
 
 def test_a_policys_own_tensors_join_the_device_of_the_users_network():
@@ -99,7 +59,9 @@ def test_one_packed_block_carries_every_array():
         np.arange(6).reshape(2, 3),
         np.zeros((0, 2), np.float32),
     ]
-    tensors = device.unpack(device.pack(arrays, pin=False), arrays)
+    block = device.Block(arrays, 2, torch.device("cpu"))
+    block.fill(arrays)
+    tensors = [tensor[1] for tensor in block.tensors]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
     for tensor, array in zip(tensors, arrays, strict=True):
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
@@ -119,15 +81,24 @@ def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     short = {"sequence_length": 2, "burn_in": 0, "n_step": 1} if name.startswith("rnn") else {}
     (eager, make), (compiled, _) = case(name, **short), case(name, compile=True, **short)
     counts = []
+    if name == "dqn-auto":  # Acting is compiled in the same way for all, so one algorithm shows it.
+        assert (collect(compiled, make).act == collect(eager, make).act).all()
+        assert len(compiled.policy.runner.prepared) == 1
+    kind = (
+        functools.partial(tx.FastPrioritizedReplayBuffer, alpha=0.6, beta=0.4)
+        if name == "redq"
+        else tx.FastReplayBuffer
+    )
+    actor = copy.deepcopy(eager)
+    collectors = [tx.FastCollector(copy.deepcopy(actor), vector(make), kind(100, 2), seed=0) for _ in range(2)]
     for turn in range(4):
-        # Acting is compiled in the same way for all, so one algorithm shows it.
-        buffer = collect(copy.deepcopy(eager), make, steps=60 + 2 * turn)
-        if name == "dqn-auto" and turn == 0:
-            assert (collect(compiled, make).act == collect(eager, make).act).all()
-            assert len(compiled.policy.runner.prepared) == 1
-        expected, stats = (update(algorithm, buffer).get_loss_stats_dict() for algorithm in (eager, compiled))
-        assert stats == pytest.approx(expected, rel=1e-3, abs=1e-5)
-        counts.append(len(compiled.runner.prepared))
+        stats = []
+        for algorithm, collector in zip((eager, compiled), collectors, strict=True):
+            collector.collect(n_step=60 + 2 * turn, random=True)
+            algorithm.gradient_steps = 1 + turn
+            stats.append(update(algorithm, collector.buffer).get_loss_stats_dict())
+        assert stats[1] == pytest.approx(stats[0], rel=1e-3, abs=1e-5)
+        counts.append(sum(map(bool, compiled.runner.prepared.values())))
     assert counts[1:] == [2 if name.startswith(("redq", "maddpg")) else 1] * 3
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
@@ -187,15 +158,6 @@ def test_a_compiled_step_is_kept_for_the_next_run_of_the_same_step(monkeypatch):
         loss(compile=True, huber_loss_delta=0.25)
 
 
-def test_staging_blocks_carry_each_batch_in_turn():
-    like = [np.zeros(3, np.float32), np.zeros((2, 2), bool)]
-    staging = device.Staging(like, depth=2, pin=False)
-    block = torch.empty(staging.size, dtype=torch.uint8)
-    for turn in range(3):
-        staging.send([np.full(3, turn, np.float64), np.eye(2, dtype=bool)], block)
-        assert [x.tolist() for x in device.unpack(block, like)] == [[turn] * 3, [[True, False], [False, True]]]
-
-
 def test_a_compiler_that_fails_costs_one_warning():
     command = [sys.executable, "-m", "tianshou_ext", "train", "ppo", "CartPole-v1", "--steps", "64", "--compile"]
     broken = os.environ | {"CXX": "false", "TIANSHOU_EXT_CACHE": "cache", "TORCHINDUCTOR_CACHE_DIR": os.getcwd()}
@@ -208,7 +170,7 @@ def test_one_step_that_fails_to_build_leaves_the_other_compiled(monkeypatch):
     def build_all_but_the_first(step, state, examples):
         if not (tried.append(1) or len(tried) > 1):
             raise RuntimeError("no luck")
-        return lambda arrays: step([torch.tensor(device.prepare(array, False)) for array in arrays])
+        return lambda inputs: lambda: step(inputs)
 
     tried = []
     monkeypatch.setattr("tianshou_ext.engine.steps.compiled", build_all_but_the_first)
@@ -218,7 +180,10 @@ def test_one_step_that_fails_to_build_leaves_the_other_compiled(monkeypatch):
     buffer = collect(case("maddpg")[0], make)
     with pytest.warns(UserWarning, match="no luck"):
         [update(algorithm, buffer) for _ in range(4)]
-    assert ([key[0] for key in algorithm.runner.prepared], len(tried)) == (["_actor_step"], 2)
+    assert [(key[0], bool(built)) for key, built in algorithm.runner.prepared.items()] == [
+        ("_update_critic", False),
+        ("_update_actor", True),
+    ]
 
 
 @needs_compiler

@@ -7,6 +7,7 @@ import torch
 from helpers import CASES, assert_same_run, case, collect, quick_train, update, weights
 
 import tianshou_ext as tx
+from tianshou_ext.engine.compiling import products
 from tianshou_ext.engine.compiling.tape import taped
 
 WATCHED = {"steps": 256, "collect_steps": 64, "log_every": 64, "eval_every": 256, "verdict_episodes": 0, "seed": 0}
@@ -38,18 +39,41 @@ def test_recording_changes_nothing_and_a_literal_is_fresh_at_each_replay():
     def step(inputs):
         total.add_(inputs[0].sum())
         first, second = torch.tensor([1.0, 2.0]).mul_(inputs[0]).unbind()
-        return {"first": first, "second": second + total}
+        return [first, second + total]
 
     total = torch.zeros(())
-    run = taped(step, [total], [np.ones(2, np.float32)])
+    run = taped(step, [total], [torch.ones(2)])(torch.tensor([[3.0, 4.0]]).unbind())
     assert total == 0
-    results = [run([np.array([3, 4], np.float32)]) for _ in range(2)]
-    assert results == [{"first": 3, "second": 15}, {"first": 3, "second": 22}]
+    assert [run() for _ in range(2)] == [(3, 15), (3, 22)]
+
+
+def test_a_tape_reads_the_weights_as_they_are_now_and_keeps_a_batch_norms_statistics():
+    def step(inputs):
+        norm(inputs[0])
+        return [inputs[0] @ weight.T[:, :1] + torch.arange(2.0).sum()]
+
+    weight, norm, x = torch.ones(3, 2), torch.nn.BatchNorm1d(2, momentum=0.5), torch.tensor([[1.0, 2], [3, 2]])
+    run = taped(step, [weight, *norm.buffers()], [x])([x])
+    weight.mul_(10)
+    assert run()[0].tolist() == [[31], [51]]
+    assert norm.running_mean.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_the_faster_products_are_the_same_products(fuses, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    faster, aten = products.faster_products(fuses), torch.ops.aten
+    a, b, bias = torch.randn(2, 160, 128), torch.randn(2, 128, 140), torch.randn(140)
+    for left, right in ((a, b), (a.mT.contiguous().mT, b.mT.contiguous().mT), (a[:, 1:], b.repeat(1, 1, 2)[..., :140])):
+        torch.testing.assert_close(faster[aten.bmm.default](left, right), left @ right, atol=1e-4, rtol=0)
+        affine = faster[aten.addmm.default](bias, left[0], right[0])
+        torch.testing.assert_close(affine, left[0] @ right[0] + bias, atol=1e-4, rtol=0)
+    assert faster[aten.mm.default](a[0, :20], b[0]) is NotImplemented
 
 
 def test_a_step_that_branches_on_a_value_is_refused():
     with pytest.raises(ValueError, match="reads a tensor's value"):
-        taped(lambda inputs: {"x": inputs[0] * (2 if inputs[0] > 0 else 3)}, [torch.zeros(())], [np.ones(())])
+        taped(lambda inputs: [inputs[0] * (2 if inputs[0] > 0 else 3)], [torch.zeros(())], [torch.ones(())])
 
 
 def test_a_run_that_cannot_record_warns_and_ends_the_same(monkeypatch):

@@ -37,6 +37,11 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return resolved
 
 
+def free_memory(device: torch.device) -> int:
+    """A GPU's, in bytes."""
+    return torch.cuda.mem_get_info(device)[0]
+
+
 def reuse_large_blocks() -> None:
     """Spare an update the page faults of taking its activations from the operating system each time.
 

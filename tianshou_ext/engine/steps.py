@@ -143,9 +143,8 @@ class StepRunner:
         feed.fill(leaves(each) + leaves(shared))
         structure = tree_map(lambda _: None, first)
         state = [*self.owner.parameters(), *self.owner.buffers(), *self.changes]
-        cuda = self.device.type == "cuda"
         programs: dict[StepFn, _Program] = {}
-        with products_in(self.precision, cuda):
+        with products_in(self.precision, self.device.type == "cuda"):
             for step in dict.fromkeys(step for steps in pattern for step in steps):
                 key: list[Hashable] = [step.__name__]
                 _flatten(first, key, [])
@@ -155,7 +154,9 @@ class StepRunner:
             order = [(step, inputs) for steps, inputs in zip(pattern, feed.inputs, strict=True) for step in steps]
             call = _in_turn([(step, programs[step].bind(inputs)) for step, inputs in order])
             try:
-                return _Launch(feed, captured(call, state) if cuda else call, [own.flat for own in programs.values()])
+                return _Launch(
+                    feed, call if self.device == CPU else captured(call, state), [own.flat for own in programs.values()]
+                )
             except Exception as error:
                 self.compile = False
                 _warn("capturing a CUDA graph failed", error)
@@ -166,7 +167,7 @@ class StepRunner:
         if key not in self.prepared and key not in self.tapes and (obstacle := self._obstacle(flat, state, inputs)):
             self.stay_eager(obstacle)
             return None
-        if self.device.type == "cuda":  # Capturing a graph takes too little time to put off.
+        if self.device != CPU:  # Capturing a graph takes too little time to put off.
             return self.prepared.setdefault(key, _Program(flat, lambda tensors: functools.partial(flat, tensors)))
         if not self.defers and key not in self.prepared:
             self.prepared[key] = None

@@ -97,6 +97,11 @@ class GaussianHead(nn.Module):
         (last.bias[len(std) :] if self.log_std is None else self.log_std).copy_(log_std)
 
 
+def _copies(act: Tensor, count: int) -> Tensor:
+    """Side by side on the last axis, in a form whose gradient is one sum."""
+    return act if count == 1 else act.unsqueeze(-2).expand(*act.shape[:-1], count, -1).flatten(-2)
+
+
 class ActionValueHead(nn.Module):
     """One value for features and a Box action."""
 
@@ -108,7 +113,7 @@ class ActionValueHead(nn.Module):
         self.copies = copies
 
     def forward(self, features: Tensor, act: Tensor) -> Tensor:
-        return self.mlp.forward(torch.cat([features, *[act] * self.copies], -1))
+        return self.mlp.forward(torch.cat([features, _copies(act, self.copies)], -1))
 
     def rescale(self, shift: float, factor: float) -> None:
         self.mlp.rescale(shift, factor)
@@ -137,7 +142,7 @@ class CriticEnsemble(nn.Module):
     def forward(
         self, obs: Tree, act: Tensor, members: Tensor | None = None, keep: dict[str, Tensor] | None = None
     ) -> Tensor:
-        return self.mlp.forward(torch.cat([self.encoder.forward(obs), *[act] * self.copies], -1), members, keep)
+        return self.mlp.forward(torch.cat([self.encoder.forward(obs), _copies(act, self.copies)], -1), members, keep)
 
 
 def without_state(output: Output) -> Output:

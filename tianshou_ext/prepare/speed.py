@@ -1,14 +1,21 @@
 """Settling `device`, `compile` and `vector_env`, where they are "auto", and the precision."""
 
+import dataclasses
+import itertools
+
 from tianshou_ext.engine.compiling.compiler import has_compiler
 from tianshou_ext.engine.device import resolve_device
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.engine.steps import LONGEST_UNROLLING
+from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
+from tianshou_ext.prepare.description import Description
 from tianshou_ext.prepare.environment import trains_in_atari_vector
 from tianshou_ext.prepare.probing import SLOW_STEP
 
+_LARGE_UPDATE = 5e7
+"""Hidden weights times batch size, from which a GPU wins even eagerly."""
 _WORKERS_START = 10.0
 """Seconds of stepping that it takes to repay starting the subprocesses."""
 _REPAID_AFTER = 80_000
@@ -28,6 +35,27 @@ def _repays_building(plan: Plan) -> bool:
 def _work(run: RunSettings) -> float:
     """In updates."""
     return run.total_updates + (run.steps - run.random_steps) / run.num_envs / _DECISIONS_PER_UPDATE
+
+
+def with_device_settled(plan: Plan, env: Description) -> Plan:
+    """`plan` is fitted to the env. Without graphs, a GPU is up to 5 times slower than a CPU on small networks."""
+    if resolve_device(plan.run.device).type != "cuda":
+        return plan
+    if plan.run.device == "auto" and not plan.run.compile and not _is_large(plan, env):
+        why = "It stays off the GPU, where networks as small as these would be slower without compile."
+        return plan.setting(device="cpu").remarking(why)
+    if "precision" in plan.given:
+        return plan
+    config = dataclasses.replace(plan.config, precision="tf32")
+    return dataclasses.replace(plan, config=config, chosen=plan.chosen | {"precision": "tf32"})
+
+
+def _is_large(plan: Plan, env: Description) -> bool:
+    values = plan.values()
+    widths = max(values["hidden_sizes"], values.get("critic_hidden_sizes") or (), key=sum)
+    weights = values.get("ensemble_size", 1) * sum(a * b for a, b in itertools.pairwise(widths))
+    is_unknown = values["encoder"] is not None
+    return is_unknown or env.task.image_side >= LARGE_IMAGE or weights * plan.run.batch_size >= _LARGE_UPDATE
 
 
 def with_compiling_settled(plan: Plan) -> Plan:

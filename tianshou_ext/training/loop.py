@@ -2,11 +2,14 @@
 
 import contextlib
 
+import torch
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
 from tianshou_ext.collect.ez_greedy import HOLD_CHANCE
+from tianshou_ext.errors import TrainingError
 from tianshou_ext.plan.run import OffPolicyRun, whole_rounds
+from tianshou_ext.store.config_file import CONFIG
 from tianshou_ext.training.build.setup import Setup
 from tianshou_ext.training.build.warm_start import warm_start
 from tianshou_ext.training.imitation.copying import Copying
@@ -51,6 +54,23 @@ class Training:
 
     def train(self, jobs: Jobs) -> None:
         """Until the jobs stop it."""
+        try:
+            return self._train(jobs)
+        except torch.OutOfMemoryError as error:
+            cause = str(error).partition(". ")[2].partition(". ")[0]
+        # Only now are the failed update's tensors free. A step changes its weights last, and the rows are on the host.
+        for runner in (self.algorithm.runner, self.algorithm.policy.runner):
+            runner.forget()
+        saved = ""
+        if self._copying is None:
+            jobs.save()
+            saved = " All that it has collected and learnt is saved."
+        raise TrainingError(
+            f"The GPU ran out of memory ({cause or 'no details'}).{saved} Free the GPU, lower batch_size in "
+            f"{jobs.saver.folder / CONFIG}, or resume with device=cpu."
+        )
+
+    def _train(self, jobs: Jobs) -> None:
         with contextlib.suppress(Stop):
             if self._copying is not None and self.run.imitates:
                 self._copying.learn(jobs)

@@ -66,6 +66,12 @@ def _written(call: _Call) -> list[Tensor]:
     return _tensors(part for each, part in declared if each.alias_info and each.alias_info.is_write)
 
 
+def _is_pure(call: _Call) -> bool:
+    """Batch norm changes its running statistics, though its schema does not say so."""
+    draws = torch.Tag.nondeterministic_seeded in call.func.tags
+    return bool(call.results) and not (_written(call) or draws or "batch_norm" in call.func.__name__)
+
+
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -79,13 +85,23 @@ def _to_replay(calls: list[_Call], inputs: list[Tensor], outputs: list[Tensor]) 
     for call in calls:
         read = {id(x) for x in _tensors(call.arguments)}
         results = _tensors(call.results)
-        is_pure = not _written(call) and torch.Tag.nondeterministic_seeded not in call.func.tags
-        if is_pure and read <= constant and changed.isdisjoint(map(_memory, results)):
+        if _is_pure(call) and read <= constant and changed.isdisjoint(map(_memory, results)):
             constant.update(map(id, results))
         elif not (call.func.is_view and varying.isdisjoint(read)):
             varying.update(id(x) for x in results if id(x) not in read)
             kept.append(call)
-    return kept
+    return _needed(kept, outputs)
+
+
+def _needed(calls: list[_Call], outputs: list[Tensor]) -> list[_Call]:
+    """Without the calls that change nothing and whose results nothing reads."""
+    wanted = set(map(id, outputs))
+    kept = []
+    for call in reversed(calls):
+        if not _is_pure(call) or not wanted.isdisjoint(map(id, _tensors(call.results))):
+            wanted.update(map(id, _tensors(call.arguments)))
+            kept.append(call)
+    return kept[::-1]
 
 
 class _Graph:
@@ -112,6 +128,9 @@ class _Graph:
         return self.graph.insertNode(self.graph.create(name, inputs, outputs))
 
     def add(self, call: _Call) -> None:
+        if call.func is torch.ops.aten.detach.default:  # A replay has no gradients to detach from.
+            self._values[id(call.results[0])] = self.value(call.arguments[0])
+            return
         schema = call.func._schema
         inputs = [self.value(part, each.type) for each, part in zip(schema.arguments, call.arguments, strict=True)]
         outputs = self._node(schema.name, inputs, len(schema.returns)).outputs()

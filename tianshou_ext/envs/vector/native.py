@@ -144,7 +144,12 @@ class NativeEnvs:
         return self._call("action_masks")
 
     def _extended(self, obs: Tree, known: np.ndarray, actions: Raw = None, reward: Raw = None) -> Tree:
-        return obs if self.previous is None or self.plain else self.previous.extend_batch(obs, actions, reward, known)
+        if self.previous is None:
+            return obs
+        if not self.plain:
+            return self.previous.extend_batch(obs, actions, reward, known)
+        before = [(actions[env], reward[env]) if own else () for env, own in enumerate(known)]
+        return boxed([self.previous.extend(obs[env], *own) for env, own in enumerate(before)])
 
     def reset(self, seed: int | None) -> tuple[Tree, InfoColumns]:
         """An EnvPool is seeded when it is made."""
@@ -157,7 +162,8 @@ class NativeEnvs:
     def _as_sent(self, actions: np.ndarray) -> Raw:
         if actions.dtype == object:
             space = self.own_spaces[1]
-            return concatenate(space, list(actions), cast(Any, create_empty_array(space, self.count)))
+            each = list(actions if self.actions is None else map(self.actions.restore, actions))
+            return concatenate(space, each, cast(Any, create_empty_array(space, self.count)))
         return actions.copy() if self.actions is None else self.actions.restore_batch(actions)
 
     def step(self, actions: np.ndarray, idle: np.ndarray) -> Steps:

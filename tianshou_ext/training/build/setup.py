@@ -29,12 +29,12 @@ from tianshou_ext.prepare.description import Description, describe
 from tianshou_ext.prepare.environment import Envs, check_distinct, open_evaluation_envs, open_training_envs
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import probed
-from tianshou_ext.prepare.speed import with_compiling_settled, with_workers_settled
+from tianshou_ext.prepare.speed import with_compiling_settled, with_device_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.store.policy_file import read_policy
-from tianshou_ext.training.build.storage import check_sizes, make_buffer
+from tianshou_ext.training.build.storage import buffer_device, check_sizes, make_buffer
 from tianshou_ext.training.build.warm_start import inherited_settings
 
 _LARGE_UPDATE = 5e7
@@ -91,6 +91,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
     if new and plan.run.is_live and plan.run.eval_every and not env.native_count:
         known |= {name: value for name, value in _rare_evaluations(plan, env).items() if name not in plan.given}
     plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
+    plan = with_device_settled(plan, env)
     run = plan.run
     scored_agents(plan, env.interface.agents)
     check_sizes(plan, env)
@@ -103,7 +104,9 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         if env.goals is None:
             raise UsageError(f"hindsight needs an env with goals: {INTERFACE}.")
         algorithm.reward_pipeline.hindsight.goals = env.goals
-    buffer = make_buffer(run, env)
+    device, why_not = buffer_device(plan, env, algorithm)
+    plan = plan.remarking(why_not) if why_not else plan
+    buffer = make_buffer(run, env, device)
     algorithm.check_buffer(buffer)
     envs = stack.enter_context(
         contextlib.closing(open_training_envs(plan, Opponents(load), env.native_count is not None))

@@ -9,21 +9,24 @@ from gymnasium import spaces
 from tianshou.data import ReplayBuffer
 from torch import Tensor, nn
 
+from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.engine.device import CPU, free_memory, resolve_device
 from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings, whole_rounds
 from tianshou_ext.prepare.description import Description
 from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer, RowWriter
-from tianshou_ext.replay.frames import PrioritizedFrameStackBuffer, UniformFrameStackBuffer
+from tianshou_ext.replay.frames import SPARE_FRAMES, PrioritizedFrameStackBuffer, UniformFrameStackBuffer
 from tianshou_ext.settings.declared import Shapes, Values
 from tianshou_ext.spaces.observations import space_tree
 from tianshou_ext.tree import leaves
 
 _ROW_OVERHEAD = 32
-_FRAME_OVERHEAD = 200
+_SHARE_OF_THE_DEVICE = 0.6
+"""Of its free memory, that a buffer may take. The rest is left to the updates."""
+_FRAME_PLACES = 80
 _MAX_ENVS = 10_000
 _WORKER_BYTES = 20e6
 _FEW_FIELDS = 2000
@@ -39,7 +42,7 @@ def _parts(env: Description) -> list[Any]:
 
 def row_bytes(env: Description, policy: BasePolicy) -> int:
     obs = _observation_bytes(env)
-    obs = obs // _parts(env)[0].shape[0] + _FRAME_OVERHEAD if env.stacks_frames else 2 * obs
+    obs = int((1 + SPARE_FRAMES) * obs / _parts(env)[0].shape[0]) + _FRAME_PLACES if env.stacks_frames else 2 * obs
     return obs + 8 * policy.actions.size + 4 * policy.recorded_floats() + _ROW_OVERHEAD
 
 
@@ -108,15 +111,31 @@ def _seats(run: RunSettings, env: Description) -> int:
     return env.own_seats if run.all_seats else 1
 
 
-def make_buffer(run: RunSettings, env: Description) -> ReplayBuffer:
+def buffer_device(plan: Plan, env: Description, algorithm: Learner) -> tuple[torch.device, str]:
+    """Where the buffer keeps a copy of its rows, and why that is not the algorithm's device, if it is not."""
+    device = algorithm.runner.device
+    if device == CPU:
+        return device, ""
+    if algorithm.reward_pipeline.hindsight is not None:
+        return CPU, "Its buffer stays on the host, where hindsight calls the env's compute_reward."
+    size = plan.run.rows_for(_seats(plan.run, env)) * row_bytes(env, algorithm.policy)
+    if size > _SHARE_OF_THE_DEVICE * (free := free_memory(device)):
+        return CPU, (
+            f"Its buffer of {size / 1e9:.1f} GB stays on the host, since the GPU has {free / 1e9:.1f} GB free. "
+            f"With a lower {plan.run.sized_by}, updates would be faster."
+        )
+    return device, ""
+
+
+def make_buffer(run: RunSettings, env: Description, device: torch.device) -> ReplayBuffer:
     rows = run.rows_for(seats := _seats(run, env))
     sub_buffers = seats * run.num_envs
     buffer: RowWriter
     if run.priorities:
         prioritized = PrioritizedFrameStackBuffer if env.stacks_frames else FastPrioritizedReplayBuffer
-        buffer = prioritized(rows, sub_buffers, **run.priorities)
+        buffer = prioritized(rows, sub_buffers, device=device, **run.priorities)
     else:
-        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, sub_buffers)
+        buffer = (UniformFrameStackBuffer if env.stacks_frames else FastReplayBuffer)(rows, sub_buffers, device=device)
     buffer.env_sub_buffers = run.num_envs
     return buffer
 

@@ -15,7 +15,11 @@ from tianshou_ext.store.folder import Run
 
 def opening(plan: Plan, folder: Path) -> str:
     run = plan.run
-    what = f"Training {plan.algorithm} for {run.steps:,} steps on {resolve_device(run.device)}."
+    device = resolve_device(run.device)
+    how = ""
+    if device.type == "cuda":
+        how = f", {'with CUDA graphs' if run.compile else 'eagerly'}, in {plan.config.precision}"
+    what = f"Training {plan.algorithm} for {run.steps:,} steps on {device}{how}."
     return f"{what} Its settings are in {folder / CONFIG}.\n{' '.join(plan.remarks)}".strip()
 
 
