@@ -44,7 +44,14 @@ def saved_rows(folder):
 
     with read_archive(folder / "checkpoint.npz", "checkpoint") as content:
         weights = {name: value for name, value in content["algorithm"].items() if name.endswith("bias")}
-        return whole({"weights": weights, "buffer": content["buffer"], "counters": content["counters"]})
+        buffer = content["buffer"]
+        if frames := buffer.pop("frames", None):  # What counts is the frame that each number stands for.
+            by_number = dict(zip(frames["numbers"], np.concatenate(list(frames["data"])), strict=True))
+            for key in ("obs", "obs_next"):
+                buffer["columns"][key] = np.array(
+                    [by_number[n] for n in np.concatenate(list(buffer["columns"][key][2])).flat]
+                )
+        return whole({"weights": weights, "buffer": buffer, "counters": content["counters"]})
 
 
 @each_run

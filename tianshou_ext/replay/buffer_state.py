@@ -108,8 +108,8 @@ def buffer_state(buffer: ReplayBuffer) -> State:
         "columns": _save_columns(buffer, buffer._meta, ""),
     }
     state["demonstration_rows"] = buffer.demonstration_rows if isinstance(buffer, RowWriter) else 0
-    if isinstance(buffer, RowWriter):
-        state["written"] = buffer.written
+    without_laps = np.array([own._insertion_idx or len(own) for own in _sub_buffers(buffer)])
+    state["written"] = buffer.written if isinstance(buffer, RowWriter) else without_laps
     if isinstance(buffer, PrioritizedReplayBuffer):
         priorities = buffer.weight[np.arange(buffer.maxsize)]
         # Its dtype decides how a new row's priority is rounded.
@@ -139,8 +139,7 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
         buffer._lengths[:] = [len(sub_buffer) for sub_buffer in buffer.buffers]
         buffer.last_index[:] = buffer._offset + [sub_buffer.last_index[0] for sub_buffer in buffer.buffers]
     if isinstance(buffer, RowWriter):
-        buffer.forget("written", "views")
-        buffer.written[:] = state.get("written", buffer.written)  # A stock buffer does not count them.
+        buffer.written[:] = state["written"]
     if state["columns"]:
         buffer.set_batch(_load_columns(buffer, state["columns"]))
     if isinstance(buffer, PrioritizedReplayBuffer):

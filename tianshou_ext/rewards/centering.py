@@ -37,23 +37,28 @@ class RewardCentering(RewardStage):
     @property
     def step_reward(self) -> np.ndarray:
         """What is taken off each reward."""
-        return np.asarray(self.state["mean"]) if self.state["mode"] == CENTERING else self._nothing
+        return (
+            np.asarray(self.state["mean"])
+            if self.state["mode"] == CENTERING and self.state["varies"]
+            else self._nothing
+        )
 
     @property
     def mean_value(self) -> np.ndarray | float:
         """What that takes off a value, on average over an episode's steps."""
-        if self.state["mode"] != CENTERING:
+        if self.state["mode"] != CENTERING or not self.state["length"]:
             return 0.0
         return self.step_reward * np.cumsum(self.gamma ** np.arange(self.state["length"])).mean()
 
     def forget_buffer(self) -> None:
-        """Start again, since another run's episodes may end differently."""
-        self.state = first_state() | {"newest": self.state["newest"][:0]}
+        """Measure and check again, for another run's episodes. A critic that has learnt keeps its kind of values."""
+        mode = self.state["mode"]
+        self.state = first_state() | {"newest": self.state["newest"][:0], "mode": mode}
 
     def start_again(self) -> None:
         """The rewards have changed their meaning."""
         if self.state["mode"] != OFF:
-            self.forget_buffer()
+            self.state = first_state() | {"newest": self.state["newest"][:0]}
 
     def catch_up(self, rows: Rows, read: Read) -> bool:
         """Follow the new rows, and say whether centering just began or ended."""

@@ -32,6 +32,8 @@ _PENALTIES = np.logspace(-9, 1, 21)
 # How many of the latest episodes test the fit. Each is predicted before it is learnt from.
 _MIN_TESTS = 8
 _MAX_TESTS = 32
+_LATEST_TESTS = 12
+"""Only their errors count, since the fit has improved since the others. All give the variance."""
 # The unexplained share of their returns' variance below which redistribution starts, and above which it stops.
 _GOOD_FIT = 0.1
 _POOR_FIT = 0.25
@@ -106,7 +108,7 @@ class ReturnDecomposition(RewardStage):
     def unexplained(self) -> float:
         """The fit's error on the latest episodes, over the variance of their returns. In a team, the largest."""
         returns = self.state["tests"][:, 0]
-        errors = self.state["tests"][:, 1]
+        errors = self.state["tests"][-_LATEST_TESTS:, 1]
         if len(returns) < _MIN_TESTS:
             return np.inf
         variance = np.maximum(returns.var(0), _LEAST_VARIANCE * self.state["largest_variance"])

@@ -6,6 +6,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from tianshou_ext.algorithms.base.learner import Learner
@@ -80,7 +81,8 @@ def _checkpoint_4(content: State) -> State:
     if "policy" in buffer["columns"]:
         names = {"advice": "expert_action", "advised": "has_expert_action"}
         buffer["columns"] = buffer["columns"] | {"policy": _renamed(buffer["columns"]["policy"], names)}
-    return content | {"buffer": {"demonstration_rows": 0} | buffer}
+    written = np.array([own["insertion_idx"] or own["size"] for own in buffer["sub_buffers"]])
+    return content | {"buffer": {"demonstration_rows": 0, "written": written} | buffer}
 
 
 _RUN_STATE_4 = {

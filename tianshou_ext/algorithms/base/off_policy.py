@@ -129,9 +129,10 @@ class OffPolicyLearner(Replaying, OffPolicyAlgorithm, ABC):
             index = rows.everything()
             for part in np.array_split(index, -(-len(index) // _CATCH_UP_ROWS)):
                 self.policy.update_normalizer(rows.seen("obs", part, self.policy.mask_size))
-        if self.reward_pipeline.saved:
-            before = self.reward_pipeline.popart.scale
-            self.reward_pipeline.catch_up(rows)
+        pipeline = self.reward_pipeline
+        before = pipeline.popart.scale
+        pipeline.catch_up(rows)
+        if pipeline.popart.enabled:
             self._scale_changed(before)
 
     def forget_buffer(self) -> None:
