@@ -1,6 +1,10 @@
 """A vector env is read right, or refused."""
 
+import contextlib
+import cProfile
 import functools
+import pstats
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -8,10 +12,12 @@ import pytest
 import torch
 from awkward_envs import Echo, variant
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import assert_same_run, quick_train
+from helpers import MEMORY, assert_same_run, quick_train
 
 import tianshou_ext as tx
 from tianshou_ext.envs.vector.native import NativeEnvs
+from tianshou_ext.plan.plan import Plan
+from tianshou_ext.training.build.setup import build
 
 
 class Own(gym.vector.VectorEnv):
@@ -97,3 +103,45 @@ def test_a_vector_env_is_not_asked_for_masks_after_an_end(mode):
         return envs
 
     assert np.nanmin(quick_train("ppo", make).metrics()["train/return"]) == 3
+
+
+class Crowd(gym.vector.VectorEnv):
+    """Many copies as whole arrays, with Dict observations and actions, masks and a cost. Episodes have 1 to 3 steps."""
+
+    metadata: ClassVar = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_observation_space = gym.spaces.Dict(age=gym.spaces.Box(0, 9, (1,)), kind=gym.spaces.Discrete(3))
+    single_action_space = gym.spaces.Dict(push=gym.spaces.Box(-1, 1, (1,)))
+
+    def __init__(self, num_envs):
+        self.num_envs, self.kind = num_envs, np.arange(num_envs) % 3
+
+    def seen(self):
+        return {"age": self.age[:, None].astype(np.float32), "kind": self.kind}
+
+    def reset(self, *, seed=None, options=None):
+        self.age = np.zeros(self.num_envs, int)
+        return self.seen(), {}
+
+    def step(self, action):
+        self.age += 1
+        done, last = self.age > self.kind, self.seen()
+        self.age[done] = 0
+        info = {"final_obs": last, "cost": last["age"][:, 0]}
+        return self.seen(), action["push"][:, 0], done, np.zeros_like(done), info
+
+
+def test_a_collection_runs_no_more_python_on_more_envs():
+    def calls(count):
+        plan = Plan.resolve("recurrent-ppo", lambda: Crowd(count), {"limits": {"cost": 9}, "eval_every": 0, **MEMORY})
+        with contextlib.ExitStack() as stack:
+            collector = build(plan, stack).collector
+            collector.collect(n_step=count)
+            with cProfile.Profile() as profile:
+                stats = collector.collect(n_step=5 * count)
+        rows = collector.buffer[:]
+        assert np.bincount(stats.lens).tolist() == [0, 5 * count // 3, count, 2 * count // 3]
+        assert rows.info.costs[:, 0].tolist() == (rows.obs.age[:, 0] + 1).tolist() == rows.obs_next.age[:, 0].tolist()
+        assert rows.obs_next.prev_reward[:, 0] == pytest.approx(rows.rew)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(600) < 1.05 * calls(30)

@@ -5,11 +5,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import build, vector
-from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBuffer, VectorReplayBuffer
+from helpers import build, update, vector
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer, ReplayBuffer, SegmentTree, VectorReplayBuffer
 from toy_envs import Constant, Counter
 
 import tianshou_ext as tx
+from tianshou_ext.replay.priorities import PriorityTree
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.sequences import sequence_inputs, sequences_around, split_into_sequences
 from tianshou_ext.replay.transitions import transitions
@@ -143,3 +144,52 @@ def test_without_obs_next_rows_whose_successor_is_lost_do_not_train():
     going_on = batch["valid"] & ~buffer.terminated[:60]
     assert (batch["obs"] == buffer[index].obs).all()
     assert (batch["obs_next"][going_on] == buffer[index].obs_next[going_on]).all()
+
+
+@pytest.mark.parametrize("size", [1, 31, 32, 33, 2000])
+def test_the_priority_tree_equals_tianshous(size):
+    ours, theirs, rng = PriorityTree(size, alpha=1), SegmentTree(size), np.random.default_rng(size)
+    for count in (size, 3):
+        index = rng.permutation(size)[:count]
+        ours[index] = theirs[index] = rng.random(len(index)) * (rng.random(len(index)) < 0.7) + (index == index[0])
+        mass = rng.random(500) * theirs.reduce()
+        assert ours.get_prefix_sum_idx(mass).tolist() == theirs.get_prefix_sum_idx(mass).tolist()
+        assert (ours.reduce(), ours.min_positive()) == pytest.approx((theirs.reduce(), theirs.min_positive()))
+    assert ours[ours.get_prefix_sum_idx(ours.reduce())] > 0, "rounding never leads to an empty row"
+
+
+@pytest.mark.parametrize("weight_norm", [True, False])
+def test_a_step_that_samples_by_itself_learns_what_it_would_from_a_stock_prioritized_buffer(weight_norm):
+    results = []
+    for kind in (PrioritizedVectorReplayBuffer, tx.FastPrioritizedReplayBuffer):
+        algorithm, buffer = build(tx.DQN, Counter, n_step=2), kind(50, 2, alpha=0.6, beta=0.4, weight_norm=weight_norm)
+        collector = tx.FastCollector(algorithm, vector(Counter), buffer, seed=0)
+        losses = []
+        for _ in range(6):
+            collector.collect(n_step=12)
+            losses.append(update(algorithm, buffer).loss)
+        results.append([*losses, *buffer.weight[np.arange(50)], *buffer[np.arange(50)].weight])
+    assert results[1] == pytest.approx(results[0], rel=1e-4)
+
+
+def test_new_rows_are_found_after_a_whole_lap():
+    collector = tx.FastCollector(build(tx.DQN, Counter), vector(Counter), tx.FastReplayBuffer(20, 2))
+    for steps, new in ((8, 8), (20, 20), (6, 6), (46, 20)):
+        clock = collector.buffer.clock
+        collector.collect(n_step=steps)
+        index, sub_buffer = Rows(collector.buffer).new_rows(clock)
+        assert index.tolist() == collector.buffer.sample_indices(0).reshape(2, -1)[:, -new // 2 :].ravel().tolist()
+        assert sub_buffer.tolist() == [0] * (new // 2) + [1] * (new // 2)
+
+
+def test_a_fast_buffer_that_was_copied_or_filled_by_both_collectors_stays_whole():
+    buffer = tx.FastReplayBuffer(94, 2)
+    for turn, kind in enumerate((tx.FastCollector, Collector, tx.FastCollector, Collector)):
+        collector = kind(build(tx.DQN, Counter), vector(lambda: Counter(longest=20), seed=10 * turn))
+        collector.buffer, collector._stores = buffer, True
+        collector.collect(n_step=34, random=turn == 1, reset_before_collect=True)
+        index, same_episode = Rows(buffer).ordered()
+        assert index.tolist() == buffer.sample_indices(0).tolist()
+        goes_on = (buffer.obs_next[index[:-1]] == buffer.obs[index[1:]]).all(1) & ~buffer.done[index[:-1]]
+        assert same_episode[:-1].tolist() == goes_on.tolist()
+        buffer = pickle.loads(pickle.dumps(buffer)) if turn == 1 else buffer

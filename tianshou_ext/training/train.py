@@ -228,7 +228,7 @@ def continue_run(
         check_edits(settings_before, plan, run.path / CONFIG)
         if not may_change_env:
             _check_same_env_kwargs(settings_before, run.path / CONFIG)
-        if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.env.native_count else 1):
+        if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.collector.stepper.lockstep else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
         name = saved_env_name(run.path)
         if saver.opponents_changed or scores_differently(settings_before or {"env": name}, plan):
