@@ -69,3 +69,17 @@ def test_an_income_before_a_deadline_does_not_hide_the_choice():
 
     run = solve("ppo", make, gamma=0.99, steps=3072)
     assert mean_return(run, make) - 24e4 > 22
+
+
+def test_a_demonstration_that_ends_sooner_keeps_its_lead():
+    algorithm = build(tx.DQN, Shift, return_scaling=True, gamma=0.9)
+    buffer = tx.FastReplayBuffer(400, 2)
+    buffer.keep(10)
+    shown = tx.FastCollector(algorithm, Shift(lengths=(2,)), tx.FastReplayBuffer(10, 1))
+    shown.collect(n_step=4, random=True)
+    for row in range(4):
+        buffer.add(shown.buffer[[row]], [2])
+    tx.FastCollector(algorithm, vector(Shift), buffer).collect(n_step=40, random=True)
+    update(algorithm, buffer)
+    rows = Rows(buffer)
+    assert algorithm.reward_pipeline.read(rows, rows.everything()).min() >= 100

@@ -44,12 +44,16 @@ def check_finite(
 
 
 def numeric_columns(columns: Tree) -> Fields:
-    """A buffer's `Batch` of columns as a tree, without those that hold objects or text."""
+    """A buffer's `Batch` of columns as a tree, without those that no tensor can hold, such as text."""
     return {
         key: numeric_columns(column) if isinstance(column, Batch) else column
         for key, column in vars(columns).items()
-        if not isinstance(column, np.ndarray) or column.dtype.kind in "biuf"
+        if not isinstance(column, np.ndarray) or _fits_a_tensor(column.dtype)
     }
+
+
+def _fits_a_tensor(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.isnative
 
 
 @dataclass
@@ -75,10 +79,13 @@ class RowWriter(ReplayBufferManager):
     env_sub_buffers: int | None = None
     """If set, only the rows of so many first sub-buffers count as env steps."""
     device = CPU
+    resets = 0
     _sub_buffers_lag = False
 
     def __init__(self, *args: Any, device: str | torch.device = "cpu", **kwargs: Any) -> None:
         self.device = resolve_device(device)
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
         super().__init__(*args, **kwargs)
 
     @functools.cached_property
@@ -144,6 +151,7 @@ class RowWriter(ReplayBufferManager):
 
     def reset(self, keep_statistics: bool = False) -> None:
         """In place, since the tensors are views of these arrays."""
+        vars(self)["resets"] = self.resets + 1
         self.last_index[:] = self._offset
         self._lengths[:] = self.written[:] = 0
         if not self._sub_buffers_lag:  # Only then do they hold statistics.
@@ -195,7 +203,7 @@ class RowWriter(ReplayBufferManager):
         return self._offset[env_ids] + self.written[env_ids] % self.sizes[env_ids]
 
     def is_kept_on(self, device: torch.device) -> bool:
-        return device.type == self.device.type and self.device.index in (None, device.index)
+        return device.type == self.device.type and (None in (self.device.index, device.index) or device == self.device)
 
     def table(self, device: torch.device) -> Table:
         """The rows as they are now. It is the same table, with the same tensors, until a column is added."""

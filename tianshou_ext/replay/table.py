@@ -17,6 +17,8 @@ COSTS = "costs"
 """The key in a row's `info` of its step's costs, one for each limit."""
 DEMONSTRATION_SHARE = 0.25
 """The least share of a batch that comes from demonstrations, however large the buffer grows."""
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""Torch cannot index the wide unsigned types."""
 
 
 def gather(column: Tree, index: Tensor) -> Any:
@@ -24,6 +26,8 @@ def gather(column: Tree, index: Tensor) -> Any:
     if isinstance(column, dict):
         return {key: gather(part, index) for key, part in column.items()}
     assert isinstance(column, Tensor)
+    if (signed := _SIGNED.get(column.dtype)) is not None:
+        return gather(column.view(signed), index).view(column.dtype)
     if index.ndim == 1:
         return column.index_select(0, index)
     return column.index_select(0, index.flatten()).view(*index.shape, *column.shape[1:])
@@ -163,7 +167,7 @@ class Table:
 def _favouring_the_last(draws: Tensor, part: Tensor) -> Tensor:
     """Uniform draws, moved so that at least `DEMONSTRATION_SHARE` of each batch lie in the last `part` of [0, 1)."""
     draws = (draws + torch.arange(draws.shape[-1], device=draws.device)) / draws.shape[-1]
-    share = part.clamp(min=DEMONSTRATION_SHARE)
+    share = part.clamp(min=DEMONSTRATION_SHARE).where(part > 0, 0.0)
     rest = 1 - draws
-    moved = torch.where(rest <= share, 1 - rest * part / share, draws * (1 - part) / (1 - share))
+    moved = torch.where((rest <= share) & (part > 0), 1 - rest * part / share, draws * (1 - part) / (1 - share))
     return moved.clamp(max=1 - 1e-12)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tianshou_ext.engine.device import prepare
 from tianshou_ext.envs.goals import DESIRED
 from tianshou_ext.replay.returns import intermediate_discounts, n_step_return
 from tianshou_ext.replay.table import Table, leading_true
 from tianshou_ext.spaces.joint import ABSENT, ACTING
-from tianshou_ext.tree import Fields, Tree, leaves
+from tianshou_ext.tree import Fields, Tree, leaves, tree_map
 
 Rewards = Callable[[Tensor], Tensor]
 """Gives the rewards to learn from, of the rows at an index, in float64."""
@@ -100,8 +101,9 @@ def transitions(
             batch["obs_intermediate"] = table.inputs("obs", window[:, 1:], mask_size)[0]
     if new:
         for name in batch.keys() & {"obs", "obs_next", "obs_intermediate"}:
+            batch[name][DESIRED] = tree_map(lambda x: prepare(x, wide=True), batch[name][DESIRED])
             for desired, goal in zip(leaves(batch[name][DESIRED]), leaves(new.goal), strict=True):
-                desired.view(len(index), -1, *goal.shape[1:])[new.chosen] = goal.unsqueeze(1)
+                desired.view(len(index), -1, *goal.shape[1:])[new.chosen] = goal.unsqueeze(1).to(desired.dtype)
     return batch
 
 

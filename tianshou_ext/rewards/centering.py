@@ -2,7 +2,8 @@
 
 There a mean reward c adds c times the steps that are left to every value. That can hide what the actions do, and
 PopArt's one shift cannot remove it. Taking c off each reward lowers all returns alike, so the best policy stays the
-same. It would not where actions decide when an episode ends, so an episode of another length ends the centering.
+same. It would not where actions decide when an episode ends, so an episode of another length ends the centering,
+also if it is a demonstration.
 """
 
 import numpy as np
@@ -67,14 +68,13 @@ class RewardCentering(RewardStage):
         if before == OFF or not self.has_new_rows(rows, _ROWS_AT_ONCE):
             return False
         index, sub_buffer = self.new_rows(rows)
-        own = ~rows.holds_demonstrations(sub_buffer)
-        if not own.any():
+        if not len(index):
             return False
-        index = index[own]
-        if not self._still_applies(rows, index, sub_buffer[own]):
+        if not self._still_applies(rows, index, sub_buffer):
             state["mode"] = OFF
             return before == CENTERING
-        self._follow(read(rows, index), rows.columns["done"][index])
+        if len(index := index[~rows.holds_demonstrations(sub_buffer)]):
+            self._follow(read(rows, index), rows.columns["done"][index])
         # Constant rewards would leave only rounding errors, and PopArt would take its scale from those.
         if state["episodes"] >= _EPISODES_TO_DECIDE and state["varies"] and np.any(state["mean"]):
             state["mode"] = CENTERING

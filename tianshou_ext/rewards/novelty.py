@@ -3,6 +3,8 @@
 The bonus is standardised to a mean of 0, so it rewards neither staying alive nor ending an episode.
 """
 
+import functools
+import weakref
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor
 from tianshou_ext.engine.device import as_tensor
 from tianshou_ext.engine.mirror import Mirror
 from tianshou_ext.envs.goals import DESIRED
+from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.rows import Read, Rows
 from tianshou_ext.replay.table import gather
 from tianshou_ext.rewards import sparsity
@@ -32,6 +35,20 @@ _ROWS_TO_MEASURE = 256
 _ROWS_AT_ONCE = 4096
 _REMEMBERED_ROWS = 500
 _RESCALE_FACTOR = 3.0
+
+
+class _Filling:
+    """One of our buffers, until it is emptied. A copy of it stands for none."""
+
+    def __init__(self, buffer: Any = None) -> None:
+        self._buffer = (lambda: None) if buffer is None else weakref.ref(buffer)
+        self._resets = 0 if buffer is None else buffer.resets
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Filling, ()
+
+    def is_of(self, buffer: Any) -> bool:
+        return self._buffer() is buffer and self._resets == buffer.resets
 
 
 class Novelty(RewardStage):
@@ -55,6 +72,8 @@ class Novelty(RewardStage):
         self._columns = Columns(action_space)
         self._mirrors: dict[str, Mirror] = {}
         """On-policy the `raw_bonus` of each row, and else its `cells` and their `visits`. They outlive the counting."""
+        self._noted: _Filling | None = None
+        """Whose rows the `cells` are."""
 
     @property
     def strength(self) -> float:
@@ -64,7 +83,7 @@ class Novelty(RewardStage):
 
     def terms(self) -> dict[str, np.ndarray]:
         """By agent: the bonus is `bonus_factor` (raw bonus - `bonus_mean`)."""
-        if not self._mirrors:
+        if not (self._mirrors or self.state["counting"]):
             return {}
         terms = np.zeros((2, self._agents))
         if state := self.state["counting"]:
@@ -78,11 +97,21 @@ class Novelty(RewardStage):
         by_row = self._mirrors.get("cells", self._mirrors.get("raw_bonus"))
         return self._mirrors if by_row is not None and len(by_row.arrays) == size else {}
 
+    def on_demand(self, rows: Rows) -> Fields:
+        """In the place of `mirrors`, for rows whose cells are not kept. `cells` is then a function of the index."""
+        if not self.state["counting"] or "raw_bonus" in self._mirrors or self._knows_cells(rows):
+            return {}
+        return {"cells": functools.partial(self._cells_at, rows), "visits": as_tensor(self.state["counting"]["visits"])}
+
+    def _cells_at(self, rows: Rows, index: Tensor) -> Tensor:
+        return as_tensor(self._cells(rows, index.numpy().reshape(-1))).unflatten(0, index.shape)
+
     def catch_up(self, rows: Rows, given: Read, once: bool) -> bool:
         """Count the new rows, and say whether the bonus's scale has changed. `once` marks an on-policy rollout."""
         watch = self.state["watch"]
         fresh = {} if watch["mode"] == sparsity.DENSE else self.fresh(rows)
-        if self.state["counting"] and not once and not self._knows_cells(rows):  # It was loaded.
+        keeps_cells = not once and isinstance(rows.buffer, RowWriter)  # A stock buffer does not say what it overwrote.
+        if self.state["counting"] and keeps_cells and not self._knows_cells(rows):
             self._note_cells(rows, index := rows.everything(), self._cells(rows, index))
         if not fresh:
             return False
@@ -108,9 +137,11 @@ class Novelty(RewardStage):
             self._mirrors = {"raw_bonus": Mirror(np.zeros((rows.buffer.maxsize, self._agents)))}
             self._mirrors["raw_bonus"].arrays[index] = raw
         else:
-            self._note_cells(rows, index, cells)
             some = rows.spread_out(_ROWS_TO_MEASURE)
-            raw = _raw_bonus(visits, as_tensor(self._mirrors["cells"].arrays[some])).numpy().mean(-1)
+            if keeps_cells:
+                self._note_cells(rows, index, cells)
+            cells = self._mirrors["cells"].arrays[some] if keeps_cells else self._cells(rows, some)
+            raw = _raw_bonus(visits, as_tensor(cells)).numpy().mean(-1)
         share = 1.0 if once or begins else min(len(index) / _REMEMBERED_ROWS, 1.0)
         for name, power in (("mean", 1), ("square", 2)):
             state[name] = state[name] + share * ((raw**power).mean(0) - state[name])
@@ -118,12 +149,14 @@ class Novelty(RewardStage):
 
     def _knows_cells(self, rows: Rows) -> bool:
         mirrors = self.mirrors(rows.buffer.maxsize)
-        return "visits" in mirrors and mirrors["visits"].arrays is self.state["counting"]["visits"]
+        same_counts = "visits" in mirrors and mirrors["visits"].arrays is self.state["counting"]["visits"]
+        return same_counts and self._noted is not None and self._noted.is_of(rows.buffer)
 
     def _note_cells(self, rows: Rows, index: np.ndarray, cells: np.ndarray) -> None:
         if not self._knows_cells(rows):
             column = np.zeros((rows.buffer.maxsize, *cells.shape[1:]), np.int32)
             self._mirrors = {"cells": Mirror(column), "visits": Mirror(self.state["counting"]["visits"])}
+            self._noted = _Filling(rows.buffer)
         self._mirrors["cells"].arrays[index] = cells
         self._mirrors["cells"].changed(index)
         self._mirrors["visits"].changed(cells)
@@ -191,7 +224,8 @@ def novelty_bonus(fitted: Fields, index: Tensor) -> Tensor:
     if "raw_bonus" in fitted:
         raw = gather(fitted["raw_bonus"], index)
     else:
-        raw = _raw_bonus(fitted["visits"], gather(fitted["cells"], index)).mean(-1)
+        cells = fitted["cells"]
+        raw = _raw_bonus(fitted["visits"], cells(index) if callable(cells) else gather(cells, index)).mean(-1)
     return fitted["bonus_factor"] * (raw - fitted["bonus_mean"])
 
 

@@ -93,9 +93,13 @@ class RewardPipeline:
         """For reading rewards outside a step."""
         return send(self.terms(), table.device) | self.columns(table)
 
+    def fitted_on_host(self, rows: Rows) -> Fields:
+        """`fitted`, also for another buffer than the stages have followed."""
+        return self.fitted(rows.table) | ({} if self.novelty is None else self.novelty.on_demand(rows))
+
     def read(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """`rewards`, on the host."""
-        return self.rewards(rows.table, self.fitted(rows.table), as_tensor(index)).numpy()
+        return self.rewards(rows.table, self.fitted_on_host(rows), as_tensor(index)).numpy()
 
     def _uncentered(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         return self.read(rows, index) + (self.centering.step_reward if self.centering else 0.0)

@@ -29,6 +29,8 @@ from tianshou_ext.tree import Fields, stack, take, tree_map
 
 _BYTES_AT_ONCE = 2**22
 """Of observations, where the host gathers the batches of several updates together."""
+_UPDATES_TO_MOVE = 8
+"""After so many calls in a row on another buffer, the steps are tied to that one."""
 Relabel = Callable[[Tensor], Relabelled | None] | None
 
 
@@ -39,6 +41,8 @@ class _Reads(NamedTuple):
     table: Table
     columns: dict[str, Tensor]
     """The reward pipeline's."""
+    fixed: tuple[object, ...]
+    """What else a recorded step has built in."""
 
 
 class Replaying(Learner, ABC):
@@ -51,6 +55,7 @@ class Replaying(Learner, ABC):
 
     settings: OffPolicyLearning
     needs_obs_next: ClassVar[bool] = False
+    _updates_elsewhere = 0
 
     @functools.cached_property
     def _expert_actions(self) -> ExpertActions:
@@ -101,20 +106,27 @@ class Replaying(Learner, ABC):
             return False
         if self.reward_pipeline.hindsight is not None:  # It calls the env's own functions.
             return False
-        if reads is not None and reads.buffer() is not buffer and reads.buffer() is not None:
+        is_other = reads is not None and reads.buffer() is not buffer and reads.buffer() is not None
+        vars(self)["_updates_elsewhere"] = elsewhere = self._updates_elsewhere + 1 if is_other else 0
+        if 0 < elsewhere < _UPDATES_TO_MOVE:
             return False  # Steps that went to and fro between two buffers would be prepared again and again.
+        if reads is not None and reads.table is not buffer.views.tables.get(runner.device):
+            runner.forget()  # First, or the device would hold two copies of the rows.
+            runner.reads = reads = None
         table = buffer.table(runner.device)
         if not runner.compile and runner.device.type == "cpu" and table.priorities is None:
             return False  # Eagerly, it is faster to gather a whole burst's batches at once.
         columns = self.reward_pipeline.columns(table)
+        fixed = self.settings, self.reward_pipeline.clip, table.priorities and buffer._weight_norm
         if (
             reads is None
             or reads.table is not table
+            or reads.fixed != fixed
             or [*map(id, reads.columns.values())] != [*map(id, columns.values())]
         ):
             if reads is not None:
                 runner.forget()
-            runner.reads = _Reads(weakref.ref(buffer), table, columns)
+            runner.reads = _Reads(weakref.ref(buffer), table, columns, fixed)
             runner.changes += table.priorities.tensors if table.priorities else []
         return True
 
@@ -166,7 +178,8 @@ class Replaying(Learner, ABC):
             free = ~rows.optional("policy", "has_expert_action")[flat] if self.imitation else np.ones(len(flat), bool)
             relabel = functools.partial(self.reward_pipeline.relabel, rows, self.rng, free)
         layout = tree_map(as_tensor, self._expert_actions.layout(self.progress)) if self.imitation else None
-        batch = self._gathered(rows.table, as_tensor(flat), self.reward_pipeline.fitted(rows.table), layout, relabel)
+        fitted = self.reward_pipeline.fitted_on_host(rows)
+        batch = self._gathered(rows.table, as_tensor(flat), fitted, layout, relabel)
         batch = tree_map(lambda x: x.numpy().reshape(*index.shape, *x.shape[1:]), batch)
         return batch if (importance := rows.importance(index)) is None else batch | {"importance": importance}
 
@@ -186,7 +199,7 @@ class Replaying(Learner, ABC):
         """The batch of one update, from its inputs."""
         batch = inputs | inputs.get("actor", {}) if for_actor else dict(inputs)
         if "draws" in inputs:
-            buffer, table, columns = self.runner.reads
+            buffer, table, columns, _ = self.runner.reads
             batch["index"] = index = table.sample(inputs["draws"])
             layout = inputs.get("expert_layout")
             if for_actor:
@@ -217,6 +230,7 @@ class Replaying(Learner, ABC):
         return stats
 
     def _update_actor(self, inputs: Fields) -> dict[str, Tensor]:
+        """It samples with the critic's draws. Those give the same rows, unless their priorities have just changed."""
         return self._actor_step(self._batch(inputs, for_actor=True))
 
     # What a subclass defines, or may.

@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from tianshou.data import ReplayBuffer
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from tianshou_ext.algorithms.base.learner import Learner
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.engine.device import CPU, free_memory, resolve_device
+from tianshou_ext.engine.device import CPU, free_memory, prepare, resolve_device
 from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.plan import Plan
@@ -32,16 +33,19 @@ _WORKER_BYTES = 20e6
 _FEW_FIELDS = 2000
 
 
-def _observation_bytes(env: Description) -> int:
-    return sum(math.prod(part.shape) * part.dtype.itemsize for part in _parts(env))
+def _observation_bytes(env: Description, on_device: bool = False) -> int:
+    """A device holds some types in a wider one."""
+    samples = (np.zeros(1, part.dtype) for part in _parts(env))
+    sizes = [(prepare(sample, wide=True) if on_device else sample).itemsize for sample in samples]
+    return sum(math.prod(part.shape) * size for part, size in zip(_parts(env), sizes, strict=True))
 
 
 def _parts(env: Description) -> list[Any]:
     return leaves(space_tree(env.interface.policy_spaces()[0]))
 
 
-def row_bytes(env: Description, policy: BasePolicy) -> int:
-    obs = _observation_bytes(env)
+def row_bytes(env: Description, policy: BasePolicy, on_device: bool = False) -> int:
+    obs = _observation_bytes(env, on_device)
     obs = int((1 + SPARE_FRAMES) * obs / _parts(env)[0].shape[0]) + _FRAME_PLACES if env.stacks_frames else 2 * obs
     return obs + 8 * policy.actions.size + 4 * policy.recorded_floats() + _ROW_OVERHEAD
 
@@ -118,7 +122,7 @@ def buffer_device(plan: Plan, env: Description, algorithm: Learner) -> tuple[tor
         return device, ""
     if algorithm.reward_pipeline.hindsight is not None:
         return CPU, "Its buffer stays on the host, where hindsight calls the env's compute_reward."
-    size = plan.run.rows_for(_seats(plan.run, env)) * row_bytes(env, algorithm.policy)
+    size = plan.run.rows_for(_seats(plan.run, env)) * row_bytes(env, algorithm.policy, on_device=True)
     if size > _SHARE_OF_THE_DEVICE * (free := free_memory(device)):
         return CPU, (
             f"Its buffer of {size / 1e9:.1f} GB stays on the host, since the GPU has {free / 1e9:.1f} GB free. "
