@@ -26,6 +26,7 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.algorithms.rnn_sac.algorithm import RNNSAC
     from tianshou_ext.algorithms.rnn_sac.policy import RNNSACPolicy
     from tianshou_ext.collect.collector import FastCollector
+    from tianshou_ext.envs.batched.hover import Hover, hover_rule
     from tianshou_ext.envs.make import make_env
     from tianshou_ext.envs.several.parallel import ParallelEnvAdapter
     from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
@@ -64,6 +65,7 @@ _HOMES = {
     "algorithms.rnn_sac.algorithm": ("RNNSAC",),
     "algorithms.rnn_sac.policy": ("RNNSACPolicy",),
     "collect.collector": ("FastCollector",),
+    "envs.batched.hover": ("Hover", "hover_rule"),
     "envs.make": ("make_env",),
     "envs.several.parallel": ("ParallelEnvAdapter",),
     "envs.wrappers": ("CollectableEnv", "PreviousActionReward"),
@@ -103,6 +105,7 @@ __all__ = [
     "FastPrioritizedReplayBuffer",
     "FastReplayBuffer",
     "Finding",
+    "Hover",
     "MADDPGPolicy",
     "MAPPOPolicy",
     "PPOPolicy",
@@ -123,6 +126,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "hover_rule",
     "load",
     "load_checkpoint",
     "make_env",

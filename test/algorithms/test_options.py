@@ -69,10 +69,14 @@ def test_float_images_are_standardised_and_large_byte_images_are_not():
     assert [seen[key].unique().tolist() for key in "ab"] == [[-1, 1], [0, 200]]
 
 
-def test_bounds_that_stand_for_no_bound_are_refused_by_a_squashed_policy():
+@pytest.mark.parametrize("kind", [tx.REDQ, tx.RNNSAC])
+def test_a_squashed_policy_reaches_ten_from_zero_where_there_is_no_bound(kind):
     huge = np.finfo(np.float32).max
-    with pytest.raises(tx.UsageError, match="unbounded"):
-        tx.REDQ.from_spaces(UNIT, spaces.Box(-huge, huge, (1,)))
+    space = spaces.Box(np.float32([-np.inf, -huge, 100, -3]), np.float32([np.inf, huge, np.inf, 3]))
+    policy = kind.from_spaces(UNIT, space).policy
+    ends = policy.map_action(np.float32([[-1] * 4, [1] * 4]))
+    np.testing.assert_allclose(ends, [[-10, -10, 100, -3], [10, 10, 110, 3]], rtol=1e-5)
+    np.testing.assert_allclose(policy.map_action(np.float32([[0, 0.1, -1, 0.5]])), [[0, 0.1131, 100, 1.5]], atol=1e-4)
 
 
 @pytest.mark.parametrize(("method", "expected"), [("clip", [1, 2]), ("tanh", 2 * np.tanh([0.5, 3]))])

@@ -39,7 +39,6 @@ MISTAKES = {
     "train dqn Pendulum-v1": "Use PPO",
     "train redq CartPole-v1": "Use PPO",
     "train redq Pendulum-v1 --subset-size 11 --ensemble-size 10": "at most ensemble_size",
-    "train redq toy_envs:unbounded": "finite bounds",
     "train ppo mpe/simple_spread-v4": "Use mappo or maddpg",
     "train maddpg CartPole-v1": "needs a PettingZoo env",
     "train maddpg mpe/simple_spread-v4 --score agnt_0": "Did you mean 'agent_0'",

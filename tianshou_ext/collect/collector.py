@@ -19,6 +19,7 @@ from tianshou.utils.torch_utils import torch_train_mode
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
 from tianshou_ext.collect.journal import Journals, replay_episode
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
+from tianshou_ext.envs.batched.env import BatchedEnv, simulator_of
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.envs.vector.run_envs import RunEnvs
 from tianshou_ext.errors import UsageError
@@ -74,6 +75,8 @@ class FastCollector(Collector):
         info_keys: Sequence[str] = (),
         seed_episodes: bool = False,
     ) -> None:
+        if not isinstance(env, BaseVectorEnv | NativeEnvs) and (simulator := simulator_of(env)):
+            env = BatchedEnv(simulator)
         env = NativeEnvs(env, info_keys) if isinstance(env, VectorEnv) else env
         self._stores = buffer is not None
         if buffer is None:
@@ -151,7 +154,9 @@ class FastCollector(Collector):
         self._validate_n_step_n_episode(n_episode, n_step)
         if n_episode and self.stepper.lockstep:
             raise UsageError("A native vector env steps all its envs together, so collect it with n_step.")
-        if reset_before_collect or self._obs is None:
+        if self.stepper.was_borrowed:
+            self._seeded.clear()  # So that what it was used for leaves no trace.
+        if reset_before_collect or self._obs is None or self.stepper.was_borrowed:
             self.reset_env(gym_reset_kwargs)
         started = time.monotonic()
         with torch_train_mode(self.policy, False) if self.policy.mode_matters else contextlib.nullcontext():

@@ -32,6 +32,11 @@ class Stepper(ABC):
     idle: np.ndarray | None = None
     """Which envs spent the last step on starting an episode, and so made no transition."""
 
+    @property
+    def was_borrowed(self) -> bool:
+        """Whether another has used the envs since their episodes began, so that those cannot go on."""
+        return False
+
     @abstractmethod
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts: ...
 
@@ -149,9 +154,13 @@ class NativeStepper(Stepper):
         envs.plain = plain
         self._ended = self._nobody = np.zeros(self.count, bool)
 
+    @property
+    def was_borrowed(self) -> bool:
+        return self.envs.batched is not None and self.envs.batched.was_borrowed
+
     def reset(self, ids: Sequence[int], kwargs: Sequence[Values]) -> Starts:
         """Only the first `kwargs` count."""
-        if not kwargs[0] and self._ended[ids].all():
+        if not kwargs[0] and self._ended[ids].all() and not self.was_borrowed:
             return self.envs.starts(ids)
         self._ended = self._nobody
         return self.envs.reset(kwargs[0].get("seed"))

@@ -1,7 +1,7 @@
 """The copies of a run's env. Making one may be slow, or may connect to a real plant, so each serves every stage.
 
 Inside `shared_copies`, an env that the probe or the evaluations close stays open for whoever asks next. The steps that
-are taken outside training are counted there too.
+are taken outside training are counted there too. A batched simulator is made once, and all stages take turns on it.
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tianshou_ext.envs.batched.env import BatchedEnv
+from tianshou_ext.envs.batched.simulator import Simulator
 from tianshou_ext.envs.make import POOL, AnyEnv, EnvSource, build_env
 from tianshou_ext.settings.declared import Values
 
@@ -19,6 +21,8 @@ from tianshou_ext.settings.declared import Values
 class _Copies:
     idle: list[tuple[EnvSource, str, AnyEnv]] = field(default_factory=list)
     """Each with what made it, and its arguments as text."""
+    simulators: list[tuple[EnvSource, str, Simulator]] = field(default_factory=list)
+    only_simulators: bool = False
     extra_steps: int = 0
     process: int = field(default_factory=os.getpid)
 
@@ -33,16 +37,17 @@ def _current() -> _Copies | None:
 
 
 @contextlib.contextmanager
-def shared_copies() -> Iterator[None]:
-    """Around one run, from choosing its algorithm to its verdict."""
-    token = _shared.set(_Copies())
-    try:
+def shared_copies(only_simulators: bool = False) -> Iterator[None]:
+    """Around one run, from choosing its algorithm to its verdict. Or around a call that opens an env more than once."""
+    if only_simulators and _current():
         yield
-    finally:
-        try:
-            close_idle()
-        finally:
-            _shared.reset(token)
+        return
+    copies = _Copies(only_simulators=only_simulators)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set(copies))
+        stack.callback(lambda: [simulator.close() for *_, simulator in copies.simulators])
+        stack.callback(close_idle)
+        yield
 
 
 def open_copy(source: EnvSource, kwargs: Values, leave: int = 0) -> AnyEnv:
@@ -54,6 +59,8 @@ def open_copy(source: EnvSource, kwargs: Values, leave: int = 0) -> AnyEnv:
     if copies is None or (isinstance(source, str) and source.startswith(POOL)):
         return build_env(source, copy.deepcopy(kwargs))  # An env may change its arguments.
     key = (source, repr(kwargs))
+    if found := [own[2] for own in copies.simulators if own[:2] == key]:
+        return BatchedEnv(found[0], owns=False)
     places = [place for place, idle in enumerate(copies.idle) if idle[:2] == key]
     if len(places) > leave:
         return copies.idle.pop(places[0])[2]
@@ -66,6 +73,12 @@ def open_copy(source: EnvSource, kwargs: Values, leave: int = 0) -> AnyEnv:
             raise
         close_idle()
         env = build_env(source, copy.deepcopy(kwargs))
+
+    if isinstance(env, BatchedEnv):
+        copies.simulators.append((*key, env.simulator))
+        env.owns = False
+    if isinstance(env, BatchedEnv) or copies.only_simulators:
+        return env
 
     def release(**_: object) -> None:
         if all(idle[2] is not env for idle in copies.idle):

@@ -15,6 +15,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport
 
+from tianshou_ext.envs.batched.env import BatchedEnv, simulator_of
 from tianshou_ext.envs.results import OLD_API
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
 from tianshou_ext.settings.declared import Values
@@ -54,17 +55,25 @@ def register_sent_specs() -> None:
 def make_env(env: EnvSource, **env_kwargs: object) -> AnyEnv:
     """The Gymnasium or PettingZoo env that `train` builds from an id or a factory.
 
-    Atari ids get Gymnasium's standard preprocessing: 84x84 grey, 4 frames skipped and 4 stacked.
+    Atari ids get Gymnasium's standard preprocessing: 84x84 grey, 4 frames skipped and 4 stacked. A batched
+    simulator comes as a Gymnasium vector env.
     """
     return build_env(env, env_kwargs)
 
 
 def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
-    if isinstance(env, gym.Env | VectorEnv | ParallelEnv | AECEnv):
+    if isinstance(env, gym.Env | VectorEnv | ParallelEnv | AECEnv) or (hasattr(env, "num_envs") and not callable(env)):
         raise UsageError("env must be an id or a function that makes the env, since several copies are needed.")
     check_restored(env_kwargs)
     source = _resolve(env) if isinstance(env, str) else env
     made = _make_registered(source, env_kwargs) if isinstance(source, str) else _call_factory(source, env_kwargs)
+    if simulator := simulator_of(made):
+        return BatchedEnv(simulator)
+    if not isinstance(made, gym.Env | VectorEnv | ParallelEnv | AECEnv):
+        raise UsageError(
+            f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
+            f"{_why_not(made)}".strip()
+        )
     if call_problem(made.unwrapped.reset, seed=0):
         raise UsageError(
             f"The env's reset() must take a seed. Define it as reset(self, seed=None, options=None). {OLD_API}"
@@ -72,18 +81,18 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
     return made
 
 
-def _call_factory(source: Callable[..., object], env_kwargs: Values) -> AnyEnv:
+def _why_not(made: object) -> str:
+    if hasattr(made, "num_envs"):
+        return "A batched env must give tensors or JAX arrays, or else subclass gymnasium.vector.VectorEnv."
+    return OLD_API if hasattr(made, "step") else ""
+
+
+def _call_factory(source: Callable[..., object], env_kwargs: Values) -> object:
     if not callable(source):
         raise UsageError(f"env must be an id or a function that makes the env, not {source!r}.")
     if problem := call_problem(source, **env_kwargs):
         raise UsageError(f"The env factory cannot be called with {env_kwargs}: {problem}.")
-    made = source(**env_kwargs)
-    if not isinstance(made, gym.Env | VectorEnv | ParallelEnv | AECEnv):
-        raise UsageError(
-            f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
-            f"{OLD_API if hasattr(made, 'step') else ''}".strip()
-        )
-    return made
+    return source(**env_kwargs)
 
 
 def takes_keywords(env: EnvSource, env_kwargs: Values) -> bool:
@@ -130,10 +139,10 @@ def _resolve(text: str) -> EnvSource:
                 loaded.register_envs()
     known = []
     if module_name:
-        members = vars(import_user_module(module_name))
-        if callable(members.get(name)):
-            return members[name]
-        known = [key for key, value in members.items() if callable(value)]
+        members = import_user_module(module_name)
+        if callable(found := getattr(members, name, None)):
+            return found
+        known = [key for key, value in vars(members).items() if callable(value)]
     register_sent_specs()  # The imports may have registered an id again that the script had replaced.
     known += [*gym.registry, *pettingzoo.parallel_registry, *pettingzoo.aec_registry]
     if name not in known:

@@ -250,6 +250,7 @@ def replay_run(
                 most,
                 stream,
                 drawing,
+                at_once=1 if watch else episodes,
             )
         ) as envs,
     ):

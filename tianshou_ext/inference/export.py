@@ -25,6 +25,7 @@ from tianshou_ext.settings.own import Code
 from tianshou_ext.spaces.actions import torch_dtype
 from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
+from tianshou_ext.spaces.privileged import hidden_paths
 from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.store.archive import atomic_write, check_writable
 from tianshou_ext.store.folder import COPY, folder_of
@@ -66,7 +67,10 @@ class _Graph(nn.Module):
         self.action_space = action_space
         self.blank = zeros(space_tree(observation_space))
         self.paths = raw_paths(observation_space, "obs")
-        self.examples = dict(zip(self.paths, leaves(self.blank), strict=True))
+        hidden = hidden_paths(observation_space, saved.config.critic_only)
+        blanks = dict(zip(self.paths, leaves(self.blank), strict=True))
+        self.examples = {path: blank for path, blank in blanks.items() if path not in hidden}
+        self.hidden = {path: torch.from_numpy(blanks[path]) for path in hidden}
         self.outputs = raw_paths(format.structured, "action") if format else ["action"]
         has_own_mask = split_mask(self.blank, mask_size(action_space), batch_dims=0)[1] is not None
         if saved.needs_info and mask_size(action_space) and not has_own_mask:
@@ -74,6 +78,7 @@ class _Graph(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(self.examples, tensors, strict=True))
+        named |= {path: blank.expand(tensors[0].shape[0], *blank.shape) for path, blank in self.hidden.items()}
         action, *state = self.act(rebuild(self.blank, [named[path] for path in self.paths]), named)
         outputs = [action]
         if self.format is not None:
@@ -190,7 +195,7 @@ def export(
         own = {
             name: {"low": low.tolist(), "high": high.tolist()}
             for (who, name), (low, high) in paths.items()
-            if who == agent
+            if who == agent and name not in graph.hidden
         }
         _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step, "training_range": own})
     return list(graphs)

@@ -15,6 +15,7 @@ from gymnasium.utils.env_checker import check_env
 from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.collect.episodes import Episode
+from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.make import EnvSource, build_env
 from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import TrainingError, UsageError, last_line
@@ -270,6 +271,7 @@ def _their_checkers_say(env: EnvSource, env_kwargs: Mapping[str, object] | None,
     return ""
 
 
+@shared_copies(only_simulators=True)
 def check(
     env: EnvSource,
     *,
@@ -288,7 +290,7 @@ def check(
         settings = {"env_kwargs": env_kwargs, "wrappers": wrappers, "opponents": opponents, "recipe": "classic"}
         with old_api_explained():
             plan = plan_for_env(env, settings)
-        with open_arena(plan, 1, (seed, AFTER_TRAINING)) as arena:
+        with open_arena(plan, 1, (seed, AFTER_TRAINING), at_once=1) as arena:
             trial = _Trial(arena, seed)
             summary = trial.summary()
             found = trial.findings()

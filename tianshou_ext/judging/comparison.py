@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan
@@ -139,6 +140,7 @@ def plan_for_players(players: Mapping[str, object], again: Values) -> Plan:
     return plans[0].with_run(limits=next((plan.run.limits for plan in plans if plan.run.limits), {}))
 
 
+@shared_copies(only_simulators=True)
 def compare(
     players: Mapping[str, object],
     *,

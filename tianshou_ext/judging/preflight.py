@@ -70,7 +70,7 @@ def _try_baseline(plan: Plan) -> None:
     run = plan.run
     name = "The rule in start_from" if run.baseline is run.rule else NAMES["baseline"]
     most = min(_BASELINE_STEPS, run.steps // (50 if run.is_live else 10))
-    with open_arena(plan.held_out(), 1, (run.seed, VERDICT)) as arena:
+    with open_arena(plan.held_out(), 1, (run.seed, VERDICT), at_once=1) as arena:
         until = time.monotonic() + min(_BASELINE_SECONDS, PROBE_SHARE * (run.max_seconds or math.inf))
         arena.clipped.add(name)  # It gets that warning when it plays in earnest.
         arena.play(

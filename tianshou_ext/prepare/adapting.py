@@ -7,6 +7,8 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 from pettingzoo import AECEnv, ParallelEnv
 
+from tianshou_ext.envs.batched.env import batched_in
+from tianshou_ext.envs.batched.teams import JointVector
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import AnyEnv
 from tianshou_ext.envs.order import InOrder, TeamInOrder, is_reordered, ordered_like
@@ -23,6 +25,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import call_problem, find, reference_to
+from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
 
 
@@ -59,9 +62,23 @@ def _opponents(plan: Plan, env: Any) -> object:
     return {str(agent): who for agent, who in chosen.items()}
 
 
-def _for_team(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env:
+def holds_teams(env: object) -> bool:
+    return bool((batched := batched_in(env)) and batched.simulator.agents)
+
+
+def _batched_team(plan: Plan, env: VectorEnv, plain: bool) -> NativeEnvs:
+    if plan.run.opponents is not None or plan.config.reads_state:
+        raise UsageError("A batched team takes neither opponents nor use_state. All its agents learn.")
+    native = NativeEnvs(env if plain else JointVector(env), (*plan.run.info_keys, *UNASKED, *AGENT_INFO_KEYS))
+    native.whole_infos = plain
+    return native
+
+
+def _for_team(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
     env = _as_team(env)
+    if isinstance(env, VectorEnv) and holds_teams(env):
+        return _batched_team(plan, env, plain)
     if isinstance(env, VectorEnv):
         raise UsageError(f"{plan.algorithm} cannot drive a vector env. Give it one PettingZoo env, and set num_envs.")
     if isinstance(env, AECEnv) and not getattr(env, "metadata", {}).get("is_parallelizable"):
@@ -78,6 +95,10 @@ def _for_team(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown:
 
 def _for_one(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: bool) -> gym.Env | NativeEnvs:
     env = env.env if isinstance(env, ParallelEnvAdapter) else env
+    if holds_teams(env):
+        raise UsageError(
+            f"Each copy of this env holds a team, and {plan.algorithm} is for one agent. Use mappo or maddpg."
+        )
     env = _as_team(env) if plan.run.opponents is not None else env
     if seated := isinstance(env, ParallelEnv | AECEnv):
         env = opponents.one_seat(env, _opponents(plan, env), plan.algorithm)
@@ -122,6 +143,9 @@ def interface_of(plan: Plan, env: gym.Env | NativeEnvs) -> Interface:
     if isinstance(env, ParallelEnvAdapter):
         actions = {agent.name: agent.env_space for agent in env.format.action_space.agents}
         return Interface(env.format.observation_spaces, actions, env.format.state_space)
+    if isinstance(env, NativeEnvs) and holds_teams(env.envs):
+        by_agent: Any = env.envs.env if isinstance(env.envs, JointVector) else env.envs
+        return Interface(dict(by_agent.single_observation_space), dict(by_agent.single_action_space))
     if isinstance(env, NativeEnvs):
         observations, action = env.own_spaces
     else:

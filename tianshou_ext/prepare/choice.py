@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from tianshou_ext.algorithms.base.recipe import steps_for_batched
 from tianshou_ext.engine.global_rng import OwnGenerators
 from tianshou_ext.engine.machine import usable_cores
 from tianshou_ext.envs.copies import count_extra_steps, open_copy
@@ -20,8 +21,8 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.table import entry_for
-from tianshou_ext.prepare.adapting import interface_of, with_wrappers
-from tianshou_ext.prepare.environment import all_layers, open_env
+from tianshou_ext.prepare.adapting import holds_teams, interface_of, with_wrappers
+from tianshou_ext.prepare.environment import all_layers, batched_env, open_env
 from tianshou_ext.prepare.opponents import Opponents, is_contest
 from tianshou_ext.prepare.probing import probed
 from tianshou_ext.prepare.speed import repays_workers
@@ -55,7 +56,7 @@ def plan_for_env(env: EnvSource, settings: Values) -> Plan:
     with contextlib.closing(open_copy(env, plan.run.env_kwargs)) as bare:
         made: Any = with_wrappers(bare, plan.run.wrappers)
         if isinstance(made, gym.Env | VectorEnv):
-            team = isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made)
+            team = holds_teams(made) or (isinstance(made, gym.Env) and is_tuple_team(made) and _pays_several(made))
         else:
             team = not is_contest(made) and isinstance(plan.run.opponents, dict | None)
     return Plan.resolve("mappo", env, settings) if team else plan
@@ -104,6 +105,9 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
     with contextlib.closing(open_env(plan, Opponents())) as env:
         interface = interface_of(plan, env)
         goals = goals_of(env.observation_space, all_layers(env))
+        steps: float = plan.run.steps
+        if (batched := batched_env(env)) and "steps" not in plan.given:
+            steps = steps_for_batched(batched.num_envs, batched.max_episode_steps)
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)
     direct = ["mappo"] if team else ["ppo", "recurrent-ppo"]
@@ -114,8 +118,7 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
         steps = plan.seconds / (seconds / cores + _ON_POLICY_STEP)
         budget = f"{plan.seconds:g} s at {1000 * seconds:.2g} ms a step"
     else:
-        steps = plan.run.steps
-        budget = f"{plan.run.steps:,} steps"
+        budget = f"{steps:,} steps"
     enough = (
         _ENOUGH_FOR_A_TEAM if team else _ENOUGH * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
     )

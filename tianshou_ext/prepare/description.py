@@ -19,7 +19,7 @@ from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import Probe, is_cooperative
 from tianshou_ext.prepare.adapting import interface_of
-from tianshou_ext.prepare.environment import all_layers, open_env, stated_time_limit
+from tianshou_ext.prepare.environment import all_layers, batched_env, open_env, stated_time_limit
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import probed
 from tianshou_ext.prepare.problems import space_problem, wrapper_problem
@@ -79,11 +79,13 @@ def describe(plan: Plan) -> Description:
         goals = None if game else goals_of(env.observation_space, inner)
         limit = plan.values().get("episode_length") or stated_time_limit(env, inner)
         task = Task(env.observation_space, env.action_space, limit, goals=goals is not None)
-        task = dataclasses.replace(task, self_play=bool(game and game.self_play))
+        batched = batched_env(env)
+        task = dataclasses.replace(task, self_play=bool(game and game.self_play), batched=batched is not None)
         problem = space_problem(interface, info) or wrapper_problem(inner)
         if not problem:
             plan.entry.algorithm.check_actions(env.action_space)
-    task, finite_horizon = _with_episode_length(plan, task, probe, is_game=game is not None)
+    stated = batched is not None and batched.simulator.states_finite_horizon
+    task, finite_horizon = _with_episode_length(plan, task, probe, game is not None, stated)
     if game and task.is_board and probe.observed:
         task = dataclasses.replace(task, game_moves=probe.steps / len(probe.observed))
     elif not (game or count) and probe.observed:
@@ -98,7 +100,7 @@ def describe(plan: Plan) -> Description:
         seats=list(map(str, game.seats)) if game else [],
         native_count=count,
         problem=problem,
-        seen=None if count else probe.observations,
+        seen=None if count and not batched else probe.observations,
         cooperative=task.self_play and bool(is_cooperative(probe.episodes)),
         goals=goals,
         own_seats=game.own_seats if game else 1,
@@ -106,12 +108,12 @@ def describe(plan: Plan) -> Description:
     )
 
 
-def _with_episode_length(plan: Plan, task: Task, probe: Probe, is_game: bool) -> tuple[Task, bool]:
-    """The task with a measured length and its deadline, and whether its time limit ends it."""
+def _with_episode_length(plan: Plan, task: Task, probe: Probe, is_game: bool, stated: bool) -> tuple[Task, bool]:
+    """The task with a measured length and its deadline, and whether its time limit ends it, which may be `stated`."""
     if task.time_limit is None and "episode_length" in plan.chosen and not is_game:
         task = dataclasses.replace(task, time_limit=probe.time_limit(), measured=True)
     finite = plan.run.finite_horizon
     if finite == AUTO:
-        finite = probe.bounds.size > 0 and shows_deadline(probe.observed, task.time_limit, probe.bounds)
+        finite = stated or (probe.bounds.size > 0 and shows_deadline(probe.observed, task.time_limit, probe.bounds))
     longest = max((episode.length for episode in probe.episodes if episode.truncated), default=None)
     return dataclasses.replace(task, deadline=(task.time_limit or longest) if finite else None), bool(finite)

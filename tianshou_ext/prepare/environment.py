@@ -6,6 +6,7 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 
+from tianshou_ext.envs.batched.env import BatchedEnv
 from tianshou_ext.envs.copies import close_idle, open_copy, retire
 from tianshou_ext.envs.logged import UNASKED
 from tianshou_ext.envs.make import POOL, AnyEnv
@@ -35,15 +36,19 @@ def open_env(
     plain: bool = False,
     shown: bool = False,
     leave: int = 0,
+    at_once: int | None = None,
 ) -> gym.Env | NativeEnvs:
     """The plan's env, wrapped as its policy expects. With `plain`, observations and actions stay the env's own.
 
-    With `shown`, a rule can look at them in that form too. `leave` is that of `open_copy`.
+    With `shown`, a rule can look at them in that form too. `leave` is that of `open_copy`. Of a batched
+    simulator, it shows only `at_once` copies.
     """
     kwargs = plan.run.env_kwargs | (extra_kwargs or {})
     if _is_pool(plan):
         kwargs = {"num_envs": plan.run.num_envs, "seed": plan.run.seed * 10_007 % 2**30} | kwargs
     made = open_copy(plan.env, kwargs, leave)
+    if at_once is not None and isinstance(made, BatchedEnv):
+        made = BatchedEnv(made.simulator, at_once, made.owns)
     try:
         env = adapted(plan, opponents, with_wrappers(made, plan.run.wrappers), plain, shown)
     except BaseException:
@@ -99,16 +104,22 @@ def open_evaluation_envs(
     seed: tuple[int, int],
     extra_kwargs: Values | None = None,
     plain: bool = False,
+    *,
+    at_once: int,
 ) -> Envs:
-    """As many as the env allows, up to `most`."""
+    """As many as the env allows, up to `most`. A batched simulator's cost nothing, so of those it takes `at_once`."""
     if _is_pool(plan):
         pool_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] >> 2)
         extra_kwargs = {"num_envs": most, "seed": pool_seed} | (extra_kwargs or {})
-    ready = [open_env(plan, opponents, extra_kwargs, plain)]
+    ready = [open_env(plan, opponents, extra_kwargs, plain, at_once=at_once)]
     if isinstance(ready[0], NativeEnvs):
         return ready[0]
     make = cast(Make, lambda: ready.pop() if ready else open_env(plan, opponents, extra_kwargs, plain))
     return make_vector_env(make, most, "inline", (), 1)
+
+
+def batched_env(envs: object) -> BatchedEnv | None:
+    return envs.batched if isinstance(envs, NativeEnvs) else None
 
 
 def local_envs(envs: Envs) -> list[gym.Env | NativeEnvs]:

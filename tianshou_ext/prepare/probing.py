@@ -23,10 +23,10 @@ from tianshou_ext.plan.deadline import Observed
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.probe import Probe, is_cooperative
 from tianshou_ext.prepare.adapting import interface_of
-from tianshou_ext.prepare.environment import all_layers, open_env
+from tianshou_ext.prepare.environment import all_layers, batched_env, open_env
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.problems import space_problem, wrapper_problem
-from tianshou_ext.prepare.random_play import RandomPlay
+from tianshou_ext.prepare.random_play import SIDE_BY_SIDE, RandomPlay
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.spaces.observations import space_tree, stacker
 from tianshou_ext.tree import Info, Raw, leaves
@@ -46,7 +46,8 @@ def probed(plan: Plan) -> Plan:
     """With its `probe`. That is empty if the plan has nothing left to find out, or the env cannot be trained on."""
     if plan.probe is not None:
         return plan
-    with OwnGenerators(plan.run.seed), contextlib.closing(open_env(plan, Opponents(evaluating=True))) as env:
+    opponents = Opponents(evaluating=True)
+    with OwnGenerators(plan.run.seed), contextlib.closing(open_env(plan, opponents, at_once=SIDE_BY_SIDE)) as env:
         if not _has_questions(plan, env):
             return dataclasses.replace(plan, probe=Probe())
         untouched = global_rng_text()
@@ -116,6 +117,8 @@ def _most_steps(plan: Plan, env: gym.Env | NativeEnvs, is_game: bool) -> int:
     copies = len(env) if isinstance(env, NativeEnvs) else 1
     share = min(LONGEST_PROBE, int(PROBE_SHARE * plan.run.steps) // copies)
     needed = is_game or plan.entry.algorithm.multi_agent or "sequence_length" in plan.values()
+    if batched_env(env):  # Beside its thousands of copies, these few cost nothing.
+        return LONGEST_PROBE
     return max(LONGEST_PROBE // copies, share) if needed and not plan.run.is_live else share
 
 

@@ -21,7 +21,7 @@ from tianshou_ext.plan.probe import is_cooperative
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.own import RANDOM
 
-_SIDE_BY_SIDE = 5
+SIDE_BY_SIDE = 5
 _GAMES = 30
 
 
@@ -75,7 +75,7 @@ class RandomPlay:
     def episodes(self, seed: int | None, watch: Watch | None = None) -> list[Episode]:
         """One, or in a vector env a few side by side. Each takes at least a step."""
         most = self.left
-        seeds = [seed] * min(self.stepper.count, _SIDE_BY_SIDE)
+        seeds = [seed] * min(self.stepper.count, SIDE_BY_SIDE)
         try:
             played = play_episodes(self.players, self.stepper, seeds, lambda n: n >= most or not self.left, watch=watch)
         except UsageError:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tianshou_ext.settings.limits import is_over
+
 _LOG_START, _LOG_MIN, _LOG_MAX = map(math.log, (0.1, 0.003, 300.0))
 """The integral's start and limits, as logs of a multiple of `scale`. Below the minimum, the multiplier is 0."""
 _LOG_START_AT_ZERO_BOUND = math.log(3.0)
@@ -104,7 +106,7 @@ class LagrangeMultiplier:
         """One PID step, for another `share` of the run. `sizes` gives the rewards' std, a typical cost and its std."""
         unsettled = min(max((_SETTLE_END - progress) / (_SETTLE_END - _SETTLE_START), 0), 1)
         cost = self.expected(unsettled)
-        if cost is None or (self.integral is None and cost <= self.bound):
+        if cost is None or (self.integral is None and not is_over(cost, self.bound)):
             return
         if not self.scale or self.integral is None:
             reward_size, cost_size, cost_std = sizes()

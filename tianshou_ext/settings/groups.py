@@ -14,7 +14,7 @@ PURPOSES = {
 }
 _COMMON = {
     "budget": ("steps", "max_seconds", "stop_at", "patience"),
-    "env": ("env_kwargs", "wrappers", "opponents", "finite_horizon"),
+    "env": ("env_kwargs", "wrappers", "opponents", "finite_horizon", "critic_only"),
     "goal": ("baseline", "limits", "score", "gamma", "eval_env_kwargs", "eval_env"),
     "start": ("start_from", "demonstrations"),
     "machine": ("device", "num_envs", "eval_envs", "vector_env"),

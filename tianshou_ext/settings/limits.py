@@ -9,6 +9,8 @@ from tianshou_ext.settings.declared import Declaration, Shapes
 from tianshou_ext.settings.literals import read_pairs
 
 Limits = dict[str, float]
+_ROUNDING = 1e-6
+"""The share of a bound by which a sum of float32 costs that just meets it may exceed it."""
 
 
 def total_of(key: str) -> str:
@@ -44,6 +46,10 @@ def limits_setting(help: str, shapes: Shapes) -> Any:
     return Declaration(help, shapes, form="KEY=BOUND ...", read=_read, store=dict).field({})
 
 
+def is_over(cost: float, bound: float) -> bool:
+    return cost > bound + _ROUNDING * abs(bound)
+
+
 def excess(costs: Mapping[str, float], limits: Limits) -> float:
     """How far these mean costs are beyond the limits, in shares of the bounds. 0 if they keep them all."""
-    return sum(max(0.0, costs[key] - bound) / (abs(bound) or 1) for key, bound in limits.items())
+    return sum((costs[key] - bound) / (abs(bound) or 1) for key, bound in limits.items() if is_over(costs[key], bound))

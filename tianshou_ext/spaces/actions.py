@@ -20,7 +20,7 @@ BoundMethod = Literal["clip", "tanh"] | None
 ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squashed: bool = False) -> None:
+def check_action_space(space: Space, name: str, allowed: tuple[type, ...]) -> None:
     """Refuse actions that the algorithm called `name` cannot produce."""
     if isinstance(space, MixedSpace) and allowed != ACTION_SPACES:
         raise UsageError(f"{name} cannot mix discrete and continuous parts in an action. Use ppo or recurrent-ppo.")
@@ -32,12 +32,6 @@ def check_action_space(space: Space, name: str, allowed: tuple[type, ...], squas
         raise UsageError(f"{name} needs {kinds} actions, but the action space is {space}. {remedy}")
     if 0 in (space.shape or ()):
         raise UsageError(f"The action space {space} is empty, so there is nothing to choose.")
-    boxes = slice(getattr(space, "box_size", None))
-    if squashed and isinstance(space, spaces.Box) and not ActionMap(space).bounded[boxes].all():
-        raise UsageError(
-            f"{name} squashes actions into their bounds, but {space} is unbounded. "
-            "Give the action space finite bounds, or use PPO (ppo)."
-        )
 
 
 class ActionMap:
@@ -76,6 +70,11 @@ class ActionMap:
         reach = np.where(self.bounded & (bound is not None), self.radius, np.inf)
         self.low = np.clip(self.centre - reach, self.low, self.high)
         self.high = np.clip(self.centre + reach, self.low, self.high)
+
+    def open_up(self) -> None:
+        """For a policy that squashes its actions into [-1, 1]. A warp spreads those that have no bounds."""
+        if self.is_box and not self.bounded.all():
+            self.warp = ActionWarp.without_bounds(self.low, self.high, ~self.bounded)
 
     def to_env(self, act: np.ndarray) -> np.ndarray:
         """Legal env actions, in the space's shape and dtype."""

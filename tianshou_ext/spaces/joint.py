@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from tianshou_ext.errors import UsageError
 from tianshou_ext.spaces.actions import ACTION_SPACES, ActionMap, random_actions
 from tianshou_ext.spaces.masks import flat_mask, info_mask, mask_size, split_mask
-from tianshou_ext.spaces.observations import space_tree, stacker, tree_space, zeros
+from tianshou_ext.spaces.observations import batch_stacker, space_tree, stacker, tree_space, zeros
 from tianshou_ext.spaces.structured import ActionFormat, is_structured, option_counts
 from tianshou_ext.tree import Fields, Info, Raw, Tree, take, tree_map
 
@@ -48,6 +48,12 @@ class AgentActions:
             flat = np.r_[flat, [joint_action[choice].argmax() for choice in self.choices]]
         action = self.map.to_env(flat)[0]
         return self.format.restore(action) if self.format else action
+
+    def to_env_batch(self, joint_actions: np.ndarray) -> Raw:
+        chosen = [joint_actions[:, choice].argmax(1) for choice in self.choices]
+        box = joint_actions[:, self.columns.start : self.options.start]
+        actions = self.map.to_env(np.column_stack([box, *chosen]))
+        return self.format.restore_batch(actions) if self.format else actions
 
     def from_env(self, action: Raw) -> np.ndarray:
         """An env action as the agent's own columns."""
@@ -89,6 +95,7 @@ class JointFormat:
         self.action_space = JointActionSpace(action_spaces)
         agents = self.action_space.agents
         self._stackers = [stacker(observation_spaces[a.name], f"The observation of {a.name}") for a in agents]
+        self._batch_stackers = [batch_stacker(observation_spaces[a.name], f"obs[{a.name!r}]") for a in agents]
         self._mask_sizes = [mask_size(agent.space) for agent in agents]
         trees = {
             f"agent_{i}": split_mask(space_tree(observation_spaces[agent.name]), size, batch_dims=0)[0]
@@ -127,6 +134,20 @@ class JointFormat:
             joint["state"] = take(self._stack_state([state]), 0)
         elif self.state_space is not None:
             joint["state"] = tree_map(np.copy, self._blank["state"])
+        return joint
+
+    def observe_batch(self, obs: Mapping[str, Raw], status: np.ndarray) -> Fields:
+        """`obs` has a batch for each agent, by name. In a row, all the agents have the same `status`."""
+        agents = self.action_space.agents
+        joint: Fields = {"agents": {}, "status": status.astype(np.int8)[:, None].repeat(len(agents), 1)}
+        legal = np.ones((len(status), *self.action_space.shape), np.int8)
+        for i, (agent, stack) in enumerate(zip(agents, self._batch_stackers, strict=True)):
+            joint["agents"][f"agent_{i}"], mask = split_mask(stack(obs[agent.name]), self._mask_sizes[i])
+            if mask is not None:
+                legal[:, agent.options] = (allowed := flat_mask(mask)) | ~allowed.any(1, keepdims=True)
+        joint |= {"legal": legal} if "legal" in self._blank else {}
+        if self.state_space is not None:
+            joint["state"] = tree_map(lambda blank: blank[None].repeat(len(status), 0), self._blank["state"])
         return joint
 
 

@@ -26,7 +26,7 @@ class Group:
 
 
 class Team(Columns):
-    def __init__(self, observation_space: Space, action_space: Space, squashed: bool = True) -> None:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
         if not isinstance(action_space, JointActionSpace):
             raise UsageError(
                 "MADDPG and MAPPO need the spaces of tianshou_ext.ParallelEnvAdapter(env). "
@@ -38,7 +38,7 @@ class Team(Columns):
         self.groups: list[Group] = []
         self.group_of: list[int] = []
         for i, agent in enumerate(self.agents):
-            check_action_space(agent.space, "MADDPG", ACTION_SPACES, squashed)
+            check_action_space(agent.space, "MADDPG", ACTION_SPACES)
             space = self.tree["agents"][f"agent_{i}"]
             kinds = [(group.space, group.actions.counts, group.actions.size) for group in self.groups]
             kind = (space, agent.counts, agent.size)

@@ -17,6 +17,9 @@ _NARROW = 0.25
 """Values that take up more of the range than this leave it as it is."""
 _UNBOUNDED_REACH = 10.0
 """Where there are no bounds, -1 and 1 lie this many widths from the centre."""
+BLIND_REACH = 10.0
+_BLIND_WIDTH = 0.25
+"""Where there is no expert either, a squashed policy reaches so far from 0. Near 0 the warp's slope is then about 1."""
 _OVERSHOOT = 0.05
 """The share of the scale that lies beyond a bound at which the expert saturates."""
 _LINEAR = 1e3
@@ -51,6 +54,13 @@ class ActionWarp(NamedTuple):
         low = low - below
         high = high + above
         return cls(mean, width * used, (high + low) / 2, (high - low) / 2) if used.any() else None
+
+    @classmethod
+    def without_bounds(cls, low: np.ndarray, high: np.ndarray, used: np.ndarray) -> "ActionWarp":
+        """For actions of the order of 1, as in robot simulators. A column that is `used` may still have one bound."""
+        centre = np.zeros(len(low)).clip(low, high)
+        first, last = (np.arcsinh((end - centre).clip(-BLIND_REACH, BLIND_REACH) / _BLIND_WIDTH) for end in (low, high))
+        return cls(centre, _BLIND_WIDTH * used, (last + first) / 2, np.where(used, (last - first) / 2, 1.0))
 
     @property
     def is_narrow(self) -> bool:

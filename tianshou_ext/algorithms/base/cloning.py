@@ -1,6 +1,7 @@
 """Behaviour cloning: fitting a policy to the expert actions in a buffer, with no use of rewards."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -64,18 +65,17 @@ class BehaviourCloning:
         is_box = self.expert_actions.columns.column_is_box
         if not is_box.any() or actions.bound != "clip" or not (self.expert_actions.columns.is_joint or actions.scaling):
             return False
+        if (blind := actions.warp) is not None:  # It only stood in for bounds that the actions lack.
+            actions.warp = None
+            _convert_actions(rows, blind.outward)
         mean, std = (values[: actions.size] for values in self.expert_actions.moments(rows))
         act, counted = self.expert_actions.read(rows, expert_rows(rows))
         sides = (self.expert_actions.at_bounds(act) * counted)[:, : actions.size]
         saturates = np.array([(sides == side).mean(0) >= _SATURATED_SHARE for side in (-1, 1)])
         if warp := ActionWarp.around(mean, std, actions.bounded, is_box[: actions.size], saturates):
             actions.warp = warp
-            index = rows.everything()
-            taken, shown = (
-                warp.inward(own[index]) for own in (rows.columns["act"], rows.optional("policy", "expert_action"))
-            )
-            rewrite(rows.buffer, {"act": taken, "policy": {"expert_action": shown}}, index)
-        return warp is not None
+            _convert_actions(rows, warp.inward)
+        return warp is not None or blind is not None
 
     def measure(self, rows: Rows) -> np.ndarray:
         """Record and return the scale of each column's error, which an off-policy algorithm goes on using."""
@@ -187,3 +187,9 @@ class BehaviourCloning:
     def _refresh_memory(self, rows: Rows) -> None:
         if isinstance(self.policy, RecurrentPolicy):
             self._memory = self.policy.remember(rows)
+
+
+def _convert_actions(rows: Rows, convert: Callable[[np.ndarray], np.ndarray]) -> None:
+    index = rows.everything()
+    taken, shown = (convert(own[index]) for own in (rows.columns["act"], rows.optional("policy", "expert_action")))
+    rewrite(rows.buffer, {"act": taken, "policy": {"expert_action": shown}}, index)

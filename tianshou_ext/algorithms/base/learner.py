@@ -32,6 +32,8 @@ from tianshou_ext.rewards.popart import Rescaling
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import AlgorithmKeywords
 from tianshou_ext.spaces.actions import ACTION_SPACES, check_action_space
+from tianshou_ext.spaces.masks import network_space
+from tianshou_ext.spaces.privileged import check_critic_only
 from tianshou_ext.store.state_dicts import FORMAT_VERSION, upgrade_in_place
 from tianshou_ext.tree import State
 
@@ -152,6 +154,9 @@ class Learner(Algorithm, ABC):
     @classmethod
     def build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> BasePolicy:
         """The policy alone, which is all that a saved agent needs."""
+        if config.critic_only:
+            tree: Any = network_space(observation_space, action_space)
+            check_critic_only(list(tree["agents"].values()) if cls.multi_agent else [tree], config.critic_only)
         policy = cls._build_policy(observation_space, action_space, config)
         policy.standardize_only(config.standardizes)
         return policy

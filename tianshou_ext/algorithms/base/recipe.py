@@ -11,6 +11,7 @@ from tianshou_ext.rewards.return_decomposition import MOST_FIELDS
 from tianshou_ext.settings.declared import Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree
+from tianshou_ext.spaces.privileged import USUAL_KEYS
 from tianshou_ext.tree import leaves
 
 RecipeName = Literal["auto", "classic"]
@@ -20,6 +21,21 @@ _PLACE_FIELDS = 4
 _MAX_DEADLINE = 1000
 _FIELDS_PER_ACTION = 24
 """A body with many motors, or a team, needs many sensors, and decay would take them away."""
+
+
+MANY_COPIES = 16
+_STEPS_PER_COPY = 1600
+_EPISODES_PER_COPY = 8
+_FEWEST_UPDATES = 8000
+
+
+def steps_for_batched(copies: int, time_limit: int | None) -> int:
+    """The budget of a batched simulator, where the user states none."""
+    return max(USUAL_STEPS, copies * max(_STEPS_PER_COPY, _EPISODES_PER_COPY * (time_limit or 0)))
+
+
+def _power_of_two(value: float) -> int:
+    return 2 ** round(math.log2(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +68,8 @@ class Task:
     """Whether there is an alive bonus until a mistake ends the episode. Only probed for `ppo`, in long episodes."""
     deadline: int | None = None
     """The steps after which the time limit ends the task, if it does."""
+    batched: bool = False
+    """Whether the env is a simulator that steps its copies as tensors."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -132,7 +150,43 @@ class Task:
         chosen = {name: max(every, self.steps // most[name]) for name, every in usual.items()}
         twenty = -(-self.steps // 20)
         needed = twenty if self.given.get("limits") else max(twenty, 500) if imitates else chosen["eval_every"]
-        return chosen | {"eval_every": min(needed, chosen["eval_every"])}
+        chosen["eval_every"] = min(needed, chosen["eval_every"])
+        if self.batched:  # An evaluation takes a whole episode of every copy, however few it counts.
+            rounds = 0 if watched or imitates or self.given.get("limits") else 8
+            chosen["eval_every"] = max(chosen["eval_every"], rounds * self.copies * (self.known_limit or 0))
+            chosen["eval_episodes"] = min(self.copies, 64)
+        return chosen
+
+    @property
+    def copies(self) -> int:
+        return self.given.get("num_envs", 1)
+
+    @property
+    def critic_only(self) -> tuple[str, ...]:
+        """The user's, or else the groups that a simulator names so."""
+        keys = self.observation_space.keys() if isinstance(self.observation_space, spaces.Dict) else ()
+        has_others = self.batched and set(keys) - {*USUAL_KEYS, "prev_action", "prev_reward"}
+        return self.given.get("critic_only", tuple(key for key in USUAL_KEYS if has_others and key in keys))
+
+    def on_policy_for_many(self, usual: Values, agents: int = 1) -> Values:
+        """Each copy still takes enough steps for GAE, and a larger collection is learnt from in larger batches."""
+        if self.copies < MANY_COPIES:
+            return {}
+        each = min(max(self.steps // (100 * self.copies), 8), 32)
+        collect = self.given.get("collect_steps", max(usual["collect_steps"], each * self.copies))
+        if collect <= 2048:
+            return {"collect_steps": collect}
+        batch = min(max(usual["batch_size"], _power_of_two(collect / 16)), 4096 // _power_of_two(agents))
+        return {"collect_steps": collect, "batch_size": batch, "epochs": 5, "recompute_advantage": False, "lr": 2e-3}
+
+    def off_policy_for_many(self, usual: Values, per_step_of_all: int) -> Values:
+        """Fresh steps are then cheap beside updates, so each step of all the copies gets a few large updates."""
+        if self.copies < MANY_COPIES:
+            return {}
+        updates = min(usual["updates_per_step"], max(per_step_of_all / self.copies, _FEWEST_UPDATES / self.steps))
+        larger = min(_power_of_two((usual["updates_per_step"] / updates) ** 0.5 / 2), 16)
+        warmup = max(usual["warmup_steps"], min(4 * self.copies, self.steps // 10)) if usual["warmup_steps"] else 0
+        return {"updates_per_step": updates, "batch_size": usual["batch_size"] * max(larger, 1), "warmup_steps": warmup}
 
     def for_any_units(self) -> Values:
         """What every algorithm gets, so that the env's units, constant rewards and useless fields do not matter."""
@@ -150,6 +204,7 @@ class Task:
             "field_decay": 0.0 if self.image_side or sensors <= _FIELDS_PER_ACTION * self.action_values else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
+            "critic_only": self.critic_only,
         }
 
     def for_memory(self) -> Values:

@@ -17,9 +17,10 @@ from tianshou_ext.nets.normalizer import helps_built_in_encoder
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.nets.recurrent import RNNKind
 from tianshou_ext.settings.declared import Settings, Shapes, setting
-from tianshou_ext.settings.own import Code, code_setting
+from tianshou_ext.settings.own import Code, code_setting, names_setting
 from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.masks import network_space
+from tianshou_ext.spaces.privileged import for_actor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,9 @@ class Networks(Settings):
     encoder: Code | None = code_setting(
         "A function from the observation space to your own first layers.", Shapes.LEARNING
     )
+    critic_only: tuple[str, ...] = names_setting(
+        "Keys of a Dict observation that the critics see, and the actor and the trained agent do not.", Shapes.NETWORKS
+    )
 
     def standardizes(self, space: spaces.Box) -> bool:
         """Whether `normalize_obs` covers such a part of an observation. A user's encoder gets integers as they are."""
@@ -137,9 +141,11 @@ class SoloNetworks(Networks):
     def standardizes(self, space: spaces.Box) -> bool:
         return super().standardizes(space) and not (self.cell_bits and is_byte_grid(space))
 
-    def make_encoder(self, observation_space: Space, action_space: Space) -> "Encoder | OwnEncoder":
-        """A new encoder: the built-in one, or the user's."""
-        tree = network_space(observation_space, action_space)
+    def make_encoder(
+        self, observation_space: Space, action_space: Space, critic: bool = False
+    ) -> "Encoder | OwnEncoder":
+        """A new encoder for an actor or a `critic`: the built-in one, or the user's."""
+        tree = for_actor(network_space(observation_space, action_space), () if critic else self.critic_only)
         if self.encoder is None:
             return Encoder(tree, waves=self.waves, board=self.board_channels, bits=self.cell_bits)
         if part := next((name for name in ("waves", "board_channels", "cell_bits") if getattr(self, name)), ""):

@@ -7,7 +7,7 @@ from tianshou_ext.settings.declared import Values
 
 def auto(task: Task) -> Values:
     large_images = task.image_side >= LARGE_IMAGE
-    return task.for_any_units() | {
+    values = task.for_any_units() | {
         "gamma": task.discount(0.995),
         "n_step": 3 if task.image_side else 5,
         "huber_loss_delta": None,
@@ -30,3 +30,4 @@ def auto(task: Task) -> Values:
         **task.replaying(1000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }
+    return values | task.off_policy_for_many(values, 4)

@@ -109,8 +109,9 @@ class MADDPG(OffPolicyLearner):
     @classmethod
     def _build_policy(cls, observation_space: Space, action_space: Space, config: MADDPGConfig) -> MADDPGPolicy:
         team = Team(observation_space, action_space)
+        own = _own_encoders(team, config, config.critic_only)
         return MADDPGPolicy(
-            actors=BatchedActors(team, config.hidden_sizes, config.share_parameters, _own_encoders(team, config)),
+            actors=BatchedActors(team, config.hidden_sizes, config.share_parameters, own, config.critic_only),
             observation_space=observation_space,
             action_space=action_space,
             normalize_obs=config.normalize_obs,
@@ -300,8 +301,8 @@ def _latest_returns(rows: Rows) -> np.ndarray | None:
     return rows.optional("info", "agent_returns")[ends].mean(0) if len(ends) else None
 
 
-def _own_encoders(team: Team, config: MADDPGConfig) -> GroupEncoders | None:
-    return None if config.encoder is None else GroupEncoders(team, find(config.encoder, "encoder"))
+def _own_encoders(team: Team, config: MADDPGConfig, hidden: tuple[str, ...] = ()) -> GroupEncoders | None:
+    return None if config.encoder is None else GroupEncoders(team, find(config.encoder, "encoder"), hidden)
 
 
 def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

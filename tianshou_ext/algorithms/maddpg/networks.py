@@ -18,6 +18,7 @@ from tianshou_ext.nets.heads import output_of
 from tianshou_ext.nets.layers import MLP, EnsembleLinear, select, uniform_parameter
 from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.spaces.observations import tree_space
+from tianshou_ext.spaces.privileged import for_actor
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
 
@@ -105,10 +106,11 @@ class GroupEncoders(Part):
 
     stacked = False
 
-    def __init__(self, team: Team, make: Callable[[Space], nn.Module]) -> None:
+    def __init__(self, team: Team, make: Callable[[Space], nn.Module], critic_only: Sequence[str]) -> None:
         super().__init__(list(range(len(team.agents))), [0] * len(team.agents))
         self.team = team
-        nets = [OwnEncoder(make, tree_space(group.space), group.space) for group in team.groups]
+        seen = [for_actor(group.space, critic_only) for group in team.groups]
+        nets = [OwnEncoder(make, tree_space(space), space) for space in seen]
         self.nets: Any = nn.ModuleList(nets)
         self.spaces = [spaces.Box(-np.inf, np.inf, (net.out_size,)) for net in nets]
 
@@ -140,11 +142,13 @@ class GroupActor(Part):
 class BatchedActors(TeamNetwork):
     order: Tensor
 
-    def __init__(self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None) -> None:
+    def __init__(
+        self, team: Team, hidden: Sequence[int], share: bool, own: GroupEncoders | None, critic_only: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         self.team = team
         self._own = [] if own is None else [own]
-        seen = own.spaces if own else [group.space for group in team.groups]
+        seen = own.spaces if own else [for_actor(group.space, critic_only) for group in team.groups]
         self.parts = nn.ModuleList(
             GroupActor(space, group.agents, team.owners(group.agents, share), hidden, group.actions.size)
             for group, space in zip(team.groups, seen, strict=True)

@@ -40,6 +40,7 @@ class MADDPGPolicy(TeamPolicy):
     ) -> None:
         self.team = team = Team(observation_space, action_space)
         super().__init__(action_space, observation_space, normalize_obs, action_scaling=False)
+        self.actions.open_up()
         self.actors: Any = actors if isinstance(actors, TeamNetwork) else OwnActors(team, actors)
         self.exploration = MADDPGExploration.parse(exploration)
         self.has_box = bool(team.column_is_box.any())

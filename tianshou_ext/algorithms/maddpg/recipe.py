@@ -5,7 +5,7 @@ from tianshou_ext.settings.declared import Values
 
 
 def auto(task: Task) -> Values:
-    return task.for_any_units() | {
+    values = task.for_any_units() | {
         "gamma": task.discount(0.99, lowest=0.9),
         "n_step": 3,
         "share_parameters": True,
@@ -20,3 +20,4 @@ def auto(task: Task) -> Values:
         **task.replaying(2000),
         **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
     }
+    return values | task.off_policy_for_many(values, 4)

@@ -41,7 +41,7 @@ class MAPPO(PPO):
 
     @classmethod
     def _build_policy(cls, observation_space: Space, action_space: Space, config: Any) -> MAPPOPolicy:
-        roles = Roles(Team(observation_space, action_space, squashed=False), config.share_parameters)
+        roles = Roles(Team(observation_space, action_space), config.share_parameters)
         parts = zip(roles.spaces, roles.actions, roles.members, strict=True)
         return MAPPOPolicy(
             actors=TeamActors(

@@ -17,6 +17,7 @@ from tianshou_ext.nets.own_encoder import OwnEncoder
 from tianshou_ext.settings.references import find
 from tianshou_ext.spaces.joint import ABSENT, AgentActions
 from tianshou_ext.spaces.observations import tree_space
+from tianshou_ext.spaces.privileged import for_actor
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Fields, SpaceTree, Tree, tree_map
 
@@ -147,7 +148,7 @@ class _Indexed(nn.Module):
 class RoleActor(nn.Module):
     def __init__(self, space: SpaceTree, actions: AgentActions, agents: int, config: MAPPOConfig) -> None:
         super().__init__()
-        self.encoder = initialized(_encoder(space, config), config)
+        self.encoder = initialized(_encoder(for_actor(space, config.critic_only), config), config)
         self.body = initialized(_Indexed(self.encoder.out_size, agents, config), config)
         layers = (self.body.mlp.out_size, (), actions.size, config.activation)
         head = GaussianHead(*layers, config.log_std_init) if actions.box_size else MLP(*layers)

@@ -31,7 +31,7 @@ class MAPPOPolicy(TeamPolicy, PPOPolicy):
         deterministic_eval: bool = MAPPOConfig.deterministic_eval,
         normalize_obs: bool = MAPPOConfig.normalize_obs,
     ) -> None:
-        self.team = team = Team(observation_space, action_space, squashed=False)
+        self.team = team = Team(observation_space, action_space)
         if not isinstance(actors, TeamActors):
             nets = zip(team.in_order(actors, "actor"), team.agents, strict=True)
             actors = TeamActors(Roles(team, share=False), [OwnActor(net, agent.box_size > 0) for net, agent in nets])

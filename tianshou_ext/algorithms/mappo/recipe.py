@@ -16,7 +16,7 @@ def auto(task: Task) -> Values:
     only_choices = bool(agents) and not any(agent.box_size for agent in agents)
     row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in task.observed))
     large_images = task.image_side >= LARGE_IMAGE
-    return task.for_any_units() | {
+    values = task.for_any_units() | {
         "gamma": task.discount(0.99),
         "hidden_sizes": (256,) if large_images else (128, 128, 128),
         "activation": "relu",
@@ -36,3 +36,4 @@ def auto(task: Task) -> Values:
         **(falling_entropy(task, 0.1) if only_choices else {}),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
+    return values | ({} if large_images else task.on_policy_for_many(values, max(len(agents), 1)))

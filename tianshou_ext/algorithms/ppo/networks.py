@@ -46,8 +46,8 @@ def value_head(in_size: int, hidden: tuple[int, ...], config: Layers, layer_norm
     return initialized(MLP(in_size, hidden, 1, config.activation, layer_norm=layer_norm), config, last_gain=1.0)
 
 
-def _trunk(observation_space: Space, action_space: Space, config: PPOConfig) -> Trunk:
-    encoder = config.make_encoder(observation_space, action_space)
+def _trunk(observation_space: Space, action_space: Space, config: PPOConfig, critic: bool = False) -> Trunk:
+    encoder = config.make_encoder(observation_space, action_space, critic)
     return initialized(Trunk(encoder, config.hidden_sizes, config.activation), config)
 
 
@@ -57,7 +57,11 @@ def build_actor(observation_space: Space, action_space: Space, config: PPOConfig
 
 
 def build_critic(actor: Network, observation_space: Space, action_space: Space, config: PPOConfig) -> Network:
-    trunk = cast(Trunk, actor.trunk) if config.share_layers else _trunk(observation_space, action_space, config)
+    trunk = (
+        cast(Trunk, actor.trunk)
+        if config.share_layers
+        else _trunk(observation_space, action_space, config, critic=True)
+    )
     return Network(trunk, value_head(trunk.out_size, (), config))
 
 

@@ -39,7 +39,8 @@ def auto(task: Task) -> Values:
     if task.is_board:  # Later moves mostly add the opponents' noise, so a quick win is the clearest signal.
         values |= {"gamma": round(1 - 1 / min(max(task.game_moves, 10), 100), 3), "gae_lambda": 0.5}
         values |= {"lr": task.by_budget(3e-3, -0.15, 1e-3, 3e-3), **falling_entropy(task, 0.3)}
-    return values
+    values |= {} if task.image_side else task.on_policy_for_many(values)
+    return values | ({"share_layers": False} if task.critic_only else {})
 
 
 def falling_entropy(task: Task, first: float) -> Values:

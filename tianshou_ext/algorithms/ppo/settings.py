@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tianshou_ext.algorithms.base.settings import Learning, Shared, SoloNetworks
+from tianshou_ext.errors import UsageError
 from tianshou_ext.nets.layers import Activation
 from tianshou_ext.settings.declared import Schedule, Shapes, like, setting
 
@@ -45,3 +46,8 @@ class PPOConfig(PPOLearning, SoloNetworks):
     action_bound_method: Literal["clip", "tanh"] | None = setting(
         "clip", "How a sampled Box action is brought into [-1, 1].", Shapes.NETWORKS
     )
+
+    def check(self) -> None:
+        super().check()
+        if self.share_layers and self.critic_only:
+            raise UsageError("share_layers would show the actor what is critic_only. Choose one.")

@@ -52,8 +52,10 @@ class RecurrentPPO(PPO):
         policy.record_memories({} if self._shared else {"critic": self.critic})
 
     @staticmethod
-    def _memory(observation_space: Space, action_space: Space, config: RecurrentPPOConfig) -> Memory:
-        trunk = Trunk(config.make_encoder(observation_space, action_space), config.encoder_sizes)
+    def _memory(
+        observation_space: Space, action_space: Space, config: RecurrentPPOConfig, critic: bool = False
+    ) -> Memory:
+        trunk = Trunk(config.make_encoder(observation_space, action_space, critic), config.encoder_sizes)
         memory = Memory(trunk, config.rnn, config.rnn_size, config.rnn_layers, config.memory_norm, config.skip_memory)
         initialized(trunk, config)
         return memory
@@ -69,7 +71,7 @@ class RecurrentPPO(PPO):
 
     @classmethod
     def _build_critic(cls, policy: Any, config: Any) -> nn.Module:
-        memory = cls._memory(policy.observation_space, policy.action_space, config)
+        memory = cls._memory(policy.observation_space, policy.action_space, config, critic=True)
         actor = policy.actor
         if config.share_layers:
             memory.trunk = actor.encoder

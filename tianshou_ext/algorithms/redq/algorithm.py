@@ -77,7 +77,7 @@ class REDQ(SoftLearner):
 
     @classmethod
     def check_actions(cls, action_space: Space) -> None:
-        check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
+        check_action_space(action_space, "REDQ", (spaces.Box,))
 
     @classmethod
     def _build_policy(cls, observation_space: Space, action_space: Space, config: REDQConfig) -> REDQPolicy:
@@ -102,7 +102,7 @@ class REDQ(SoftLearner):
     def build_parts(cls, policy: Any, config: REDQConfig) -> Values:
         return {
             "critic": CriticEnsemble(
-                config.make_encoder(policy.observation_space, policy.action_space),
+                config.make_encoder(policy.observation_space, policy.action_space, critic=True),
                 policy.actions.size,
                 config.ensemble_size,
                 own_or(config.critic_hidden_sizes, config.hidden_sizes),

@@ -37,10 +37,11 @@ class REDQPolicy(BasePolicy):
         action_bound_method: Literal["clip"] | None = "clip",
         normalize_obs: bool = REDQConfig.normalize_obs,
     ) -> None:
-        check_action_space(action_space, "REDQ", (spaces.Box,), squashed=True)
+        check_action_space(action_space, "REDQ", (spaces.Box,))
         if action_bound_method not in ("clip", None):
             raise UsageError("REDQ's actions are squashed already: action_bound_method must be 'clip' or None.")
         super().__init__(action_space, observation_space, normalize_obs, action_scaling, action_bound_method)
+        self.actions.open_up()
         self.actor = actor
         self.distribution = Gaussian(self.actions.size)
         self.exploration_noise = exploration_noise

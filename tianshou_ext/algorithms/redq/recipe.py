@@ -20,7 +20,7 @@ def auto(task: Task) -> Values:
     updates = given.get("updates_per_step", task.by_budget(1 if actions <= _FEW_ACTIONS else 2, -0.3, 1, 3))
     explores_long = task.long_horizon and task.steps >= _AFFORDS_OPTIMISM
     from_nothing = given.get("start_from") is None and not task.guided
-    return task.for_any_units() | {
+    values = task.for_any_units() | {
         "gamma": task.discount(0.99),
         "n_step": 3 if task.long_horizon else 1,  # A long horizon takes many single steps to cross.
         "ensemble_size": max(2, given.get("subset_size", 2)),
@@ -48,3 +48,4 @@ def auto(task: Task) -> Values:
         **task.replaying(2000),
         **task.reporting(task.guided, eval_every=1000, checkpoint_every=2000),
     }
+    return values | task.off_policy_for_many(values, 8)

@@ -120,7 +120,7 @@ class RNNSAC(SoftLearner):
     @classmethod
     def build_parts(cls, policy: Any, config: RNNSACConfig) -> Values:
         def memory() -> Memory:
-            encoder = config.make_encoder(policy.observation_space, policy.action_space)
+            encoder = config.make_encoder(policy.observation_space, policy.action_space, critic=True)
             return Memory(
                 Trunk(encoder, own_or(config.critic_encoder_sizes, config.encoder_sizes)),
                 config.critic_rnn or config.rnn,

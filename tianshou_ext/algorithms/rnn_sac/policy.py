@@ -16,9 +16,7 @@ from tianshou_ext.tree import Fields
 
 
 def check_actions(action_space: Space) -> None:
-    check_action_space(
-        action_space, "Recurrent SAC", (spaces.Box, spaces.Discrete, spaces.MultiDiscrete), squashed=True
-    )
+    check_action_space(action_space, "Recurrent SAC", (spaces.Box, spaces.Discrete, spaces.MultiDiscrete))
     if isinstance(action_space, spaces.MultiDiscrete):
         combinations(option_counts(action_space))
 
@@ -41,6 +39,7 @@ class RNNSACPolicy(RecurrentPolicy):
         check_actions(action_space)
         check_recurrent(actor, "actor", "REDQ")
         super().__init__(action_space, observation_space, normalize_obs, action_scaling)
+        self.actions.open_up()
         self.actor = actor
         self.distribution = distribution_for(action_space)
         self.deterministic_eval = deterministic_eval

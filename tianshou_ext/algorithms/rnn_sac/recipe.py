@@ -47,6 +47,7 @@ def auto(task: Task) -> Values:
         values |= {"match_critics": True}
         if given.get("match_critics", True) and not task.image_side:  # Without it, this rate can freeze a softmax.
             values |= {"lr": task.by_budget(3.7e-3, -0.3, 1e-3, 3e-3)}
+    values |= task.off_policy_for_many(values, 2)
     room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
     needed = given.get("burn_in", values["burn_in"]) + length + given.get("n_step", values["n_step"])
     if needed > room:  # A small buffer must still hold a sequence.

@@ -14,6 +14,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from tianshou_ext.envs.batched.env import batched_in
+from tianshou_ext.envs.batched.simulator import DECLARE, LAST_OBS
+from tianshou_ext.envs.batched.teams import JointVector
 from tianshou_ext.envs.logged import VectorTotals
 from tianshou_ext.envs.results import Steps, checked_reset, checked_step, scalars
 from tianshou_ext.envs.wrappers import PreviousFormat, layers
@@ -23,9 +26,6 @@ from tianshou_ext.spaces.masks import INFO_KEYS
 from tianshou_ext.spaces.observations import batch_stacker, unbatched
 from tianshou_ext.spaces.structured import ActionFormat
 from tianshou_ext.tree import Info, Raw, Tree, take, tree_map, without_tensors
-
-_LAST_OBS = ("final_obs", "final_observation")
-_DECLARE = "Set its metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it follows."
 
 
 def _keep_info_types(envs: Any) -> None:
@@ -49,6 +49,7 @@ class NativeEnvs:
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str] = ()) -> None:
         self.envs = envs
         self.count = envs.num_envs
+        self.batched = batched_in(envs)
         self._totals = VectorTotals(info_keys, envs.num_envs)
         self._info_keys = (*INFO_KEYS, *info_keys, *self._totals.names)
         with warnings.catch_warnings():
@@ -86,7 +87,9 @@ class NativeEnvs:
 
     @property
     def time_limit(self) -> int | None:
-        stated = getattr(self.envs.spec, "max_episode_steps", None) or getattr(self.envs, "max_episode_steps", None)
+        stated = getattr(self.envs.spec, "max_episode_steps", None) or getattr(
+            self.batched or self.envs, "max_episode_steps", None
+        )
         limit = self._pool["max_episode_steps"] if self._pool else stated
         return limit if isinstance(limit, int) and limit < 2**31 - 1 else None
 
@@ -178,7 +181,7 @@ class NativeEnvs:
         self._next = obs, dataclasses.replace(infos)
         self._last_step = reward, done
         if len(ended := done.nonzero()[0]):
-            last_obs = next((info[key] for key in _LAST_OBS if key in info), None)
+            last_obs = next((info[key] for key in LAST_OBS if key in info), None)
             self._check_mode(last_obs is not None, bool(idle[ended].any()))
             if self.mode == AutoresetMode.SAME_STEP:
                 tree_map(lambda part, last: part.__setitem__(ended, last), seen, self._last_rows(last_obs, ended))
@@ -193,12 +196,12 @@ class NativeEnvs:
 
     def _check_mode(self, gives_last_obs: bool, ends_twice: bool) -> None:
         if self.mode != AutoresetMode.SAME_STEP and (gives_last_obs or ends_twice):
-            raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {_DECLARE}")
+            raise UsageError(f"The vector env states the autoreset mode {self.mode.name}, but breaks it. {DECLARE}")
         if self.mode == AutoresetMode.SAME_STEP and not gives_last_obs:
             raise UsageError(
                 "A vector env that resets in the same step must give info['final_obs']."
                 if self._declared
-                else f"The vector env does not say when it starts a new episode. {_DECLARE}"
+                else f"The vector env does not say when it starts a new episode. {DECLARE}"
             )
 
     def _last_rows(self, last_obs: Raw, ended: np.ndarray) -> Tree:
@@ -230,18 +233,28 @@ class NativeEnvs:
 
     def shown(self) -> list[tuple[Raw, Raw, Info] | None]:
         """Each env's own observation, reward and info. None for one that will spend the next step on a reset."""
+        if isinstance(self.envs, JointVector):
+            rows = unbatched(self.envs.obs, self.envs.env.single_observation_space, "obs")
+        else:
+            rows = self._rows(self._next[0])
         return [
             None if done and self.mode == AutoresetMode.NEXT_STEP else (obs, 0.0 if done else reward, info)
-            for obs, info, reward, done in zip(self._rows(self._next[0]), self._next[1], *self._last_step, strict=True)
+            for obs, info, reward, done in zip(rows, self._next[1], *self._last_step, strict=True)
         ]
 
+    @property
+    def _holder(self) -> Any:
+        """Of the attributes that a callback gets and sets."""
+        env = self.batched.simulator.env if self.batched else self.envs
+        return getattr(env, "unwrapped", env)
+
     def get_env_attr(self, key: str) -> list[Raw]:
-        envs: Any = self.envs.unwrapped
+        envs = self._holder
         return list(envs.get_attr(key)) if self._call else [getattr(envs, key)] * self.count
 
     def set_env_attr(self, key: str, value: Raw, id: Raw = None) -> None:
         """For all the envs."""
-        envs: Any = self.envs.unwrapped
+        envs = self._holder
         self.on_change(0, key, self.get_env_attr(key)[0], value)
         envs.set_attr(key, [value] * self.count) if self._call else setattr(envs, key, value)
 

@@ -35,6 +35,7 @@ from tianshou_ext.prepare.environment import (
     Envs,
     all_layers,
     as_made,
+    batched_env,
     check_distinct,
     local_envs,
     open_evaluation_envs,
@@ -53,6 +54,7 @@ _ROUNDING = 1e-5
 _TRIAL_STEPS = 200
 _FEWEST_TRIAL_STEPS = 3
 _TRIAL_SECONDS = 0.01
+_AT_ONCE = 80
 
 
 class Pairing(enum.Enum):
@@ -146,6 +148,7 @@ class Arena:
         self.plan = plan
         self.envs = local_envs(envs)
         self.native = isinstance(envs, NativeEnvs)
+        self.batched = batched_env(envs)
         self.interface = interface_of(plan, self.envs[0])
         self.walks = walks_through_data(plan, envs, every_copy=True)
         self.stepper = _stepper(self.envs)
@@ -220,6 +223,8 @@ class Arena:
         count = len(self.envs)
         after = global_rng_text()
         restore_global_rng(seeded_state(0))
+        if self.batched:  # It seeds the global generators itself.
+            return Pairing.BY_SEED if plays[0] == plays[1] else Pairing.NONE
         if plays[:count] == plays[count:] and (self.native or left[:count] == left[count:]) and not self.walks:
             return Pairing.BY_SEED if after == global_rng_text() else Pairing.BY_GLOBAL_SEED
         if not self.native and all(play == plays[place // count * count] for place, play in enumerate(plays)):
@@ -279,11 +284,14 @@ class Arena:
         if self.cooperative:
             seat_partners(envs, who.agent if isinstance(who, Trained) else who)
         episodes = list[Episode]()
+        bare = None if self.plan.run.wrappers else self.batched
         limit = max_steps or self.plan.run.eval_max_steps
         for stepper, own in self._turns(who, envs, seeds, copy_id):
             if copy_id is not None and own[0] is not None:
                 restore_global_rng(seeded_state(own[0]))
-            batched = batched_players(who, name, self.interface, stepper.count, stepper.lockstep, rng, self.clipped)
+            batched = batched_players(
+                who, name, self.interface, stepper.count, stepper.lockstep, rng, self.clipped, bare
+            )
             episodes += play_episodes(batched, stepper, own, limit, watch=note)
         for episode, values in rows.items():
             traces[episode].fields = np.array(values)
@@ -303,13 +311,16 @@ class Arena:
 
 
 @contextlib.contextmanager
-def open_arena(plan: Plan, copies: int, stream: tuple[int, int]) -> Iterator[Arena]:
+def open_arena(plan: Plan, copies: int, stream: tuple[int, int], at_once: int = _AT_ONCE) -> Iterator[Arena]:
+    """`at_once` is for a batched simulator what `copies` is for other envs."""
     opponents = Opponents(functools.partial(load_opponent, encoder=plan.values()["encoder"]), evaluating=True)
     with (
         old_api_explained(),
         OwnGenerators(stream[0] % 2**32),
         torch_threads(1),
-        contextlib.closing(open_evaluation_envs(plan, opponents, max(1, copies), stream, plain=True)) as envs,
+        contextlib.closing(
+            open_evaluation_envs(plan, opponents, max(1, copies), stream, plain=True, at_once=at_once)
+        ) as envs,
     ):
         check_distinct(envs)
         yield Arena(plan, envs, opponents)

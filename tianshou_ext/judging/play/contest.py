@@ -100,7 +100,7 @@ class Contest:
         self.data = DataUse()
         self.cluster = 1
         """So many episodes of a vector env are played at once, and may share their luck if it ignores its seed."""
-        if self.pairing is Pairing.NONE and arena.native:
+        if self.pairing is Pairing.NONE and arena.native and not arena.batched:
             self.cluster = min(arena.stepper.count, max(1, most // LOOKS[0]), LOOKS[0])
         walks = arena.walks and not arena.native
         self._seeds = iter(episode_seeds(stream, 2 * most + 1, 1 if walks else None))
@@ -133,7 +133,7 @@ class Contest:
             if (affordable := self.affords()) < 1 and self.count:
                 return False
             size = self.cluster
-            if self.pairing is Pairing.BY_SEED:
+            if self.pairing is Pairing.BY_SEED or self.arena.batched:
                 size = int(max(1, min(self.arena.stepper.count, affordable)))
             try:
                 more = self.play_round(min(size, count - self.count))
@@ -171,7 +171,9 @@ class Contest:
         return {name: played[name] for name in names}
 
     def looks(self) -> list[int]:
-        return [*(look * self.cluster for look in LOOKS if look * self.cluster < self.most), self.most]
+        """A round of a batched simulator takes as long for few episodes as for many."""
+        first = self.arena.stepper.count if self.arena.batched else 0
+        return [*(look * self.cluster for look in LOOKS if first <= look * self.cluster < self.most), self.most]
 
     def weigh_data(self, known: np.ndarray | None, trained_here: bool = False) -> None:
         """`known` is what the first player was trained on."""

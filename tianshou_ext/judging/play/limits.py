@@ -7,7 +7,7 @@ import numpy as np
 from tianshou_ext.inference.evaluation import Evaluation, costs_of
 from tianshou_ext.inference.intervals import mean_interval
 from tianshou_ext.judging.play.words import number, with_interval
-from tianshou_ext.settings.limits import Limits
+from tianshou_ext.settings.limits import Limits, is_over
 from tianshou_ext.store.verdict_file import Difference
 
 Costs = dict[str, Difference]
@@ -27,12 +27,12 @@ def mean_costs(result: Evaluation, limits: Limits, repeats: bool = False) -> Cos
 
 
 def broken(costs: Mapping[str, Difference], limits: Limits) -> list[str]:
-    return [key for key, cost in costs.items() if cost.mean > limits[key]]
+    return [key for key, cost in costs.items() if is_over(cost.mean, limits[key])]
 
 
 def costs_in_words(costs: Mapping[str, Difference], limits: Limits) -> str:
     return "; ".join(
-        f"{key} is {with_interval(*costs[key])} an episode, {'over' if costs[key].mean > bound else 'within'} "
+        f"{key} is {with_interval(*costs[key])} an episode, {'over' if is_over(costs[key].mean, bound) else 'within'} "
         f"the limit of {number(bound)}"
         for key, bound in limits.items()
     )
@@ -40,8 +40,7 @@ def costs_in_words(costs: Mapping[str, Difference], limits: Limits) -> str:
 
 def is_unclear(costs: Mapping[str, Difference], limits: Limits) -> bool:
     """Whether the episodes leave open if the limits hold: no cost is plainly over, and some may be on either side."""
-    over = [costs[key].mean > bound and costs[key].low >= bound - _SLACK * abs(bound) for key, bound in limits.items()]
-    within = [
-        costs[key].mean <= bound and costs[key].high <= bound + _SLACK * abs(bound) for key, bound in limits.items()
-    ]
+    beyond = broken(costs, limits)
+    over = [key in beyond and costs[key].low >= bound - _SLACK * abs(bound) for key, bound in limits.items()]
+    within = [key not in beyond and costs[key].high <= bound + _SLACK * abs(bound) for key, bound in limits.items()]
     return not (any(over) or all(within))

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,6 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 from tianshou_ext.collect.episodes import BatchedPlayers, Players
+from tianshou_ext.envs.batched.env import BatchedEnv
+from tianshou_ext.envs.batched.rules import BatchedRule
 from tianshou_ext.envs.players.player import CheckedPlayer, LegalActions, Player, player_for, rule_player
 from tianshou_ext.envs.several.opponents import by_seat
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
@@ -204,6 +207,40 @@ class _AgentLineup:
         return boxed([actions[env] for env in ids])
 
 
+class _EachOrAll:
+    """A rule is one for each copy if it can play one, and else one for the whole batch. Its first call shows which."""
+
+    def __init__(self, make_each: Callable[[int], BatchedPlayers], whole: BatchedRule, count: int) -> None:
+        self._make_each = make_each
+        self._whole = whole
+        self._count = count
+        self._players: BatchedPlayers | None = None
+
+    def reset(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
+        self._first = ids, seeds
+        if self._players is not None:
+            self._players.reset(ids, seeds)
+
+    def act(self, ids: np.ndarray, obs: Any, rewards: np.ndarray, infos: Infos) -> np.ndarray:
+        if self._players is not None:
+            return self._players.act(ids, obs, rewards, infos)
+        try:
+            trial = self._make_each(2)  # Of two, each gets its own copy of a rule with state.
+            trial.reset([0], [0])
+            trial.act(np.zeros(1, int), obs[:1], rewards[:1], [infos[0]])
+            failure = None
+        except Exception as error:
+            failure = error
+        self._players = self._whole if failure else self._make_each(self._count)
+        try:
+            self._players.reset(*self._first)
+            return self._players.act(ids, obs, rewards, infos)
+        except Exception as error:
+            if failure:
+                error.add_note(f"It got the whole batch, since it fails on one copy too: {last_line(failure)}")
+            raise
+
+
 def batched_players(
     who: Any,
     name: str,
@@ -212,13 +249,18 @@ def batched_players(
     lockstep: bool,
     seed: int | np.random.Generator | None,
     clipped: set[str],
+    simulator: BatchedEnv | None = None,
 ) -> BatchedPlayers:
     """`who` is "random", a `Constant`, a `Trained` agent, a rule, or for a team a dict of players by agent.
 
-    With `seed`, a player's chance follows from that, and not from the episodes' seeds.
+    With `seed`, a player's chance follows from that, and not from the episodes' seeds. With `simulator`, a rule
+    may also be one for its whole batch.
     """
     team = bool(interface.agents)
     rng = None if seed is None else np.random.default_rng(seed)
+    if simulator is not None and callable(who):
+        each = functools.partial(batched_players, who, name, interface, lockstep=lockstep, seed=rng, clipped=clipped)
+        return _EachOrAll(lambda count: each(count=count), BatchedRule(who, simulator, name, clipped), count)
     if isinstance(who, Trained):
         return _AgentLineup(who, not lockstep, team)
     if isinstance(who, Constant):

@@ -9,6 +9,7 @@ from typing import cast
 import jinja2
 import numpy as np
 
+from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.logged import UNASKED, is_number, summed_up
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.envs.several.parallel import AGENT_INFOS
@@ -51,6 +52,7 @@ def _why_delivered(run: Run, policy: str) -> Finding | None:
     return next((finding for finding in found if finding.name == "collapsed"), None)
 
 
+@shared_copies(only_simulators=True)
 def report(
     path: str | os.PathLike,
     out: str | os.PathLike | None = None,

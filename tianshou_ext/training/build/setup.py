@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
+from tianshou_ext.algorithms.base.recipe import steps_for_batched
 from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.collect.other_seats import OtherSeats
 from tianshou_ext.collect.self_play import SelfPlay
@@ -26,13 +27,14 @@ from tianshou_ext.inference.evaluation import DURING_TRAINING, scored_agents
 from tianshou_ext.nets.layers import EnsembleLinear
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.description import Description, describe
-from tianshou_ext.prepare.environment import Envs, check_distinct, open_evaluation_envs, open_training_envs
+from tianshou_ext.prepare.environment import Envs, batched_env, check_distinct, open_evaluation_envs, open_training_envs
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import probed
 from tianshou_ext.prepare.speed import with_compiling_settled, with_device_settled, with_workers_settled
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.settings.names import AUTO
+from tianshou_ext.spaces.warp import BLIND_REACH
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.build.storage import buffer_device, check_sizes, make_buffer
 from tianshou_ext.training.build.warm_start import inherited_settings
@@ -41,6 +43,9 @@ _LARGE_UPDATE = 5e7
 """Trained weights times batch size above which more threads pay for their overhead."""
 _MAX_THREADS = 8
 _SNAPSHOTS = 20
+_ROUNDS_BETWEEN_EVALUATIONS = 2
+"""Of whole episodes in every copy of a batched simulator."""
+_NO_BOUNDS = f"Its actions have no bounds, so it keeps them within {BLIND_REACH:g} of 0. For larger ones, state bounds."
 _DEADLINE = "The observation shows when an episode ends, so nothing after that counts (finite_horizon)."
 
 
@@ -92,12 +97,15 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         known |= {name: value for name, value in _rare_evaluations(plan, env).items() if name not in plan.given}
     plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
     plan = with_device_settled(plan, env)
+    plan = _with_whole_episodes(plan, env) if env.task.batched and not plan.run.holds_out else plan
     run = plan.run
     scored_agents(plan, env.interface.agents)
     check_sizes(plan, env)
     algorithm = plan.entry.algorithm.from_spaces(
         *env.interface.policy_spaces(), seed=run.seed, device=run.device, compile=run.compile, **plan.config.to_dict()
     )
+    if algorithm.policy.actions.warp and not run.imitates and not run.earlier_run:
+        plan = plan.remarking(_NO_BOUNDS)
     for runner in (algorithm.runner, algorithm.policy.runner):
         runner.defers = run.record.compile_after != 0
     if algorithm.reward_pipeline.hindsight is not None:
@@ -157,16 +165,29 @@ def _vector_size(plan: Plan, env: Description) -> Values:
             f"The env is a vector of {env.native_count} already. Leave out num_envs and vector_env, "
             "and set its size where it is made."
         )
+    if env.task.batched and "steps" not in plan.given:
+        return {"num_envs": env.native_count, "steps": steps_for_batched(env.native_count, env.task.known_limit)}
     return {"num_envs": env.native_count}
+
+
+def _with_whole_episodes(plan: Plan, env: Description) -> Plan:
+    """An evaluation in the training simulator cuts its episodes. Too many would hide their later steps for good."""
+    least = _ROUNDS_BETWEEN_EVALUATIONS * (env.task.known_limit or 0) * plan.run.num_envs
+    if not 0 < plan.run.eval_every < least:
+        return plan
+    why = f"Evaluations borrow the simulator and cut its episodes, so they come only every {least:,} steps."
+    return (plan.remarking(why) if "eval_every" in plan.given else plan).setting(eval_every=least)
 
 
 def _evaluation_envs(plan: Plan, opponents: Opponents, training: Envs, stack: contextlib.ExitStack) -> Envs | None:
     run = plan.run
-    if not (run.eval_every and run.eval_envs):
+    if not (run.eval_every and (run.eval_envs or batched_env(training))):
         return None
     try:
         most = min(run.eval_episodes, run.eval_envs)
-        envs = open_evaluation_envs(plan.held_out(), opponents, most, (run.seed, DURING_TRAINING))
+        envs = open_evaluation_envs(
+            plan.held_out(), opponents, most, (run.seed, DURING_TRAINING), at_once=run.eval_episodes
+        )
     except Exception as error:  # The same call has just worked for training, unless this env is another.
         if run.holds_out:
             raise

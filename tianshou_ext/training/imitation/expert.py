@@ -10,6 +10,7 @@ from tianshou_ext.collect.episodes import Players
 from tianshou_ext.envs.players.rules import takes_info
 from tianshou_ext.envs.vector.native import NativeEnvs
 from tianshou_ext.judging.play.players import agent_names, batched_players, found_player
+from tianshou_ext.prepare.environment import batched_env
 from tianshou_ext.replay.table import STARTS
 from tianshou_ext.spaces.infos import boxed
 from tianshou_ext.spaces.joint import JointActionSpace
@@ -27,13 +28,14 @@ class Expert:
         interface = setup.env.interface
         who = found_player(run.rule, NAME, interface, setup.plan.values()["encoder"])
         self.rng = np.random.default_rng(run.seed)
-        self._players = batched_players(who, NAME, interface, run.num_envs, True, self.rng, set())
+        bare = None if run.wrappers else batched_env(setup.envs)
+        self._players = batched_players(who, NAME, interface, run.num_envs, True, self.rng, set(), bare)
         self._envs = setup.envs
         self._policy = setup.algorithm.policy
         self._format = interface.action_format()
         self._reads_info = any(callable(one) and takes_info(one) for one in leaves(cast(Tree, who)))
         if isinstance(self._envs, NativeEnvs):
-            self._envs.whole_infos = self._reads_info
+            self._envs.whole_infos = self._reads_info or bool(interface.agents)
         self.acts = True
         """Whether its own actions are taken, and not the policy's."""
 
