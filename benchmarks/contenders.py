@@ -38,6 +38,11 @@ OURS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"buffer_size": 10_000},
     ),
     "ppo-pong": ("ALE/Pong-v5", {}),
+    "ppo-batched": (
+        "tianshou_ext:Hover",
+        {"collect_steps": 24 * 4096, "epochs": 5, "batch_size": 6 * 4096, "hidden_sizes": (128, 128), "lr": 1e-3}
+        | {"normalize_obs": True, "critic_only": ["critic"], "ent_coef": 0.005, "vf_clip": 0.2},
+    ),
     "maddpg": (
         "mpe/simple_spread-v4",
         {"num_envs": 20, "batch_size": 1024, "collect_steps": 100, "updates_per_step": 0.01, "warmup_steps": 1000}
@@ -69,7 +74,10 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
         algorithm, env, planned = RECIPES[job]
         settings: dict[str, Any] = {"steps": planned} | ({"compile": True} if compile else {})
     else:
-        algorithm, (env, settings) = job.replace("envpool", "ppo").removesuffix("-pong"), OURS[job]
+        algorithm, (env, settings) = (
+            job.replace("envpool", "ppo").removesuffix("-pong").removesuffix("-batched"),
+            OURS[job],
+        )
         settings = settings | {"recipe": "classic"} | ({"compile": compile} if device == "cpu" else {})
     quiet = {
         "eval_every": 0,
@@ -82,7 +90,7 @@ def ours(job: str, device: str, compile: bool = False) -> Train:
         """A factory, so that no preset applies."""
         if job == "envpool":
             return __import__("envpool").make_gymnasium(env, num_envs=64, num_threads=1)
-        return tx.make_env(env, **kwargs)
+        return tx.Hover(4096, device) if job == "ppo-batched" else tx.make_env(env, **kwargs)
 
     plan = Plan.resolve(algorithm, env if job == "ppo-pong" else make, settings | quiet | {"device": device})
     stack = contextlib.ExitStack()
@@ -324,6 +332,14 @@ def env_alone(job: str, device: str) -> Train:
     return train
 
 
+def rsl_rl(job: str, device: str) -> Train:
+    """Its layers have ELU where ours have tanh."""
+    import rsl
+
+    runner = rsl.runner(4096, device)
+    return lambda steps: runner.learn(steps // (4096 * rsl.STEPS_PER_ENV))
+
+
 CONTENDERS: dict[str, Callable[[str, str], Train]] = {
     "ours": ours,
     "ours, compiled": lambda job, device: ours(job, device, compile=True),
@@ -332,5 +348,6 @@ CONTENDERS: dict[str, Callable[[str, str], Train]] = {
     "sb3-contrib": stable_baselines,
     "SBX": lambda job, device: stable_baselines(job, device, jax=True),
     "TorchRL": lambda job, device: (torchrl_mappo if job == "mappo" else torchrl_maddpg)(job, device),
+    "rsl_rl": rsl_rl,
     "the env alone": env_alone,
 }

@@ -25,7 +25,7 @@ TEST_SECONDS = 150
 JOB_SECONDS = 50
 TIMED_SECONDS = 2.5
 """For each contender."""
-IN_ORDER = ["redq", "dqn-pong", "ppo-pong", *(job for job in JOBS if job.endswith("-auto"))]
+IN_ORDER = ["redq", "dqn-pong", "ppo-pong", "ppo-batched", *(job for job in JOBS if job.endswith("-auto"))]
 TEST_PARTS = ("agrees", "learns", "together", "not (agrees or learns or together)")
 """They run side by side."""
 ROOT = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def steps_per_second(pipe: Connection, steps: int, ends: float) -> float:
 def race(job: str, device: str, file: Path, ends: float) -> bool:
     first_steps, steps, peers = JOBS[job]
     entries = {"ours": ("ours", device)} | ({"ours, on the CPU": ("ours", "cpu")} if job.endswith("-auto") else {})
-    installed = [name for name in peers if name in ("Tianshou", "Stable-Baselines3")]
+    installed = [name for name in peers if name in ("Tianshou", "Stable-Baselines3", "rsl_rl")]
     entries |= {name: (name, device) for name in installed if importlib.util.find_spec(MODULES.get(name, "tianshou"))}
     context = multiprocessing.get_context("spawn")
     pipes, processes, speeds = {}, [], {}

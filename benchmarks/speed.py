@@ -29,6 +29,7 @@ JOBS = {
     "maddpg": (1200, 2000, ["TorchRL", "the env alone"]),
     "dqn-pong": (240, 40, ["Tianshou", "Stable-Baselines3"]),
     "ppo-pong": (1024, 1024, ["Stable-Baselines3"]),
+    "ppo-batched": (98_304, 98_304, ["rsl_rl"]),
     "dqn-auto": (1200, 1600, []),
     "ppo-auto": (4096, 4096, []),
     "redq-auto": (2020, 100, []),
@@ -38,6 +39,7 @@ JOBS = {
     "mappo-auto": (2048, 2048, []),
 }
 MODULES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "SBX": "sbx", "TorchRL": "torchrl"}
+MODULES |= {"rsl_rl": "rsl_rl"}
 
 
 def serve(pipe: Connection, name: str, job: str, device: str, checkout: str | None) -> None:

@@ -16,14 +16,14 @@ from pettingzoo.utils.conversions import parallel_to_aec
 from torch import nn
 
 import tianshou_ext as tx
-from tianshou_ext.tree import leaves
+from tianshou_ext.tree import leaves, map_nested
 
 FEATURES = {
     "algorithm": ["dqn", "ppo", "redq", "rnn-sac", "recurrent-ppo", "maddpg", "mappo"],
     "players": ["alone", "opponents", "self-play"],
     "actions": ["discrete", "box", "dict"],
     "observations": ["box", "dict", "image", "goals"],
-    "vector": ["inline", "subprocess", "native"],
+    "vector": ["inline", "subprocess", "native", "batched"],
     "masks": [False, True],
     "encoder": [False, True],
     "demonstrations": [False, True],
@@ -42,7 +42,9 @@ FEATURES = {
     "optimism": [False, True],
     "held_out": [False, True],
     "finite_horizon": [False, True],
+    "critic_only": [False, True],
 }
+VECTORS = ("native", "batched")
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
 REFUSED = [
     # (two features, words of the refusal that name both)
@@ -54,9 +56,11 @@ REFUSED = [
     ({"algorithm": "redq", "masks": True}, "action_mask.*continuous"),
     *(({"algorithm": a, "param_noise": True}, f"{a}.*param_noise") for a in FEATURES["algorithm"][1:]),
     *(({"algorithm": a, "prioritized": True}, f"{a}.*prioritized") for a in ON_POLICY),
-    *(({"algorithm": a, "vector": "native"}, f"{a}.*vector env") for a in TEAMS),
+    *(({"algorithm": a, "vector": v}, f"{a}.*vector env") for a in TEAMS for v in VECTORS),
     *(({"algorithm": a, "players": "self-play"}, f"{a}.*turn-based") for a in TEAMS),
-    *(({"players": p, "vector": "native"}, "opponents.*vector env") for p in ("opponents", "self-play")),
+    *(({"players": p, "vector": v}, "opponents.*vector env") for p in ("opponents", "self-play") for v in VECTORS),
+    ({"vector": "batched", "hindsight": True}, "hindsight.*goals"),
+    *(({"observations": o, "critic_only": True}, "critic_only") for o in ("box", "image", "goals")),
     ({"players": "self-play", "limits": True}, "limits.*self-play"),
     *(({"algorithm": a, "hindsight": True}, f"{a}.*hindsight") for a in ("rnn-sac", "maddpg", *ON_POLICY)),
     *(({"observations": o, "hindsight": True}, "hindsight.*goals") for o in ("box", "dict", "image")),
@@ -69,6 +73,7 @@ IMPOSSIBLE = [
     # No algorithm has both, which `REFUSED` covers.
     {"actions": "box", "param_noise": True},
     *({"optimism": True} | other for other in ({"actions": "discrete"}, {"masks": True}, {"param_noise": True})),
+    {"critic_only": True, "hindsight": True},  # The one needs the observations "dict" here, and the other "goals".
     {"late_pay": True, "hindsight": True},  # A goal's reward comes at its step, so it is never late.
 ]
 
@@ -235,8 +240,28 @@ class Table(ParallelEnv):
         return tuple(dict(zip(self.possible_agents, part, strict=True)) for part in zip(*steps, strict=True))
 
 
+class Tensors:
+    """Two tasks as a simulator that takes and gives tensors."""
+
+    num_envs = 2
+
+    def __init__(self, case, task):
+        self.envs = envs = gym.vector.SyncVectorEnv([functools.partial(task, case)] * 2, autoreset_mode="NextStep")
+        self.metadata = {"autoreset_mode": envs.autoreset_mode}
+        self.single_observation_space = envs.single_observation_space
+        self.single_action_space = envs.single_action_space
+
+    def reset(self, seed=None):
+        return map_nested(torch.as_tensor, self.envs.reset(seed=seed))
+
+    def step(self, actions):
+        return map_nested(torch.as_tensor, self.envs.step(map_nested(torch.Tensor.numpy, actions)))
+
+
 def make(case, task=Task, part="training"):
     assert part == "training" or case["held_out"]
+    if case["vector"] == "batched":
+        return Tensors(case, task)
     if case["vector"] == "native":
         return gym.vector.SyncVectorEnv([functools.partial(task, case)] * 2)
     if case["players"] == "self-play":
@@ -282,6 +307,7 @@ def settings_of(case, task=Task):
     settings |= {"opponents": "self"} if case["players"] == "self-play" else {}
     settings |= {"encoder": Encoder} if case["encoder"] else {}
     settings |= {"demonstrations": [episode(case, task)]} if case["demonstrations"] else {}
+    settings |= {"critic_only": ["mode"]} if case["critic_only"] else {}
     settings |= {"waves": 3} if case["waves"] else {}
     settings |= {"patience": 50} if case["patience"] else {}
     settings |= {"score": "info/cost:sum", "log_info": ["cost"]} if case["score"] else {}

@@ -100,6 +100,7 @@ def short_runs(monkeypatch):
         ("curriculum", r"full gravity: -\d"),
         ("optuna_study", "Best: {'lr'"),
         ("tictactoe", "You win|A draw|You lose"),
+        ("batched", "Metres from the goal"),
     ],
 )
 def test_the_examples_of_runs_when_cut_to_160_steps(name, outcome, short_runs, monkeypatch, capsys):

@@ -65,7 +65,7 @@ def test_trains_resumes_evaluates_and_exports(case, monkeypatch):
         tx.train(algorithm, env, out="cut", callbacks=[cut], **settings)
     baseline = settings.get("baseline", settings["start_from"] if case["start_from"] == "rule" else None)
     resumed = tx.resume("cut", callbacks=[], baseline=baseline, **again)
-    if case["vector"] == "native":  # Its episodes start anew.
+    if case["vector"] in pairs.VECTORS:  # Its episodes start anew.
         assert resumed.metrics()["step"][-1] >= settings["steps"]
     else:
         assert_same_run(whole, resumed)

@@ -1,6 +1,7 @@
 """Batched simulators are read right in every form, and one instance serves a whole run."""
 
 import functools
+import html
 
 import numpy as np
 import pytest
@@ -18,12 +19,17 @@ from batched_envs import (
     navigation,
 )
 from gymnasium import spaces
-from helpers import assert_identical, quick_train, weights
+from helpers import assert_identical, quick_settings, weights
 from onnx_model import OnnxModel
 
 import tianshou_ext as tx
 from tianshou_ext.replay.rows import Rows
-from tianshou_ext.tree import leaves
+from tianshou_ext.store.config_file import read_config
+
+
+def quick_train(algorithm, env, **settings):
+    usual = {name: value for name, value in quick_settings(algorithm).items() if name != "num_envs"}
+    return tx.train(algorithm, env, **usual | settings)
 
 
 def collected(make, steps=72):
@@ -112,7 +118,7 @@ def test_an_evaluation_cuts_no_episode_into_another():
         tx.compare({"random": "random"}, env=Cues, episodes=2)
 
     run = quick_train("redq", Cues, steps=240, eval_every=6, callbacks=[look], log_every=18)
-    assert run.config["eval_every"] == 2 * 4 * 6
+    assert read_config(run.path / "config.toml")["eval_every"] == 2 * 4 * 6
     algorithm = tx.REDQ.from_spaces(spaces.Box(-np.inf, np.inf, (3,)), Cues.single_action_space)
     buffer = tx.FastReplayBuffer(600, 6)
     envs = tx.make_env(Cues)
@@ -141,7 +147,6 @@ class Alternating:
 
     def __call__(self, obs):
         self.steps = self.steps + 1
-        assert torch.equal(self.steps[:, 0] - 1, obs[:, 2]) or self.steps.max() > 2
         return obs[:, :1] * (self.steps % 2 * 2 - 1)
 
 
@@ -184,20 +189,22 @@ def test_limits_bind_a_batched_env():
 @pytest.mark.parametrize("algorithm", ["ppo", "recurrent-ppo", "redq", "rnn-sac"])
 def test_the_agent_and_its_model_take_only_the_actors_groups(algorithm):
     run = quick_train(algorithm, LikeRslRl, recipe="auto")
-    assert list(run.config["critic_only"]) == ["privileged_state"]
+    assert list(read_config(run.path / "config.toml")["critic_only"]) == ["privileged_state"]
     obs = {"state": torch.tensor([[1.0, 0, 0], [-1, 1, 1]])}
     actions = tx.load(run).act_batch(obs)
     assert isinstance(actions, torch.Tensor)
     assert torch.equal(actions, tx.load(run).act_batch(obs | {"privileged_state": torch.full((2, 2), torch.nan)}))
     np.testing.assert_allclose(tx.load(run).act({"state": obs["state"][0].numpy()}), actions[0], atol=1e-5)
     model = OnnxModel(tx.export(run)[0], 2)
-    np.testing.assert_allclose(model.act({"state": obs["state"].numpy()}, np.zeros(2), None), actions, atol=1e-5)
+    np.testing.assert_allclose(
+        model.act([{"state": row} for row in obs["state"].numpy()], [0, 0], None), actions, atol=1e-5
+    )
 
 
 def test_the_report_and_a_resume_work():
     run = quick_train("ppo", "batched_envs:LikeMjlab", recipe="auto", verdict_episodes=5)
-    assert "obs.actor" in tx.report(run, episodes=4).read_text()
-    assert tx.resume(run, steps=2 * run.config["steps"]).verdict.step >= 2 * run.config["steps"]
+    assert run.verdict.summary in html.unescape(tx.report(run, episodes=4).read_text())
+    assert tx.resume(run, steps=192).verdict.step >= 192
 
 
 @pytest.mark.parametrize("options", [{}, {"dict_spaces": True, "terminated_truncated": True}])
@@ -230,9 +237,19 @@ def test_a_team_trains_on_vmas_as_it_comes(algorithm, continuous):
     actions = tx.load(run).act_batch(obs := env.reset())
     one = tx.load(run).act({"agent_1": obs[1][2].numpy()})
     np.testing.assert_allclose(actions[1][2], one["agent_1"], atol=1e-5)
-    assert len(leaves(env.step(actions)[0][0])) == 1
+    assert env.step(actions)[0][0].shape == obs[0].shape
 
 
 def test_one_learner_is_refused_a_batched_team():
     with pytest.raises(tx.UsageError, match="mappo or maddpg"):
         quick_train("ppo", navigation)
+
+
+def test_episodes_are_staggered_and_those_that_this_shortens_are_not_counted():
+    algorithm = tx.PPO.from_spaces(tx.make_env(tx.Hover).single_observation_space, tx.Hover.single_action_space)
+    env = type("Brief", (tx.Hover,), {"max_episode_length": 10})(64)
+    collector = tx.FastCollector(algorithm, env, tx.FastReplayBuffer(64 * 30, 64), seed=0)
+    collector.staggers = True
+    stats = collector.collect(n_step=64 * 25)
+    assert set(stats.lens) == {10}
+    assert collector.buffer.done.reshape(64, 30)[:, :25].sum(0).max() < 20

@@ -71,8 +71,7 @@ def test_a_policy_over_its_limits_is_handed_out_with_a_warning():
 @pytest.mark.parametrize("toll", [1e-3, np.float32(0.1)])
 def test_a_cost_that_just_meets_its_limit_keeps_it(toll):
     limit = round(2 * float(toll), 6)
-    table = tx.compare(
-        {"two tolls": lambda obs: int(obs[1] + obs[3])}, lambda: Tolls(toll=toll), limits={"toll": limit}
-    )
-    assert table["two tolls"].mean == 36
-    assert table.within_limits["two tolls"]
+    rule = {"baseline": lambda obs: int(obs[1] + obs[3]), "verdict_episodes": 30}
+    verdict = quick_train("ppo", lambda: Tolls(toll=toll), limits={"toll": limit}, **rule).verdict
+    assert verdict.scores["baseline"] == 36
+    assert "within the limit" in verdict.summary.split("For your baseline")[1]

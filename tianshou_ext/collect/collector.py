@@ -97,6 +97,9 @@ class FastCollector(Collector):
         """Whether a time limit ends the task. Its rows are then stored as terminated too."""
         self.replays = True
         """If not, a restored collector begins new episodes, and sends no old action to an env."""
+        self.staggers = False
+        """Whether a batched simulator's first episodes are cut short at random. They then count in no statistic."""
+        self._shortened = np.zeros(self.env_num, bool)
         self.env_seconds = 0.0
         self._seeded: set[int] = set()
         self.env_changes: dict[tuple[int, str], Raw] = {}
@@ -135,6 +138,9 @@ class FastCollector(Collector):
                 arguments.append(self._seed_for(env) | kwargs)
         self._seeded.update(ids)
         obs, infos = self.stepper.reset(ids, arguments)
+        self._shortened[ids] = False
+        if self.staggers and "seed" in arguments[0]:
+            self._shortened = cast(Any, self.env).batched.simulator.stagger(np.random.default_rng(arguments[0]["seed"]))
         check_finite(obs, "The reset observation obs", ids, self.collect_step)
         return obs, infos
 
@@ -186,8 +192,9 @@ class FastCollector(Collector):
                 time.sleep(render)
             if ended:
                 envs = ended if len(ids) == len(self._all) else [ids[row] for row in ended]
-                returns += self._episodes.totals[envs].tolist()
-                lengths += (self._episodes.steps - self._episodes.began[envs]).tolist()
+                whole = self._whole(envs)
+                returns += self._episodes.totals[whole].tolist()
+                lengths += (self._episodes.steps - self._episodes.began[whole]).tolist()
                 self._restart(envs, ended, gym_reset_kwargs or {})
             if n_episode and len(returns) >= n_episode:
                 self.reset_env(gym_reset_kwargs)
@@ -246,9 +253,12 @@ class FastCollector(Collector):
         self._obs = obs_next
         self._infos = infos
         self._state = decision.state
-        if ended and self.on_end:
-            self.on_end(take_infos(infos, ended))
+        if ended and self.on_end and (whole := self._whole(ended)):
+            self.on_end(take_infos(infos, whole))
         return ended
+
+    def _whole(self, envs: list[int]) -> list[int]:
+        return np.compress(~self._shortened[envs], envs).tolist() if self.staggers else envs
 
     def _record(self, rows: Fields, ids: list[int] | np.ndarray) -> None:
         everyone = len(ids) == len(self._all)

@@ -130,6 +130,19 @@ class Simulator:
         self._ended = np.zeros(self.count, bool)
         return self.obs, as_tensors(info)
 
+    def stagger(self, rng: np.random.Generator) -> np.ndarray:
+        """Set the clocks of new episodes forward at random, as rsl_rl does, and say which were. Not all have clocks.
+
+        Episodes that all begin together would show each collection only one phase of the task.
+        """
+        holder = getattr(self.env, "unwrapped", self.env)
+        clocks = getattr(holder, "episode_length_buf", None)
+        if not (isinstance(clocks, torch.Tensor) and self.time_limit):
+            return np.zeros(self.count, bool)
+        ahead = rng.integers(self.time_limit, size=self.count)
+        holder.episode_length_buf = torch.as_tensor(ahead).to(clocks)
+        return ahead > 0
+
     def _time_out(self) -> None:
         """Without `reset`, all episodes end at once if their clocks are set to the limit, as rsl_rl may set them."""
         clocks = getattr(self.env, "episode_length_buf", None)

@@ -124,6 +124,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
     collector.finite_horizon = bool(run.finite_horizon)
+    collector.staggers = env.task.batched and not run.finite_horizon
     collector.replays = not run.is_live
     collector.totals = list(map(total_of, run.limits))
     eval_envs = _evaluation_envs(plan, Opponents(load, evaluating=True), envs, stack)
