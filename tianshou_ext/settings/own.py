@@ -98,7 +98,7 @@ def names_setting(help: str, shapes: Shapes) -> Any:
     def read(value: object) -> tuple[str, ...]:
         return tuple(map(os.fspath, _words(value)))
 
-    return Declaration(help, shapes, form="NAME ...", read=read, store=list).field(())
+    return Declaration(help, shapes, form="NAME ...", read=read).field(())
 
 
 def object_setting(help: str, shapes: Shapes, form: str = "MODULE:NAME", by_content: bool = False) -> Any:
