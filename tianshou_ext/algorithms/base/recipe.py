@@ -169,15 +169,15 @@ class Task:
         return self.given.get("critic_only", tuple(key for key in USUAL_KEYS if has_others and key in keys))
 
     def on_policy_for_many(self, usual: Values, agents: int = 1) -> Values:
-        """Each copy still takes enough steps for GAE, and a larger collection is learnt from in larger batches."""
+        """Each copy still takes enough steps for GAE. Equal budgets get equally many updates, whatever the copies."""
         if self.copies < MANY_COPIES:
             return {}
-        each = min(max(self.steps // (100 * self.copies), 8), 32)
-        collect = self.given.get("collect_steps", max(usual["collect_steps"], each * self.copies))
-        if collect <= 2048:
+        each = min(max(self.steps // (200 * self.copies), 8), 32)
+        collect = max(usual["collect_steps"], each * self.copies)
+        if collect <= 2048 and not self.batched:
             return {"collect_steps": collect}
-        batch = min(max(usual["batch_size"], _power_of_two(collect / 16)), 4096 // _power_of_two(agents))
-        return {"collect_steps": collect, "batch_size": batch, "epochs": 5, "recompute_advantage": False, "lr": 2e-3}
+        batch = min(max(usual["batch_size"], _power_of_two(5 * self.steps / 16_000 / agents)), 4096)
+        return {"collect_steps": collect, "batch_size": batch, "epochs": 5, "recompute_advantage": False, "lr": 1e-3}
 
     def off_policy_for_many(self, usual: Values, per_step_of_all: int) -> Values:
         """Fresh steps are then cheap beside updates, so each step of all the copies gets a few large updates."""
