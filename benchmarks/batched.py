@@ -24,6 +24,8 @@ BEST = 162.0
 GOOD = 0.9 * BEST
 EQUAL_STEPS = 50 * 8 * 4096
 LOOK_EVERY = 24 * 1024
+MOST_STEPS = 3_300_000
+"""For rsl_rl. It is twice the budget that ours gives itself."""
 Act = Callable[[Any], torch.Tensor]
 
 
@@ -82,7 +84,7 @@ def rsl_rl_until_good(seed: int) -> tuple[float, int] | None:
     rsl = importlib.import_module("rsl")
     watch = Stopwatch()
     runner = rsl.runner(1024, "cpu", seed)
-    for iteration in range(1, 200):
+    for iteration in range(1, MOST_STEPS // LOOK_EVERY + 1):
         runner.learn(1)
         actor = runner.get_inference_policy()
         if watch.look(lambda obs, actor=actor: actor(rsl.TensorDict(obs, [256])), iteration * LOOK_EVERY):

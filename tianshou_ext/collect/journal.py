@@ -70,7 +70,9 @@ class Journals:
 
     def saved(self) -> list[State]:
         journals = map(self.__getitem__, range(len(self.numbers)))
-        return [vars(journal) | {"actions": np.array(journal.actions)} for journal in journals]
+        return [
+            vars(journal) | {"actions": np.array(journal.actions) if journal.actions else []} for journal in journals
+        ]
 
     @classmethod
     def loaded(cls, saved: Sequence[State]) -> "Journals":
@@ -80,7 +82,7 @@ class Journals:
         own.began = -np.array([journal["length"] for journal in saved])
         own.generators = {env: journal.get("generators") for env, journal in enumerate(saved)}
         own.changes = {env: journal.get("changes", []) for env, journal in enumerate(saved)}
-        longest = max((journal["actions"] for journal in saved), key=len)
+        longest = np.asarray(max((journal["actions"] for journal in saved), key=len))
         actions = np.zeros((len(longest), len(saved), *longest.shape[1:]), longest.dtype)
         for env, journal in enumerate(saved):
             if count := len(journal["actions"]):

@@ -26,6 +26,10 @@ class _Copies:
     extra_steps: int = 0
     process: int = field(default_factory=os.getpid)
 
+    def close_simulators(self) -> None:
+        for *_, simulator in self.simulators:
+            simulator.close()
+
 
 _shared = contextvars.ContextVar[_Copies | None]("copies", default=None)
 
@@ -45,7 +49,7 @@ def shared_copies(only_simulators: bool = False) -> Iterator[None]:
     copies = _Copies(only_simulators=only_simulators)
     with contextlib.ExitStack() as stack:
         stack.callback(_shared.reset, _shared.set(copies))
-        stack.callback(lambda: [simulator.close() for *_, simulator in copies.simulators])
+        stack.callback(copies.close_simulators)
         stack.callback(close_idle)
         yield
 

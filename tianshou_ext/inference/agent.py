@@ -32,7 +32,7 @@ class Agent:
         self.policy = saved.policy
         self.interface = interface = saved.interface
         seen = interface.observation_space if interface.agents else {"": interface.observation_space}
-        critic_only = saved.config.critic_only
+        critic_only = saved.config.to_dict()["critic_only"]
         self._placeholders = {agent: placeholders(space, critic_only) for agent, space in seen.items()}
         paths = policy_paths(interface) if critic_only else {}
         hidden = {paths[agent, path] for agent, space in seen.items() for path in hidden_paths(space, critic_only)}
@@ -126,7 +126,7 @@ class Agent:
                 raise UsageError(f"act_batch needs a batch of observations for each agent: {', '.join(names)}.")
             by_agent = {name: self._completed(own, name, whole=True) for name, own in by_agent.items()}
             self._begin(count := row_count(by_agent))
-            seen = self._joint.observe_batch(by_agent, np.full(count, ACTING))
+            seen: Tree = self._joint.observe_batch(by_agent, np.full(count, ACTING))
             joint = self.policy.map_action(self._decide(seen, None, deterministic))
             actions = {agent.name: agent.to_env_batch(joint) for agent in self._joint.action_space.agents}
             return actions if isinstance(obs, dict) else list(actions.values())

@@ -67,7 +67,7 @@ class _Graph(nn.Module):
         self.action_space = action_space
         self.blank = zeros(space_tree(observation_space))
         self.paths = raw_paths(observation_space, "obs")
-        hidden = hidden_paths(observation_space, saved.config.critic_only)
+        hidden = hidden_paths(observation_space, saved.config.to_dict()["critic_only"])
         blanks = dict(zip(self.paths, leaves(self.blank), strict=True))
         self.examples = {path: blank for path, blank in blanks.items() if path not in hidden}
         self.hidden = {path: torch.from_numpy(blanks[path]) for path in hidden}

@@ -32,20 +32,25 @@ def _filled(buffer: ReplayBuffer) -> list[tuple[int, int]]:
     return [(start, start + len(sub_buffer)) for start, sub_buffer in zip(starts, _sub_buffers(buffer), strict=False)]
 
 
-def _chunks(buffer: ReplayBuffer, column: np.ndarray) -> Iterator[np.ndarray]:
+def _filled_rows(buffer: ReplayBuffer) -> np.ndarray:
+    return np.concatenate([np.arange(start, stop) for start, stop in _filled(buffer)])
+
+
+def _chunks(column: np.ndarray, filled: np.ndarray) -> Iterator[np.ndarray]:
+    """A chunk may span many sub-buffers, since a batched simulator has thousands."""
     rows = max(1, _CHUNK_BYTES // max(1, column[:1].nbytes))
-    for start, stop in _filled(buffer):
-        for first in range(start, stop, rows):
-            yield column[first : min(first + rows, stop)]
+    for first in range(0, len(filled), rows):
+        index = filled[first : first + rows]
+        yield column[index[0] : index[-1] + 1] if index[-1] - index[0] < len(index) else column[index]
 
 
-def _save_columns(buffer: ReplayBuffer, columns: Tree, group: str) -> State:
+def _save_columns(columns: Tree, filled: np.ndarray, group: str) -> State:
     saved: State = {}
     for key, column in vars(columns).items():
         if isinstance(column, Batch):
-            saved[key] = _save_columns(buffer, column, group or key)
+            saved[key] = _save_columns(column, filled, group or key)
         elif column.dtype != object:
-            saved[key] = (column.shape[1:], column.dtype.name, _chunks(buffer, column))
+            saved[key] = (column.shape[1:], column.dtype.name, _chunks(column, filled))
         elif group != "info":  # Objects in `info` are left out: no algorithm reads them.
             raise UsageError(f"The buffer's {key!r} holds Python objects, which cannot be saved.")
     return saved
@@ -59,11 +64,11 @@ def _load_columns(buffer: ReplayBuffer, saved: State) -> Batch:
             continue
         shape, dtype, chunks = entry
         vars(columns)[key] = column = np.zeros((buffer.maxsize, *shape), dtype)
-        for start, stop in _filled(buffer):
-            while start < stop:
-                chunk = next(chunks)
-                column[start : start + len(chunk)] = chunk
-                start += len(chunk)
+        left = _filled_rows(buffer)
+        while len(left):
+            chunk = next(chunks)
+            column[left[: len(chunk)]] = chunk
+            left = left[len(chunk) :]
     return columns
 
 
@@ -102,10 +107,10 @@ def buffer_state(buffer: ReplayBuffer) -> State:
     state: State = {
         "layout": _layout(buffer),
         "sub_buffers": [
-            {name.lstrip("_"): getattr(sub_buffer, name) for name in _SUB_BUFFER_FIELDS}
+            {name.lstrip("_"): np.asarray(getattr(sub_buffer, name)).tolist() for name in _SUB_BUFFER_FIELDS}
             for sub_buffer in _sub_buffers(buffer)
         ],
-        "columns": _save_columns(buffer, buffer._meta, ""),
+        "columns": _save_columns(buffer._meta, _filled_rows(buffer), ""),
     }
     state["demonstration_rows"] = buffer.demonstration_rows if isinstance(buffer, RowWriter) else 0
     without_laps = np.array([own._insertion_idx or len(own) for own in _sub_buffers(buffer)])
@@ -135,6 +140,7 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     buffer.reset()
     for sub_buffer, saved in zip(_sub_buffers(buffer), state["sub_buffers"], strict=True):
         vars(sub_buffer).update({name: saved[name.lstrip("_")] for name in _SUB_BUFFER_FIELDS})
+        sub_buffer.last_index = np.asarray(sub_buffer.last_index)
     if isinstance(buffer, ReplayBufferManager):
         buffer._lengths[:] = [len(sub_buffer) for sub_buffer in buffer.buffers]
         buffer.last_index[:] = buffer._offset + [sub_buffer.last_index[0] for sub_buffer in buffer.buffers]

@@ -48,7 +48,7 @@ class _Filling:
         return _Filling, ()
 
     def is_of(self, buffer: Any) -> bool:
-        return self._buffer() is buffer and self._resets == buffer.resets
+        return self._buffer() is buffer and self._resets == getattr(buffer, "resets", None)
 
 
 class Novelty(RewardStage):

@@ -70,7 +70,7 @@ class BatchedEnv(VectorEnv):
     def _for_all(self, value: Raw) -> Raw:
         return value if self.num_envs == self.simulator.count else rows_of(value, self._nearest, self.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         self.simulator.user = self
         return self.shown(self.simulator.reset(seed, options and self._for_all(options)))
 

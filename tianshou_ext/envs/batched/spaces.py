@@ -36,7 +36,7 @@ def of_one_copy(space: Space, count: int) -> Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, of_one_copy(part, count)) for key, part in space.items()])
     if isinstance(space, spaces.Box) and len(space.shape) > 1 and space.shape[0] == count:
-        return spaces.Box(space.low[0], space.high[0], dtype=space.dtype.type)  # type: ignore[union-attr]
+        return spaces.Box(space.low[0], space.high[0], dtype=space.dtype.type)
     if isinstance(space, spaces.MultiDiscrete) and space.shape[0] == count and (space.nvec == space.nvec[0]).all():
         return space[0]
     return space
@@ -48,7 +48,7 @@ def observation_space_of(batch: Raw, count: int, *stated: Space | None, name: st
     Isaac Lab states only some of its groups, and rsl_rl's interface none.
     """
     if isinstance(batch, dict | tuple):
-        parts = {
+        parts: dict[Any, Space] = {
             key: observation_space_of(batch[key], count, *(_part(own, key) for own in stated), name=f"{name}[{key!r}]")
             for key in (batch if isinstance(batch, dict) else range(len(batch)))
         }
