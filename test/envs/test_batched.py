@@ -252,3 +252,53 @@ def test_episodes_are_staggered_and_those_that_this_shortens_are_not_counted():
     stats = collector.collect(n_step=64 * 25)
     assert set(stats.lens) == {10}
     assert collector.buffer.done.reshape(64, 30)[:, :25].sum(0).max() < 20
+
+
+def test_what_a_callback_sets_holds_for_training_only():
+    class Paid(Cues):
+        bonus = 0.0
+
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + self.bonus, *rest
+
+    def raise_pay(progress):
+        progress.envs.set_env_attr("bonus", 100.0)
+
+    run = quick_train("ppo", Paid, steps=240, callbacks=[raise_pay], verdict_episodes=6)
+    assert run.metrics()["train/return"][-1] > 200
+    assert max(np.nanmax(run.metrics()["eval/return"]), run.verdict.scores["agent"]) <= 5
+
+
+def test_an_env_that_goes_on_past_its_time_limit_is_refused():
+    class Undone(Cues):
+        """As ManiSkill without its wrapper: a success terminates, and may be lost again."""
+
+        def step(self, action):
+            reward, _, timed_out = self.advance(action)
+            return self.obs, reward, self.obs[:, 2] == 1, timed_out, {}
+
+    with pytest.raises(tx.UsageError, match="past its time limit"):
+        collected(Undone)
+
+
+def test_masks_from_a_method_are_honoured():
+    class Masked(Cues):
+        single_action_space = spaces.Discrete(2)
+
+        def action_masks(self):
+            return torch.stack([self.obs[:, 0] < 0, self.obs[:, 0] > 0], 1)
+
+        def step(self, action):
+            return super().step(2.0 * action[:, None] - 1)
+
+    run = quick_train("dqn", Masked, verdict_episodes=6)
+    assert run.verdict.scores == {"agent": 3.75, "random": 3.75}
+    obs, masks = torch.zeros(2, 3), torch.tensor([[0, 1], [1, 0]])
+    for info in ({"action_mask": masks}, [{"action_mask": mask.numpy()} for mask in masks]):
+        assert tx.load(run).act_batch(obs, info=info).tolist() == [1, 0]
+
+
+def test_the_classic_recipe_hides_the_critics_group_too():
+    run = quick_train("ppo", LikeIsaacLab, recipe="classic")
+    assert list(read_config(run.path / "config.toml")["critic_only"]) == ["critic"]

@@ -38,7 +38,9 @@ def saved_rows(folder):
     def whole(value):
         if isinstance(value, dict):
             return {key: whole(item) for key, item in value.items()}
-        if isinstance(value, Iterator | list | tuple):
+        if isinstance(value, Iterator):  # Where a column is cut into chunks is no part of its content.
+            return np.concatenate(chunks) if (chunks := list(value)) else []
+        if isinstance(value, list | tuple):
             return dict(enumerate(map(whole, value)))
         return value
 

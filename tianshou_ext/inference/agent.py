@@ -122,6 +122,8 @@ class Agent:
         if self._joint is not None:
             names = self.interface.agents
             by_agent = obs if isinstance(obs, dict) else dict(zip(names, obs, strict=False))
+            if self._needs_info:
+                raise UsageError("This team takes its action masks from info. Give act_batch a list of each, by row.")
             if by_agent.keys() != set(names):
                 raise UsageError(f"act_batch needs a batch of observations for each agent: {', '.join(names)}.")
             by_agent = {name: self._completed(own, name, whole=True) for name, own in by_agent.items()}
@@ -134,7 +136,10 @@ class Agent:
         started = self._begin(count := row_count(seen), rewards)
         if self._previous is not None:
             seen = self._previous.extend_batch(seen, self._actions, rewards, started)
-        infos = list(InfoColumns.of(as_tensors(info), INFO_KEYS, count)) if self._needs_info and info else None
+        infos = info
+        if isinstance(info, Mapping):
+            columns = InfoColumns.of(as_tensors(info), INFO_KEYS, count)
+            infos = list(columns) if columns.columns else None
         self._actions = self.policy.map_action(self._decide(seen, self._masks(infos), deterministic))
         return self._format.restore_batch(self._actions) if self._format else self._actions
 

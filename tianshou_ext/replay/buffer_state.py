@@ -107,7 +107,7 @@ def buffer_state(buffer: ReplayBuffer) -> State:
     state: State = {
         "layout": _layout(buffer),
         "sub_buffers": [
-            {name.lstrip("_"): np.asarray(getattr(sub_buffer, name)).tolist() for name in _SUB_BUFFER_FIELDS}
+            {name.lstrip("_"): np.squeeze(getattr(sub_buffer, name)).tolist() for name in _SUB_BUFFER_FIELDS}
             for sub_buffer in _sub_buffers(buffer)
         ],
         "columns": _save_columns(buffer._meta, _filled_rows(buffer), ""),
@@ -140,7 +140,7 @@ def load_buffer_state(buffer: ReplayBuffer, state: State) -> None:
     buffer.reset()
     for sub_buffer, saved in zip(_sub_buffers(buffer), state["sub_buffers"], strict=True):
         vars(sub_buffer).update({name: saved[name.lstrip("_")] for name in _SUB_BUFFER_FIELDS})
-        sub_buffer.last_index = np.asarray(sub_buffer.last_index)
+        sub_buffer.last_index = np.array(sub_buffer.last_index, ndmin=1)
     if isinstance(buffer, ReplayBufferManager):
         buffer._lengths[:] = [len(sub_buffer) for sub_buffer in buffer.buffers]
         buffer.last_index[:] = buffer._offset + [sub_buffer.last_index[0] for sub_buffer in buffer.buffers]

@@ -9,9 +9,16 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.spaces.observations import children, raw_paths, space_tree, under_own_keys, zeros
 from tianshou_ext.tree import Raw, SpaceTree
 
-USUAL_KEYS = ("critic", "privileged_state")
+_USUAL_KEYS = ("critic", "privileged_state")
 """What Isaac Lab, mjlab, rsl_rl and MuJoCo Playground call them."""
 _ADDED_KEYS = {"prev_action", "prev_reward"}
+
+
+def usual_critic_only(space: object) -> tuple[str, ...]:
+    """Of a simulator's observations."""
+    keys = list(space) if isinstance(space, spaces.Dict) else []
+    hidden = tuple(key for key in keys if key in _USUAL_KEYS)
+    return hidden if len(hidden) < len(keys) else ()
 
 
 def for_actor(tree: SpaceTree, critic_only: Sequence[str]) -> SpaceTree:

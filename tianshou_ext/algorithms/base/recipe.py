@@ -11,7 +11,6 @@ from tianshou_ext.rewards.return_decomposition import MOST_FIELDS
 from tianshou_ext.settings.declared import Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree
-from tianshou_ext.spaces.privileged import USUAL_KEYS
 from tianshou_ext.tree import leaves
 
 RecipeName = Literal["auto", "classic"]
@@ -163,10 +162,7 @@ class Task:
 
     @property
     def critic_only(self) -> tuple[str, ...]:
-        """The user's, or else the groups that a simulator names so."""
-        keys = self.observation_space.keys() if isinstance(self.observation_space, spaces.Dict) else ()
-        has_others = self.batched and set(keys) - {*USUAL_KEYS, "prev_action", "prev_reward"}
-        return self.given.get("critic_only", tuple(key for key in USUAL_KEYS if has_others and key in keys))
+        return self.given.get("critic_only", ())
 
     def on_policy_for_many(self, usual: Values, agents: int = 1) -> Values:
         """Each copy still takes enough steps for GAE. Equal budgets get equally many updates, whatever the copies."""
@@ -204,7 +200,6 @@ class Task:
             "field_decay": 0.0 if self.image_side or sensors <= _FIELDS_PER_ACTION * self.action_values else 0.1,
             "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
             "episode_length": self.time_limit,
-            "critic_only": self.critic_only,
         }
 
     def for_memory(self) -> Values:

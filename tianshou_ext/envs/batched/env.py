@@ -1,5 +1,6 @@
 """A simulator as a Gymnasium vector env. Several such envs may take turns on one simulator."""
 
+import copy
 from typing import Any
 
 import gymnasium as gym
@@ -21,7 +22,7 @@ def simulator_of(made: object) -> Simulator | None:
     can_start = hasattr(made, "reset") or hasattr(made, "get_observations")
     if gives_numpy or not can_start or not isinstance(attribute(made, "num_envs"), int | np.integer):
         return None
-    first = first_observations(made, 0)
+    first = first_observations(made)
     if first_tensor(first[0]) is None:
         return None
     lead = first_tensor(first[0]).shape[:1]
@@ -72,6 +73,8 @@ class BatchedEnv(VectorEnv):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         self.simulator.user = self
+        for key, (first, for_training) in self.simulator.changes.items():
+            setattr(self.simulator.core, key, copy.deepcopy(first) if self.evaluates else for_training)
         return self.shown(self.simulator.reset(seed, options and self._for_all(options)))
 
     def step(self, actions: Raw) -> Any:

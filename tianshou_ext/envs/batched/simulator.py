@@ -1,5 +1,6 @@
 """Each simulator's way of stepping and resetting, read into one form."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from tianshou_ext.tree import Info, Raw
 
 LAST_OBS = ("final_obs", "final_observation")
 DECLARE = "Set its metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it follows."
+_GOES_ON = (
+    "The batched env goes on past its time limit, and starts no new episodes. Wrap it in something that does, such as "
+    f"ManiSkillVectorEnv. Or: {DECLARE}"
+)
 _STEP_FORM = (
     "A batched env's step() must return (obs, reward, terminated, truncated, info), or (obs, reward, done, extras)."
 )
@@ -71,12 +76,13 @@ class Simulator:
         self.observation_space, self.action_space = self._spaces()
         stated = (attribute(env, "metadata") or {}).get("autoreset_mode")
         self.mode = AutoresetMode.SAME_STEP if stated is None else AutoresetMode(stated)
-        self._mode_is_known = stated is not None
+        self._mode_is_stated = self._mode_is_known = stated is not None
+        self._timed_out = np.zeros(self.count, bool)
         self._ended = np.zeros(self.count, bool)
-        self.has_masks = not (
-            first[1].keys().isdisjoint(INFO_KEYS)
-            and set(self.obs if isinstance(self.obs, dict) else ()).isdisjoint(MASK_KEYS)
-        )
+        keys = {*first[1], *(self.obs if isinstance(self.obs, dict) else ())}
+        self.has_masks = bool(attribute(env, "action_masks") is not None or keys & {*INFO_KEYS, *MASK_KEYS})
+        self.changes: dict[str, tuple[Raw, Raw]] = {}
+        """By attribute that a callback has set: the value that the env came with, and the one for training."""
         self.user: object = None
         """Whoever reset it last, and so owns the episodes that are under way."""
 
@@ -107,6 +113,20 @@ class Simulator:
         """As the env gave them, for a batched rule."""
         self.obs = copied_to_host(obs)
 
+    @property
+    def core(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def change(self, key: str, value: Raw) -> None:
+        """For training only."""
+        first = self.changes[key][0] if key in self.changes else copy.deepcopy(getattr(self.core, key))
+        self.changes[key] = first, value
+        setattr(self.core, key, value)
+
+    def _with_masks(self, info: Info) -> Info:
+        masks = attribute(self.env, "action_masks")
+        return as_tensors(info if masks is None else info | {"action_mask": masks() if callable(masks) else masks})
+
     def as_its_own(self, value: Raw) -> Raw:
         """NumPy's arrays as the env's, on its device."""
         return like(self._example, value)
@@ -127,20 +147,19 @@ class Simulator:
                 self._time_out()
             obs, info = first_observations(self.env, seed)
         self._show(obs, info)
-        self._ended = np.zeros(self.count, bool)
-        return self.obs, as_tensors(info)
+        self._ended = self._timed_out = np.zeros(self.count, bool)
+        return self.obs, self._with_masks(info)
 
     def stagger(self, rng: np.random.Generator) -> np.ndarray:
         """Set the clocks of new episodes forward at random, as rsl_rl does, and say which were. Not all have clocks.
 
         Episodes that all begin together would show each collection only one phase of the task.
         """
-        holder = getattr(self.env, "unwrapped", self.env)
-        clocks = getattr(holder, "episode_length_buf", None)
+        clocks = attribute(self.env, "episode_length_buf")
         if not (isinstance(clocks, torch.Tensor) and self.time_limit):
             return np.zeros(self.count, bool)
         ahead = rng.integers(self.time_limit, size=self.count)
-        holder.episode_length_buf = torch.as_tensor(ahead).to(clocks)
+        clocks.copy_(torch.as_tensor(ahead))
         return ahead > 0
 
     def _time_out(self) -> None:
@@ -174,10 +193,14 @@ class Simulator:
             truncated = done & (self.per_copy(info.get("time_outs", np.zeros(self.count)), "time_outs") != 0)
             terminated = done & ~truncated
         last = next((info[key] for key in LAST_OBS if info.get(key) is not None), None)
-        info = as_tensors({key: value for key, value in info.items() if key not in LAST_OBS})
+        info = self._with_masks({key: value for key, value in info.items() if key not in LAST_OBS})
         done = terminated | truncated
         if self.mode == AutoresetMode.SAME_STEP:
-            self._check_same_step(reward, done, last is not None or len(flags) == 1)
+            form_says_so = last is not None or len(flags) == 1
+            if (truncated & self._timed_out).any() and not (self._mode_is_stated or form_says_so):
+                raise UsageError(_GOES_ON)
+            self._timed_out = truncated
+            self._check_same_step(reward, done, form_says_so)
             if done.any():
                 info["final_obs"] = self._last_observations(before, last, np.flatnonzero(done))
         return Step(self.obs, reward, terminated, truncated, info)

@@ -23,7 +23,7 @@ class VMASTeams(Simulator):
 
     def __init__(self, env: Any) -> None:
         self.agents = tuple(agent.name for agent in env.agents)
-        super().__init__(env, (env.reset(seed=0), {}))
+        super().__init__(env, (env.reset(), {}))
         self._returns = np.zeros((self.count, len(self.agents)))
 
     def _by_agent(self, values: Raw) -> dict[str, Raw]:

@@ -242,21 +242,21 @@ class NativeEnvs:
             for obs, info, reward, done in zip(rows, self._next[1], *self._last_step, strict=True)
         ]
 
-    @property
-    def _holder(self) -> Any:
-        """Of the attributes that a callback gets and sets."""
-        env = self.batched.simulator.env if self.batched else self.envs
-        return getattr(env, "unwrapped", env)
-
     def get_env_attr(self, key: str) -> list[Raw]:
-        envs = self._holder
+        if self.batched:
+            changes = self.batched.simulator.changes
+            return [changes[key][1] if key in changes else getattr(self.batched.simulator.core, key)] * self.count
+        envs: Any = self.envs.unwrapped
         return list(envs.get_attr(key)) if self._call else [getattr(envs, key)] * self.count
 
     def set_env_attr(self, key: str, value: Raw, id: Raw = None) -> None:
         """For all the envs."""
-        envs = self._holder
+        envs: Any = self.envs.unwrapped
         self.on_change(0, key, self.get_env_attr(key)[0], value)
-        envs.set_attr(key, [value] * self.count) if self._call else setattr(envs, key, value)
+        if self.batched:
+            self.batched.simulator.change(key, value)
+        else:
+            envs.set_attr(key, [value] * self.count) if self._call else setattr(envs, key, value)
 
     def render(self) -> list[Raw]:
         frames = self.envs.render()

@@ -34,6 +34,7 @@ from tianshou_ext.prepare.speed import with_compiling_settled, with_device_settl
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.settings.names import AUTO
+from tianshou_ext.spaces.privileged import usual_critic_only
 from tianshou_ext.spaces.warp import BLIND_REACH
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.build.storage import buffer_device, check_sizes, make_buffer
@@ -45,6 +46,8 @@ _MAX_THREADS = 8
 _SNAPSHOTS = 20
 _ROUNDS_BETWEEN_EVALUATIONS = 2
 """Of whole episodes in every copy of a batched simulator."""
+_SHORTEST_GUESS = 100
+"""At the length of episodes with no time limit, which a trained agent may make longer than random play does."""
 _NO_BOUNDS = f"Its actions have no bounds, so it keeps them within {BLIND_REACH:g} of 0. For larger ones, state bounds."
 _DEADLINE = "The observation shows when an episode ends, so nothing after that counts (finite_horizon)."
 
@@ -95,7 +98,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         plan = plan.remarking(_DEADLINE) if env.finite_horizon else plan
     if new and plan.run.is_live and plan.run.eval_every and not env.native_count:
         known |= {name: value for name, value in _rare_evaluations(plan, env).items() if name not in plan.given}
-    plan = with_compiling_settled(plan.fitted(env.task, **known, **(inherited_settings(plan, env) if new else {})))
+    plan = with_compiling_settled(plan.fitted(env.task, **known | (inherited_settings(plan, env) if new else {})))
     plan = with_device_settled(plan, env)
     plan = _with_whole_episodes(plan, env) if env.task.batched and not plan.run.holds_out else plan
     run = plan.run
@@ -166,14 +169,18 @@ def _vector_size(plan: Plan, env: Description) -> Values:
             f"The env is a vector of {env.native_count} already. Leave out num_envs and vector_env, "
             "and set its size where it is made."
         )
-    if env.task.batched and "steps" not in plan.given:
-        return {"num_envs": env.native_count, "steps": steps_for_batched(env.native_count, env.task.known_limit)}
-    return {"num_envs": env.native_count}
+    usual = {
+        "steps": steps_for_batched(env.native_count, env.task.known_limit),
+        "critic_only": usual_critic_only(env.interface.observation_space),
+    }
+    return {"num_envs": env.native_count} | {k: v for k, v in usual.items() if env.task.batched and k not in plan.given}
 
 
 def _with_whole_episodes(plan: Plan, env: Description) -> Plan:
     """An evaluation in the training simulator cuts its episodes. Too many would hide their later steps for good."""
-    least = _ROUNDS_BETWEEN_EVALUATIONS * (env.task.known_limit or 0) * plan.run.num_envs
+    probed_lengths = [episode.length for episode in plan.probe.episodes] if plan.probe else []
+    length = env.task.known_limit or max([_SHORTEST_GUESS, *probed_lengths])
+    least = _ROUNDS_BETWEEN_EVALUATIONS * length * plan.run.num_envs
     if not 0 < plan.run.eval_every < least:
         return plan
     why = f"Evaluations borrow the simulator and cut its episodes, so they come only every {least:,} steps."
