@@ -29,6 +29,7 @@ from tianshou_ext.prepare.speed import repays_workers
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
 from tianshou_ext.settings.names import AUTO, algorithms_with
+from tianshou_ext.spaces.actions import ActionMap
 from tianshou_ext.spaces.team import Team
 from tianshou_ext.tree import Raw
 
@@ -125,6 +126,9 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
     if not replaying or replaying == ["rnn-sac"]:
         order = direct + replaying
         why = "only it takes these actions"
+    elif isinstance(actions, spaces.Box) and not ActionMap(actions).bounded.all() and not batched:
+        order = direct + replaying
+        why = "only it reaches any value of actions that have no bounds"
     elif goals is not None:
         order = replaying + direct
         why = "the env has goals, and it also learns from those that were missed"
