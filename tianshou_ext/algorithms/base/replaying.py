@@ -112,7 +112,7 @@ class Replaying(Learner, ABC):
             return False  # Steps that went to and fro between two buffers would be prepared again and again.
         if reads is not None and reads.table is not buffer.views.tables.get(runner.device):
             runner.forget()  # First, or the device would hold two copies of the rows.
-            runner.reads = reads = None
+            reads = None
         table = buffer.table(runner.device)
         if not runner.compile and runner.device.type == "cpu" and table.priorities is None:
             return False  # Eagerly, it is faster to gather a whole burst's batches at once.

@@ -23,10 +23,9 @@ def simulator_of(made: object) -> Simulator | None:
     if gives_numpy or not can_start or not isinstance(attribute(made, "num_envs"), int | np.integer):
         return None
     first = first_observations(made)
-    if first_tensor(first[0]) is None:
+    if (example := first_tensor(first[0])) is None:
         return None
-    lead = first_tensor(first[0]).shape[:1]
-    is_single = isinstance(made, gym.Env) and lead != (attribute(made, "num_envs"),)
+    is_single = isinstance(made, gym.Env) and example.shape[:1] != (attribute(made, "num_envs"),)
     return None if is_single else Simulator(made, first)
 
 

@@ -1,7 +1,6 @@
 """A rule for a whole simulator: from its observations, as it gives them, to the actions that it takes."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from tianshou_ext.envs.batched.env import BatchedEnv
+from tianshou_ext.envs.players.player import within_bounds
 from tianshou_ext.envs.players.rules import Rule, resets_of, takes_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.references import call_problem
@@ -63,11 +63,4 @@ class BatchedRule:
         if np.shape(actions)[:1] != (self._env.simulator.count,):
             raise ValueError(f"it gave the shape {np.shape(actions)}.")
         array = np.asarray(stacker(space, "its action")(actions))
-        if not isinstance(space, spaces.Box):
-            return array
-        if not np.isfinite(inside := array.clip(space.low, space.high)).all():
-            raise ValueError("it gave a value that is not finite.")
-        if self._name not in self._clipped and (inside != array).any():
-            self._clipped.add(self._name)
-            warnings.warn(f"{self._name} goes beyond the bounds of {space}, and is clipped to them.", stacklevel=2)
-        return inside
+        return within_bounds(array, space, self._name, self._clipped) if isinstance(space, spaces.Box) else array

@@ -142,12 +142,17 @@ class LegalActions:
             if not space.contains(array):
                 raise ValueError
             return int(array) if isinstance(space, spaces.Discrete) else array
-        if not np.isfinite(inside := array.clip(space.low, space.high)).all():
-            raise ValueError
-        if self.name not in self._clipped and (inside != array).any():
-            self._clipped.add(self.name)
-            warnings.warn(f"{self.name} goes beyond the bounds of {space}, and is clipped to them.", stacklevel=2)
-        return inside
+        return within_bounds(array, space, self.name, self._clipped)
+
+
+def within_bounds(array: np.ndarray, space: spaces.Box, name: str, clipped: set[str]) -> np.ndarray:
+    """A player's action, or a batch of them, clipped. `clipped` has the names of those who have had their warning."""
+    if not np.isfinite(inside := array.clip(space.low, space.high)).all():
+        raise ValueError("it gave a value that is not finite.")
+    if name not in clipped and (inside != array).any():
+        clipped.add(name)
+        warnings.warn(f"{name} goes beyond the bounds of {space}, and is clipped to them.", stacklevel=3)
+    return inside
 
 
 def shown(obs: Raw) -> str:
