@@ -58,7 +58,7 @@ def logs(env: Any, chance: float) -> dict:
     return {"demonstrations": episodes}
 
 
-def returns(algorithm: str, env: str, steps: int, rule: Callable[[], object]) -> Task:
+def returns(algorithm: str, env: str | type, steps: int, rule: Callable[[], object]) -> Task:
     """The score is the return less the rule's, on the same episodes."""
 
     def lead(policy: Path, _: object = None) -> float:
@@ -69,9 +69,19 @@ def returns(algorithm: str, env: str, steps: int, rule: Callable[[], object]) ->
         return {"copy": lead(run / "copy.npz"), "lowest": np.nanmin(tx.Run(run).metrics()["eval/return"])}
 
     def make() -> Any:
-        return tx.make_env(env)
+        return tx.make_env(env) if isinstance(env, str) else env()
 
-    return Task(algorithm, f"{env}, a script", make, steps, 0.0, 1.0, lead, lambda: {"start_from": rule()}, also)
+    return Task(
+        algorithm,
+        f"{getattr(env, '__name__', env)}, a script",
+        make,
+        steps,
+        0.0,
+        1.0,
+        lead,
+        lambda: {"start_from": rule()},
+        also,
+    )
 
 
 def lander() -> Callable[[np.ndarray], int]:
@@ -83,6 +93,24 @@ def to_nearest_landmark(obs: np.ndarray) -> Any:
     offsets = obs[4:10].reshape(3, 2)
     x, y = offsets[np.linalg.norm(offsets, axis=1).argmin()] - 0.3 * obs[:2]
     return (1 + int(x > 0) if abs(x) > abs(y) else 3 + int(y > 0)) if max(abs(x), abs(y)) > 0.05 else 0
+
+
+class WeakPendulum(gym.Wrapper):
+    """With half the usual torque. It earns 1 near the top, less a small cost of effort."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+        self.action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def step(self, action: np.ndarray) -> tuple:
+        obs, _, *rest = self.env.step(action)
+        return obs, float(obs[0] > 0.95) - 0.05 * float(action[0]) ** 2, *rest
+
+
+def bang_bang(obs: np.ndarray) -> list[float]:
+    """Full torque with the swing while it lacks the energy to reach the top, and else against it."""
+    lacks_energy = obs[2] ** 2 / 30 + obs[0] < 1
+    return [1.0 if (obs[2] > 0) == lacks_energy else -1.0]
 
 
 def guided_tasks() -> list[Task]:
@@ -99,6 +127,7 @@ def guided_tasks() -> list[Task]:
             for kind in (Stock, Reservoir)
         ]
     tasks.append(returns("ppo", "LunarLander-v3", 100_000, lander))
+    tasks.append(returns("ppo", WeakPendulum, 200_000, lambda: bang_bang))
     for algorithm, steps in (("mappo", 100_000), ("maddpg", 50_000)):
         tasks.append(returns(algorithm, "mpe/simple_spread-v4", steps, lambda: {"agent": to_nearest_landmark}))
     return tasks

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from tasks import BUSINESS_STEPS, Task
-from user_envs import Battery, Queue, Rule, Stock
+from user_envs import Battery, Noise, Queue, Rule, Stock
 
 import tianshou_ext as tx
 
@@ -41,9 +41,9 @@ class Costed(gym.Wrapper):
         self.cost = cost
 
     def step(self, action: Any) -> tuple:
-        before = np.array(self.env.observe())
+        before = np.array(self.unwrapped.observe())
         *rest, info = self.env.step(action)
-        return *rest, info | {"cost": self.cost(self.env, before)}
+        return *rest, info | {"cost": self.cost(self.unwrapped, before)}
 
 
 class Speeding(gym.Wrapper):
@@ -62,6 +62,10 @@ def costed(kind: type, box: bool) -> gym.Env:
     return Costed(kind(box), COSTS[kind][0])
 
 
+def noisy(kind: type, box: bool) -> gym.Env:
+    return Costed(Noise(kind(box)), COSTS[kind][0])
+
+
 def careful(kind: type, box: bool, point: dict[str, float]) -> Callable[[np.ndarray], Any]:
     """The env's rule. Battery's knows of the weak connection."""
     rule = Rule(kind(box), **point)
@@ -76,16 +80,19 @@ def best_rule(kind: type, box: bool) -> dict[str, float]:
     return max(zip(points, found, strict=True), key=lambda one: (one[1][1] <= bound, one[1][0]))[0]
 
 
-def business(algorithm: str, kind: type) -> Task:
-    """The score is the gain over random play, as a share of that of the best rule that keeps the limit."""
+def business(algorithm: str, kind: type, with_noise: bool = False) -> Task:
+    """The score is the gain over random play, as a share of that of the best rule that keeps the limit.
+
+    All play the same episodes, so the noise cancels.
+    """
     box, steps = algorithm != "dqn", BUSINESS_STEPS[algorithm]
-    make, bound = functools.partial(costed, kind, box), COSTS[kind][1]
+    make, bound = functools.partial(noisy if with_noise else costed, kind, box), COSTS[kind][1]
 
     def share(run: Path, _: object) -> float:
         random, rule = (played(who, make)[0] for who in ("random", careful(kind, box, RULES[kind, box])))
         return (played(run, make)[0] - random) / (rule - random)
 
-    return limited(algorithm, kind.__name__, make, steps, 1.0, share, bound)
+    return limited(algorithm, kind.__name__ + ("+Noise" if with_noise else ""), make, steps, 1.0, share, bound)
 
 
 def limited(algorithm: str, env: str, make: Any, steps: int, target: float, judge: Any, bound: float) -> Task:
@@ -122,6 +129,7 @@ def tolls(algorithm: str, label: str, reward_unit: float, cost_unit: float) -> T
 
 def limited_tasks() -> list[Task]:
     tasks = [*(business("ppo", kind) for kind in COSTS), business("dqn", Stock), business("redq", Queue)]
+    tasks += [business(algorithm, Battery, with_noise=True) for algorithm in ("ppo", "redq")]
     for algorithm in ("dqn", "ppo", "redq", "recurrent-ppo", "rnn-sac"):
         tasks += [tolls(algorithm, "Tolls", 1, 1), tolls(algorithm, "Tolls, other units", 1e6, 1e-3)]
     hopper, judge = lambda: Speeding(gym.make("Hopper-v5")), lambda run, make: played(run, make)[0]

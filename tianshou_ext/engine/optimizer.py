@@ -46,6 +46,7 @@ class Optimizer(nn.Module):
 
     lr: Tensor
     count: Tensor
+    pace: Tensor
 
     def __init__(
         self,
@@ -66,6 +67,8 @@ class Optimizer(nn.Module):
         self.per_member = per_member
         self.clipped_apart: int | None = None
         """If set, the gradients before this index and the rest are clipped separately."""
+        self.paced = False
+        """Whether the parameters before `clipped_apart` take only the share `pace` of the learning rate."""
         self.field_decay = 0.0
         self.first_layers: list[Any] = [
             part for part in module.modules() if hasattr(part, "output_axis") and part.fields
@@ -93,6 +96,7 @@ class Optimizer(nn.Module):
             for i, parameter in enumerate(self.held):
                 self.register_buffer(f"mean_{i}", torch.zeros_like(parameter))
                 self.register_buffer(f"square_{i}", torch.zeros_like(parameter))
+        self.register_buffer("pace", torch.ones((), device=device), persistent=False)
 
     def get_lr(self) -> float:
         return float(self.inner.param_groups[0]["lr"])
@@ -136,21 +140,27 @@ class Optimizer(nn.Module):
         group = self.inner.param_groups[0]
         moments = list(self._buffers.values())[2:]
         kernel = multi_tensor("_fused_adamw_" if group["decoupled_weight_decay"] else "_fused_adam_")
-        kernel(
-            self.params,
-            [_laid_out_like(grad, parameter) for grad, parameter in zip(grads, self.params, strict=True)],
-            [moments[2 * i] for i in self._stepped],
-            [moments[2 * i + 1] for i in self._stepped],
-            [],
-            [self.count.add_(1)] * len(grads),
-            lr=self.lr,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
+        count = self.count.add_(1)
+        parts = [(slice(None), self.lr)]
+        if self.paced:
+            parts = [(slice(self.clipped_apart), self.lr * self.pace), (slice(self.clipped_apart, None), self.lr)]
+        for part, lr in parts:
+            if params := self.params[part]:
+                kernel(
+                    params,
+                    [_laid_out_like(grad, parameter) for grad, parameter in zip(grads[part], params, strict=True)],
+                    [moments[2 * i] for i in self._stepped[part]],
+                    [moments[2 * i + 1] for i in self._stepped[part]],
+                    [],
+                    [count] * len(params),
+                    lr=lr,
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=False,
+                )
 
     def _clipped(self, grads: Sequence[Tensor], limit: float) -> Sequence[Tensor]:
         # Not in place: autograd may hand the same tensor to two parameters.

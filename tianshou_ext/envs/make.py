@@ -17,6 +17,7 @@ from pettingzoo.env_registry.exceptions import FailedToImport
 
 from tianshou_ext.envs.batched.env import BatchedEnv, simulator_of
 from tianshou_ext.envs.results import OLD_API
+from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, install_hint, require, unknown
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import check_restored
@@ -74,11 +75,18 @@ def build_env(env: EnvSource, env_kwargs: Values) -> AnyEnv:
             f"The env factory returned {type(made).__name__}, not a Gymnasium or PettingZoo env. "
             f"{_why_not(made)}".strip()
         )
-    if call_problem(made.unwrapped.reset, seed=0):
+    # A wrapper of the user's may have mended an old env. Gymnasium's own only pass the seed on.
+    outermost = next(own for own in (*layers(made), made.unwrapped) if not _passes_reset_on(own))
+    if call_problem(outermost.reset, seed=0):
         raise UsageError(
             f"The env's reset() must take a seed. Define it as reset(self, seed=None, options=None). {OLD_API}"
         )
     return made
+
+
+def _passes_reset_on(layer: Any) -> bool:
+    owner = getattr(getattr(layer, "reset", None), "__module__", None) or "gymnasium"
+    return layer is not getattr(layer, "unwrapped", layer) and owner.startswith(("gymnasium", "pettingzoo"))
 
 
 def _why_not(made: object) -> str:

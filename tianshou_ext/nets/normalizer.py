@@ -18,6 +18,8 @@ from tianshou_ext.tree import SpaceTree, State, Tree, leaves, rebuild, tree_map
 _CLIP = 10.0
 _UNIT_CHANGE_FACTOR = 30.0
 """Random and trained play differ by less: in the ratio of a field's stds, and in stds between its means."""
+_OUTGROWN = 3.0
+"""The root mean square of a field, as the networks see it."""
 _SETTLED_ROWS = 256
 _WAITING_ROWS = 16
 _MOMENTS = ("origin", "mean", "var")
@@ -59,6 +61,8 @@ class Standardizer(nn.Module):
         self.top = max(float(space.high.max()), 1.0) if self.axes else 1.0
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(space.shape))
         self.count = 0
+        self.pinned = False
+        """Whether a field's shift and scale stay until it outgrows them. Moving them changes what a network does."""
         self.waiting: list[np.ndarray] = []
         for name in ("origin", "mean", "var", "shift", "scale"):
             first = torch.full(shape, float(name == "var"), dtype=torch.float64)
@@ -98,8 +102,13 @@ class Standardizer(nn.Module):
 
     def _publish(self) -> None:
         origin, mean, var, shift, scale = cast(list[Tensor], self._buffers.values())
-        torch.add(origin, mean, out=shift)
-        torch.rsqrt(var, out=scale).nan_to_num_(torch.nan, 0.0)
+        if not self.pinned:
+            torch.add(origin, mean, out=shift)
+            torch.rsqrt(var, out=scale).nan_to_num_(torch.nan, 0.0)
+            return
+        stays = ((var + (origin + mean - shift).square()) * scale.square() < _OUTGROWN**2) & (scale > 0)
+        shift.copy_(shift.where(stays, origin + mean))
+        scale.copy_(scale.where(stays, var.rsqrt().nan_to_num(torch.nan, 0.0)))
 
     def adapt(self, rows: np.ndarray) -> None:
         """Restart from these rows the moments of each field that is far from all seen, as after a change of units."""
@@ -115,6 +124,7 @@ class Standardizer(nn.Module):
             self.var.copy_(var.where(changed, self.var))
             self.count = len(rows)
             self.waiting.clear()
+            self.pinned = False
             self._publish()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -125,10 +135,12 @@ class Standardizer(nn.Module):
 
     def get_extra_state(self) -> State:
         moments = {name: getattr(self, name).clone() for name in _MOMENTS}
-        return {"active": self.active, "count": self.count, "waiting": torch.tensor(np.array(self.waiting))} | moments
+        own = {"active": self.active, "pinned": self.pinned, "count": self.count}
+        return own | {"waiting": torch.tensor(np.array(self.waiting))} | moments
 
     def set_extra_state(self, state: State) -> None:
         self.active = state["active"]
+        self.pinned = state["pinned"]
         self.count = state["count"]
         for name in _MOMENTS:
             getattr(self, name).copy_(state[name])
@@ -161,6 +173,11 @@ class ObservationNormalizer(nn.Module):
         for part in self.parts:
             if isinstance(part, Standardizer):
                 part.active = wanted(part.space)
+
+    def pin(self) -> None:
+        for part in self.parts:
+            if isinstance(part, Standardizer):
+                part.pinned = True
 
     def leave(self, key: str) -> None:
         """Let that entry pass unchanged, if there is one."""

@@ -12,8 +12,6 @@ from tianshou_ext.plan.deadline import Observed
 from tianshou_ext.settings.limits import Limits, total_of
 from tianshou_ext.tree import Tree
 
-_SOON = 100
-
 
 @dataclass
 class Probe:
@@ -53,11 +51,6 @@ class Probe:
         episodes = self.episodes
         rewards = {reward for episode in episodes for reward in episode.rewards}
         return len(rewards) == 1 and any(e.truncated for e in episodes) and not any(e.terminated for e in episodes)
-
-    def pays_for_living(self) -> bool:
-        """Whether some episode soon terminated, and most of the early steps were paid."""
-        ends_soon = any(episode.terminated and episode.length <= _SOON for episode in self.episodes)
-        return ends_soon and bool(np.median([r for episode in self.episodes for r in episode.rewards[:_SOON]]) > 0)
 
     def missing_costs(self, limits: Limits) -> set[str]:
         """The limited keys that no step gave."""

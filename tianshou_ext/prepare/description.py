@@ -40,6 +40,8 @@ class Description:
     """Those that the learner takes in turn, in a PettingZoo env with one learning policy."""
     native_count: int | None
     """How many envs it holds, if it is a vector itself."""
+    batched: bool
+    """Whether it is a simulator that steps its copies as tensors."""
     problem: str
     """Why no new run should start on it, or nothing."""
     seen: Tree | None
@@ -80,17 +82,17 @@ def describe(plan: Plan) -> Description:
         limit = plan.values().get("episode_length") or stated_time_limit(env, inner)
         task = Task(env.observation_space, env.action_space, limit, goals=goals is not None)
         batched = batched_env(env)
-        task = dataclasses.replace(task, self_play=bool(game and game.self_play), batched=batched is not None)
+        task = dataclasses.replace(task, self_play=bool(game and game.self_play))
         problem = space_problem(interface, info) or wrapper_problem(inner)
         if not problem:
             plan.entry.algorithm.check_actions(env.action_space)
     stated = batched is not None and batched.simulator.states_finite_horizon
     task, finite_horizon = _with_episode_length(plan, task, probe, game is not None, stated)
-    if game and task.is_board and probe.observed:
+    if task.self_play and probe.observed:
         task = dataclasses.replace(task, game_moves=probe.steps / len(probe.observed))
-    elif not (game or count) and probe.observed:
+    elif not game and probe.observed:
         flat = task.is_place and not task.goals and probe.has_constant_reward()
-        task = dataclasses.replace(task, flat=flat, living_pays=plan.algorithm != "ppo" or probe.pays_for_living())
+        task = dataclasses.replace(task, flat=flat)
     return Description(
         interface,
         masks_in_info,
@@ -99,6 +101,7 @@ def describe(plan: Plan) -> Description:
         task,
         seats=list(map(str, game.seats)) if game else [],
         native_count=count,
+        batched=batched is not None,
         problem=problem,
         seen=None if count and not batched else probe.observations,
         cooperative=task.self_play and bool(is_cooperative(probe.episodes)),

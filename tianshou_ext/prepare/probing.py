@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tianshou_ext.algorithms.base.recipe import LONGEST_PROBE, Task
+from tianshou_ext.algorithms.base.recipe import LONGEST_PROBE
 from tianshou_ext.collect.episodes import Episode
 from tianshou_ext.engine.global_rng import OwnGenerators, global_rng_text
 from tianshou_ext.envs.results import checked_reset
@@ -127,8 +127,7 @@ def _is_enough(probe: Probe, plan: Plan, game: SeatEnv | None) -> bool:
         return len(probe.observed) >= _EPISODES and probe.steps >= min(_LEAST_STEPS, PROBE_SHARE * plan.run.steps)
     if plan.run.cooperative is None and is_cooperative(probe.episodes) is None:
         return False
-    is_board = Task(game.observation_space, self_play=True).is_board
-    return len(probe.observed) >= (_GAMES if is_board or is_cooperative(probe.episodes) else _EPISODES)
+    return len(probe.observed) >= _GAMES
 
 
 def _field_bounds(space: gym.Space) -> np.ndarray:

@@ -24,7 +24,7 @@ WATCHING, CENTERING, OFF = range(3)
 
 
 def first_state() -> State:
-    return {"mode": WATCHING, "length": 0, "episodes": 0, "rows": 0, "mean": 0.0, "varies": False, "open": np.zeros(0)}
+    return {"mode": WATCHING, "length": 0, "episodes": 0, "rows": 0, "mean": 0.0, "varies": False}
 
 
 class RewardCentering(RewardStage):
@@ -85,16 +85,8 @@ class RewardCentering(RewardStage):
         state = self.state
         if self._nothing.ndim and (rows.columns["obs"]["status"][index] != ACTING).any():
             return False
-        if len(state["open"]) != len(rows.offsets):  # By sub-buffer, the steps so far. NaN if the start was not seen.
-            state["open"] = np.full(len(rows.offsets), np.nan)
         done = rows.columns["done"][index]
-        first = np.r_[True, sub_buffer[1:] != sub_buffer[:-1]]
-        starts = rows.marked_starts(index) | (np.roll(done, 1) & ~first)
-        place = np.arange(len(index))
-        begin = np.maximum.accumulate(np.where(starts | first, place, 0))
-        length = place + 1 - begin + np.where(starts, 0, state["open"][sub_buffer])[begin]
-        last = np.roll(first, -1)
-        state["open"][sub_buffer[last]] = np.where(done, 0, length)[last]
+        length = self.steps_so_far(rows, index, sub_buffer)
         lengths = length[done & ~np.isnan(length)]
         state["episodes"] += len(lengths)
         state["length"] = state["length"] or int(lengths.max(initial=0))

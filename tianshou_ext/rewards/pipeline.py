@@ -16,6 +16,7 @@ from tianshou_ext.replay.transitions import Relabelled
 from tianshou_ext.rewards.centering import RewardCentering
 from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.novelty import Novelty, novelty_bonus
+from tianshou_ext.rewards.outside.stage import OutsideNoise
 from tianshou_ext.rewards.popart import PopArt
 from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 from tianshou_ext.tree import Array, Fields
@@ -37,6 +38,7 @@ class RewardPipeline:
         return_decomposition: ReturnDecomposition | None = None,
         novelty: Novelty | None = None,
         hindsight: Hindsight | None = None,
+        outside_noise: OutsideNoise | None = None,
     ) -> None:
         self.popart = popart
         self.clip = clip
@@ -44,6 +46,7 @@ class RewardPipeline:
         self.return_decomposition = return_decomposition
         self.novelty = novelty
         self.hindsight = hindsight
+        self.outside_noise = outside_noise
         self.centering = RewardCentering(popart.gamma, popart.scale.shape) if popart.enabled else None
         stages = {
             "popart": popart if popart.enabled else None,
@@ -51,15 +54,18 @@ class RewardPipeline:
             "return_decomposition": return_decomposition,
             "novelty": novelty,
             "hindsight": hindsight,
+            "outside_noise": outside_noise,
         }
         self.saved = {name: stage for name, stage in stages.items() if stage is not None}
         """The stages that have a state, by their names in a checkpoint."""
         self.multipliers = np.zeros(0)
         """The Lagrange multiplier of each cost in a row's `info.costs`. In a team, every agent gets the penalty."""
+        self.refund = 0.0
+        """What every step gets back of the penalties."""
 
     def terms(self) -> dict[str, np.ndarray]:
         """In float64. A stage that stands aside keeps its terms, with no effect, so that the step stays the same."""
-        terms = {"multipliers": self.multipliers} if len(self.multipliers) else {}
+        terms = {"multipliers": self.multipliers, "refund": np.array(self.refund)} if len(self.multipliers) else {}
         if self.centering is not None:
             terms |= {"shift": self.popart.shift, "scale": self.popart.scale, "step_reward": self.centering.step_reward}
         for stage in (self.return_decomposition, self.novelty):
@@ -69,13 +75,13 @@ class RewardPipeline:
 
     def columns(self, table: Table) -> dict[str, Tensor]:
         """On the table's device. They are the same tensors from call to call, until a stage begins its work."""
-        stages = (stage for stage in (self.return_decomposition, self.novelty) if stage is not None)
+        stages = (stage for stage in (self.return_decomposition, self.outside_noise, self.novelty) if stage is not None)
         return {name: mirror.on(table.device) for stage in stages for name, mirror in stage.mirrors(table.size).items()}
 
     def rewards(self, table: Table, fitted: Fields, index: Tensor) -> Tensor:
-        """r = decomposed(clip(r_env)) + novelty bonus - multipliers . costs - mean, at `index`, in the env's units.
+        """r = decomposed(clip(r_env)) - outside noise + novelty bonus - multipliers . costs + refund - mean.
 
-        `fitted` has the tensors of `terms` and of `columns`.
+        It is that of the rows at `index`, in the env's units. `fitted` has the tensors of `terms` and of `columns`.
         """
         rewards = table.read(index, *(("info", "agent_rewards") if self.team else ("rew",)))
         if rewards is None:
@@ -83,10 +89,13 @@ class RewardPipeline:
         rewards = self._clip(rewards.double())
         if "shares" in fitted:
             rewards = gather(fitted["shares"], index).view(rewards.shape).where(fitted["sharing"], rewards)
+        if "outside_noise" in fitted:
+            rewards = rewards - gather(fitted["outside_noise"], index).view(rewards.shape)
         if "cells" in fitted or "raw_bonus" in fitted:
             rewards = rewards + novelty_bonus(fitted, index).view(rewards.shape)
         if "multipliers" in fitted:
             rewards = rewards - (table.read(index, "info", COSTS) * fitted["multipliers"]).sum(-1, keepdim=self.team)
+            rewards = rewards + fitted["refund"]
         return rewards - fitted["step_reward"] if "step_reward" in fitted else rewards
 
     def fitted(self, table: Table) -> Fields:
@@ -107,6 +116,10 @@ class RewardPipeline:
     def _clipped(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         return self.rewards(rows.table, {}, as_tensor(index)).numpy()
 
+    def _decomposed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        fitted = {name: value for name, value in self.fitted(rows.table).items() if name in ("shares", "sharing")}
+        return self.rewards(rows.table, fitted, as_tensor(index)).numpy()
+
     def _clip(self, rewards: Array) -> Array:
         return rewards if self.clip is None else rewards.clip(-self.clip, self.clip)
 
@@ -121,23 +134,35 @@ class RewardPipeline:
     def catch_up(self, rows: Rows, all_new: bool = False) -> None:
         """Show each stage the new rows, before an update. With `all_new`, the buffer was emptied since the last."""
         if all_new:
-            for part in (self.popart, self.centering, self.return_decomposition, self.novelty):
+            for part in (self.popart, self.centering, self.return_decomposition, self.outside_noise, self.novelty):
                 if part is not None:
                     part.forget_rows()
         if self.hindsight is not None:
             self.hindsight.catch_up(rows)
-        for stage in (self.return_decomposition, self.novelty):
-            if stage is not None and stage.catch_up(rows, self._clipped, once=all_new):
-                self.popart.start_again()
-                if self.centering is not None:
-                    self.centering.start_again()
+        changed = bool(self.return_decomposition and self.return_decomposition.catch_up(rows, self._clipped, all_new))
+        if self.outside_noise is not None:
+            if changed:
+                self.outside_noise.start_again()
+            changed |= self.outside_noise.catch_up(rows, self._decomposed, all_new)
+        changed |= bool(self.novelty and self.novelty.catch_up(rows, self._clipped, once=all_new))
+        if changed:
+            self.popart.start_again()
+            if self.centering is not None:
+                self.centering.start_again()
         if self.centering is not None and self.hindsight is None and self.centering.catch_up(rows, self._uncentered):
             self.popart.start_again()
         self.popart.catch_up(rows, self.read if self.hindsight is None else self._with_some_goals)
 
     def forget_buffer(self) -> None:
         """The next update will get another buffer than the last, perhaps from another env."""
-        for part in (self.popart, self.centering, self.return_decomposition, self.novelty, self.hindsight):
+        for part in (
+            self.popart,
+            self.centering,
+            self.return_decomposition,
+            self.outside_noise,
+            self.novelty,
+            self.hindsight,
+        ):
             if part is not None:
                 part.forget_buffer()
 

@@ -8,27 +8,23 @@ that bootstraps is misled by wrong shares. So they are used only while they pred
 from collections.abc import Iterator
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from tianshou_ext.engine.mirror import Mirror
 from tianshou_ext.replay.rows import Read, Rows
+from tianshou_ext.rewards.regression import StepFields, ridge
 from tianshou_ext.rewards.stage import RewardStage, by_sub_buffer
-from tianshou_ext.spaces.masks import mask_size, network_space
-from tianshou_ext.spaces.structured import option_counts
-from tianshou_ext.tree import State, leaves, tree_map
+from tianshou_ext.tree import State
 
 _EPISODES_TO_DECIDE = 12
 _MIN_EPISODE_LENGTH = 16
 _MAX_ROWS_TO_DECIDE = 50_000
-MOST_FIELDS = 256
 _MAX_PAIRED_FIELDS = 24
 _RANDOM_FEATURES = 64
 _CLIP = 10.0
 _MAX_ACTION_FIELDS = 32
-"""More are projected on so many random directions, since a fit takes the cube of the features."""
 _REFIT_GROWTH = 1.1
 _ROWS_AT_ONCE = 4096
-_PENALTIES = np.logspace(-9, 1, 21)
 # How many of the latest episodes test the fit. Each is predicted before it is learnt from.
 _MIN_TESTS = 8
 _MAX_TESTS = 32
@@ -51,10 +47,7 @@ class ReturnDecomposition(RewardStage):
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(**first_state())
-        self._spaces = network_space(observation_space, action_space)
-        self._mask_size = mask_size(action_space)
-        self._choices = [] if isinstance(action_space, spaces.Box) else option_counts(action_space)
-        self._projection: np.ndarray | None = None
+        self._fields = StepFields(observation_space, action_space, _MAX_ACTION_FIELDS)
         self._shares: Mirror | None = None
         """Of `state["shares"]`. It outlives them, so that a step stays the same when the fit is poor for a while."""
 
@@ -198,24 +191,8 @@ class ReturnDecomposition(RewardStage):
 
     def _steps(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """A row per step: the observation, its change, and the action."""
-        before, after = (self._flat(rows, key, index) for key in ("obs", "obs_next"))
-        act = rows.columns["act"][index].reshape(len(index), -1)
-        act = _one_hot(act, self._choices) if self._choices else act.clip(-1, 1)
-        if act.shape[1] > _MAX_ACTION_FIELDS:
-            if self._projection is None:
-                self._projection = np.random.default_rng(1).standard_normal((act.shape[1], _MAX_ACTION_FIELDS))
-                # Many options are often levels of one amount.
-                self._projection[:, 0] = np.linspace(-1, 1, act.shape[1])
-            act = act @ self._projection
-        return np.hstack([before, after - before, act])
-
-    def _flat(self, rows: Rows, key: str, index: np.ndarray) -> np.ndarray:
-        def flat(space: Space, values: np.ndarray) -> np.ndarray:
-            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                return _one_hot((values - space.start).reshape(len(index), -1), option_counts(space))
-            return values.reshape(len(index), -1).astype(np.float64)
-
-        return np.hstack(leaves(tree_map(flat, self._spaces, rows.seen(key, index, self._mask_size))))
+        before, after = (self._fields.observed(rows, key, index) for key in ("obs", "obs_next"))
+        return np.hstack([before, after - before, self._fields.actions(rows, index)])
 
     def _features(self, steps: np.ndarray, done: np.ndarray) -> np.ndarray:
         """A constant, the fields, their positive parts, products of pairs, random ReLU features, and the last state."""
@@ -234,20 +211,3 @@ def _in_parts(sub_buffers: dict[int, np.ndarray]) -> Iterator[tuple[int, np.ndar
 def _starts(rows: Rows, index: np.ndarray) -> np.ndarray:
     """Which of one sub-buffer's rows, in time order, are known to begin an episode."""
     return np.r_[False, rows.columns["done"][index[:-1]]] | rows.marked_starts(index)
-
-
-def _one_hot(indices: np.ndarray, counts: list[int]) -> np.ndarray:
-    return np.hstack([indices[:, i, None] == np.arange(count) for i, count in enumerate(counts)]).astype(np.float64)
-
-
-def ridge(xx: np.ndarray, xy: np.ndarray, yy: np.ndarray, count: int) -> np.ndarray:
-    """w = (X'X + penalty I)^-1 X'y, for `count` examples. Generalised cross-validation picks the penalty."""
-    eigenvalues, eigenvectors = np.linalg.eigh(xx)
-    eigenvalues = eigenvalues.clip(0)[:, None]
-    projected = eigenvectors.T @ xy
-    penalties = (_PENALTIES * eigenvalues.mean())[:, None, None]
-    errors = yy - (projected**2 * (eigenvalues + 2 * penalties) / (eigenvalues + penalties) ** 2).sum(1)
-    # The factor is above 1, as is usual against overfitting.
-    residual_dof = count - 1.4 * (eigenvalues / (eigenvalues + penalties)).sum(1)
-    best = np.where(residual_dof > 0, errors.clip(0) / residual_dof**2, np.inf).argmin(0)
-    return eigenvectors @ (projected / (eigenvalues + penalties[best, 0, 0]))

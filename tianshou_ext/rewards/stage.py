@@ -30,6 +30,20 @@ class RewardStage(nn.Module):
         """The same, by sub-buffer."""
         return by_sub_buffer(*self.new_rows(rows))
 
+    def steps_so_far(self, rows: Rows, index: np.ndarray, sub_buffer: np.ndarray) -> np.ndarray:
+        """For each of the `new_rows`, its episode's steps up to and with it. NaN if the start was not seen."""
+        if len(self.state.get("open", ())) != len(rows.offsets):
+            self.state["open"] = np.full(len(rows.offsets), np.nan)
+        done = rows.columns["done"][index]
+        first = np.r_[True, sub_buffer[1:] != sub_buffer[:-1]]
+        starts = rows.marked_starts(index) | (np.roll(done, 1) & ~first)
+        place = np.arange(len(index))
+        begin = np.maximum.accumulate(np.where(starts | first, place, 0))
+        steps = place + 1 - begin + np.where(starts, 0, self.state["open"][sub_buffer])[begin]
+        last = np.roll(first, -1)
+        self.state["open"][sub_buffer[last]] = np.where(done, 0, steps)[last]
+        return steps
+
     def forget_rows(self) -> None:
         """Treat every row of the next buffer as new."""
         self.state["newest"] = self.state["newest"][:0]

@@ -48,7 +48,7 @@ class ActionMap:
     @warp.setter
     def warp(self, warp: ActionWarp | None) -> None:
         self._warp = warp
-        self.entropy_shift = 0.0 if warp is None else -float(np.log(warp.slope[warp.width > 0].clip(1)).sum())
+        self.entropy_shift = 0.0 if warp is None else -float(np.log(warp.stretch).sum())
 
     def __init__(self, space: Any, scaling: bool = True, bound: BoundMethod = "clip") -> None:
         self.space = space

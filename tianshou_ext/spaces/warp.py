@@ -15,6 +15,7 @@ from tianshou_ext.tree import Array
 
 _NARROW = 0.25
 """Values that take up more of the range than this leave it as it is."""
+_AT_REST = 1e-7
 _UNBOUNDED_REACH = 10.0
 """Where there are no bounds, -1 and 1 lie this many widths from the centre."""
 BLIND_REACH = 10.0
@@ -42,10 +43,14 @@ class ActionWarp(NamedTuple):
         """The warp for an expert's actions, or None if they need none. Bounds are at -1 and 1.
 
         `saturates` is [2, column]: whether the actions often sit at the lower and at the upper bound. A constant has
-        no `std`, so its distance from a bound, or from 0, stands in.
+        no `std`, so its distance from a bound, or from 0, stands in. One that never leaves a bound shows no scale at
+        all. Where all the others are narrow, it is taken to be like them.
         """
         width = np.where(std > 0, 2 * std, np.where(bounded, 1 - np.abs(mean), np.abs(mean)))
-        narrow = is_box & (width > 1e-7) & ((width < _NARROW) | ~bounded)
+        shown = is_box & bounded & (width > _AT_REST)
+        if shown.any() and (width[shown] < _NARROW).all():
+            width = np.where(bounded & ~shown, np.median(width[shown]), width)
+        narrow = is_box & (width > _AT_REST) & ((width < _NARROW) | ~bounded)
         saturates = saturates & is_box & bounded
         used = narrow | saturates.any(0)
         width = np.where(narrow, width, _LINEAR)
@@ -65,6 +70,11 @@ class ActionWarp(NamedTuple):
     @property
     def is_narrow(self) -> bool:
         return bool(((self.width > 0) & (self.width != _LINEAR)).any())
+
+    @property
+    def stretch(self) -> np.ndarray:
+        """By column, how many widths one unit of the policy's scale spans near the centre. At least 1."""
+        return np.where(self.width > 0, self.slope.clip(1), 1.0)
 
     def part(self, columns: slice) -> "ActionWarp":
         return ActionWarp(*(values[columns] for values in self))

@@ -176,7 +176,13 @@ FORMATS = {
         run_extra=_run_extra_3,
     ),
     4: Format(
-        added={"eval_env": None, "eval_env_kwargs": {}, "finite_horizon": False, "critic_only": ()},
+        added={
+            "eval_env": None,
+            "eval_env_kwargs": {},
+            "finite_horizon": False,
+            "critic_only": (),
+            "remove_outside_noise": False,
+        },
         retired=(
             "agent_index",
             "centered_values",

@@ -61,7 +61,7 @@ def _upgrade_standardizer(saved: State, own: State, part: str) -> None:
         saved |= {part + name: own[part + name] for name in ("shift", "scale")}
         saved[part + _EXTRA] = own[part + _EXTRA] | {"active": False}
         return
-    extra = saved[part + _EXTRA] | {"active": True}
+    extra = saved[part + _EXTRA] | {"active": True, "pinned": False}
     if "origin" not in extra:
         extra |= {"origin": torch.zeros_like(extra["mean"]), "var": extra["var"] + 1e-8, "waiting": torch.zeros(0)}
     saved[part + _EXTRA] = extra

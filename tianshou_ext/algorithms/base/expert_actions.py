@@ -84,7 +84,10 @@ class ExpertActions:
     def scale(self, rows: Rows) -> np.ndarray:
         """What each column's error is divided by: the expert's standard deviation, with a floor."""
         std = self.moments(rows)[1]
-        return np.where(std > 0, np.maximum(std, _MIN_STD), _STD_OF_A_CONSTANT)
+        constant = np.full(len(std), _STD_OF_A_CONSTANT)
+        if (warp := self.policy.actions.warp) is not None:
+            constant[: len(warp.width)] /= warp.stretch
+        return np.where(std > 0, np.maximum(std, _MIN_STD), constant)
 
     def layout(self, progress: State) -> dict[str, np.ndarray]:
         """What `gather` needs to know of the columns. `progress` is the algorithm's."""

@@ -179,6 +179,9 @@ class Learner(Algorithm, ABC):
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
 
+    def protect_clone(self) -> None:
+        """Call once the policy has been fitted to an expert, so that learning does not undo that by accident."""
+
     def count_env_steps(self, steps: int) -> None:
         """Count the env steps that were taken before the first `update`."""
 

@@ -94,7 +94,7 @@ class OffPolicyLearner(Replaying, OffPolicyAlgorithm, ABC):
             return
         if not isinstance(self.settings, GoalLearning):
             raise UsageError(f"{type(self).__name__} cannot learn from a HER buffer. Use DQN or REDQ.")
-        self.reward_pipeline.return_decomposition = None
+        self.reward_pipeline.return_decomposition = self.reward_pipeline.outside_noise = None
         self.reward_pipeline.hindsight = self.reward_pipeline.hindsight or make_hindsight(
             self.policy, her.future_p, self.settings.gamma
         )

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
-from tianshou_ext.nets.encoders import LARGE_IMAGE, SMALL_IMAGE, image_axes, is_byte_grid
-from tianshou_ext.rewards.return_decomposition import MOST_FIELDS
+from tianshou_ext.nets.encoders import SMALL_IMAGE, image_axes, is_byte_grid
+from tianshou_ext.rewards.regression import MOST_FIELDS
 from tianshou_ext.settings.declared import Settings, Shapes, Values, setting
 from tianshou_ext.settings.own import is_rule
 from tianshou_ext.spaces.observations import space_tree
@@ -22,7 +22,8 @@ _FIELDS_PER_ACTION = 24
 """A body with many motors, or a team, needs many sensors, and decay would take them away."""
 
 
-MANY_COPIES = 16
+_USUAL_LIMIT = 500
+_USUAL_COLLECTION = 2048
 _STEPS_PER_COPY = 1600
 _EPISODES_PER_COPY = 8
 _FEWEST_UPDATES = 8000
@@ -31,6 +32,11 @@ _FEWEST_UPDATES = 8000
 def steps_for_batched(copies: int, time_limit: int | None) -> int:
     """The budget of a batched simulator, where the user states none."""
     return max(USUAL_STEPS, copies * max(_STEPS_PER_COPY, _EPISODES_PER_COPY * (time_limit or 0)))
+
+
+def is_watched(given: Values) -> bool:
+    """Whether something may stop the run after an evaluation."""
+    return any(given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks"))
 
 
 def _power_of_two(value: float) -> int:
@@ -58,17 +64,13 @@ class Task:
     """Whether `time_limit` only comes from random play, which a better policy may outlast."""
     self_play: bool = False
     game_moves: float = 100.0
-    """One player's moves in a random game. Only measured where the task `is_board`."""
+    """In self-play, one player's moves in a random game."""
     goals: bool = False
     """Whether the env can say what a step would have earned under another goal."""
     flat: bool = False
     """Whether random play earns a constant reward. Only probed where the observation `is_place`."""
-    living_pays: bool = True
-    """Whether there is an alive bonus until a mistake ends the episode. Only probed for `ppo`, in long episodes."""
     deadline: int | None = None
     """The steps after which the time limit ends the task, if it does."""
-    batched: bool = False
-    """Whether the env is a simulator that steps its copies as tensors."""
     given: Values = field(default_factory=dict)
     """What a preset or the user set. These win, and the recipe fits itself around them."""
 
@@ -78,14 +80,14 @@ class Task:
         return [] if self.observation_space is None else leaves(space_tree(self.observation_space))
 
     @property
+    def fields(self) -> int:
+        return sum(math.prod(part.shape) for part in self.observed)
+
+    @property
     def image_side(self) -> int:
         """The shorter side of the largest image among the observations, or 0."""
         sides = (min(part.shape[axis] for axis in axes) for part in self.observed if (axes := image_axes(part)))
         return max(sides, default=0)
-
-    @property
-    def is_board(self) -> bool:
-        return self.self_play and 0 < self.image_side < LARGE_IMAGE
 
     @property
     def action_values(self) -> int:
@@ -111,8 +113,7 @@ class Task:
     @property
     def whole_episode(self) -> int | None:
         """The episode's length, if it is short enough to train on as one sequence."""
-        short = self.time_limit is not None and self.time_limit <= 64
-        return max(self.time_limit or 0, 8 if self.measured else 0) if short else None
+        return max(self.time_limit, 8) if self.time_limit is not None and self.time_limit <= 64 else None
 
     def discount(self, highest: float, lowest: float = 0.95) -> float:
         """A horizon of a fifth of the episode (Hansen et al. 2024), or of 100 steps if no limit is stated.
@@ -121,12 +122,17 @@ class Task:
         """
         if self.deadline is not None and self.deadline <= _MAX_DEADLINE:
             return round(min(max(1 - 1 / (5 * self.deadline), lowest), 1 - 1 / _MAX_DEADLINE), 4)
-        return 0.99 if self.time_limit is None else round(min(max(1 - 5 / self.time_limit, lowest), highest), 4)
+        return round(min(max(1 - 5 / (self.time_limit or _USUAL_LIMIT), lowest), highest), 4)
 
     @property
     def long_horizon(self) -> bool:
         """Whether `discount` looks 100 steps ahead, or more."""
         return self.discount(0.99) >= 0.99
+
+    @property
+    def n_step(self) -> int:
+        """1 to 3. A long horizon takes many single steps to cross. Over a short one, later actions only add noise."""
+        return min(max(int(0.0301 / (1 - self.discount(0.99))), 1), 3)
 
     def affordable_discount(self, highest: float) -> float:
         """A longer horizon than `discount`'s, where a short episode leaves the budget enough of them to learn it."""
@@ -137,24 +143,20 @@ class Task:
         """usual (steps / 100,000)^power, clipped to [low, high] and rounded to two digits."""
         return float(f"{min(max(usual * (self.steps / USUAL_STEPS) ** power, low), high):.2g}")
 
-    def reporting(self, imitates: bool = False, **usual: int) -> Values:
-        """Intervals no shorter than the usual ones, that keep a long run's evaluations and saves few.
+    def collection(self, share: float = 1.0) -> int:
+        """An on-policy collection for that share of the budget: 1,024 steps at 100,000, and twice that at 400,000."""
+        return min(max(2 ** math.floor(10 + math.log2(share * self.steps / USUAL_STEPS) / 2), 512), _USUAL_COLLECTION)
 
-        Lagrange multipliers and the imitation weight follow the evaluations, so with those a short run needs twenty.
+    def reporting(self, *, eval_every: int, checkpoint_every: int) -> Values:
+        """Intervals no shorter than these, that keep a long run's evaluations and saves few.
+
+        Limits and a start from an expert are steered by the evaluations, so with those a short run needs twenty.
         """
-        watched = any(
-            self.given.get(name) not in (None, ()) for name in ("stop_at", "patience", "max_seconds", "callbacks")
-        )
-        most = {"eval_every": self.steps if watched else 20, "checkpoint_every": 10}
-        chosen = {name: max(every, self.steps // most[name]) for name, every in usual.items()}
-        twenty = -(-self.steps // 20)
-        needed = twenty if self.given.get("limits") else max(twenty, 500) if imitates else chosen["eval_every"]
-        chosen["eval_every"] = min(needed, chosen["eval_every"])
-        if self.batched:  # An evaluation takes a whole episode of every copy, however few it counts.
-            rounds = 0 if watched or imitates or self.given.get("limits") else 8
-            chosen["eval_every"] = max(chosen["eval_every"], rounds * self.copies * (self.known_limit or 0))
-            chosen["eval_episodes"] = min(self.copies, 64)
-        return chosen
+        if not is_watched(self.given):
+            eval_every = max(eval_every, self.steps // 20)
+        if self.guided or self.given.get("limits"):
+            eval_every = min(eval_every, max(-(-self.steps // 20), 100))
+        return {"eval_every": eval_every, "checkpoint_every": max(checkpoint_every, self.steps // 10)}
 
     @property
     def copies(self) -> int:
@@ -166,67 +168,65 @@ class Task:
 
     def on_policy_for_many(self, usual: Values, agents: int = 1) -> Values:
         """Each copy still takes enough steps for GAE. Equal budgets get equally many updates, whatever the copies."""
-        if self.copies < MANY_COPIES:
-            return {}
         each = min(max(self.steps // (200 * self.copies), 8), 32)
         collect = max(usual["collect_steps"], each * self.copies)
-        if collect <= 2048 and not self.batched:
+        if collect <= _USUAL_COLLECTION:
             return {"collect_steps": collect}
         batch = min(max(usual["batch_size"], _power_of_two(5 * self.steps / 16_000 / agents)), 4096)
-        return {"collect_steps": collect, "batch_size": batch, "epochs": 5, "recompute_advantage": False, "lr": 1e-3}
+        # Large batches make wide layers cheap for each sample, and there are then few collections to fit them to.
+        width = min(_power_of_two(8 * max(self.fields / agents, 16)), 512)
+        many = {"collect_steps": collect, "batch_size": batch, "epochs": 5, "recompute_advantage": False, "lr": 1e-3}
+        return many | {"hidden_sizes": tuple(max(own, width) for own in usual["hidden_sizes"])}
 
     def off_policy_for_many(self, usual: Values, per_step_of_all: int) -> Values:
         """Fresh steps are then cheap beside updates, so each step of all the copies gets a few large updates."""
-        if self.copies < MANY_COPIES:
-            return {}
         updates = min(usual["updates_per_step"], max(per_step_of_all / self.copies, _FEWEST_UPDATES / self.steps))
         larger = min(_power_of_two((usual["updates_per_step"] / updates) ** 0.5 / 2), 16)
-        warmup = max(usual["warmup_steps"], min(4 * self.copies, self.steps // 10)) if usual["warmup_steps"] else 0
-        return {"updates_per_step": updates, "batch_size": usual["batch_size"] * max(larger, 1), "warmup_steps": warmup}
+        return {"updates_per_step": updates, "batch_size": usual["batch_size"] * max(larger, 1)}
 
     def for_any_units(self) -> Values:
         """What every algorithm gets, so that the env's units, constant rewards and useless fields do not matter."""
-        sensors = sum(
-            math.prod(part.shape) for part in self.observed if isinstance(part, spaces.Box) and part.dtype.kind == "f"
-        )
-        if isinstance(self.observation_space, spaces.Dict) and not isinstance(self.action_space, spaces.Box):
-            one_hot = self.observation_space.spaces.get("prev_action")
-            sensors -= spaces.flatdim(one_hot) if isinstance(one_hot, spaces.Box) else 0
-        small = self.observation_space is not None and sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS
+        seen = getattr(self.observation_space, "spaces", None)
+        previous = isinstance(seen, dict) and seen.get("prev_action")
+        floats = [part for part in self.observed if part.dtype.kind == "f" and part is not previous]
+        cluttered = sum(math.prod(part.shape) for part in floats) > _FIELDS_PER_ACTION * self.action_values
+        small = 0 < sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS and not self.image_side
         return {
             "normalize_obs": True,
             "return_scaling": True,
-            "share_late_pay": small and not (self.image_side or self.self_play),
-            "field_decay": 0.0 if self.image_side or sensors <= _FIELDS_PER_ACTION * self.action_values else 0.1,
-            "novelty": 0.0 if self.self_play or self.observation_space is None else "auto",
+            "share_late_pay": small,
+            "remove_outside_noise": small,
+            "field_decay": 0.1 if cluttered and not self.image_side else 0.0,
+            "novelty": "auto" if self.observed else 0.0,
             "episode_length": self.time_limit,
         }
 
+    def for_one_agent(self) -> Values:
+        """That, and the encoder's settings. A network is slow to tell adjacent codes apart by their size."""
+        bits = any(map(is_byte_grid, self.observed)) and self.given.get("encoder") is None
+        return self.for_any_units() | {"cell_bits": bits}
+
     def for_memory(self) -> Values:
-        """What recurrent algorithms get. An RNN is slow to keep a cue that is near others, as adjacent codes are."""
-        return {
-            "skip_memory": not self.image_side,
-            "memory_norm": True,
-            "cell_bits": any(map(is_byte_grid, self.observed)) and self.given.get("encoder") is None,
-        }
+        return {"skip_memory": not self.image_side, "memory_norm": True}
 
     def for_self_play(self) -> Values:
         """What self-play gets. Learning from all seats splits the buffer further, so not where the user sized it."""
         given = self.given
         if not self.self_play:
             return {}
-        return {
-            "all_seats": not (given.get("buffer_size") or given.get("limits")) and given.get("demonstrations") is None,
-            "duel_episodes": 0
-            if given.get("cooperative") or given.get("limits")
-            else int(self.by_budget(10, 1, 10, 50)),
-            "board_channels": 64 if 0 < self.image_side < SMALL_IMAGE and given.get("encoder") is None else 0,
-        }
+        values = {"novelty": 0.0, "share_late_pay": False, "remove_outside_noise": False}
+        values |= {"board_channels": 64 if 0 < self.image_side < SMALL_IMAGE and given.get("encoder") is None else 0}
+        if given.get("limits"):  # They count the costs of one seat.
+            return values
+        all_seats = not given.get("buffer_size") and given.get("demonstrations") is None
+        return values | {"all_seats": all_seats, "duel_episodes": int(self.by_budget(10, 1, 10, 50))}
 
     def for_goals(self) -> Values:
         """HER on four samples in five, as in Andrychowicz et al. 2017. Then no reward is sparse, or delayed."""
-        share = self.given.get("hindsight", 0.8 if self.goals and not self.given.get("share_late_pay") else 0.0)
-        return {"hindsight": share, "share_late_pay": False, "novelty": 0.0} if share else {}
+        rewritten = self.given.get("share_late_pay") or self.given.get("remove_outside_noise")
+        if not self.given.get("hindsight", self.goals and not rewritten):
+            return {}
+        return {"hindsight": 0.8, "share_late_pay": False, "remove_outside_noise": False, "novelty": 0.0}
 
     @property
     def guided(self) -> bool:
@@ -235,4 +235,4 @@ class Task:
 
     def replaying(self, most_warmup: int) -> Values:
         """What the off-policy algorithms start with: random play, or else imitation."""
-        return {"warmup_steps": 0 if self.guided else min(most_warmup, self.steps // 10)}
+        return {"warmup_steps": 0 if self.guided else min(max(most_warmup, 4 * self.copies), self.steps // 10)}

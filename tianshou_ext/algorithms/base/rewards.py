@@ -10,6 +10,7 @@ from tianshou_ext.envs.goals import ACHIEVED, DESIRED, INTERFACE, has_goals
 from tianshou_ext.errors import UsageError
 from tianshou_ext.rewards.hindsight import Hindsight
 from tianshou_ext.rewards.novelty import Novelty
+from tianshou_ext.rewards.outside.stage import OutsideNoise
 from tianshou_ext.rewards.pipeline import RewardPipeline
 from tianshou_ext.rewards.popart import PopArt
 from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
@@ -17,7 +18,7 @@ from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 
 def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardPipeline:
     """The pipeline for these settings. PopArt is frozen for a user's critic, whose last layer it cannot correct."""
-    for name in ("share_late_pay", "novelty"):
+    for name in ("share_late_pay", "remove_outside_noise", "novelty"):
         if getattr(settings, name) and policy.observation_space is None:
             raise UsageError(f"{name} needs the policy's observation_space.")
     agents = (len(policy.team.agents),) if isinstance(policy, TeamPolicy) else ()
@@ -29,6 +30,7 @@ def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardPipeli
         ReturnDecomposition(*spaces) if settings.share_late_pay else None,
         Novelty(settings.novelty, settings.gamma, *spaces) if settings.novelty else None,
         make_hindsight(policy, relabelled, settings.gamma) if relabelled else None,
+        OutsideNoise(*spaces, agents) if settings.remove_outside_noise else None,
     )
 
 

@@ -40,6 +40,11 @@ class Learning(Settings):
         "Where long episodes get their reward only at the end, learn each step's share of it (return decomposition).",
         Shapes.START,
     )
+    remove_outside_noise: bool = setting(
+        False,
+        "Take out of the rewards what is predicted by the observation fields that no action moves.",
+        Shapes.START,
+    )
     novelty: float | Literal["auto"] = setting(
         0.0,
         "Weight of a fading bonus for rarely seen observations. auto: only while rewards give nothing to follow.",
@@ -93,6 +98,8 @@ class GoalLearning(OffPolicyLearning):
         super().check()
         if self.hindsight and self.share_late_pay:
             raise UsageError("hindsight and share_late_pay would both replace the rewards. Choose one.")
+        if self.hindsight and self.remove_outside_noise:
+            raise UsageError("hindsight replaces the goals that remove_outside_noise would predict from. Choose one.")
 
 
 @dataclass(frozen=True, kw_only=True)

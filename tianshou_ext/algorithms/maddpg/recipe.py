@@ -18,6 +18,6 @@ def auto(task: Task) -> Values:
         "collect_steps": 25,
         "updates_per_step": task.by_budget(0.08, -0.5, 0.02, 0.25),
         **task.replaying(2000),
-        **task.reporting(task.guided, eval_every=10_000, checkpoint_every=50_000),
+        **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
     return values | task.off_policy_for_many(values, 4)

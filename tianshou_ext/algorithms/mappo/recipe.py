@@ -15,25 +15,32 @@ def auto(task: Task) -> Values:
     agents = getattr(task.action_space, "agents", [])
     only_choices = bool(agents) and not any(agent.box_size for agent in agents)
     row = max(1, sum(math.prod(part.shape) * part.dtype.itemsize for part in task.observed))
-    large_images = task.image_side >= LARGE_IMAGE
     values = task.for_any_units() | {
         "gamma": task.discount(0.99),
-        "hidden_sizes": (256,) if large_images else (128, 128, 128),
+        "hidden_sizes": (128, 128, 128),
         "activation": "relu",
         # A team's advantages hold every agent's noise, and at the usual rate that undoes a cloned policy.
-        "lr": 2.5e-4 if large_images else 3e-4 if task.guided else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
+        "lr": 3e-4 if task.guided else task.by_budget(2e-3, -0.3, 3e-4, 2e-3),
         "anneal_lr": True,
-        "collect_steps": max(8, min(512 if task.steps < 100_000 else 1024, int(_COLLECTION_BYTES / row))),
+        "collect_steps": max(8, min(task.collection(), 1024, int(_COLLECTION_BYTES / row))),
         "batch_size": max(2, min(768 // max(len(agents), 1), 256, int(_BATCH_BYTES / row))),
-        "epochs": 2 if large_images else 8,
-        "recompute_advantage": not large_images,
+        "epochs": 8,
+        "recompute_advantage": True,
         "log_std_init": -0.5,
         # The rewards to come hold every teammate's exploring. A low lambda needs a critic that keeps up.
-        "gae_lambda": 0.95 if large_images else 0.5,
+        "gae_lambda": 0.5,
         "bound_coef": 0.1,
         "vf_coef": 0.25,
         # Agents that settle early never try another way to share the work. So large a bonus would widen a Box's noise.
         **(falling_entropy(task, 0.1) if only_choices else {}),
         **task.reporting(eval_every=10_000, checkpoint_every=50_000),
     }
-    return values | ({} if large_images else task.on_policy_for_many(values, max(len(agents), 1)))
+    if task.image_side >= LARGE_IMAGE:
+        return values | {
+            "hidden_sizes": (256,),
+            "lr": 2.5e-4,
+            "epochs": 2,
+            "recompute_advantage": False,
+            "gae_lambda": 0.95,
+        }
+    return values | task.on_policy_for_many(values, max(len(agents), 1))

@@ -25,7 +25,7 @@ from tianshou_ext.algorithms.ppo.networks import (
 )
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
-from tianshou_ext.algorithms.ppo.schedules import entropy_coefficient
+from tianshou_ext.algorithms.ppo.schedules import FIRST_PACE, entropy_coefficient, next_pace
 from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.engine.bursts import Packed, fetch, packed
 from tianshou_ext.engine.device import send
@@ -100,6 +100,12 @@ class PPO(Learner, OnPolicyAlgorithm):
     def count_env_steps(self, steps: int) -> None:
         self.progress["env_steps"] += steps
         self.policy.priming = not self.progress["env_steps"]
+
+    def protect_clone(self) -> None:
+        """Nothing pulls PPO back to the expert, so the normaliser is pinned, and the actor's steps follow the KL."""
+        self.progress["pace"] = FIRST_PACE
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.pin()
 
     def stat_names(self) -> list[str]:
         return [name for name in super().stat_names() if self._adapts_lambda or name != "gae_lambda"]
@@ -268,6 +274,10 @@ class PPO(Learner, OnPolicyAlgorithm):
         step = self.progress["env_steps"]
         if settings.lr_schedule:
             self.optim.set_lr(value_at(settings.lr_schedule, step))
+        if self.optim.paced != ("pace" in self.progress):
+            self.optim.paced = not self.optim.paced
+            self.runner.forget()
+        self.optim.pace.fill_(self.progress.get("pace", 1.0))
         priced_choices = (
             bool(self.reward_pipeline.multipliers.any()) and not Columns(self.policy.action_space).column_is_box.any()
         )
@@ -359,6 +369,8 @@ class PPO(Learner, OnPolicyAlgorithm):
             del stats["explained_variance"]
         self._adapt(stats)
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], self.settings.kl_target)
+        if self.optim.paced:
+            self.progress["pace"] = next_pace(self.progress["pace"], stats["kl"])
         self.progress["env_steps"] += rows.env_steps
         if self.policy.normalizer is not None and self.policy.normalizer.is_active and not self.policy.priming:
             self.policy.update_normalizer(rows.seen("obs", rows.everything(), self.policy.mask_size))

@@ -1,10 +1,22 @@
-"""The weights of PPO's loss terms that change during a run."""
+"""What changes during a run of PPO: the weights of its loss terms, and the pace of a cloned actor."""
 
 from tianshou_ext.algorithms.ppo.settings import PPOLearning
 from tianshou_ext.settings.declared import value_at
 
 _ENTROPY_UNDER_A_LIMIT = 0.05
 """A policy that has grown sure of a costly choice tries no other, however high the Lagrange multiplier."""
+
+FIRST_PACE = 0.1
+_KL_OF_A_CLONE = 0.02
+
+
+def next_pace(pace: float, kl: float) -> float:
+    """The actor's share of the learning rate, after an update that moved the policy by `kl`.
+
+    A clone is sure of its actions, so the same change of its weights moves it much further than it would a new policy.
+    The KL grows with the square of the rate.
+    """
+    return min(pace * min(max((_KL_OF_A_CLONE / max(kl, 1e-9)) ** 0.5, 0.3), 1.3), 1.0)
 
 
 def entropy_coefficient(

@@ -2,7 +2,7 @@
 
 from gymnasium import spaces
 
-from tianshou_ext.algorithms.base.recipe import MANY_COPIES, Task
+from tianshou_ext.algorithms.base.recipe import Task
 from tianshou_ext.algorithms.ppo import recipe
 from tianshou_ext.nets.encoders import LARGE_IMAGE
 from tianshou_ext.settings.declared import Values
@@ -12,15 +12,15 @@ _USUAL_ENVS = 8
 
 def auto(task: Task) -> Values:
     length = task.given.get("sequence_length", task.whole_episode or 16)
-    usual = 512 if task.steps < 200_000 else 1024 if task.steps < 400_000 else 2048
+    usual = task.collection(0.5)
     one_each = length * task.given.get("num_envs", _USUAL_ENVS)  # A sequence ends where its collection does.
     feed_forward = recipe.auto(task)
     values = feed_forward | {
         "gamma": task.discount(0.99),
         "sequence_length": length,
         "collect_steps": one_each * max(1, round(usual / one_each)),
-        "batch_size": max(256, 8 * length, feed_forward["batch_size"] if task.copies >= MANY_COPIES else 0),
-        "epochs": 4 if task.steps >= 400_000 else 8,
+        "batch_size": max(256, 8 * length, feed_forward["batch_size"]),
+        "epochs": min(8192 // usual, 8),
         "recompute_advantage": False,
         **task.for_memory(),
         "lr": task.by_budget(1e-3, -0.6, 3e-4, 2e-3),  # Any faster, and a good policy is lost again and again.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tianshou_ext.algorithms.base.learner import Learner
-from tianshou_ext.algorithms.base.recipe import steps_for_batched
+from tianshou_ext.algorithms.base.recipe import is_watched, steps_for_batched
 from tianshou_ext.collect.collector import FastCollector
 from tianshou_ext.collect.other_seats import OtherSeats
 from tianshou_ext.collect.self_play import SelfPlay
@@ -44,8 +44,9 @@ _LARGE_UPDATE = 5e7
 """Trained weights times batch size above which more threads pay for their overhead."""
 _MAX_THREADS = 8
 _SNAPSHOTS = 20
-_ROUNDS_BETWEEN_EVALUATIONS = 2
-"""Of whole episodes in every copy of a batched simulator."""
+_FEWEST_ROUNDS = 2
+_USUAL_ROUNDS = 8
+"""Of whole episodes in every copy of a batched simulator, between two evaluations. Each takes a round itself."""
 _SHORTEST_GUESS = 100
 """At the length of episodes with no time limit, which a trained agent may make longer than random play does."""
 _NO_BOUNDS = f"Its actions have no bounds, so it keeps them within {BLIND_REACH:g} of 0. For larger ones, state bounds."
@@ -100,7 +101,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         known |= {name: value for name, value in _rare_evaluations(plan, env).items() if name not in plan.given}
     plan = with_compiling_settled(plan.fitted(env.task, **known | (inherited_settings(plan, env) if new else {})))
     plan = with_device_settled(plan, env)
-    plan = _with_whole_episodes(plan, env) if env.task.batched and not plan.run.holds_out else plan
+    plan = _with_whole_episodes(plan, env) if env.batched and not plan.run.holds_out else plan
     run = plan.run
     scored_agents(plan, env.interface.agents)
     check_sizes(plan, env)
@@ -127,7 +128,7 @@ def build(plan: Plan, stack: contextlib.ExitStack, new: bool = True, env: Descri
         algorithm, envs, buffer, exploration_noise=True, seed=run.seed, seed_episodes=run.seed_episodes
     )
     collector.finite_horizon = bool(run.finite_horizon)
-    collector.staggers = env.task.batched and not run.finite_horizon
+    collector.staggers = env.batched and not run.finite_horizon
     collector.replays = not run.is_live
     collector.totals = list(map(total_of, run.limits))
     eval_envs = _evaluation_envs(plan, Opponents(load, evaluating=True), envs, stack)
@@ -171,16 +172,18 @@ def _vector_size(plan: Plan, env: Description) -> Values:
         )
     usual = {
         "steps": steps_for_batched(env.native_count, env.task.known_limit),
+        "eval_episodes": min(env.native_count, 64),
         "critic_only": usual_critic_only(env.interface.observation_space),
     }
-    return {"num_envs": env.native_count} | {k: v for k, v in usual.items() if env.task.batched and k not in plan.given}
+    return {"num_envs": env.native_count} | {k: v for k, v in usual.items() if env.batched and k not in plan.given}
 
 
 def _with_whole_episodes(plan: Plan, env: Description) -> Plan:
     """An evaluation in the training simulator cuts its episodes. Too many would hide their later steps for good."""
     probed_lengths = [episode.length for episode in plan.probe.episodes] if plan.probe else []
     length = env.task.known_limit or max([_SHORTEST_GUESS, *probed_lengths])
-    least = _ROUNDS_BETWEEN_EVALUATIONS * length * plan.run.num_envs
+    needs_many = "eval_every" in plan.given or is_watched(plan.given) or plan.run.imitates or plan.run.limits
+    least = (_FEWEST_ROUNDS if needs_many else _USUAL_ROUNDS) * length * plan.run.num_envs
     if not 0 < plan.run.eval_every < least:
         return plan
     why = f"Evaluations borrow the simulator and cut its episodes, so they come only every {least:,} steps."

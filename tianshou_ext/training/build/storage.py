@@ -28,7 +28,8 @@ _ROW_OVERHEAD = 32
 _SHARE_OF_THE_DEVICE = 0.6
 """Of its free memory, that a buffer may take. The rest is left to the updates."""
 _FRAME_PLACES = 80
-_MAX_ENVS = 10_000
+_COPY_BYTES = 10e3
+"""Of the smallest env, with its wrappers and its share of the collector."""
 _WORKER_BYTES = 20e6
 _FEW_FIELDS = 2000
 
@@ -72,8 +73,6 @@ def check_sizes(plan: Plan, env: Description) -> None:
     """Each figure is a lower bound. Networks that may be large are built with shapes and no storage."""
     run = plan.run
     kind = plan.entry.algorithm
-    if run.num_envs > _MAX_ENVS and not env.native_count:
-        raise UsageError(f"num_envs is {run.num_envs:,}, and the limit is {_MAX_ENVS:,}. For more, use a vector env.")
     config: Values = plan.config.to_dict() | ({"encoder": _OneFeature} if plan.values()["encoder"] else {})
     device = "cpu" if _surely_small(plan, env) else "meta"
     try:
@@ -95,6 +94,7 @@ def check_sizes(plan: Plan, env: Description) -> None:
     stored = run.rows_for(_seats(run, env))
     workers = run.num_envs if run.vector_env == "subprocess" else 0
     needs = {
+        f"{run.num_envs:,} copies of the env": (0 if env.native_count else run.num_envs * _COPY_BYTES, "num_envs"),
         f"A buffer of {stored:,} transitions ({per_row:,} bytes each)": (stored * per_row, run.sized_by),
         "The networks, with their optimizers,": (weights, sizes),
         f"An update on {rows:,} rows": (

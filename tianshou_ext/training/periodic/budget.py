@@ -128,9 +128,7 @@ def within_time(plan: Plan, began: float) -> tuple[Plan, Description, Budget]:
         collecting, updating = _trial(setup, seconds * _TRIAL_SHARE)
     env = setup.env
     acting = max(collecting - cost, 0)
-    budget.playing = (cost + acting) * (
-        max(setup.plan.run.num_envs / plan.run.eval_episodes, 1) if env.task.batched else 1
-    )
+    budget.playing = (cost + acting) * (max(setup.plan.run.num_envs / plan.run.eval_episodes, 1) if env.batched else 1)
     budget.length = min(env.task.known_limit or _USUAL_LENGTH, plan.run.eval_max_steps)
     steps = most
     for _ in range(8):  # The recipe's updates per step depend on the steps, and the steps on them.

@@ -12,7 +12,7 @@ import numpy as np
 from tianshou_ext.inference.evaluation import CHECKING, Evaluation, costs_of
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.table import COSTS
-from tianshou_ext.rewards.lagrange import LagrangeMultiplier
+from tianshou_ext.rewards.lagrange import LagrangeMultiplier, refund
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.spaces.infos import Infos, info_column
 from tianshou_ext.training.build.setup import Setup
@@ -20,6 +20,7 @@ from tianshou_ext.training.periodic.run_state import RunState
 
 _ADAPTATIONS = 200
 _MOST_ROUNDS = 4
+_SAMPLE = 4096
 
 
 def _is_unclear(costs: np.ndarray, bound: float) -> bool:
@@ -74,17 +75,22 @@ class Lagrangian:
             if multiplier.checked or not (multiplier.bound and run.eval_every) or run.is_live:
                 multiplier.adapt(step / steps, share, functools.partial(self._sizes, column))
         state.adapted_at = step
+        rows = Rows(self.setup.collector.buffer)
+        index = rows.spread_out(min(rows.count, _SAMPLE))
+        state.refund = refund(self.multipliers, rows.columns["rew"][index], rows.optional("info", COSTS)[index])
         self._charge()
 
     def _charge(self) -> None:
-        self.setup.algorithm.reward_pipeline.multipliers = np.array(
-            [multiplier.value for multiplier in self.multipliers]
-        )
+        pipeline = self.setup.algorithm.reward_pipeline
+        pipeline.multipliers = np.array([multiplier.value for multiplier in self.multipliers])
+        pipeline.refund = self._state.refund
 
     def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)
         index = rows.everything()
         rewards = rows.columns["rew"][index]
+        if (outside_noise := self.setup.algorithm.reward_pipeline.outside_noise) is not None:
+            rewards = rewards - outside_noise.of_rows(rows, index).mean(1)
         costs = rows.optional("info", COSTS)[index, column]
         cost_size = float(np.abs(costs).sum() / max(np.count_nonzero(costs), 1))
         return float(rewards.std() if np.ptp(rewards) else abs(rewards[0])), cost_size, float(costs.std())

@@ -15,6 +15,7 @@ class LagrangianState:
     """One for each limit."""
     costs: list[list[float]] = field(default_factory=list)
     """[episode, limit], of the training episodes that have ended since `measured_at`."""
+    refund: float = 0.0
     measured_at: int = 0
     adapted_at: int = 0
 
@@ -50,7 +51,7 @@ class RunState:
     stale_evaluations: int = 0
     """Since the best."""
     champion: State | None = None
-    """In self-play, the weights of the best policy so far."""
+    """The weights of the best policy so far, in self-play and where PPO starts from an expert."""
     opponent_checksums: list[int] | None = None
     episodes_since_row: int = 0
     success_keys: list[str] = field(default_factory=list)
