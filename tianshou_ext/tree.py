@@ -1,7 +1,7 @@
 """Trees: an array, or a dict of trees. Observations and training batches are trees."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -76,8 +76,8 @@ def to_array(value: object) -> np.ndarray:
 
 
 def map_nested(fn: Callable[[Raw], Raw], value: Raw) -> Raw:
-    """Apply `fn` to all that the dicts, lists and tuples of an env's observation or `info` hold."""
-    if isinstance(value, dict):
+    """Apply `fn` to all that the mappings, lists and tuples of an observation or `info` hold. Mappings become dicts."""
+    if isinstance(value, dict) or (isinstance(value, Mapping) and not isinstance(value, Space)):
         return {key: map_nested(fn, part) for key, part in value.items()}
     return type(value)(map_nested(fn, part) for part in value) if type(value) in (list, tuple) else fn(value)
 

@@ -23,7 +23,7 @@ from tianshou_ext.engine import machine
         ("dqn", {"batch_size": 10**9}, "batch_size"),
         ("dqn", {"buffer_size": 10**12}, "Lower buffer_size"),
         ("recurrent-ppo", {"sequence_length": 10**6}, "sequence_length must be"),
-        ("ppo", {"num_envs": 10**5}, "limit is 10,000"),
+        ("ppo", {"num_envs": 10**9}, "Lower (num_envs|collect_steps)"),
         ("maddpg", {"buffer_size": 10**12}, "mappo"),
     ],
 )

@@ -17,13 +17,16 @@ from batched_envs import (
     NextStep,
     navigation,
 )
+from foreign_device import ForeignDevice
 from gymnasium import spaces
 from helpers import assert_identical, quick_settings, weights
 from onnx_model import OnnxModel
+from tianshou.utils.torch_utils import policy_within_training_step
 
 import tianshou_ext as tx
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.store.config_file import read_config
+from tianshou_ext.tree import from_batch
 
 
 def quick_train(algorithm, env, **settings):
@@ -302,3 +305,41 @@ def test_masks_from_a_method_are_honoured():
 def test_the_classic_recipe_hides_the_critics_group_too():
     run = quick_train("ppo", LikeIsaacLab, recipe="classic")
     assert list(read_config(run.path / "config.toml")["critic_only"]) == ["critic"]
+
+
+def played_by_ppo(make, device="cpu", steps=600):
+    """Two collections. The first shows how the simulator resets."""
+    envs = tx.make_env(make)
+    algorithm = tx.PPO.from_spaces(envs.single_observation_space, envs.single_action_space, seed=0, device=device)
+    collector = tx.FastCollector(algorithm, envs, tx.FastReplayBuffer(2 * steps, envs.num_envs), seed=0)
+    with policy_within_training_step(algorithm.policy):
+        collector.collect(n_step=10 * envs.num_envs)
+        yield
+        collector.collect(n_step=steps)
+    yield collector.buffer[Rows(collector.buffer).everything()]
+
+
+@pytest.mark.parametrize("make", FORMS)
+def test_playing_ahead_stores_what_stepping_one_by_one_does(make, monkeypatch):
+    ahead = [*played_by_ppo(make, steps=90)][-1]
+    monkeypatch.setattr("tianshou_ext.collect.collector.simulator_at_hand", lambda *_: None)
+    assert_identical(from_batch(ahead), from_batch([*played_by_ppo(make, steps=90)][-1]))
+
+
+def test_the_host_waits_for_a_simulators_device_equally_often_however_long_the_collection():
+    def make():
+        env = tx.Hover(6)
+        env.device = torch.device("meta")
+        env._drawn = lambda: torch.linspace(-1, 1, 48).view(6, 8).to("meta")
+        env.reset()
+        return env
+
+    waits = []
+    for steps in (12, 240):
+        with ForeignDevice() as device:
+            playing = played_by_ppo(make, "meta", steps + 60)
+            next(playing)
+            before = device.waits
+            assert len(next(playing)) == steps + 120
+            waits.append(device.waits - before)
+    assert waits[0] == waits[1] <= 4  # One transfer for each dtype, in a row.

@@ -1,5 +1,6 @@
 """The mistakes that people make in their own envs are refused, with the cause."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from awkward_envs import Echo, Pair, variant
@@ -125,3 +126,22 @@ def test_a_team_that_sees_nothing_is_told_so():
 
     with pytest.raises(tx.UsageError, match=r"agent_0.*empty"):
         quick_train("mappo", Blind)
+
+
+def test_an_old_env_trains_behind_a_wrapper_that_mends_its_reset():
+    class Old(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+        def reset(self):
+            return 0
+
+        def step(self, action):
+            return 0, float(action), True, False, {}
+
+    class Mended(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(), {}
+
+    assert quick_train("ppo", lambda: gym.wrappers.TimeLimit(Mended(Old()), 5)).metrics()["step"][-1] > 0
+    with pytest.raises(tx.UsageError, match="must take a seed"):
+        quick_train("ppo", lambda: gym.wrappers.TimeLimit(Old(), 5))

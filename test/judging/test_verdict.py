@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from awkward_envs import Echo, Licensed, Nim, Pair, best_nim_move, variant
@@ -153,3 +154,26 @@ def test_episodes_that_differ_only_by_the_networks_rounding_are_one_episode():
     assert not played(0.5 + 1e-7, 2.1).repeats
     assert not played(0.6, 2.0).repeats
     assert not played(0.5, 2.0).repeats, "the observations differ, and no action explains that"
+
+
+class Gusts(gym.Env):
+    """The best action is the observation, which jumps between -1 and 1."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.float32([1]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([(-1) ** self.t]), -abs(action[0] + (-1) ** self.t), False, self.t == 40, {}
+
+
+@pytest.mark.parametrize(("share", "is_told"), [(0.1, True), (0.0, True), (0.9, False)])
+def test_an_action_that_travels_far_more_than_the_baselines_is_told(share, is_told):
+    run = solve("ppo", Gusts, steps=1024, gamma=0.5, baseline=lambda obs: share * obs, verdict_episodes=5)
+    told = [finding.message for finding in run.verdict.findings if finding.name == "restless_action"]
+    assert len(told) == is_told
+    assert all(f"your baseline's by {2 * share:g}." in text for text in told)

@@ -1,6 +1,8 @@
 """The auto recipe's contract."""
 
+import ast
 import itertools
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -59,7 +61,7 @@ def test_waves_are_sines_and_cosines_of_the_vectors_alone():
     assert found[0].tolist() == pytest.approx([1, 0, 1, 0, 1, 0, -1, 1, 0, -1, 0], abs=1e-6)
 
 
-@pytest.mark.parametrize("algorithm", ["recurrent-ppo", "rnn-sac"])
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo", "recurrent-ppo", "rnn-sac"])
 @pytest.mark.parametrize(
     ("space", "given", "bits"),
     [
@@ -70,7 +72,7 @@ def test_waves_are_sines_and_cosines_of_the_vectors_alone():
         (gym.spaces.Box(0, 9, (7, 7, 3)), {}, False),
     ],
 )
-def test_a_memory_reads_the_bits_of_a_small_grid_of_bytes(algorithm, space, given, bits):
+def test_a_small_grid_of_bytes_is_read_bit_by_bit(algorithm, space, given, bits):
     assert planned(algorithm, lambda: Strict(space, gym.spaces.Discrete(2)), given).config.cell_bits is bits
 
 
@@ -148,24 +150,28 @@ def test_the_discount_follows_the_time_limit(limit, gamma):
         return gym.Wrapper(Counter() if limit is None else gym.wrappers.TimeLimit(Counter(), limit))
 
     assert planned("dqn", make).config.gamma == gamma
-    assert planned("ppo", make).config.gamma == min(gamma, 0.99)  # Counter pays for living.
+    assert planned("ppo", make).config.gamma == min(gamma, 0.99)
 
 
-@pytest.mark.parametrize(
-    ("length", "reward", "gamma"), [(20, 1, 0.99), (20, 1e-9, 0.99), (20, 0, 0.995), (20, -1, 0.995), (900, 1, 0.995)]
-)
-def test_ppo_looks_far_ahead_unless_steps_are_paid_until_an_early_end(length, reward, gamma):
-    def make():
-        env = Counter()
-        env.step = lambda action: (Counter.step(env, action)[0], reward, env.t == length, False, {})
-        return gym.wrappers.TimeLimit(env, 1000)
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo", "recurrent-ppo"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "MountainCar-v0"])
+def test_one_env_gives_one_recipe_by_id_by_function_and_as_a_vector(algorithm, env):
+    given = {"steps": 40_000, "num_envs": 4}
+    ways = env, lambda: gym.make(env), lambda: gym.make_vec(env, 4, vectorization_mode="sync")
+    by_id, *others = (planned(algorithm, way, given).values() for way in ways)
+    assert others == [by_id, by_id]
 
-    assert planned("ppo", make, {"finite_horizon": False}).config.gamma == gamma
+
+def test_the_recipes_have_few_branches():
+    """Each is a place where two envs may get different settings, and so where a preset could hide."""
+    trees = [ast.parse(file.read_text()) for file in Path(tx.__file__).parent.glob("algorithms/*/recipe.py")]
+    assert len(trees) == len(ALGORITHMS) + 1
+    assert sum(isinstance(node, ast.If | ast.IfExp) for tree in trees for node in ast.walk(tree)) <= 35
 
 
 def test_it_fits_itself_around_what_the_user_sets():
     assert planned("redq", "Pendulum-v1", {"subset_size": "11"}).config.ensemble_size == 11
-    assert planned("redq", "Pendulum-v1", {"hidden_sizes": [7]}).config.critic_hidden_sizes is None
+    assert planned("redq", "Pendulum-v1", {"hidden_sizes": [7]}).config.critic_hidden_sizes == (7,)
     assert planned("redq", "Pendulum-v1", {"updates_per_step": 20}).config.actor_delay == 20
     assert planned("dqn", "CartPole-v1", {"steps": "2e5"}).config.eps_steps == 20_000
 
@@ -236,38 +242,12 @@ def test_a_collection_of_recurrent_ppo_holds_whole_episodes_of_every_env(steps, 
 
 
 @pytest.mark.parametrize("algorithm", ["rnn-sac", "recurrent-ppo"])
-def test_a_one_hot_previous_action_is_neither_standardised_nor_taken_for_sensors(algorithm):
+def test_a_one_hot_previous_action_is_not_standardised(algorithm):
     run = quick_train(algorithm, "popgym-CountRecallEasy-v0")
     obs = {"obs": torch.zeros(1, 2), "prev_action": torch.eye(27)[:1], "prev_reward": torch.ones(1, 1)}
     seen = tx.load(run).policy.normalized(obs)
     assert torch.equal(seen["prev_action"], obs["prev_action"])
     assert seen["prev_reward"] != 1
-    assert planned(algorithm, "popgym-CountRecallEasy-v0").config.field_decay == 0
-
-
-@pytest.mark.parametrize(("fields", "actions", "decay"), [(24, 1, 0), (25, 1, 0.1), (105, 8, 0), (49, 2, 0.1)])
-def test_fields_decay_only_where_there_are_many_for_each_action_value(fields, actions, decay):
-    task = Task(gym.spaces.Box(-1, 1, (fields,)), gym.spaces.Box(-1, 1, (actions,)))
-    assert tx.REDQ.auto(task)["field_decay"] == decay
-
-
-@pytest.mark.parametrize("algorithm", ["mappo", "maddpg"])
-def test_a_teams_fields_are_counted_against_all_its_agents(algorithm):
-    assert planned(algorithm, "mpe/simple_spread-v4").config.field_decay == 0
-
-
-@pytest.mark.parametrize(
-    ("known", "optimism"),
-    [
-        ({}, True),
-        ({"time_limit": 200}, False),
-        ({"steps": 20_000}, False),
-        ({"given": {"target_mode": "min"}}, False),
-        ({"given": {"start_from": "runs/earlier"}}, False),
-    ],
-)
-def test_optimism_is_for_a_long_run_from_nothing_with_a_long_horizon(known, optimism):
-    assert tx.REDQ.auto(Task(UNIT, UNIT, **{"time_limit": 1000} | known))["optimism"] is optimism
 
 
 def test_a_board_games_horizon_is_the_length_of_a_random_game():
@@ -297,13 +277,10 @@ def test_a_teams_sums_are_cut_only_after_a_rule_or_logs():
     assert tx.MADDPG.auto(Task(given={"demonstrations": "logs.npz"}))["cut_n_step"] is True
 
 
-@pytest.mark.parametrize(
-    ("actions", "limit", "cuts"),
-    [(gym.spaces.Discrete(2), 500, False), (gym.spaces.Discrete(2), 200, True), (UNIT, 500, True)],
-)
-def test_recurrent_sac_keeps_long_sums_of_choices_whole_but_not_after_logs(actions, limit, cuts):
-    assert tx.RNNSAC.auto(Task(UNIT, actions, limit))["cut_n_step"] is cuts
-    assert tx.RNNSAC.auto(Task(UNIT, actions, limit, given={"demonstrations": "logs.npz"}))["cut_n_step"] is True
+@pytest.mark.parametrize(("actions", "cuts"), [(gym.spaces.Discrete(2), False), (UNIT, True)])
+def test_recurrent_sac_keeps_sums_of_choices_whole_but_not_after_logs(actions, cuts):
+    assert tx.RNNSAC.auto(Task(UNIT, actions, 500))["cut_n_step"] is cuts
+    assert tx.RNNSAC.auto(Task(UNIT, actions, 500, given={"demonstrations": "logs.npz"}))["cut_n_step"] is True
 
 
 @pytest.mark.parametrize(("limit", "matches"), [(200, True), (500, False), (None, False)])

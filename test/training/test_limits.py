@@ -12,6 +12,7 @@ from toy_envs import Tolls
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
+from tianshou_ext.collect.endings import spends_a_budget
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.training.imitation.logged_costs import logged_costs
@@ -159,3 +160,42 @@ def test_the_costs_of_demonstrations():
     ]:
         with pytest.raises(tx.UsageError, match=words):
             train(demonstrations=[pairs.episode(plain, pairs.Task) | {"infos": infos}])
+
+
+@pytest.mark.parametrize(
+    ("budget", "sums", "ends"),
+    [
+        (2, [0, 1, 2, 3, 3, 4, 5], [3, 6]),
+        (0.3, [0, 0.1, 0.1 + 0.2, 0.4], [3]),
+        (0, [0, 0, 0.5, 0.5, 0.6], [2, 4]),
+        (-1, [0, 1, 2], []),
+        (2, [0, -5, -1, 2], []),
+    ],
+)
+def test_a_budget_is_spent_each_time_the_sum_passes_a_multiple_of_it(budget, sums, ends):
+    sums = np.array(sums, float)[:, None]
+    assert (np.flatnonzero(spends_a_budget(sums[:-1], sums[1:], np.array([budget]))) + 1).tolist() == ends
+
+
+class Ledge(gym.Env):
+    """Walking pays 1 and running 2, for 30 steps. Running costs 1, and a third action falls off."""
+
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, 1.0 + (action == 1), action == 2, self.t == 30, {"cost": float(action == 1)}
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_where_living_pays_a_limit_is_kept_without_a_price_and_without_falling(algorithm):
+    run = solve(algorithm, Ledge, limits={"cost": 2}, steps=3072, gamma=0.95, eval_every=512, verdict_episodes=5)
+    metrics = run.metrics()
+    assert (run.verdict.within_limits, run.verdict.scores["agent"]) == (True, 30)
+    assert not metrics["train/price/cost"][metrics["step"] < 1500].any()
+    assert np.nanmax(metrics["train/length"]) > 20  # The env's own episodes are what is logged.

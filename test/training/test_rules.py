@@ -12,10 +12,14 @@ from awkward_envs import Pair
 from gymnasium import spaces
 from helpers import assert_identical, assert_same_run, mean_return, quick_train, solve, weights
 from onnx_model import OnnxModel
+from tianshou.algorithm.optim import AdamOptimizerFactory
 from toy_envs import Aim, Recall
 
 import tianshou_ext as tx
+from tianshou_ext.algorithms.ppo.schedules import next_pace
 from tianshou_ext.cli import main
+from tianshou_ext.engine.optimizer import Optimizer, minimize
+from tianshou_ext.nets.normalizer import Standardizer
 
 
 def aim(obs):
@@ -251,3 +255,57 @@ def test_a_rule_that_is_given_again_beside_a_config_is_the_baseline_again():
     first = quick_train("ppo", "CartPole-v1", start_from=rule, verdict_episodes=4)
     again = tx.train("ppo", "CartPole-v1", config=first.path / "config.toml", start_from=rule)
     assert again.verdict.against == first.verdict.against == "baseline"
+
+
+class Orders(gym.Env):
+    """Three orders under bounds that are far too wide. Any change from 10, 4 and 0 costs. The first steps are noisy."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gym.spaces.Box(0, 3000, (3,))
+    steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        obs = np.float32(self.np_random.normal(size=3) * (30 if self.steps < 200 else 1))
+        return obs, -float(np.abs(action - [10, 4, 0]).sum()), False, self.t == 10, {}
+
+
+def test_a_clone_of_small_standing_orders_explores_at_their_scale_and_keeps_its_normaliser():
+    run = solve("ppo", Orders, start_from=lambda obs: [10, 4, 0], steps=3072, copy_steps=512, verdict_episodes=0)
+    assert np.nanmin(run.metrics()["train/return"][1:]) > -50  # One order of 1% of the bounds would cost 300.
+    assert np.nanmax(run.metrics()["train/kl"]) < 0.5
+    copy, final = (tx.load(run.path / name).policy.normalizer.parts[0] for name in ("copy.npz", "final.npz"))
+    assert final.count > 2 * copy.count
+    assert final.scale.tolist() == copy.scale.tolist()
+
+
+def test_a_pinned_field_is_standardised_anew_only_once_it_outgrows_its_scale():
+    part = Standardizer(gym.spaces.Box(-np.inf, np.inf, (3,)))
+    part.update(np.array([[-1.0, -1, 5], [1, 1, 5]]))
+    part.pinned = True
+    part.update(np.array([[-2.0, -7, 3], [2, 7, 7]]))
+    assert part.scale.tolist() == pytest.approx([1, 1 / 5, 1 / 2**0.5])
+
+
+@pytest.mark.parametrize(
+    ("pace", "kl", "after"), [(0.1, 0.08, 0.05), (0.1, 9.0, 0.03), (0.1, 0.0, 0.13), (0.9, 0.0, 1)]
+)
+def test_a_cloned_actors_pace_follows_the_kl(pace, kl, after):
+    assert next_pace(pace, kl) == pytest.approx(after)
+
+
+def test_only_the_actor_takes_the_pace():
+    layers = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    before = [layer.weight.item() for layer in layers]
+    optimizer = Optimizer(layers, AdamOptimizerFactory(lr=0.1))
+    optimizer.clipped_apart, optimizer.paced = 1, True
+    optimizer.pace.fill_(0.25)
+    minimize(sum(layer.weight.sum() for layer in layers), optimizer)
+    assert [old - layer.weight.item() for old, layer in zip(before, layers, strict=True)] == pytest.approx(
+        [0.025, 0.1], rel=1e-4
+    )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from tianshou.algorithm.algorithm_base import Policy
 
 from tianshou_ext.tree import Fields, Tree
@@ -32,6 +33,18 @@ class ArrayPolicy(Policy, ABC):
     mode_matters: bool
     """Whether the networks may behave differently after `eval()`."""
 
+    @property
+    def device_for_tensors(self) -> torch.device | None:
+        """Where it now has `action_noise` and `act_on_tensors`. None if acting needs the host."""
+        return None
+
+    def action_noise(self, count: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def act_on_tensors(self, obs: Tree, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The actions of a training step, in the policy's scale and in the env's."""
+        raise NotImplementedError
+
     @abstractmethod
     def decide(
         self,
@@ -39,10 +52,12 @@ class ArrayPolicy(Policy, ABC):
         mask: np.ndarray | None,
         state: Fields | None,
         rival: np.random.Generator | None = None,
+        act: np.ndarray | None = None,
     ) -> Decision:
         """`mask` is the one from `info`. A mask inside `obs` is found there.
 
-        As a `rival` in self-play, it samples from that generator and learns nothing from what it sees.
+        As a `rival` in self-play, it samples from that generator and learns nothing from what it sees. `act` is what
+        `act_on_tensors` has chosen already.
         """
 
     @abstractmethod

@@ -17,6 +17,8 @@ from tianshou.env import BaseVectorEnv
 from tianshou.utils.torch_utils import torch_train_mode
 
 from tianshou_ext.collect.acting import ArrayPolicy, Decision
+from tianshou_ext.collect.ahead import play_ahead, simulator_at_hand
+from tianshou_ext.collect.endings import ended_for_good, spends_a_budget
 from tianshou_ext.collect.journal import Journals, replay_episode
 from tianshou_ext.collect.stepping import forget, restart_rows, stepper_for
 from tianshou_ext.envs.batched.env import BatchedEnv, simulator_of
@@ -27,7 +29,7 @@ from tianshou_ext.replay.buffers import FastReplayBuffer, RowWriter, check_finit
 from tianshou_ext.replay.table import COSTS
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.spaces.infos import Infos, info_column, take_infos
-from tianshou_ext.spaces.joint import ABSENT, JointActionSpace
+from tianshou_ext.spaces.joint import JointActionSpace
 from tianshou_ext.spaces.masks import info_masks
 from tianshou_ext.tree import Fields, Info, Raw, State, Tree, is_data, leaves, take, tree_map
 
@@ -40,15 +42,6 @@ def _summary(values: Sequence[float]) -> SequenceSummaryStats:
     mean = math.fsum(values) / len(values)
     std = math.dist(values, [mean] * len(values)) / len(values) ** 0.5
     return SequenceSummaryStats(mean=mean, std=std, max=float(max(values)), min=float(min(values)))
-
-
-def ended_for_good(rows: Fields, team: bool) -> Fields:
-    """The columns that change where no value may follow a time limit. A team's agents each have their own end."""
-    changed = {"terminated": rows["terminated"] | rows["truncated"]}
-    if team:
-        status = np.where(rows["truncated"][:, None], np.int8(ABSENT), rows["obs_next"]["status"])
-        changed["obs_next"] = rows["obs_next"] | {"status": status}
-    return changed
 
 
 class FastCollector(Collector):
@@ -93,6 +86,8 @@ class FastCollector(Collector):
         """Gets each decision and the actions about to be taken. It may add to the record, and gives those to take."""
         self.totals: Sequence[str] = ()
         """Keys of `info` that hold an episode's sum so far. What each step adds to them is stored."""
+        self.budgets: np.ndarray | None = None
+        """One for each of `totals`. A row that spends one is stored as terminated, though its episode goes on."""
         self.finite_horizon = False
         """Whether a time limit ends the task. Its rows are then stored as terminated too."""
         self.replays = True
@@ -185,8 +180,14 @@ class FastCollector(Collector):
         lengths: list[int] = []
         if n_episode and n_episode < len(ids):
             ids = self._keep(ids, ids[:n_episode])
+        simulator = simulator_at_hand(self.env, self.policy) if not (random or render or self.steer) else None
+        chosen: list[np.ndarray] = []
         while True:
-            ended = self._step(ids, random)
+            if simulator and n_step and not chosen:
+                started = time.perf_counter()
+                chosen = play_ahead(simulator, self.policy, -((self.collect_step - first_step - n_step) // len(ids)))
+                self.env_seconds += time.perf_counter() - started
+            ended = self._step(ids, random, chosen.pop(0) if chosen else None)
             if render:
                 self.env.render()
                 time.sleep(render)
@@ -222,10 +223,10 @@ class FastCollector(Collector):
         self._state = self._state and take(self._state, rows)
         return [ids[row] for row in rows]
 
-    def _step(self, ids: list[int], random: bool) -> list[int]:
+    def _step(self, ids: list[int], random: bool, chosen: np.ndarray | None = None) -> list[int]:
         """Step the envs once, store the rows, and return the positions of those that ended."""
         policy = self.policy
-        decision = policy.decide(self._obs, info_masks(self._infos, policy.mask_size), self._state)
+        decision = policy.decide(self._obs, info_masks(self._infos, policy.mask_size), self._state, act=chosen)
         if random:
             act = policy.random_actions(decision)
         else:
@@ -243,7 +244,10 @@ class FastCollector(Collector):
         rows.update(terminated=terminated, truncated=truncated, done=done, info=self._kept(infos))
         ended = done.nonzero()[0].tolist()
         if ended and self.finite_horizon:
-            rows |= ended_for_good(rows, isinstance(policy.action_space, JointActionSpace))
+            rows |= ended_for_good(rows, truncated, isinstance(policy.action_space, JointActionSpace))
+        if self.budgets is not None:
+            spent = spends_a_budget(self._sums(self._infos), self._sums(infos), self.budgets)
+            rows |= ended_for_good(rows, spent, isinstance(policy.action_space, JointActionSpace))
         if (idle := self.stepper.idle) is None:
             self._record(rows, ids)
         else:
@@ -293,9 +297,11 @@ class FastCollector(Collector):
         if (mask := info_masks(infos, self.policy.mask_size)) is not None:
             kept["action_mask"] = mask
         if self.totals:
-            before, now = ([info_column(own, key, 0.0) for key in self.totals] for own in (self._infos, infos))
-            kept[COSTS] = np.subtract(now, before, dtype=np.float64).T
+            kept[COSTS] = self._sums(infos) - self._sums(self._infos)
         return kept
+
+    def _sums(self, infos: Infos) -> np.ndarray:
+        return np.array([info_column(infos, key, 0.0) for key in self.totals], np.float64).T
 
     def _restart(self, envs: list[int], rows: list[int], kwargs: Values) -> None:
         starts = self._start_episodes(envs, kwargs)

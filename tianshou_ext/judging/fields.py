@@ -27,12 +27,12 @@ def element_name(name: str, array: np.ndarray, place: tuple[int, ...]) -> str:
     return name if array.size == 1 else f"{name}{list(place)}"
 
 
-def columns(rows: Sequence[Raw], name: str) -> dict[str, np.ndarray]:
-    """One per number in a row. NaN where a row lacks it, as when an agent has left."""
+def columns(rows: Sequence[Raw], name: str, kinds: str = "biuf") -> dict[str, np.ndarray]:
+    """One per number in a row. NaN where a row lacks it, as when an agent has left. `kinds` are NumPy's, of dtypes."""
     parts: dict[str, np.ndarray] = {}
     for i, row in enumerate(rows):
         for part, _, array in arrays(row, name):
-            if array.size <= MOST_ELEMENTS and array.ndim < 3:
+            if array.size <= MOST_ELEMENTS and array.ndim < 3 and array.dtype.kind in kinds:
                 if part not in parts:
                     parts[part] = np.full((len(rows), *array.shape), np.nan)
                 parts[part][i] = array

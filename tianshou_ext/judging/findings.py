@@ -16,6 +16,9 @@ from tianshou_ext.store.verdict_file import Finding
 _LONG = 32
 _NEARLY_ALL = 0.95
 _FEWEST = 3
+_RESTLESS = 3.0
+_LEAST_TRAVEL = 0.05
+"""As a multiple of the baseline's travel, and as a share of the action's range for each step."""
 
 
 def repeated_episodes(played: Played) -> Finding | None:
@@ -110,6 +113,35 @@ def stuck_action(agent: Played, interface: Interface) -> Finding | None:
                 "that the observation holds what the choice depends on, or train for longer.",
             )
     return None
+
+
+def restless_action(agent: Played, baseline: Played | None, interface: Interface) -> Finding | None:
+    """Travel wears out an actuator, and few rewards charge for it."""
+    if baseline is None or not (agent.traces and baseline.traces):
+        return None
+    space = spaces.Dict(interface.action_space) if interface.agents else interface.action_space
+    lows, highs = (columns([constant_action(space, end)], "action") for end in ("lowest", "highest"))
+    ours, theirs = _travel(agent), _travel(baseline)
+    for name in sorted(
+        ours.keys() & theirs.keys() & lows.keys(), key=lambda name: (theirs[name] / (ours[name] or 1), name)
+    ):
+        if ours[name] > max(_RESTLESS * theirs[name], _LEAST_TRAVEL * (highs[name] - lows[name]).item()):
+            return Finding(
+                "restless_action",
+                f"{name} moves by {number(ours[name])} a step, and your baseline's by {number(theirs[name])}. If that "
+                "wears something out, report each step's travel in info and bound it with limits: see docs/limits.md.",
+            )
+    return None
+
+
+def _travel(played: Played) -> dict[str, float]:
+    """By continuous part of the action, its mean change from one step to the next."""
+    changes: dict[str, list[np.ndarray]] = {}
+    for trace in played.traces:
+        for name, values in columns(trace.actions, "action", kinds="f").items():
+            changes.setdefault(name, []).append(np.abs(np.diff(values)))
+    joined = {name: np.concatenate(own) for name, own in changes.items()}
+    return {name: float(np.nanmean(own)) for name, own in joined.items() if np.isfinite(own).sum() >= _LONG}
 
 
 def still_improving(metrics: Mapping[str, np.ndarray]) -> Finding | None:

@@ -152,6 +152,7 @@ class FinalEvaluation:
             findings.reward_never_varies(np.r_[everyone, self.column("train/return")]) if standing.count else None,
             findings.late_reward(agent),
             findings.ends_early(agent, contest.played.get(RANDOM), self.tried),
+            findings.restless_action(agent, contest.played.get("baseline"), arena.interface),
             findings.cut_episodes(agent, contest.cutoff.length),
             findings.still_improving({name: self.column(name) for name in ("eval/score", "train/return")}),
         ]

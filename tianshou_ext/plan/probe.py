@@ -52,6 +52,13 @@ class Probe:
         rewards = {reward for episode in episodes for reward in episode.rewards}
         return len(rewards) == 1 and any(e.truncated for e in episodes) and not any(e.terminated for e in episodes)
 
+    def pays_for_living(self) -> bool:
+        """Whether most steps were paid, and some episode terminated sooner than another ended."""
+        episodes = self.episodes
+        longest = max((episode.length for episode in episodes), default=0)
+        fails = any(episode.terminated and episode.length < longest for episode in episodes)
+        return fails and bool(np.median([reward for episode in episodes for reward in episode.rewards]) > 0)
+
     def missing_costs(self, limits: Limits) -> set[str]:
         """The limited keys that no step gave."""
         return {key for key in limits if total_of(key) not in self.info_keys}

@@ -16,9 +16,6 @@ _LOG_START, _LOG_MIN, _LOG_MAX = map(math.log, (0.1, 0.003, 300.0))
 """The integral's start and limits, as logs of a multiple of `scale`. Below the minimum, the multiplier is 0."""
 _LOG_START_AT_ZERO_BOUND = math.log(3.0)
 """Higher, since there is nothing to trade, and a policy that has grown sure of a costly choice tries no other."""
-_MOST_REFUNDED = 30.0
-"""As a multiple of `scale`. A higher multiplier may make ending an episode pay, since nothing else has helped."""
-_KEPT_SHARE = 0.5
 _RISE_GAIN = 40.0
 _FALL_GAIN = 20.0
 _PROPORTIONAL_GAIN = 0.5
@@ -147,19 +144,6 @@ class LagrangeMultiplier:
             self.over = error > 0
             self.pending = back
             self.crossed_at = integral + back
-
-
-def refund(multipliers: Sequence[LagrangeMultiplier], rewards: np.ndarray, costs: np.ndarray) -> float:
-    """b = max(0, sum_k lambda_k mean(c_k) - mean(r) / 2), which every step gets back if most steps are paid.
-
-    Once a step is charged more than it earns, the nearest way to a lower cost is to end the episode, and a policy that
-    has learnt to fail at once never recovers. With b, a step stays worth half its pay, and the multipliers bear on the
-    cost of a step. Near a policy that keeps its limits at a modest price, b is 0. `costs` is [row, limit].
-    """
-    if np.median(rewards) <= 0 or rewards.mean() <= 0:
-        return 0.0
-    prices = [min(own.value, _MOST_REFUNDED * own.scale) for own in multipliers]
-    return float(max(costs.mean(0) @ prices - (1 - _KEPT_SHARE) * rewards.mean(), 0.0))
 
 
 def _moving_average(old: float | None, new: float, share: float) -> float:

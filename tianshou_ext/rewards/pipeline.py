@@ -60,12 +60,10 @@ class RewardPipeline:
         """The stages that have a state, by their names in a checkpoint."""
         self.multipliers = np.zeros(0)
         """The Lagrange multiplier of each cost in a row's `info.costs`. In a team, every agent gets the penalty."""
-        self.refund = 0.0
-        """What every step gets back of the penalties."""
 
     def terms(self) -> dict[str, np.ndarray]:
         """In float64. A stage that stands aside keeps its terms, with no effect, so that the step stays the same."""
-        terms = {"multipliers": self.multipliers, "refund": np.array(self.refund)} if len(self.multipliers) else {}
+        terms = {"multipliers": self.multipliers} if len(self.multipliers) else {}
         if self.centering is not None:
             terms |= {"shift": self.popart.shift, "scale": self.popart.scale, "step_reward": self.centering.step_reward}
         for stage in (self.return_decomposition, self.novelty):
@@ -79,7 +77,7 @@ class RewardPipeline:
         return {name: mirror.on(table.device) for stage in stages for name, mirror in stage.mirrors(table.size).items()}
 
     def rewards(self, table: Table, fitted: Fields, index: Tensor) -> Tensor:
-        """r = decomposed(clip(r_env)) - outside noise + novelty bonus - multipliers . costs + refund - mean.
+        """r = decomposed(clip(r_env)) - outside noise + novelty bonus - multipliers . costs - mean.
 
         It is that of the rows at `index`, in the env's units. `fitted` has the tensors of `terms` and of `columns`.
         """
@@ -95,7 +93,6 @@ class RewardPipeline:
             rewards = rewards + novelty_bonus(fitted, index).view(rewards.shape)
         if "multipliers" in fitted:
             rewards = rewards - (table.read(index, "info", COSTS) * fitted["multipliers"]).sum(-1, keepdim=self.team)
-            rewards = rewards + fitted["refund"]
         return rewards - fitted["step_reward"] if "step_reward" in fitted else rewards
 
     def fitted(self, table: Table) -> Fields:

@@ -3,6 +3,7 @@
 The policy's scale is flat: indices from 0 for categories, and [-1, 1] for a bounded Box.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
@@ -83,8 +84,14 @@ class ActionMap:
         return self._to_env(act, np, np.asarray).astype(self.space.dtype)
 
     def tensor_to_env(self, act: torch.Tensor) -> torch.Tensor:
-        """`to_env` for a graph that is exported."""
-        return self._to_env(act, torch, torch.tensor).to(torch_dtype(self.space.dtype))
+        """`to_env` on any device, or for a graph that is exported."""
+
+        def constant(values: np.ndarray) -> torch.Tensor:
+            if act.is_cpu:
+                return torch.tensor(values)
+            return _kept_on(act.device, values.tobytes(), values.dtype, values.shape)
+
+        return self._to_env(act, torch, constant).to(torch_dtype(self.space.dtype))
 
     def _to_env(self, act: Array, xp: ModuleType, constant: Callable[[np.ndarray], Array]) -> Array:
         if not self.is_box:
@@ -123,6 +130,12 @@ class ActionMap:
         # Rounding must not take an action that was beyond a bound back inside it.
         beyond = (np.abs(self.warp.outward(act)) > 1) & self.bounded
         return np.where(beyond, (actual + np.sign(act - actual) * 1e-6).clip(-1, 1), actual).astype(np.float32)
+
+
+@functools.lru_cache(64)
+def _kept_on(device: torch.device, values: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """Sending a constant to a GPU would wait for it."""
+    return torch.tensor(np.frombuffer(values, dtype).reshape(shape), device=device)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

@@ -157,6 +157,7 @@ class BasePolicy(ArrayPolicy, ABC):
         mask: np.ndarray | None,
         state: Fields | None,
         rival: np.random.Generator | None = None,
+        act: np.ndarray | None = None,
     ) -> Decision:
         obs, own_mask = split_mask(obs, self.mask_size)
         count = row_count(obs)
@@ -177,10 +178,10 @@ class BasePolicy(ArrayPolicy, ABC):
             inputs[name] = np.zeros((count, size), np.float32) if state is None else state[name]
         if training:
             self._observe(obs)
-        if self.distribution is not None and (rival or self.is_sampling):
+        if act is None and self.distribution is not None and (rival or self.is_sampling):
             inputs["noise"] = self.distribution.noise(rival or (self.rng if training else self.eval_rng), count)
         # Evaluation stays eager: its batches shrink as episodes end.
-        outputs = self.runner.infer(self.compute, inputs, eager=not training)
+        outputs = self.runner.infer(self.compute, inputs, eager=not training) if act is None else {"act": act}
         new_state = {"started": _all_true(count).copy()}
         for name in memories:
             new_state[name] = outputs.pop(name)

@@ -18,9 +18,6 @@ USUAL_STEPS = 100_000
 LONGEST_PROBE = 2000
 _PLACE_FIELDS = 4
 _MAX_DEADLINE = 1000
-_FIELDS_PER_ACTION = 24
-"""A body with many motors, or a team, needs many sensors, and decay would take them away."""
-
 
 _USUAL_LIMIT = 500
 _USUAL_COLLECTION = 2048
@@ -185,18 +182,13 @@ class Task:
         return {"updates_per_step": updates, "batch_size": usual["batch_size"] * max(larger, 1)}
 
     def for_any_units(self) -> Values:
-        """What every algorithm gets, so that the env's units, constant rewards and useless fields do not matter."""
-        seen = getattr(self.observation_space, "spaces", None)
-        previous = isinstance(seen, dict) and seen.get("prev_action")
-        floats = [part for part in self.observed if part.dtype.kind == "f" and part is not previous]
-        cluttered = sum(math.prod(part.shape) for part in floats) > _FIELDS_PER_ACTION * self.action_values
+        """What every algorithm gets, so that the env's units, constant rewards and outside noise do not matter."""
         small = 0 < sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS and not self.image_side
         return {
             "normalize_obs": True,
             "return_scaling": True,
             "share_late_pay": small,
             "remove_outside_noise": small,
-            "field_decay": 0.1 if cluttered and not self.image_side else 0.0,
             "novelty": "auto" if self.observed else 0.0,
             "episode_length": self.time_limit,
         }

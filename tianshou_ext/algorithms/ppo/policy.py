@@ -2,6 +2,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -55,6 +56,19 @@ class PPOPolicy(BasePolicy):
 
     def compute(self, inputs: Fields) -> dict[str, Tensor]:
         return {"act": self._act(self.actor_output(self.normalized(inputs["obs"])), inputs)}
+
+    @property
+    def device_for_tensors(self) -> torch.device | None:
+        needs_host = (self.priming and self.normalizer is not None) or self.memory_sizes()
+        return self.runner.device if self.is_within_training_step and not needs_host else None
+
+    def action_noise(self, count: int) -> np.ndarray:
+        return self.distribution.noise(self.rng, count)
+
+    def act_on_tensors(self, obs: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
+        with self.runner.predicting():
+            act = self.compute(self.runner.narrowed({"obs": obs, "noise": noise}))["act"]
+        return act, self.actions.tensor_to_env(act)
 
     def _observe(self, obs: Tree) -> None:
         """Only while `priming`. Later the normaliser moves after an update, so the update sees what acting saw."""

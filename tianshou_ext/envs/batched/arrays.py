@@ -1,19 +1,13 @@
 """Between a simulator's arrays, which are torch's or come through DLPack, and NumPy's."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tianshou_ext.tree import Raw
-
-
-def _mapped(fn: Callable[[Raw], Raw], value: Raw) -> Raw:
-    """A TensorDict is a mapping too, and becomes a dict."""
-    if isinstance(value, Mapping):
-        return {key: _mapped(fn, part) for key, part in value.items()}
-    return type(value)(_mapped(fn, part) for part in value) if type(value) in (list, tuple) else fn(value)
+from tianshou_ext.tree import Raw, map_nested
 
 
 def _is_foreign(value: Raw) -> bool:
@@ -34,7 +28,7 @@ def _as_tensor(value: Raw) -> Raw:
 
 def as_tensors(value: Raw) -> Raw:
     """With no copy. NumPy's arrays and all else stay as they are."""
-    return _mapped(_as_tensor, value)
+    return map_nested(_as_tensor, value)
 
 
 def copied_to_host(value: Raw) -> Raw:
@@ -46,19 +40,40 @@ def copied_to_host(value: Raw) -> Raw:
             return part.detach().to("cpu", dtype, copy=True).numpy()
         return part.copy() if isinstance(part, np.ndarray) else part
 
-    return _mapped(copied, value)
+    return map_nested(copied, value)
+
+
+def cloned(value: Raw) -> Raw:
+    """Where it lies."""
+    return map_nested(lambda part: part.clone() if isinstance(part, Tensor) else copy.copy(part), value)
+
+
+def to_host_together(value: Raw) -> Raw:
+    """Its tensors as NumPy's arrays, in one transfer for each dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    found: list[Raw] = []
+    map_nested(found.append, value)
+    for part in found:
+        if isinstance(part, Tensor):
+            groups.setdefault((part.device, part.dtype), []).append(part)
+    arrays: dict[int, np.ndarray] = {}
+    for parts in groups.values():
+        joined = copied_to_host(torch.cat([part.flatten() for part in parts]))
+        pieces = np.split(joined, np.cumsum([part.numel() for part in parts])[:-1])
+        arrays |= {id(part): piece.reshape(part.shape) for part, piece in zip(parts, pieces, strict=True)}
+    return map_nested(lambda part: arrays[id(part)] if isinstance(part, Tensor) else part, value)
 
 
 def like(example: Raw, value: Raw) -> Raw:
     """NumPy's arrays as those of the example's library, on its device."""
     if isinstance(example, Tensor):
-        return _mapped(lambda part: torch.tensor(part, device=example.device), value)
-    return _mapped(example.__array_namespace__().asarray, value)
+        return map_nested(lambda part: torch.tensor(part, device=example.device), value)
+    return map_nested(example.__array_namespace__().asarray, value)
 
 
 def rows_of(value: Raw, rows: np.ndarray, count: int) -> Raw:
     """Of each array that has an entry for each of `count` copies."""
-    return _mapped(lambda part: part[rows] if getattr(part, "shape", ())[:1] == (count,) else part, value)
+    return map_nested(lambda part: part[rows] if getattr(part, "shape", ())[:1] == (count,) else part, value)
 
 
 def replaced_rows(value: Raw, rows: np.ndarray, new: Raw) -> None:

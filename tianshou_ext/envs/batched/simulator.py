@@ -1,5 +1,6 @@
 """Each simulator's way of stepping and resetting, read into one form."""
 
+import collections
 import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -72,11 +73,15 @@ class Simulator:
         self.env = env
         self.count = int(attribute(env, "num_envs"))
         self._example = first_tensor(first[0])
-        self._show(*first)
+        self.raw = first
+        """The latest observations and `info` as the env gave them."""
+        self.obs = copied_to_host(first[0])
+        self.ahead = collections.deque[Raw]()
+        """The results of steps that were played already, which `step` gives in turn."""
         self.observation_space, self.action_space = self._spaces()
         stated = (attribute(env, "metadata") or {}).get("autoreset_mode")
         self.mode = AutoresetMode.SAME_STEP if stated is None else AutoresetMode(stated)
-        self._mode_is_stated = self._mode_is_known = stated is not None
+        self._mode_is_stated = self.mode_is_known = stated is not None
         self._timed_out = np.zeros(self.count, bool)
         self._ended = np.zeros(self.count, bool)
         keys = {*first[1], *(self.obs if isinstance(self.obs, dict) else ())}
@@ -107,11 +112,6 @@ class Simulator:
     @property
     def states_finite_horizon(self) -> bool:
         return getattr(attribute(self.env, "cfg"), "is_finite_horizon", False) is True
-
-    def _show(self, obs: Raw, info: Info) -> None:
-        self.raw = obs, info
-        """As the env gave them, for a batched rule."""
-        self.obs = copied_to_host(obs)
 
     @property
     def core(self) -> Any:
@@ -146,7 +146,9 @@ class Simulator:
             if not hasattr(self.env, "reset"):
                 self._time_out()
             obs, info = first_observations(self.env, seed)
-        self._show(obs, info)
+        self.raw = obs, info
+        self.obs = copied_to_host(obs)
+        self.ahead.clear()
         self._ended = self._timed_out = np.zeros(self.count, bool)
         return self.obs, self._with_masks(info)
 
@@ -176,15 +178,21 @@ class Simulator:
         )
 
     @torch.no_grad()
-    def step(self, actions: Raw) -> Step:
-        result = self.env.step(self.as_its_own(actions))
+    def raw_step(self, actions: Raw) -> tuple[Raw, ...]:
+        """With the env's own arrays, in and out."""
+        result = self.env.step(actions)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise UsageError(_STEP_FORM)
-        obs, reward, *flags, info = result
+        *parts, info = result
         if not isinstance(info, Mapping | None):
             raise UsageError(f"{_STEP_FORM} The last must be a dict, not {type(info).__name__}.")
+        self.raw = parts[0], dict(info or {})
+        return *parts, self.raw[1]
+
+    def step(self, actions: Raw) -> Step:
+        obs, reward, *flags, info = self.ahead.popleft() if self.ahead else self.raw_step(self.as_its_own(actions))
         before = self.obs
-        self._show(obs, info := dict(info or {}))
+        self.obs = copied_to_host(obs)
         reward = self.per_copy(reward, "reward")
         if len(flags) == 2:
             terminated, truncated = (self.per_copy(own, "terminated and truncated") != 0 for own in flags)
@@ -221,15 +229,15 @@ class Simulator:
     def _check_same_step(self, reward: np.ndarray, done: np.ndarray, form_says_so: bool) -> None:
         """Where no mode is stated, the first ends must show that it starts the next episodes in the same step."""
         ended, self._ended = self._ended, done
-        if self._mode_is_known:
+        if self.mode_is_known:
             return
         clocks = attribute(self.env, "episode_length_buf")
         if done.any() and (form_says_so or (clocks is not None and not copied_to_host(clocks)[done].any())):
-            self._mode_is_known = True
+            self.mode_is_known = True
         elif ended.any():
             if done[ended].all() or not reward[ended].any():  # It may never start again, or spend a step on that.
                 raise UsageError(f"The batched env does not say when it starts a new episode. {DECLARE}")
-            self._mode_is_known = True
+            self.mode_is_known = True
 
     def render(self) -> Raw:
         return copied_to_host(self.env.render()) if hasattr(self.env, "render") else None

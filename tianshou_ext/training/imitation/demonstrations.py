@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.algorithms.base.expert_actions import expert_record
 from tianshou_ext.algorithms.base.policy import BasePolicy
-from tianshou_ext.collect.collector import ended_for_good
+from tianshou_ext.collect.endings import ended_for_good
 from tianshou_ext.errors import TrainingError, UsageError, require
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
@@ -45,7 +45,7 @@ def read_episodes(run: RunSettings, env: Description, policy: BasePolicy) -> lis
             len(rows["rew"]) >= env.task.time_limit if env.task.time_limit else list(_field(episode, "truncations"))[-1]
         )
         if run.finite_horizon and at_limit:
-            rows |= ended_for_good(rows, bool(env.interface.agents))
+            rows |= ended_for_good(rows, rows["truncated"], bool(env.interface.agents))
     if not episodes:
         raise UsageError("demonstrations holds no episode.")
     if missing := sorted(limits.keys() - given):

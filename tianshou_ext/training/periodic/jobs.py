@@ -4,7 +4,6 @@ import functools
 import math
 import time
 
-import numpy as np
 from tianshou.data import CollectStats
 from tianshou.utils.torch_utils import policy_within_training_step
 
@@ -12,7 +11,6 @@ from tianshou_ext.collect.cutoff import Cutoff, shortest_cut
 from tianshou_ext.engine.compiling.purity import outline
 from tianshou_ext.envs.copies import extra_steps
 from tianshou_ext.inference.evaluation import excess_of, score_of, scores_of
-from tianshou_ext.plan.run import OffPolicyRun
 from tianshou_ext.spaces.infos import Infos
 from tianshou_ext.training.periodic import imitation_floor
 from tianshou_ext.training.periodic.budget import Budget
@@ -207,24 +205,15 @@ class Jobs:
         checks = self.lagrangian.check(episodes)
         if self.budget:
             self.budget.evaluated([result, *checks], self.seconds - started)
+        if self.run.imitation_at(0) and not self.run.limits:  # A limit may call for a lower score than the copy's.
+            imitation_floor.note_scores(
+                self.state, scores_of(result, self.setup.plan), is_copy=self.state.evaluated_at < 0
+            )
         excess = excess_of(self.run.limits, result, *checks)
-        is_copy = self.state.evaluated_at < 0
         self.state.evaluated_at = self.step
-        if is_best := self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
+        if self._rules.note_score(score, excess, bool(algorithm.progress["updates"]), lead):
             self.saver.save_best(score, excess)
-        # A limit may call for a lower score than the copy's.
-        if self.run.imitates and not self.run.limits:
-            self._hold_to_the_copy(scores_of(result, self.setup.plan), is_copy, is_best)
         return self.tally.evaluated(result, score) | ({} if lead is None else {"eval/lead_over_best": lead})
-
-    def _hold_to_the_copy(self, scores: np.ndarray, is_copy: bool, is_best: bool) -> None:
-        if is_copy:
-            self.state.copy_scores = scores.tolist()
-        below = imitation_floor.is_below_the_copy(self.state, scores)
-        if isinstance(self.run, OffPolicyRun):
-            imitation_floor.move_floor(self.state, below)
-        elif not self.setup.env.task.self_play:  # There the score against random play is not what is learnt.
-            imitation_floor.keep_or_go_back(self.state, self.setup.algorithm.policy, is_best, below)
 
     def _write_row(self, evaluation: dict[str, float]) -> str:
         """Gives a reason to stop if a callback asks for that."""

@@ -2,6 +2,10 @@
 
 This feeds each multiplier the episodes' costs, and hands the multipliers to the reward pipeline. Users see them as
 prices.
+
+Where steps are paid until a mistake ends the episode, a multiplier that outweighs a step's pay teaches the policy to
+fail at once, and it never recovers. There the learner's episode ends whenever the budget is spent (Sun et al. 2021).
+That forfeits the pay to come, so a cost is never worse than failing.
 """
 
 import functools
@@ -12,7 +16,7 @@ import numpy as np
 from tianshou_ext.inference.evaluation import CHECKING, Evaluation, costs_of
 from tianshou_ext.replay.rows import Rows
 from tianshou_ext.replay.table import COSTS
-from tianshou_ext.rewards.lagrange import LagrangeMultiplier, refund
+from tianshou_ext.rewards.lagrange import LagrangeMultiplier
 from tianshou_ext.settings.limits import total_of
 from tianshou_ext.spaces.infos import Infos, info_column
 from tianshou_ext.training.build.setup import Setup
@@ -20,7 +24,8 @@ from tianshou_ext.training.periodic.run_state import RunState
 
 _ADAPTATIONS = 200
 _MOST_ROUNDS = 4
-_SAMPLE = 4096
+_PRICED_FROM = 0.5
+"""Where budgets end episodes, the share of the run after which a multiplier helps, if it is still needed."""
 
 
 def _is_unclear(costs: np.ndarray, bound: float) -> bool:
@@ -37,7 +42,9 @@ class Lagrangian:
         self._state = state.lagrangian
         if not self._state.multipliers:
             self._state.multipliers = [LagrangeMultiplier(bound) for bound in self.limits.values()]
+            self._state.ends_episodes = bool(self.limits and (probe := setup.plan.probe) and probe.pays_for_living())
         self.multipliers = self._state.multipliers
+        setup.collector.budgets = np.array([*self.limits.values()]) if self._state.ends_episodes else None
         self._charge()
 
     def episodes_ended(self, infos: Infos) -> None:
@@ -72,18 +79,15 @@ class Lagrangian:
         share = (step - max(state.adapted_at, run.steps_to_copy)) / steps
         for column, multiplier in enumerate(self.multipliers):
             # It waits for the first check, or an untrained policy's exploring would teach it to do nothing.
-            if multiplier.checked or not (multiplier.bound and run.eval_every) or run.is_live:
+            ready = multiplier.checked or not (multiplier.bound and run.eval_every) or run.is_live
+            if ready and not (state.ends_episodes and multiplier.bound >= 0 and step < _PRICED_FROM * steps):
                 multiplier.adapt(step / steps, share, functools.partial(self._sizes, column))
         state.adapted_at = step
-        rows = Rows(self.setup.collector.buffer)
-        index = rows.spread_out(min(rows.count, _SAMPLE))
-        state.refund = refund(self.multipliers, rows.columns["rew"][index], rows.optional("info", COSTS)[index])
         self._charge()
 
     def _charge(self) -> None:
         pipeline = self.setup.algorithm.reward_pipeline
         pipeline.multipliers = np.array([multiplier.value for multiplier in self.multipliers])
-        pipeline.refund = self._state.refund
 
     def _sizes(self, column: int) -> tuple[float, float, float]:
         rows = Rows(self.setup.collector.buffer)

@@ -15,7 +15,8 @@ class LagrangianState:
     """One for each limit."""
     costs: list[list[float]] = field(default_factory=list)
     """[episode, limit], of the training episodes that have ended since `measured_at`."""
-    refund: float = 0.0
+    ends_episodes: bool = False
+    """Whether spending a budget ends the episode for the learner."""
     measured_at: int = 0
     adapted_at: int = 0
 
@@ -51,7 +52,7 @@ class RunState:
     stale_evaluations: int = 0
     """Since the best."""
     champion: State | None = None
-    """The weights of the best policy so far, in self-play and where PPO starts from an expert."""
+    """In self-play, the weights of the best policy so far."""
     opponent_checksums: list[int] | None = None
     episodes_since_row: int = 0
     success_keys: list[str] = field(default_factory=list)
