@@ -19,8 +19,8 @@ import torch
 
 import tianshou_ext as tx
 
-GOOD = 145.8
-"""A mean return on Hover. The rule gets 151, and the best agent so far 166."""
+GOOD = 149.4
+"""90% of the best mean return on Hover so far, which is 166. The rule gets 151."""
 EQUAL_STEPS = 50 * 8 * 4096
 LOOK_EVERY = 24 * 1024
 MOST_STEPS = 3_300_000

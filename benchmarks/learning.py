@@ -1,4 +1,4 @@
-"""How well a run learns with nothing set but steps, seed and compile: each delivered policy on 100 fresh episodes.
+"""How well a run learns with nothing set but steps and seed: each delivered policy on 100 fresh episodes.
 
     python benchmarks/learning.py                         # every task; about a day of one core
     python benchmarks/learning.py 'dqn/*' --seeds 0
@@ -35,7 +35,7 @@ def train(task: Task, seed: int, root: Path) -> dict[str, float]:
     if (folder / "config.toml").exists():
         tx.resume(folder, env=task.make, baseline=task.settings().get("start_from"))
     else:
-        usual = {"steps": task.steps, "seed": seed, "compile": True, "out": folder, "progress": False}
+        usual = {"steps": task.steps, "seed": seed, "out": folder, "progress": False}
         tx.train(task.algorithm, task.make, **usual, **task.settings())
     figures = {"ours": task.score(folder) / task.unit} | task.also(folder)
     return {name: float(f"{value:.5g}") for name, value in figures.items()}

@@ -9,6 +9,7 @@ Each verdict goes into outside.json as it arrives, and a second call finishes on
 import argparse
 import json
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,11 @@ def measure(name: str, seed: int, seconds: float) -> dict[str, Any]:
         scores = {who: float(f"{both[who].mean:.4g}") for who in ("agent", "rule")}
         scores |= {"makespan": both["agent"].info["makespan"].mean()} if name == "job shop" else {}
         steps = int(run.metrics()["step"][-1])
-        return {"outcome": run.verdict.outcome, "algorithm": run.algorithm, "steps": steps} | scores
+        return {
+            "outcome": run.verdict.outcome,
+            "algorithm": tomllib.loads((run.path / "config.toml").read_text())["algorithm"],
+            "steps": steps,
+        } | scores
 
 
 def read(file: Path) -> dict[str, dict[str, dict[str, Any]]]:

@@ -43,6 +43,7 @@ FEATURES = {
     "held_out": [False, True],
     "finite_horizon": [False, True],
     "critic_only": [False, True],
+    "remove_outside_noise": [False, True],
 }
 VECTORS = ("native", "batched")
 TEAMS, ON_POLICY = ("maddpg", "mappo"), ("ppo", "recurrent-ppo", "mappo")
@@ -66,6 +67,7 @@ REFUSED = [
     *(({"observations": o, "hindsight": True}, "hindsight.*goals") for o in ("box", "dict", "image")),
     *(({"players": p, "hindsight": True}, "hindsight.*goals") for p in ("opponents", "self-play")),
     *(({"algorithm": a, "waves": True}, f"{a}.*waves") for a in TEAMS),
+    ({"hindsight": True, "remove_outside_noise": True}, "hindsight.*remove_outside_noise"),
     ({"encoder": True, "waves": True}, "waves.*encoder"),
     *(({"algorithm": a, "optimism": True}, f"{a}.*optimism") for a in FEATURES["algorithm"] if a != "redq"),
 ]
@@ -300,7 +302,11 @@ class Encoder(nn.Module):
 
 
 def settings_of(case, task=Task):
-    settings = {key: True for key in ("param_noise", "prioritized", "optimism", "finite_horizon") if case[key]}
+    settings = {
+        key: True
+        for key in ("param_noise", "prioritized", "optimism", "finite_horizon", "remove_outside_noise")
+        if case[key]
+    }
     settings |= {"eval_env_kwargs": {"part": "test"}} if case["held_out"] else {}
     settings |= {"vector_env": "subprocess"} if case["vector"] == "subprocess" else {}
     settings |= {"opponents": {"p_1": "random"}} if case["players"] == "opponents" else {}

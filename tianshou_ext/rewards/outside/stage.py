@@ -172,20 +172,16 @@ class OutsideNoise(RewardStage):
 
 
 def _fit(window: Window, outside: np.ndarray) -> tuple[Callable[[], State], float]:
-    """A function that fits f to the whole window, and the `_variance_left` by fits to one half on the other.
-
-    With the action among the regressors, f leaves out what the policy itself does in answer to x.
-    """
+    """A function that fits f to the whole window, and the `_variance_left` by fits to one half on the other."""
     basis = basis_for(window.obs, outside)
     x = features(window.obs, basis)
-    both = np.hstack([x, window.controlled(outside)])
     reward = window.reward - window.reward.mean(0)
 
     def fit() -> State:
-        weights = fitted_weights(both, reward)[: x.shape[1]]
+        weights = fitted_weights(x, reward)
         return {"basis": basis, "weights": weights, "mean": x.mean(0) @ weights}
 
-    return fit, _variance_left(window, window.held_out(both, reward, x.shape[1])) if len(basis["fields"]) else np.inf
+    return fit, _variance_left(window, window.held_out(x, reward)) if len(basis["fields"]) else np.inf
 
 
 def _variance_left(window: Window, noise: np.ndarray) -> float:

@@ -88,11 +88,11 @@ class Window:
         """Half of the rows, for cross-validation. They come in long stretches, since neighbours are alike."""
         return np.arange(len(self.obs)) // _FOLD_ROWS % 2 == 0
 
-    def held_out(self, x: np.ndarray, y: np.ndarray, used: int | None = None) -> np.ndarray:
-        """Each half's `y`, as predicted by a fit to the other half. Only the first `used` features then count."""
+    def held_out(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Each half's `y`, as predicted by a fit to the other half."""
         predicted = np.empty_like(y)
         for part in (self.fold, ~self.fold):
-            predicted[part] = x[part, :used] @ fitted_weights(x[~part], y[~part])[:used]
+            predicted[part] = x[part] @ fitted_weights(x[~part], y[~part])
         return predicted
 
     def controlled(self, outside: np.ndarray) -> np.ndarray:
