@@ -32,6 +32,7 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.envs.wrappers import CollectableEnv, PreviousActionReward
     from tianshou_ext.errors import TrainingError, UsageError
     from tianshou_ext.experiments.builder import ExperimentBuilder
+    from tianshou_ext.experiments.entry import resume, train
     from tianshou_ext.experiments.sweep import sweep
     from tianshou_ext.inference.agent import Agent, load
     from tianshou_ext.inference.evaluation import Evaluation, evaluate
@@ -47,7 +48,6 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.store.folder import Run
     from tianshou_ext.store.verdict_file import Finding, Verdict
     from tianshou_ext.training.periodic.callbacks import Progress
-    from tianshou_ext.training.train import resume, train
 
 _HOMES = {
     "algorithms.dqn.algorithm": ("DQN",),
@@ -86,7 +86,7 @@ _HOMES = {
     "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
     "store.folder": ("Run",),
     "training.periodic.callbacks": ("Progress",),
-    "training.train": ("resume", "train"),
+    "experiments.entry": ("resume", "train"),
 }
 __all__ = [
     "DQN",

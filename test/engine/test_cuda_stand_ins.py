@@ -130,8 +130,8 @@ def test_a_sweep_opens_one_context_per_gpu_and_spreads_over_them_on_ray(monkeypa
         name: workers.Trial(Plan.resolve("ppo", "CartPole-v1", {"device": name}), 1)
         for name in ("auto", "cuda", "cuda:1", "cpu")
     }
-    assert [workers.default_workers([trial], 0) for trial in trials.values()] == [2, 2, 1, 16]
-    assert workers.default_workers([trials["auto"]], 0.25) == 8
+    assert [workers.default_workers([trial.plan], 0) for trial in trials.values()] == [2, 2, 1, 16]
+    assert workers.default_workers([trials["auto"].plan], 0.25) == 8
     for name, number, visible in [("auto", 1, ""), ("cuda", 0, "4"), ("cuda", 1, "7"), ("cuda:1", 0, "4,7")]:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
         workers._choose_gpu(trials[name], number)

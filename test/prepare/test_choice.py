@@ -97,7 +97,11 @@ def test_the_folder_records_the_real_algorithm_and_a_run_from_it_takes_that_one(
         (lambda: tx.train("auto", "CartPole-v1", ensemble_size=2), "no setting 'ensemble_size'"),
         (lambda: tx.train("auto", "CartPole-v1", learning_rate=1), "Did you mean 'lr'"),
         (lambda: tx.train("aut", "CartPole-v1"), "auto"),
-        (lambda: tx.sweep("auto", "CartPole-v1"), "name the algorithm"),
+        (lambda: tx.sweep("auto", "CartPole-v1", max_seconds=9), "steps as a number"),
+        (lambda: tx.sweep("auto", "CartPole-v1", candidates=2), "leave out candidates"),
+        (lambda: tx.train("ppo", "CartPole-v1", candidates=2), "not under ppo"),
+        (lambda: tx.train("ppo", "CartPole-v1", ray=True), "vector_env"),
+        (lambda: tx.train("auto", "CartPole-v1", candidates=2, eval_envs=0), "no race, as eval_envs=0"),
         (lambda: tx.sweep("ppo", "CartPole-v1", steps="auto", max_seconds=9), "steps as a number"),
     ],
 )

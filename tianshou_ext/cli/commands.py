@@ -31,6 +31,8 @@ class TrainOptions:
 
     config: Path | None = None
     """A TOML file of settings. Flags override it."""
+    ray: tuple[str, ...] | None = None
+    """Run the race of the algorithm auto on Ray: a local one, or the cluster at the address given."""
 
 
 @dataclasses.dataclass
@@ -99,15 +101,19 @@ def _report(run: "tx.Run") -> None:
     print(f"The run is in {run.path}.{summary}", *filter(None, [closing(run)]), sep="\n")
 
 
+def _ray(words: tuple[str, ...] | None) -> bool | str:
+    return words is not None and (" ".join(words) or True)
+
+
 def train_command(args: Sequence[str], prog: str) -> None:
     began = time.monotonic()
     algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
     from tianshou_ext.envs.copies import shared_copies
+    from tianshou_ext.experiments.entry import begin
     from tianshou_ext.store.plans import load_plan
-    from tianshou_ext.training.train import start
 
     with shared_copies():
-        _report(start(load_plan(algorithm, env, settings, options.config), began))
+        _report(begin(load_plan(algorithm, env, settings, options.config), _ray(options.ray), began))
 
 
 def sweep_command(args: Sequence[str], prog: str) -> None:
@@ -119,7 +125,7 @@ def sweep_command(args: Sequence[str], prog: str) -> None:
         if not values:
             raise UsageError(f"--grid takes NAME=VALUE,VALUE, not {entry!r}.")
         grid[name.replace("-", "_")] = re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,]+", values)
-    options.update(grid=grid, ray=options["ray"] is not None and (" ".join(options["ray"]) or True))
+    options.update(grid=grid, ray=_ray(options["ray"]))
     result = tx.sweep(algorithm, env, **options, **settings)
     print(f"{result}\nThe runs, results.csv and curves.png are in {result.path}.")
     if result.failures:
@@ -134,6 +140,7 @@ def _resume(
     progress: bool = True,
     env_kwargs: tuple[str, ...] | None = None,
     callbacks: tuple[str, ...] | None = None,
+    ray: tuple[str, ...] | None = None,
 ) -> None:
     """Continue a run from its checkpoint.
 
@@ -145,11 +152,21 @@ def _resume(
         progress: Show a progress bar.
         env_kwargs: Go on with a changed env: NAME=VALUE arguments over those in config.toml.
         callbacks: MODULE:NAME functions in place of the run's own. With none, go on without them.
+        ray: Finish a race on Ray: a local one, or the cluster at the address given.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
+    from tianshou_ext.experiments.entry import resume_race, unfinished_race
     from tianshou_ext.store.plans import saved_plan
     from tianshou_ext.training.train import continue_run
 
+    if race := unfinished_race(run):
+        given = {
+            "steps": steps,
+            "device": device,
+            "progress": progress,
+            "env_kwargs": env_kwargs and _pairs(env_kwargs),
+        }
+        return _report(resume_race(run, race, env, _ray(ray), given))
     plan = saved_plan(tx.Run(run), env, env_kwargs=_pairs(env_kwargs or ()), callbacks=callbacks).with_run(steps=total)
     _report(continue_run(tx.Run(run), plan, device, progress, may_change_env=env_kwargs is not None))
 

@@ -1,5 +1,6 @@
 """Seeds and a grid of settings, each as an ordinary run folder."""
 
+import collections
 import hashlib
 import itertools
 import os
@@ -9,11 +10,13 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tianshou.utils import BaseLogger
 
 from tianshou_ext.engine.device import resolve_device
+from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.results import Sweep, describe_point, write_results
@@ -27,6 +30,7 @@ from tianshou_ext.store.config_file import CONFIG, read_config
 from tianshou_ext.store.folder import Run, default_name, locked, saved_choices, saved_first_budget
 from tianshou_ext.store.plans import listed, load_plan, saved_plan
 from tianshou_ext.training.build.setup import check_plan
+from tianshou_ext.training.periodic.messages import say
 
 _MAY_CHANGE = ("steps", "out", "device", "threads", "logger")
 _ALIKE = "A sweep's runs must not depend on how fast the machine is,"
@@ -57,7 +61,7 @@ def sweep(
     settings = listed(settings)
     _check(grid, seeds, settings, min(episodes, 1 if workers is None else workers))
     if (algorithm or (config and read_config(Path(config)).get("algorithm"))) == AUTO:
-        raise UsageError(f"{_ALIKE} so name the algorithm. `train auto` says which one it would take.")
+        algorithm = _chosen_once(env, settings, grid, config, out)
     progress = load_plan(algorithm, env, {"progress": settings.pop("progress", True)}, config).run.progress
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     plans = [load_plan(algorithm, env, settings | point | {"progress": False}, config) for point in points]
@@ -90,18 +94,37 @@ def sweep(
             trial.folder.parent.mkdir(exist_ok=True)
             trial.error_file.unlink(missing_ok=True)
         if ray and missing:
-            ended = run_on_ray(missing, None if ray is True else ray, cpus_per_trial, gpus_per_trial)
+            ended = run_on_ray(collections.deque(missing), None if ray is True else ray, cpus_per_trial, gpus_per_trial)
         else:
-            ended = run_locally(missing, workers or default_workers(everything, gpus_per_trial))
-        for count, trial in enumerate(ended, start=len(everything) - len(missing) + 1):
-            if progress:
+            ended = run_locally(collections.deque(missing), workers or default_workers(plans, gpus_per_trial))
+        try:
+            for count, trial in enumerate(ended, start=len(everything) - len(missing) + 1):
                 outcome = "failed" if trial.score() is None else f"scored {trial.score():.4g}"
-                print(
-                    f"[{count}/{len(everything)}] {trial.folder.relative_to(root.resolve())} {outcome}",
-                    file=sys.stderr,
-                )
+                say(progress, f"[{count}/{len(everything)}] {trial.folder.relative_to(root.resolve())} {outcome}")
+        except (KeyboardInterrupt, SystemExit):
+            print("Stopped. Run the same sweep again to finish it.", file=sys.stderr)
+            raise
         _warn_of_mixed_recipes([trials for _, trials in rows.values()], root)
         return write_results(root, list(rows.values()))
+
+
+def _chosen_once(
+    env: EnvSource | None,
+    settings: Values,
+    grid: Mapping[str, Sequence[object]],
+    config: Any,
+    out: str | os.PathLike | None,
+) -> str:
+    """The algorithm that a single run would take, for all the trials. A sweep that has begun keeps its own."""
+    first = {name: values[0] for name, values in grid.items()}
+    with shared_copies():
+        plan = load_plan(AUTO, env, settings | first, config)
+    if "steps" in plan.open:
+        raise UsageError(f"{_ALIKE} so give steps as a number.")
+    if plan.run.candidates not in (AUTO, 1):
+        raise UsageError("Each trial of a sweep is one run, so leave out candidates. The grid says what to try.")
+    begun = sorted(Path(out).glob(f"*/seed-*/{CONFIG}")) if out is not None else []
+    return read_config(begun[0])["algorithm"] if begun else plan.algorithm
 
 
 def _check(grid: Mapping[str, object], seeds: list[int], settings: Mapping[str, object], smallest_count: int) -> None:

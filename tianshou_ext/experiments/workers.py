@@ -1,8 +1,11 @@
 """Running a sweep's trials, each in its own process here or as a Ray task."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import json
+import math
 import os
 import pickle
 import signal
@@ -11,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +41,9 @@ from tianshou_ext.training.train import continue_run, start
 
 _SCORE = "score.json"
 _GIVEN_AGAIN = ("env_kwargs", "eval_env", "eval_env_kwargs", "callbacks", "logger", "baseline")
+_DIED = "Its process died"
+_LONGEST_START = 10.0
+_SCORING_SECONDS = 2.5
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.05
 _ORPHAN_SECONDS = 5
@@ -49,6 +55,9 @@ _SAVING_SECONDS = 120
 class Trial:
     plan: Plan
     episodes: int
+    episode_seed: int = 0
+    deadline: float = math.inf
+    """On the wall clock, which a cluster's nodes share. `max_seconds` ends before it."""
 
     @property
     def folder(self) -> Path:
@@ -59,6 +68,19 @@ class Trial:
         """Beside the run folder, which a trial that fails early does not have."""
         return self.folder.with_name(f"{self.folder.name}.error.txt")
 
+    @property
+    def has_died(self) -> bool:
+        """Whether its process ended with no error of the run's own."""
+        return self.error_file.exists() and self.error_file.read_text("utf-8").startswith(_DIED)
+
+    def _in_time(self) -> Plan:
+        """With a deadline, `max_seconds` also covers starting the process, and scoring the policy."""
+        if self.deadline == math.inf or not (seconds := self.plan.run.max_seconds):
+            return self.plan
+        since_start = min(time.time() - psutil.Process().create_time(), _LONGEST_START)
+        left = min(seconds - since_start, self.deadline - time.time()) - _SCORING_SECONDS
+        return self.plan.setting(max_seconds=max(left, seconds / 10))
+
     def score(self) -> float | None:
         """None until the trial has trained for its steps and been scored on its episodes."""
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -68,12 +90,12 @@ class Trial:
         return None
 
     def episodes_of(self, what: str) -> Any:
-        """What was saved of each episode beside its score: "less_baseline", "costs" or "baseline_costs". Or None."""
+        """What was saved of each episode: "scores", "less_baseline", "costs" or "baseline_costs". Or None."""
         return json.loads((self.folder / _SCORE).read_text("utf-8")).get(what)
 
     def _beside_baseline(self) -> dict[str, Evaluation]:
         plan = self.plan.held_out()
-        stream = (0, AFTER_TRAINING)
+        stream = (self.episode_seed, AFTER_TRAINING)
         with open_arena(plan, min(self.episodes + 1, plan.run.eval_envs), stream) as arena:
             baseline = arena.player(plan.run.baseline, NAMES["baseline"])
             contest = Contest(
@@ -89,18 +111,20 @@ class Trial:
             again: dict[str, Any] = {name: plan.values()[name] for name in ("encoder", "wrappers", "opponents")}
             if not (self.folder / CONFIG).exists() or never_began(self.folder):
                 with shared_copies():
-                    start(plan)
+                    start(self._in_time())
             elif not (run := Run(self.folder)).stop_reason:
                 given = {name: plan.values()[name] for name in _GIVEN_AGAIN}
                 saved = dataclasses.replace(saved_plan(run, plan.env, **again, **given), references=plan.references)
-                continue_run(run, saved.with_run(steps=plan.run.steps), plan.run.device, False, plan.run.rule)
+                steps = None if "steps" in plan.open else plan.run.steps
+                continue_run(run, saved.with_run(steps=steps), plan.run.device, False, plan.run.rule)
             if plan.run.baseline is None:
                 again |= {"env": plan.held_out().env, "env_kwargs": plan.held_out().run.env_kwargs}
-                played = {"costs": replay_run(self.folder, self.episodes, 0, False, again)}
+                played = {"costs": replay_run(self.folder, self.episodes, self.episode_seed, False, again)}
             else:
                 played = self._beside_baseline()
             scores = scores_of(played["costs"], plan)
             result: dict[str, object] = {"score": scores.mean(), "steps": plan.run.steps, "episodes": self.episodes}
+            result["scores"] = scores.tolist()
             if plan.run.baseline is not None:
                 result["less_baseline"] = (scores - scores_of(played["baseline_costs"], plan)).tolist()
             if plan.run.limits:
@@ -116,18 +140,27 @@ class Trial:
             self.error_file.write_text(reason, "utf-8")
 
 
-def default_workers(trials: Sequence[Trial], gpus_per_trial: float) -> int:
+def default_workers(plans: Sequence[Plan], gpus_per_trial: float) -> int:
     """One per core. On GPUs, where each process takes memory for its own context, one per GPU or per share of it."""
-    most = usable_cores() // max(trial.plan.run.threads or 1 for trial in trials)
-    if named := {trial.plan.run.device for trial in trials if resolve_device(trial.plan.run.device).type == "cuda"}:
+    most = usable_cores() // max(plan.run.threads or 1 for plan in plans)
+    if named := {plan.run.device for plan in plans if resolve_device(plan.run.device).type == "cuda"}:
         gpus = torch.cuda.device_count() if named & {"auto", "cuda"} else len(named)
         most = min(most, int(gpus / (gpus_per_trial or 1)))
     return max(1, most)
 
 
-def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
-    """Yields each trial as it ends. A signal is passed on, and every worker saves before this returns."""
-    waiting = list(trials)
+@contextlib.contextmanager
+def workers_for(plan: Plan, ray: bool | str) -> Iterator[int]:
+    """How many runs like this one can train at once. A Ray stays up meanwhile."""
+    if not ray:
+        yield default_workers([plan], 0) if plan.rivals else 1
+        return
+    with borrowed_ray(None if ray is True else ray) as cluster:
+        yield max(int(cluster.cluster_resources().get("CPU", 1)), 1)
+
+
+def run_locally(waiting: collections.deque[Trial], workers: int) -> Generator[Trial, None, None]:
+    """Yields each trial as it ends, when more may be added. After a signal, every worker saves before this returns."""
     running = dict[subprocess.Popen, Trial]()
     # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
     command = [sys.executable, "-c", f"from {__name__} import _work; _work({os.getpid()})"]
@@ -141,7 +174,7 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
                     gpu = _least_busy_gpu(waiting[0], [gpus[p] for p in running])
                     placed = environment | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
                     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=placed)
-                    running[process] = waiting.pop(0)
+                    running[process] = waiting.popleft()
                     gpus[process] = gpu
                     assert process.stdin is not None
                     with contextlib.suppress(BrokenPipeError):
@@ -150,7 +183,7 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in running if process.poll() is not None and not signals]:
                     if process.returncode:
-                        running[process].fail(f"Its process died with exit code {process.returncode}.")
+                        running[process].fail(f"{_DIED} with exit code {process.returncode}.")
                     process.communicate()
                     yield running.pop(process)
         finally:
@@ -159,7 +192,6 @@ def run_locally(trials: Sequence[Trial], workers: int) -> Iterator[Trial]:
                 process.wait()
                 process.communicate()
     if signals:
-        print("Stopped. Run the same sweep again to finish it.", file=sys.stderr)
         raise interruption(signals[0])
 
 
@@ -216,7 +248,9 @@ def _choose_gpu(trial: Trial, number: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]
 
 
-def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: float) -> Iterator[Trial]:
+def run_on_ray(
+    waiting: collections.deque[Trial], address: str | None, cpus: float, gpus: float
+) -> Generator[Trial, None, None]:
     """Ray starts a trial again if its worker dies, and the trial resumes from its checkpoint."""
     new = address is None and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
     with borrowed_ray(address) as ray:
@@ -227,9 +261,13 @@ def run_on_ray(trials: Sequence[Trial], address: str | None, cpus: float, gpus: 
                 f"{have.get('CPU', 0)} and {have.get('GPU', 0)}."
             )
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_RAY_RETRIES, max_calls=1)(_ray_task)
-        running = {task.remote(portable(trial), os.getcwd(), i, gpus > 0): trial for i, trial in enumerate(trials)}
+        running: dict[Any, Trial] = {}
+        numbers = itertools.count()
         try:
-            while running:
+            while waiting or running:
+                while waiting:
+                    trial = waiting.popleft()
+                    running[task.remote(portable(trial), os.getcwd(), next(numbers), gpus > 0)] = trial
                 (done,), _ = running_ray().wait(list(running))
                 try:
                     running_ray().get(done)

@@ -47,6 +47,8 @@ class Plan:
     """What the run's networks were built for, if they exist. The env's parts are put in that order."""
     probe: Probe | None = None
     """Once the env has been probed."""
+    rivals: tuple[str, ...] = ()
+    """If "auto" chose the algorithm, all that fit the env and the settings."""
     budgeted: bool = False
     """Whether its steps were fitted into a time. A build then comes first, or it could take all that is left."""
     remarks: tuple[str, ...] = ()

@@ -29,6 +29,13 @@ class RunOptions(Settings):
         "Env steps in all, summed over envs, warm-up included. 0: only imitate. auto: as many as fit in max_seconds.",
         ge=0,
     )
+    candidates: int | Literal["auto"] = setting(
+        "auto",
+        "Under the algorithm auto, how many settings race. auto: as the cores and the budget allow. 1: no race.",
+        Shapes.NOTHING,
+        ge=1,
+        le=1000,
+    )
     seed: int = setting(
         0, "Decides the weights, the exploration, the batches and the envs.", Shapes.START, ge=0, lt=2**32
     )

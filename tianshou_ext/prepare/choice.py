@@ -38,9 +38,9 @@ _OF_THE_ENV = (
     *("limits", "vector_env", "num_envs", "eval_envs", "cooperative"),
 )
 """The settings that the probe depends on."""
-_ON_POLICY_STEP = 3e-4
+ON_POLICY_STEP = 3e-4
 """About the seconds that PPO adds to each step of the env."""
-_ENOUGH = 50_000
+ENOUGH_STEPS = 50_000
 _ENOUGH_FOR_A_TEAM = 500_000
 """The steps from which PPO learns most small problems, for each action value."""
 _COSTLY_STEP = 2e-3
@@ -91,7 +91,9 @@ def chosen_plan(env: EnvSource, *given: Mapping[str, object], earlier: str | Non
         odd = [name for name in merged if name not in SETTINGS[ranked[0][0]]]
         raise UsageError(f"auto would take {ranked[0][0]} for this env, which has no setting {odd[0]!r}.")
     name, why = fitting[0] if fitting[0] == ranked[0] else (fitting[0][0], "it has the settings that you gave")
-    plan = dataclasses.replace(Plan.resolve(name, env, ours, *given), probe=probe)
+    plan = dataclasses.replace(
+        Plan.resolve(name, env, ours, *given), probe=probe, rivals=tuple(own for own, _ in fitting)
+    )
     may_spread = plan.run.num_envs == 1 and "num_envs" not in plan.given and "vector_env" in plan.open
     if may_spread and repays_workers(plan := probed(plan)):
         plan = plan.with_run(num_envs=min(usable_cores(), _MOST_WORKERS))
@@ -116,12 +118,14 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
     replaying = [name for name in replaying if _drives(name, merged if name == "dqn" else interface)]
     if "steps" in plan.open:
         cores = min(usable_cores(), _MOST_WORKERS) if repays_workers(plan) else 1
-        steps = plan.seconds / (seconds / cores + _ON_POLICY_STEP)
+        steps = plan.seconds / (seconds / cores + ON_POLICY_STEP)
         budget = f"{plan.seconds:g} s at {1000 * seconds:.2g} ms a step"
     else:
         budget = f"{steps:,} steps"
     enough = (
-        _ENOUGH_FOR_A_TEAM if team else _ENOUGH * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
+        _ENOUGH_FOR_A_TEAM
+        if team
+        else ENOUGH_STEPS * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
     )
     if not replaying or replaying == ["rnn-sac"]:
         order = direct + replaying

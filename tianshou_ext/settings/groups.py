@@ -13,7 +13,7 @@ PURPOSES = {
     ADVANCED: "The recipe chooses these, or their defaults suit most envs.",
 }
 _COMMON = {
-    "budget": ("steps", "max_seconds", "stop_at", "patience"),
+    "budget": ("steps", "max_seconds", "stop_at", "patience", "candidates"),
     "env": ("env_kwargs", "wrappers", "opponents", "finite_horizon", "critic_only"),
     "goal": ("baseline", "limits", "score", "gamma", "eval_env_kwargs", "eval_env"),
     "start": ("start_from", "demonstrations"),

@@ -24,6 +24,7 @@ from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import atomic_write, unless_in_use
 from tianshou_ext.store.config_file import CONFIG, VERSIONS, config_text, read_config
 from tianshou_ext.store.migrations import added_after, check_version
+from tianshou_ext.store.race_file import RACE
 from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.store.version import __version__
@@ -47,6 +48,8 @@ class Run:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path)
         if not (self.path / CONFIG).is_file():
+            if (self.path / RACE).exists():
+                raise UsageError(f"The race in {path} is not over. Finish it with `tianshou-ext resume {path}`.")
             raise UsageError(f"{path} is not a run folder: it has no {CONFIG}.")
 
     def __fspath__(self) -> str:
@@ -138,9 +141,13 @@ def never_began(path: Path) -> bool:
     return is_ours and not began
 
 
+def _can_resume(path: Path) -> bool:
+    return (path / CONFIG).exists() or (path / RACE).exists()
+
+
 def check_unused(path: Path) -> None:
     if path.exists() and not (path.is_dir() and never_began(path)):
-        advice = f"Continue it with `tianshou-ext resume {path}`, or choose" if (path / CONFIG).exists() else "Choose"
+        advice = f"Continue it with `tianshou-ext resume {path}`, or choose" if _can_resume(path) else "Choose"
         raise UsageError(f"{path} exists and is not empty. {advice} another out.")
 
 
@@ -184,6 +191,12 @@ def locked(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write in {path}: {error.strerror}.") from error
     with lock:
         yield
+
+
+def wait_until_free(path: Path, seconds: float = 15) -> None:
+    if path.exists():
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(path / _LOCK).acquire(timeout=seconds):
+            pass
 
 
 def write_description(path: Path, plan: Plan) -> None:

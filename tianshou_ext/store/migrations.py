@@ -182,6 +182,7 @@ FORMATS = {
             "finite_horizon": False,
             "critic_only": (),
             "remove_outside_noise": False,
+            "candidates": 1,
         },
         retired=(
             "agent_index",

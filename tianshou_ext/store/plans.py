@@ -52,7 +52,10 @@ def load_plan(
     record = _record_that_holds(saved, settings)
     if algorithm == AUTO:
         return chosen_plan(env, saved, settings, earlier=_earlier_algorithm((saved | settings).get("start_from")))
-    return Plan.resolve(algorithm, env, saved, settings).recording(**record)
+    plan = Plan.resolve(algorithm, env, saved, settings).recording(**record)
+    if plan.run.candidates not in (AUTO, 1):
+        raise UsageError(f'candidates race under the algorithm "auto", not under {algorithm}. Or try a sweep.')
+    return plan
 
 
 def _record_that_holds(saved: Values, settings: Values) -> Values:

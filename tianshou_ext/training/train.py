@@ -4,20 +4,16 @@ import contextlib
 import dataclasses
 import errno
 import math
-import os
 import pprint
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
 
 from gymnasium import spaces
 
 from tianshou_ext.engine.process import deferred_signals, exit_on_sigterm, interruption
 from tianshou_ext.envs.copies import count_extra_steps, extra_steps, shared_copies
-from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import RUN_STOPPED, TrainingError, UsageError
 from tianshou_ext.judging.preflight import try_out
@@ -26,8 +22,6 @@ from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import ENV_KWARGS, Plan
 from tianshou_ext.plan.probe import Probe
 from tianshou_ext.settings.declared import Values, keyword_arguments
-from tianshou_ext.settings.keywords import TrainKeywords
-from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.archive import DamagedFile
 from tianshou_ext.store.config_file import CONFIG, read_config
@@ -44,14 +38,13 @@ from tianshou_ext.store.folder import (
     saved_env_name,
     write_description,
 )
-from tianshou_ext.store.plans import load_plan, saved_plan
 from tianshou_ext.store.policy_file import read_policy
 from tianshou_ext.training.build.setup import Setup, build, with_probe
 from tianshou_ext.training.loop import Training
 from tianshou_ext.training.periodic.budget import Budget, within_time
 from tianshou_ext.training.periodic.callbacks import Watchers, watchers
 from tianshou_ext.training.periodic.jobs import Jobs
-from tianshou_ext.training.periodic.messages import closing, opening, quoted, say, steps_taken
+from tianshou_ext.training.periodic.messages import opening, quoted, say, steps_taken
 from tianshou_ext.training.periodic.saving import Saver
 from tianshou_ext.tree import State
 
@@ -59,26 +52,6 @@ _TRAIN_AGAIN = "Nothing had been saved, so train again. The same out will do."
 _MANY_ENVS = 32
 _FEWEST_ROUNDS = 50
 _NEEDED = ("encoder", "wrappers", "opponents", "callbacks", "logger", "baseline", "eval_env", *ENV_KWARGS)
-
-
-@shared_copies()
-def train(
-    algorithm: str | None = None,
-    env: EnvSource | None = None,
-    *,
-    config: str | os.PathLike | None = None,
-    **settings: Unpack[TrainKeywords],
-) -> Run:
-    """Train `algorithm` on `env`, an id or a function that makes one, and write a run folder.
-
-    "auto" picks the algorithm. With `max_seconds` and no `steps`, it also fits the run into that time.
-    Settings come from the defaults, the recipe, the env's preset, the TOML file `config` and the
-    keywords, in rising precedence. The file may also name the algorithm and the env.
-    """
-    began = time.monotonic()
-    run = start(plan := load_plan(algorithm, env, settings, config), began)
-    say(plan.run.progress, closing(run))
-    return run
 
 
 @exit_on_sigterm()
@@ -152,47 +125,6 @@ def _warn_of_unused_goals(setup: Setup) -> None:
             f"{setup.plan.algorithm}, since it also learns from the goals that an episode reached by accident.",
             stacklevel=5,
         )
-
-
-def resume(
-    path: str | os.PathLike,
-    steps: int | None = None,
-    env: EnvSource | None = None,
-    *,
-    device: str | None = None,
-    progress: bool | None = None,
-    encoder: Code | None = None,
-    wrappers: Sequence[object] | None = None,
-    callbacks: Sequence[Code] | None = None,
-    logger: object = None,
-    opponents: object = None,
-    baseline: object = None,
-    start_from: object = None,
-    env_kwargs: Mapping[str, object] | None = None,
-    eval_env: EnvSource | None = None,
-    eval_env_kwargs: Mapping[str, object] | None = None,
-) -> Run:
-    """Continue a run from its checkpoint, to its planned end or to `steps` in all.
-
-    `env` and the last keywords are needed only where the run's own cannot be imported or stored. With `callbacks=[]` it
-    goes on without the run's callbacks, and with `env_kwargs` on a changed env.
-    """
-    run = Run(path)
-    again: Values = {"encoder": encoder, "wrappers": wrappers, "callbacks": callbacks, "logger": logger}
-    again |= {"opponents": opponents, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
-    config = read_config(run.path / CONFIG)
-    if is_unnamed(config.get("baseline")) and _label(config["baseline"]) == _label(config.get("start_from")):
-        baseline = start_from if baseline is None else baseline  # The rule is both.
-        start_from = baseline if start_from is None else start_from
-    plan = saved_plan(run, env, baseline=baseline, env_kwargs=env_kwargs, **again)
-    continue_run(run, plan.with_run(steps=steps), device, progress, start_from, env_kwargs is not None)
-    say(plan.run.progress if progress is None else progress, closing(run))
-    return run
-
-
-def _label(reference: object) -> str:
-    """Without its fingerprint."""
-    return str(reference).split()[0]
 
 
 @shared_copies()

@@ -21,6 +21,7 @@ from tianshou_ext.judging.fields import columns, images
 from tianshou_ext.judging.play.arena import Pairing, Played
 from tianshou_ext.judging.play.contest import Allowance
 from tianshou_ext.judging.play.players import Trained
+from tianshou_ext.judging.play.words import number
 from tianshou_ext.judging.report import pictures
 from tianshou_ext.judging.report.responses import responses
 from tianshou_ext.judging.verdict import FinalEvaluation, arenas_for, lacks_baseline
@@ -31,6 +32,7 @@ from tianshou_ext.store.archive import atomic_write, check_writable
 from tianshou_ext.store.config_file import CONFIG, read_config
 from tianshou_ext.store.folder import Run, folder_of
 from tianshou_ext.store.policy_file import policy_file, read_policy
+from tianshou_ext.store.race_file import Race
 from tianshou_ext.store.verdict_file import Finding
 
 _MOST_PICTURES = 9
@@ -114,6 +116,8 @@ def report(
                 pictures.differences(comparison, name, standing.who(name)) for name in comparison if name != "agent"
             ],
             curve=pictures.curve(evaluation.metrics, verdict.scores, verdict.against, plan.run.score),
+            race=Race.read(run.path),
+            number=number,
             rival=standing.who(verdict.against),
             paired=contest.pairing is not Pairing.NONE,
             same_start=len({played.traces[0].start for played in shown.values()}) == 1,

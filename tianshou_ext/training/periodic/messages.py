@@ -11,6 +11,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.probing import SLOW_STEP
 from tianshou_ext.store.config_file import CONFIG
 from tianshou_ext.store.folder import Run
+from tianshou_ext.store.race_file import Race
 
 
 def opening(plan: Plan, folder: Path) -> str:
@@ -47,7 +48,8 @@ def slow_env_hint(plan: Plan, seconds: float, steps: int) -> str:
 
 
 def closing(run: Run) -> str:
-    return "\n".join(str(part) for part in (run.stop_reason, run.verdict) if part)
+    race = Race.read(run.path)
+    return "\n".join(str(part) for part in (race and race.summary, run.stop_reason, run.verdict) if part)
 
 
 def say(wanted: bool, text: str) -> None:

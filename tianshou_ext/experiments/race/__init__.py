@@ -1,0 +1,1 @@
+"""The race between candidates, by which the algorithm "auto" chooses."""
