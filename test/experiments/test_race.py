@@ -12,12 +12,11 @@ from race_envs import Recall
 
 import tianshou_ext as tx
 from tianshou_ext.cli import main
-from tianshou_ext.collect.episodes import episode_seeds
 from tianshou_ext.experiments.race import halving
 from tianshou_ext.experiments.race.candidates import plan_of
 from tianshou_ext.experiments.race.running import RACE_EPISODES
 from tianshou_ext.experiments.race.sizing import race_for
-from tianshou_ext.inference.evaluation import VERDICT
+from tianshou_ext.inference.evaluation import VERDICT, episode_seeds
 from tianshou_ext.inference.intervals import paired
 from tianshou_ext.store.config_file import read_config
 from tianshou_ext.store.plans import load_plan
