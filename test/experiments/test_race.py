@@ -16,6 +16,7 @@ from tianshou_ext.experiments.race import halving
 from tianshou_ext.experiments.race.candidates import plan_of
 from tianshou_ext.experiments.race.running import RACE_EPISODES
 from tianshou_ext.experiments.race.sizing import race_for
+from tianshou_ext.experiments.workers import workers_for
 from tianshou_ext.inference.evaluation import VERDICT, episode_seeds
 from tianshou_ext.inference.intervals import paired
 from tianshou_ext.store.config_file import read_config
@@ -161,6 +162,26 @@ def test_a_race_whose_candidates_all_fail_says_why_and_can_go_on(in_this_process
         tx.load("race")
     assert main(["resume", "race"]) == 0
     assert tx.Run("race").verdict is not None
+
+
+def test_no_more_runs_start_than_the_memory_holds(monkeypatch):
+    monkeypatch.setattr("tianshou_ext.experiments.workers.usable_cores", lambda: 16)
+    monkeypatch.setattr("tianshou_ext.experiments.workers.available_memory", lambda: 3.5e9)
+    with workers_for(load_plan("auto", Recall, {"max_seconds": 600}), ray=False) as workers:
+        assert workers == 3
+
+
+def test_a_race_from_logs_in_memory_resumes_when_they_are_given_again(in_this_process, monkeypatch):
+    logs = [
+        {"observations": [0, 2, 2], "actions": [0, 0], "rewards": [0, 1], "terminations": [0, 1], "truncations": [0, 0]}
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr("tianshou_ext.experiments.workers.start", lambda plan: 1 / 0)
+        with pytest.raises(tx.TrainingError):
+            tx.train("auto", Recall, steps=256, candidates=2, out="race", demonstrations=logs, **QUICK)
+    with pytest.raises(tx.UsageError, match="as demonstrations="):
+        tx.resume("race")
+    assert (tx.resume("race", demonstrations=logs).path / "copy.npz").exists()
 
 
 def test_a_race_survives_a_dead_worker_and_a_kill():

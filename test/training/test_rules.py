@@ -276,7 +276,7 @@ class Orders(gym.Env):
 
 
 def test_a_clone_of_small_standing_orders_explores_at_their_scale_and_keeps_its_normaliser():
-    run = solve("ppo", Orders, start_from=lambda obs: [10, 4, 0], steps=3072, copy_steps=512, verdict_episodes=0)
+    run = solve("ppo", Orders, start_from=lambda obs: [10, 4, 0], steps=8192, copy_steps=512, verdict_episodes=0)
     assert np.nanmin(run.metrics()["train/return"][1:]) > -50  # One order of 1% of the bounds would cost 300.
     assert np.nanmax(run.metrics()["train/kl"]) < 0.5
     copy, final = (tx.load(run.path / name).policy.normalizer.parts[0] for name in ("copy.npz", "final.npz"))
@@ -296,7 +296,7 @@ def test_a_pinned_field_is_standardised_anew_only_once_it_outgrows_its_scale():
     ("pace", "kl", "after"), [(0.1, 0.08, 0.05), (0.1, 9.0, 0.03), (0.1, 0.0, 0.13), (0.9, 0.0, 1)]
 )
 def test_a_cloned_actors_pace_follows_the_kl(pace, kl, after):
-    assert next_pace(pace, kl) == pytest.approx(after)
+    assert next_pace(pace, 0.02, kl) == pytest.approx(after)
 
 
 def test_only_the_actor_takes_the_pace():

@@ -1,183 +1,27 @@
 """One function per command: parse, call, print. Torch is imported only once the words have passed a first check."""
 
-import dataclasses
 import functools
-import itertools
 import json
-import re
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import numpy as np
 import tyro
 from tyro.conf import Positional
 
 import tianshou_ext as tx
-from tianshou_ext.cli.flags import Parsed, flag_names, parse, parse_settings, stand_in
+from tianshou_ext.cli.flags import parse
+from tianshou_ext.cli.training import (
+    SweepOptions,
+    TrainOptions,
+    env_pairs,
+    resume_command,
+    sweep_command,
+    train_command,
+)
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values
-from tianshou_ext.settings.keywords import SETTINGS
-from tianshou_ext.settings.literals import read_pairs
-from tianshou_ext.settings.names import AUTO, check_algorithm
-
-_ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
-
-
-@dataclasses.dataclass
-class TrainOptions:
-    """Train an agent and write a run folder. Defaults shown include the env's recipe and preset."""
-
-    config: Path | None = None
-    """A TOML file of settings. Flags override it."""
-    ray: tuple[str, ...] | None = None
-    """Run the race of the algorithm auto on Ray: a local one, or the cluster at the address given."""
-
-
-@dataclasses.dataclass
-class SweepOptions:
-    """Train seeds and a grid of settings. Run it again to finish what is missing."""
-
-    config: Path | None = None
-    """A TOML file of settings. Flags override it."""
-    out: Path | None = None
-    """The folder for all runs. Default: runs/ALGORITHM-ENV-sweep."""
-    seeds: tuple[int, ...] = (0, 1, 2)
-    """The seeds to train at each point of the grid."""
-    grid: tyro.conf.UseAppendAction[list[list[str]]] = dataclasses.field(default_factory=list)
-    """Values to try, such as lr=1e-3,3e-4 hidden-sizes=[64,64],[256]."""
-    episodes: int = 100
-    """Episodes that score each run's policy."""
-    workers: int | None = None
-    """Local processes. Default: one per core, or per GPU."""
-    ray: tuple[str, ...] | None = None
-    """Run the trials on Ray: a local one, or the cluster at the address given."""
-    cpus_per_trial: float = 1
-    """CPUs for each trial."""
-    gpus_per_trial: float = 0
-    """Share of a GPU for each trial. Default: a whole one locally, and none on Ray."""
-
-
-def _training_arguments(
-    args: Sequence[str], own: type[Parsed], prog: str
-) -> tuple[str | None, str | None, Parsed, Values]:
-    """(algorithm, env, the command's own options, settings). The flags depend on the first two."""
-    names = list(itertools.takewhile(lambda word: not word.startswith("-"), args))
-    flags = list(args[len(names) :])
-    wants_help = bool({"-h", "--help"} & set(args))
-    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    config = next((path for flag, path in itertools.pairwise(words) if flag == "--config"), None)
-    usage = f"usage: {prog} ALGORITHM ENV [flags]\nALGORITHM is auto, or one of {', '.join(SETTINGS)}. {_ENV_HELP}"
-    if wants_help and not names:
-        print(f"{usage}\n`{prog} ALGORITHM --help` explains every flag.")
-        raise SystemExit(0)
-    if len(names) > 2 or (len(names) < 2 and not (config or wants_help)):
-        raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
-    algorithm, env = [*names, None, None][:2]
-    if algorithm is not None:
-        check_algorithm(algorithm)
-        flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
-    from tianshou_ext.prepare.description import describe
-    from tianshou_ext.store.config_file import read_config
-    from tianshou_ext.store.plans import load_plan
-
-    named = {algorithm, read_config(Path(config)).get("algorithm") if config else None} - {None}
-    if named == {AUTO} and not (wants_help and env):  # The choice depends on the flags.
-        plan = load_plan(stand_in(own, flags), "ENV", {})
-        return algorithm, env, *parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {AUTO} ENV")
-    plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
-    if wants_help and env:
-        plan = plan.fitted(describe(plan).task)
-    options, settings = parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
-    return algorithm, env, options, settings
-
-
-def _report(run: "tx.Run") -> None:
-    from tianshou_ext.training.periodic.messages import closing
-
-    scores = [score for score in run.metrics()["eval/score"].tolist() if score == score]
-    summary = f" Last evaluation: {scores[-1]:.4g}, best: {max(scores):.4g}." if scores else ""
-    print(f"The run is in {run.path}.{summary}", *filter(None, [closing(run)]), sep="\n")
-
-
-def _ray(words: tuple[str, ...] | None) -> bool | str:
-    return words is not None and (" ".join(words) or True)
-
-
-def train_command(args: Sequence[str], prog: str) -> None:
-    began = time.monotonic()
-    algorithm, env, options, settings = _training_arguments(args, TrainOptions, prog)
-    from tianshou_ext.envs.copies import shared_copies
-    from tianshou_ext.experiments.entry import begin
-    from tianshou_ext.store.plans import load_plan
-
-    with shared_copies():
-        _report(begin(load_plan(algorithm, env, settings, options.config), _ray(options.ray), began))
-
-
-def sweep_command(args: Sequence[str], prog: str) -> None:
-    algorithm, env, parsed, settings = _training_arguments(args, SweepOptions, prog)
-    options = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(SweepOptions)}
-    grid = {}
-    for entry in itertools.chain(*options["grid"]):
-        name, _, values = entry.partition("=")
-        if not values:
-            raise UsageError(f"--grid takes NAME=VALUE,VALUE, not {entry!r}.")
-        grid[name.replace("-", "_")] = re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,]+", values)
-    options.update(grid=grid, ray=_ray(options["ray"]))
-    result = tx.sweep(algorithm, env, **options, **settings)
-    print(f"{result}\nThe runs, results.csv and curves.png are in {result.path}.")
-    if result.failures:
-        raise SystemExit(1)
-
-
-def _resume(
-    run: Positional[Path],
-    steps: str | None = None,
-    env: str | None = None,
-    device: str | None = None,
-    progress: bool = True,
-    env_kwargs: tuple[str, ...] | None = None,
-    callbacks: tuple[str, ...] | None = None,
-    ray: tuple[str, ...] | None = None,
-) -> None:
-    """Continue a run from its checkpoint.
-
-    Args:
-        run: The run folder.
-        steps: A new total of env steps. Default: the planned one.
-        env: The env, if the run's own name for it no longer finds it.
-        device: Continue on another device.
-        progress: Show a progress bar.
-        env_kwargs: Go on with a changed env: NAME=VALUE arguments over those in config.toml.
-        callbacks: MODULE:NAME functions in place of the run's own. With none, go on without them.
-        ray: Finish a race on Ray: a local one, or the cluster at the address given.
-    """
-    total = cast(int, steps)  # Converted as every count is, so 1e6 works.
-    from tianshou_ext.experiments.entry import resume_race, unfinished_race
-    from tianshou_ext.store.plans import saved_plan
-    from tianshou_ext.training.train import continue_run
-
-    if race := unfinished_race(run):
-        given = {
-            "steps": steps,
-            "device": device,
-            "progress": progress,
-            "env_kwargs": env_kwargs and _pairs(env_kwargs),
-        }
-        return _report(resume_race(run, race, env, _ray(ray), given))
-    plan = saved_plan(tx.Run(run), env, env_kwargs=_pairs(env_kwargs or ()), callbacks=callbacks).with_run(steps=total)
-    _report(continue_run(tx.Run(run), plan, device, progress, may_change_env=env_kwargs is not None))
-
-
-def _pairs(words: Sequence[str]) -> Values:
-    try:
-        return read_pairs(" ".join(words))
-    except UsageError:
-        raise
-    except ValueError:
-        raise UsageError(f"--env-kwargs takes NAME=VALUE pairs, not {' '.join(words)!r}.") from None
 
 
 def _print_json(content: Values) -> None:
@@ -220,7 +64,7 @@ def _eval(
         env=env,
         deterministic=False if sample else None,
         opponents=" ".join(opponents) or None,
-        env_kwargs=_pairs(env_kwargs),
+        env_kwargs=env_pairs(env_kwargs),
         log_info=log_info,
     )
 
@@ -281,7 +125,7 @@ def _compare(
         raise UsageError("Two players have the same name. Name them apart, as NAME=WHO.")
     options: Values = {"episodes": episodes, "seed": seed, "best": best, "log_info": log_info}
     result = tx.compare(
-        named, env=env, env_kwargs=_pairs(env_kwargs) or None, opponents=" ".join(opponents) or None, **options
+        named, env=env, env_kwargs=env_pairs(env_kwargs) or None, opponents=" ".join(opponents) or None, **options
     )
     if not as_json:
         print(result)
@@ -306,7 +150,7 @@ def _check(
         seed: Decides the episodes.
         opponents: Who plays the other agents: random, a run folder or MODULE:NAME, or AGENT=WHO pairs.
     """
-    tx.check(env, env_kwargs=_pairs(env_kwargs), seed=seed, opponents=" ".join(opponents) or None)
+    tx.check(env, env_kwargs=env_pairs(env_kwargs), seed=seed, opponents=" ".join(opponents) or None)
 
 
 def _write_report(
@@ -329,7 +173,7 @@ def _write_report(
         episodes: How many episodes each player plays.
         log_info: More keys of info to report, such as cost:sum.
     """
-    options: Values = {"env": env, "env_kwargs": _pairs(env_kwargs), "episodes": episodes, "log_info": log_info}
+    options: Values = {"env": env, "env_kwargs": env_pairs(env_kwargs), "episodes": episodes, "log_info": log_info}
     print(f"Wrote {tx.report(run, out, baseline=' '.join(baseline) or None, **options)}")
 
 
@@ -394,7 +238,7 @@ def _plain(function: Callable[..., None]) -> Callable[[Sequence[str], str], None
 COMMANDS: dict[str, tuple[Callable[[Sequence[str], str], None], str | None]] = {
     "check": (_plain(_check), _check.__doc__),
     "train": (train_command, TrainOptions.__doc__),
-    "resume": (_plain(_resume), _resume.__doc__),
+    "resume": (_plain(resume_command), resume_command.__doc__),
     "eval": (_plain(_eval), _eval.__doc__),
     "compare": (_plain(_compare), _compare.__doc__),
     "report": (_plain(_write_report), _write_report.__doc__),

@@ -99,6 +99,7 @@ def resume(
     opponents: object = None,
     baseline: object = None,
     start_from: object = None,
+    demonstrations: object = None,
     env_kwargs: Mapping[str, object] | None = None,
     eval_env: EnvSource | None = None,
     eval_env_kwargs: Mapping[str, object] | None = None,
@@ -107,12 +108,19 @@ def resume(
     """Continue a run from its checkpoint, to its planned end or to `steps` in all.
 
     `env` and the last keywords are needed only where the run's own cannot be imported or stored. With `callbacks=[]` it
-    goes on without the run's callbacks, and with `env_kwargs` on a changed env. `ray` is for a race that is not over.
+    goes on without the run's callbacks, and with `env_kwargs` on a changed env.
+    `ray` and `demonstrations` are for a race that is not over.
     """
     again: Values = {"encoder": encoder, "wrappers": wrappers, "callbacks": callbacks, "logger": logger}
     again |= {"opponents": opponents, "eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
     if race := unfinished_race(path):
-        again |= {"steps": steps, "device": device, "progress": progress, "env_kwargs": env_kwargs}
+        again |= {
+            "steps": steps,
+            "device": device,
+            "progress": progress,
+            "env_kwargs": env_kwargs,
+            "demonstrations": demonstrations,
+        }
         run = resume_race(Path(path), race, env, ray, again | {"baseline": baseline, "start_from": start_from})
         say(progress is not False, closing(run))
         return run

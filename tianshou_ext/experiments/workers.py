@@ -23,7 +23,7 @@ import psutil
 import torch
 
 from tianshou_ext.engine.device import resolve_device
-from tianshou_ext.engine.machine import usable_cores
+from tianshou_ext.engine.machine import available_memory, usable_cores
 from tianshou_ext.engine.process import deferred_signals, interruption
 from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.vector.local_ray import borrowed_ray, running_ray
@@ -44,6 +44,7 @@ _GIVEN_AGAIN = ("env_kwargs", "eval_env", "eval_env_kwargs", "callbacks", "logge
 _DIED = "Its process died"
 _LONGEST_START = 10.0
 _SCORING_SECONDS = 2.5
+_RUN_BYTES = 1e9
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.05
 _ORPHAN_SECONDS = 5
@@ -153,7 +154,7 @@ def default_workers(plans: Sequence[Plan], gpus_per_trial: float) -> int:
 def workers_for(plan: Plan, ray: bool | str) -> Iterator[int]:
     """How many runs like this one can train at once. A Ray stays up meanwhile."""
     if not ray:
-        yield default_workers([plan], 0) if plan.rivals else 1
+        yield max(min(default_workers([plan], 0), int(available_memory() / _RUN_BYTES)), 1) if plan.rivals else 1
         return
     with borrowed_ray(None if ray is True else ray) as cluster:
         yield max(int(cluster.cluster_resources().get("CPU", 1)), 1)

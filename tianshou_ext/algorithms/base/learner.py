@@ -175,8 +175,8 @@ class Learner(Algorithm, ABC):
     def pretrain_critic(self, buffer: ReplayBuffer, batch_size: int, steps: int) -> None:
         """Learn the values of the policy as it is, in about so many gradient steps, and leave the actor alone."""
 
-    def protect_clone(self) -> None:
-        """Call once the policy has been fitted to an expert, so that learning does not undo that by accident."""
+    def protect_clone(self, collections: float) -> None:
+        """Call after fitting the policy to an expert, so that the collections to come do not undo that by accident."""
 
     def count_env_steps(self, steps: int) -> None:
         """Count the env steps that were taken before the first `update`."""

@@ -25,7 +25,7 @@ from tianshou_ext.algorithms.ppo.networks import (
 )
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.algorithms.ppo.rollout import Rollout
-from tianshou_ext.algorithms.ppo.schedules import FIRST_PACE, entropy_coefficient, next_pace
+from tianshou_ext.algorithms.ppo.schedules import entropy_coefficient, first_pace, next_pace
 from tianshou_ext.algorithms.ppo.settings import PPOConfig, PPOLearning
 from tianshou_ext.engine.bursts import Packed, fetch, packed
 from tianshou_ext.engine.device import send
@@ -101,9 +101,9 @@ class PPO(Learner, OnPolicyAlgorithm):
         self.progress["env_steps"] += steps
         self.policy.priming = not self.progress["env_steps"]
 
-    def protect_clone(self) -> None:
+    def protect_clone(self, collections: float) -> None:
         """Nothing pulls PPO back to the expert, so the normaliser is pinned, and the actor's steps follow the KL."""
-        self.progress["pace"] = FIRST_PACE
+        self.progress["pace"], self.progress["pace_kl"] = first_pace(collections)
         if self.policy.normalizer is not None:
             self.policy.normalizer.pin()
 
@@ -370,7 +370,7 @@ class PPO(Learner, OnPolicyAlgorithm):
         self._adapt(stats)
         self.progress["kl_coef"] = adapt_kl_coef(self.progress["kl_coef"], stats["kl"], self.settings.kl_target)
         if self.optim.paced:
-            self.progress["pace"] = next_pace(self.progress["pace"], stats["kl"])
+            self.progress["pace"] = next_pace(self.progress["pace"], self.progress["pace_kl"], stats["kl"])
         self.progress["env_steps"] += rows.env_steps
         if self.policy.normalizer is not None and self.policy.normalizer.is_active and not self.policy.priming:
             self.policy.update_normalizer(rows.seen("obs", rows.everything(), self.policy.mask_size))

@@ -6,17 +6,24 @@ from tianshou_ext.settings.declared import value_at
 _ENTROPY_UNDER_A_LIMIT = 0.05
 """A policy that has grown sure of a costly choice tries no other, however high the Lagrange multiplier."""
 
-FIRST_PACE = 0.1
+_FIRST_PACE = 0.1
 _KL_OF_A_CLONE = 0.02
+_FEW_COLLECTIONS = 60
 
 
-def next_pace(pace: float, kl: float) -> float:
-    """The actor's share of the learning rate, after an update that moved the policy by `kl`.
+def first_pace(collections: float) -> tuple[float, float]:
+    """A cloned actor's share of the learning rate, and the KL that each of so many updates may have.
 
     A clone is sure of its actions, so the same change of its weights moves it much further than it would a new policy.
-    The KL grows with the square of the rate.
+    With few updates, each must go further, or the run could not leave a poor expert.
     """
-    return min(pace * min(max((_KL_OF_A_CLONE / max(kl, 1e-9)) ** 0.5, 0.3), 1.3), 1.0)
+    haste = max(_FEW_COLLECTIONS / max(collections, 1), 1.0)
+    return min(_FIRST_PACE * haste, 1.0), _KL_OF_A_CLONE * haste**2
+
+
+def next_pace(pace: float, target: float, kl: float) -> float:
+    """After an update that moved the policy by `kl`, which grows with the square of the rate."""
+    return min(pace * min(max((target / max(kl, 1e-9)) ** 0.5, 0.3), 1.3), 1.0)
 
 
 def entropy_coefficient(

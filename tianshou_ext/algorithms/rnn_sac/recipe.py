@@ -45,8 +45,9 @@ def auto(task: Task) -> Values:
     }
     # Over a long horizon most choices differ by less than the critics' errors, and the actor would copy those too.
     matches = isinstance(task.action_space, spaces.Discrete) and not (task.guided or task.long_horizon)
+    values |= {"match_critics": matches}
     if matches and given.get("match_critics", True) and not task.image_side:  # Otherwise this rate freezes a softmax.
-        values |= {"match_critics": True, "lr": task.by_budget(3.7e-3, -0.3, 1e-3, 3e-3)}
+        values |= {"lr": task.by_budget(3.7e-3, -0.3, 1e-3, 3e-3)}
     values |= task.off_policy_for_many(values, 2)
     room = given.get("buffer_size", math.inf) / given.get("num_envs", 1)
     needed = given.get("burn_in", values["burn_in"]) + length + given.get("n_step", values["n_step"])

@@ -5,7 +5,6 @@ import itertools
 
 from gymnasium import spaces
 
-from tianshou_ext.engine.machine import available_memory
 from tianshou_ext.envs.vector.portable import portable
 from tianshou_ext.errors import UsageError, last_line
 from tianshou_ext.experiments.race.candidates import candidates_for
@@ -17,6 +16,7 @@ from tianshou_ext.prepare.environment import open_env
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.prepare.probing import SLOW_STEP, probed
 from tianshou_ext.prepare.random_play import RandomPlay
+from tianshou_ext.prepare.speed import repays_workers
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.store.race_file import Candidate, Race
 
@@ -25,7 +25,6 @@ SCORING_SHARE = 0.08
 _SHORTEST_SECONDS = 25.0
 _FEWEST_STEPS = 20_000
 """That a timed heat must have room for."""
-_RUN_BYTES = 1e9
 _EPISODES = (5, 100)
 _USUAL_LENGTH = 200
 _TRIAL_STEPS = 10
@@ -37,7 +36,7 @@ def race_for(plan: Plan, workers: int) -> Race | str:
     if wanted == 1 or not plan.rivals:
         return ""
     why = _obstacle(plan)
-    race = why or _sized(probed(plan), max(min(workers, int(available_memory() / _RUN_BYTES)), 1))
+    race = why or _sized(probed(plan), workers)
     if isinstance(race, Race):
         race = _why_not_copied(plan) or race
     if isinstance(race, str) and wanted != AUTO:
@@ -62,6 +61,8 @@ def _sized(plan: Plan, workers: int) -> Race | str:
         return "there is one core" if workers < 2 else ""
     if wanted == AUTO and not timed and plan.probe.step_seconds >= SLOW_STEP:
         return "the env is slow and steps is given, so its steps are what is scarce"
+    if wanted == AUTO and "vector_env" in plan.open and repays_workers(plan):
+        return "the env is slow, so its copies can use the cores"
     task = describe(plan).task
     if task.self_play:
         return "in self-play no score tells which candidate is the strongest"

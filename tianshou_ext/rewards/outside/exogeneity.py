@@ -41,7 +41,7 @@ def exogenous(window: Window, evidence: State) -> np.ndarray | None:
     change = window.obs_next - window.obs
     change = standardized(change) * (change.std(0) > 1e-5 * np.abs(change.mean(0)))
     moved = ~everything if evidence["moved"] is None else evidence["moved"]
-    outside = ~moved
+    outside = ~moved & (window.obs_next != window.obs).any(0)  # A better policy may yet move one that stood still.
     scores = np.zeros((2, len(outside), instruments.shape[1]))
     while outside.any():
         x = features(window.obs, basis_for(window.obs, outside))

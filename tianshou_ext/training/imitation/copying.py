@@ -73,7 +73,7 @@ class Copying:
                 imitation.warp(Rows(self.buffer))
             imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT)
             say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, expert_rows(rows)))}.")
-        algorithm.protect_clone()
+        algorithm.protect_clone((run.total_at(jobs.step) - jobs.step) / run.collect_steps if run.steps else math.inf)
         if jobs.step < run.training_steps and self._cut_at(jobs) == math.inf:
             rows_worth = min(len(self.buffer), max(run.steps_to_copy, run.total_at(0) // 10))
             updates = int(rows_worth * getattr(run, "updates_per_step", _ON_POLICY_UPDATES))
