@@ -38,4 +38,4 @@ def proportional(obs):
 free = tx.train("ppo", Basin, start_from=proportional)
 gentle = tx.train("ppo", Basin, start_from=proportional, limits={"travel": 2.5})
 players = {"proportional": proportional, "free": free, "gentle": gentle}
-print(tx.compare(players, env=Basin, episodes=50, log_info=["travel:sum"]))
+print(tx.compare(players, env=Basin, episodes=50))

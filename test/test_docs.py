@@ -101,7 +101,7 @@ def short_runs(monkeypatch):
         ("optuna_study", "Best: {'lr'"),
         ("tictactoe", "You win|A draw|You lose"),
         ("batched", "Metres from the goal"),
-        ("travel", "travel:sum"),
+        ("travel", "travel, at most 2.5"),
     ],
 )
 def test_the_examples_of_runs_when_cut_to_160_steps(name, outcome, short_runs, monkeypatch, capsys):

@@ -194,7 +194,7 @@ class Ledge(gym.Env):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 def test_where_living_pays_a_limit_is_kept_without_a_price_and_without_falling(algorithm):
-    run = solve(algorithm, Ledge, limits={"cost": 2}, steps=3072, gamma=0.95, eval_every=512, verdict_episodes=5)
+    run = solve(algorithm, Ledge, limits={"cost": 8}, steps=3072, gamma=0.95, eval_every=512, verdict_episodes=5)
     metrics = run.metrics()
     assert (run.verdict.within_limits, run.verdict.scores["agent"]) == (True, 30)
     assert not metrics["train/price/cost"][metrics["step"] < 1500].any()

@@ -59,6 +59,11 @@ class Probe:
         fails = any(episode.terminated and episode.length < longest for episode in episodes)
         return fails and bool(np.median([reward for episode in episodes for reward in episode.rewards]) > 0)
 
+    def lasts_within(self, limits: Limits, steps: int) -> bool:
+        """Whether so many steps keep every limit, on average."""
+        totals = {key: sum(episode.info.get(total_of(key), 0.0) for episode in self.episodes) for key in limits}
+        return all(steps * totals[key] <= bound * self.steps for key, bound in limits.items())
+
     def missing_costs(self, limits: Limits) -> set[str]:
         """The limited keys that no step gave."""
         return {key for key in limits if total_of(key) not in self.info_keys}

@@ -93,6 +93,8 @@ def _upgrade_algorithm(saved: State, algorithm: Any) -> None:
             saved.setdefault(name, own[name])
     if (centering := f"centering.{_EXTRA}") in own:  # The old critics' values hold the whole reward.
         saved[centering] = own[centering] | {"mode": _CENTERING_OFF}
+    if (noise := f"outside_noise.{_EXTRA}") in own:
+        saved[noise] = own[noise] | {"off": True}
     if late_pay and late_pay["mode"] == _LATE_PAY_OFF and f"return_decomposition.{_EXTRA}" in own:
         saved[f"return_decomposition.{_EXTRA}"] |= {"mode": _LATE_PAY_OFF}
 

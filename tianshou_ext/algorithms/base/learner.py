@@ -62,8 +62,12 @@ class Learner(Algorithm, ABC):
 
     def __init__(self, policy: BasePolicy, settings: Values, seed: int | None, compile: bool) -> None:
         super().__init__(policy=policy)
-        if settings.get("field_decay") and not policy.has_built_in_critics:
-            raise UsageError(f"field_decay changes the built-in layers, so it needs {type(self).__name__}.from_spaces.")
+        if not policy.has_built_in_critics:
+            if settings.get("field_decay"):
+                raise UsageError(
+                    f"field_decay changes the built-in layers, so it needs {type(self).__name__}.from_spaces."
+                )
+            settings = settings | {"field_decay": 0.0}
         settings = under_recipe(type(self), self.Learning, settings, policy.observation_space, policy.action_space)
         for name in settings:
             if name in self.Config.hints() and name not in self.Learning.hints():

@@ -19,6 +19,7 @@ LONGEST_PROBE = 2000
 _PLACE_FIELDS = 4
 _MAX_DEADLINE = 1000
 
+_FIELDS_PER_ACTION = 24
 _USUAL_LIMIT = 500
 _USUAL_COLLECTION = 2048
 _STEPS_PER_COPY = 1600
@@ -181,15 +182,25 @@ class Task:
         larger = min(_power_of_two((usual["updates_per_step"] / updates) ** 0.5 / 2), 16)
         return {"updates_per_step": updates, "batch_size": usual["batch_size"] * max(larger, 1)}
 
+    @property
+    def _previous_action(self) -> int:
+        """The fields of the previous action, which a recurrent policy sees. They are no sensors."""
+        parts = getattr(self.observation_space, "spaces", ())
+        return sum(spaces.flatdim(parts[key]) for key in parts if key == "prev_action")
+
     def for_any_units(self) -> Values:
         """What every algorithm gets, so that the env's units, constant rewards and outside noise do not matter."""
+        sensors = sum(math.prod(part.shape) for part in self.observed if part.dtype.kind == "f")
+        # Decay would undo the copy of an expert, and a body with many motors, or a team, needs many sensors.
+        cluttered = sensors - self._previous_action > _FIELDS_PER_ACTION * self.action_values
         small = 0 < sum(map(spaces.flatdim, self.observed)) <= MOST_FIELDS and not self.image_side
         return {
             "normalize_obs": True,
             "return_scaling": True,
             "share_late_pay": small,
             "remove_outside_noise": small,
-            "novelty": "auto" if self.observed else 0.0,
+            "field_decay": 0.1 if cluttered and not (self.image_side or self.guided) else 0.0,
+            "novelty": "auto",
             "episode_length": self.time_limit,
         }
 

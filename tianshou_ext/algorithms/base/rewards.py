@@ -1,5 +1,6 @@
 """Building the reward pipeline that an algorithm's settings ask for."""
 
+import dataclasses
 from typing import cast
 
 from gymnasium import Space
@@ -18,6 +19,8 @@ from tianshou_ext.rewards.return_decomposition import ReturnDecomposition
 
 def make_reward_pipeline(policy: BasePolicy, settings: Learning) -> RewardPipeline:
     """The pipeline for these settings. PopArt is frozen for a user's critic, whose last layer it cannot correct."""
+    if settings.novelty == "auto" and policy.observation_space is None:
+        settings = dataclasses.replace(settings, novelty=0.0)
     for name in ("share_late_pay", "remove_outside_noise", "novelty"):
         if getattr(settings, name) and policy.observation_space is None:
             raise UsageError(f"{name} needs the policy's observation_space.")

@@ -9,7 +9,8 @@ from tianshou_ext.settings.declared import Values
 
 def auto(task: Task) -> Values:
     values = task.for_one_agent() | {
-        "gamma": task.affordable_discount(0.99),
+        # A limit is on the whole episode. Under a shorter horizon, an agent spends it on a sprint and falls.
+        "gamma": task.affordable_discount(0.993 if task.given.get("limits") else 0.99),
         "hidden_sizes": (64, 64),
         "lr": task.by_budget(2e-3, -0.7, 3e-4, 1.2e-3),
         "anneal_lr": True,

@@ -73,9 +73,7 @@ class Simulator:
         self.env = env
         self.count = int(attribute(env, "num_envs"))
         self._example = first_tensor(first[0])
-        self.raw = first
-        """The latest observations and `info` as the env gave them."""
-        self.obs = copied_to_host(first[0])
+        self._show(*first)
         self.ahead = collections.deque[Raw]()
         """The results of steps that were played already, which `step` gives in turn."""
         self.observation_space, self.action_space = self._spaces()
@@ -113,6 +111,11 @@ class Simulator:
     def states_finite_horizon(self) -> bool:
         return getattr(attribute(self.env, "cfg"), "is_finite_horizon", False) is True
 
+    def _show(self, obs: Raw, info: Info) -> None:
+        self.raw = obs, info
+        """The latest, as the env gave them."""
+        self.obs = copied_to_host(obs)
+
     @property
     def core(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
@@ -146,8 +149,7 @@ class Simulator:
             if not hasattr(self.env, "reset"):
                 self._time_out()
             obs, info = first_observations(self.env, seed)
-        self.raw = obs, info
-        self.obs = copied_to_host(obs)
+        self._show(obs, info)
         self.ahead.clear()
         self._ended = self._timed_out = np.zeros(self.count, bool)
         return self.obs, self._with_masks(info)

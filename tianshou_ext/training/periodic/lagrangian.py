@@ -24,6 +24,8 @@ from tianshou_ext.training.periodic.run_state import RunState
 
 _ADAPTATIONS = 200
 _MOST_ROUNDS = 4
+_FEWEST_STEPS = 10
+"""Of random play, that a budget must last. If every action spends it at once, ending the episode teaches nothing."""
 _PRICED_FROM = 0.5
 """Where budgets end episodes, the share of the run after which a multiplier helps, if it is still needed."""
 
@@ -42,7 +44,8 @@ class Lagrangian:
         self._state = state.lagrangian
         if not self._state.multipliers:
             self._state.multipliers = [LagrangeMultiplier(bound) for bound in self.limits.values()]
-            self._state.ends_episodes = bool(self.limits and (probe := setup.plan.probe) and probe.pays_for_living())
+            if self.limits and (probe := setup.plan.probe):
+                self._state.ends_episodes = probe.pays_for_living() and probe.lasts_within(self.limits, _FEWEST_STEPS)
         self.multipliers = self._state.multipliers
         setup.collector.budgets = np.array([*self.limits.values()]) if self._state.ends_episodes else None
         self._charge()
@@ -80,7 +83,7 @@ class Lagrangian:
         for column, multiplier in enumerate(self.multipliers):
             # It waits for the first check, or an untrained policy's exploring would teach it to do nothing.
             ready = multiplier.checked or not (multiplier.bound and run.eval_every) or run.is_live
-            if ready and not (state.ends_episodes and multiplier.bound >= 0 and step < _PRICED_FROM * steps):
+            if ready and not (state.ends_episodes and step < _PRICED_FROM * steps):
                 multiplier.adapt(step / steps, share, functools.partial(self._sizes, column))
         state.adapted_at = step
         self._charge()
