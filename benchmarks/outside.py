@@ -1,7 +1,7 @@
-"""`train auto` from a practitioner's rule, on envs that others wrote. Only the time and the seed are set.
+"""`train auto` from a practitioner's rule, on envs that others wrote. It gets a time, one core and no race.
 
     .venv/bin/pip install --no-deps --target runs/outside -r benchmarks/outside.txt
-    PYTHONPATH=runs/outside .venv/bin/python benchmarks/outside.py [CASE ...] [--seeds 0 1 2] [--seconds 120]
+    PYTHONPATH=runs/outside .venv/bin/python benchmarks/outside.py [CASE ...] [--seeds 0 1 2] [--seconds 90]
 
 Each verdict goes into outside.json as it arrives, and a second call finishes only what is missing.
 """
@@ -22,7 +22,14 @@ import tianshou_ext as tx
 def measure(name: str, seed: int, seconds: float) -> dict[str, Any]:
     case = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
-        usual = {"max_seconds": seconds, "seed": seed, "out": f"{folder}/run", "progress": False, "threads": 1}
+        usual = {
+            "candidates": 1,
+            "max_seconds": seconds,
+            "seed": seed,
+            "out": f"{folder}/run",
+            "progress": False,
+            "threads": 1,
+        }
         run = tx.train("auto", case.make, start_from=case.rule, **usual, eval_env_kwargs=case.held_out or {})
         options = {"env_kwargs": case.held_out or {}, "log_info": ["makespan"] if name == "job shop" else []}
         both = tx.compare({"agent": run, "rule": case.rule}, env=case.make, episodes=case.episodes, **options)
@@ -62,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE")
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("outside.json"))
     args = parser.parse_args()
     for seed in args.seeds:

@@ -4,6 +4,7 @@ They need the packages in benchmarks/outside.txt. The wrappers here only mend an
 """
 
 import contextlib
+import datetime
 import importlib
 from collections.abc import Callable
 from importlib import resources
@@ -83,16 +84,29 @@ def share_of_forecast(obs: np.ndarray) -> np.ndarray:
     return 0.8 * obs[4:5]
 
 
-def chargers() -> gym.Env:
-    """EV2Gym's 25 two-way chargers under Dutch prices, for one day in steps of 15 minutes."""
-    parts = (
-        importlib.import_module(f"ev2gym.{name}") for name in ("models.ev2gym_env", "rl_agent.reward", "rl_agent.state")
-    )
-    env, reward, state = parts
-    folder = Path(str(resources.files("ev2gym")))
-    config = folder / "example_config_files" / "V2GProfitMax.yaml"
-    with contextlib.chdir(folder.parent):  # The file names its data by relative paths.
-        return env.EV2Gym(str(config), reward_function=reward.profit_maximization, state_function=state.V2G_profit_max)
+class Chargers(gym.Wrapper):
+    """EV2Gym's 25 two-way chargers under Dutch prices, for one weekday in steps of 15 minutes.
+
+    It replays a record of prices. It trains on 2022, and 2023 is held out.
+    """
+
+    def __init__(self, held_out: bool = False) -> None:
+        names = "models.ev2gym_env", "rl_agent.reward", "rl_agent.state"
+        env, reward, state = (importlib.import_module(f"ev2gym.{name}") for name in names)
+        folder = Path(str(resources.files("ev2gym")))
+        config = str(folder / "example_config_files" / "V2GProfitMax.yaml")
+        with contextlib.chdir(folder.parent):  # The file names its data by relative paths.
+            made = env.EV2Gym(config, reward_function=reward.profit_maximization, state_function=state.V2G_profit_max)
+        super().__init__(made)
+        made.config["random_day"] = False
+        first = datetime.datetime(2022 + held_out, 1, 1, made.config["hour"], made.config["minute"])
+        self.days = [day for i in range(360) if (day := first + datetime.timedelta(i)).weekday() < 5]
+        self.rng = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.env.sim_starting_date = self.days[self.rng.integers(len(self.days))]
+        return self.env.reset(seed=int(self.rng.integers(10**6)))
 
 
 def charge_at_once(obs: np.ndarray) -> np.ndarray:
@@ -191,7 +205,7 @@ CASES = {
     "motor": Case("electric drives", "gym-electric-motor", motor, CurrentController),
     "supply": Case("logistics", "gym-invmgmt", supply, standing_orders),
     "newsvendor": Case("retail", "or-gymnasium", newsvendor, share_of_forecast),
-    "chargers": Case("vehicle charging", "ev2gym", chargers, charge_at_once, episodes=10),
+    "chargers": Case("vehicle charging", "ev2gym", Chargers, charge_at_once, episodes=10, held_out={"held_out": True}),
     "cells": Case("mobile networks", "mobile-env", cells, strongest_cell, True),
     "house": Case("home energy", "bauwerk", House, self_consumption, True, held_out={"held_out": True}),
     "aircraft": Case("aviation", "jsbgym", aircraft, autopilot, True, 1),

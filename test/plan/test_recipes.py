@@ -250,6 +250,21 @@ def test_a_one_hot_previous_action_is_not_standardised(algorithm):
     assert seen["prev_reward"] != 1
 
 
+@pytest.mark.parametrize(("fields", "actions", "decay"), [(24, 1, 0), (25, 1, 0.1), (105, 8, 0), (49, 2, 0.1)])
+def test_fields_decay_only_from_nothing_and_where_there_are_many_for_each_action_value(fields, actions, decay):
+    spaces = gym.spaces.Box(-1, 1, (fields,)), gym.spaces.Box(-1, 1, (actions,))
+    assert tx.REDQ.auto(Task(*spaces))["field_decay"] == decay
+    assert tx.REDQ.auto(Task(*spaces, given={"demonstrations": "logs.npz"}))["field_decay"] == 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("mappo", "mpe/simple_spread-v4"), ("maddpg", "mpe/simple_spread-v4"), ("rnn-sac", "popgym-CountRecallEasy-v0")],
+)
+def test_neither_a_teams_fields_nor_a_previous_action_count_as_clutter(algorithm, env):
+    assert planned(algorithm, env).config.field_decay == 0
+
+
 def test_a_board_games_horizon_is_the_length_of_a_random_game():
     """Random connect four lasts about 21 moves, of which the first seat makes 11."""
     assert planned("ppo", "classic/connect_four-v3").config.gamma == pytest.approx(1 - 1 / 11, abs=0.012)

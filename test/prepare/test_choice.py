@@ -49,6 +49,7 @@ def costing(monkeypatch):
         (task(), 0.05, {"steps": 10**6}, "dqn"),
         (task(actions="box"), 1e-5, {"steps": 10**6}, "ppo"),
         (task(actions="box"), 1e-5, {"steps": 60_000}, "redq"),
+        (task(actions="box"), 1e-5, {"max_seconds": 20}, "ppo"),
         (task(actions="dict"), 1e-5, {"steps": 5000}, "dqn"),
         (task(algorithm="mappo"), 1e-5, {"steps": 10**6}, "mappo"),
         (task(algorithm="mappo"), 1e-5, {"steps": 10**5}, "maddpg"),

@@ -24,7 +24,7 @@ from tianshou_ext.plan.table import entry_for
 from tianshou_ext.prepare.adapting import holds_teams, interface_of, with_wrappers
 from tianshou_ext.prepare.environment import all_layers, batched_env, open_env
 from tianshou_ext.prepare.opponents import Opponents, is_contest
-from tianshou_ext.prepare.probing import probed
+from tianshou_ext.prepare.probing import SLOW_STEP, probed
 from tianshou_ext.prepare.speed import repays_workers
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
@@ -122,11 +122,10 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
         budget = f"{plan.seconds:g} s at {1000 * seconds:.2g} ms a step"
     else:
         budget = f"{steps:,} steps"
-    enough = (
-        _ENOUGH_FOR_A_TEAM
-        if team
-        else ENOUGH_STEPS * (spaces.flatdim(actions) if isinstance(actions, spaces.Box) else 1)
-    )
+    # In a given time on a fast env, PPO takes dozens of steps for each that an off-policy algorithm would.
+    is_quick = "steps" in plan.open and seconds < SLOW_STEP
+    size = spaces.flatdim(actions) if isinstance(actions, spaces.Box) and not is_quick else 1
+    enough = _ENOUGH_FOR_A_TEAM if team else ENOUGH_STEPS * size
     if not replaying or replaying == ["rnn-sac"]:
         order = direct + replaying
         why = "only it takes these actions"

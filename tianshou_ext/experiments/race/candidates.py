@@ -16,7 +16,6 @@ from tianshou_ext.store.race_file import Candidate
 _HORIZON_FACTOR = 4
 _SHORTEST_HORIZON = 10
 _LONGEST_HORIZON = 1000
-_FIELDS_PER_ACTION = 24
 _LONG_EPISODE = 16
 
 
@@ -87,7 +86,7 @@ def _invited(plan: Plan, task: Task) -> Iterator[Candidate]:
     ended = [episode.rewards for episode in episodes if not episode.cut and episode.length >= _LONG_EPISODE]
     if ended and plan.config.share_late_pay and all(not np.ptp(own[:-1]) and own[-1] != own[0] for own in ended):
         yield Candidate("pay left at the end", algorithm, {"share_late_pay": False}, "Spreading the late pay did harm.")
-    if not task.image_side and task.fields > _FIELDS_PER_ACTION * task.action_values:
-        yield Candidate("field decay", algorithm, {"field_decay": 0.1}, "Dropping useless fields helped.")
+    if plan.config.field_decay:
+        yield Candidate("no field decay", algorithm, {"field_decay": 0.0}, "Dropping fields did harm.")
     if "optimism" in SETTINGS[algorithm] and not any(episode.terminated for episode in episodes):
         yield Candidate("optimism", algorithm, {"optimism": True}, "Exploring for longer helped.")
