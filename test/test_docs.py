@@ -101,6 +101,7 @@ def short_runs(monkeypatch):
         ("optuna_study", "Best: {'lr'"),
         ("tictactoe", "You win|A draw|You lose"),
         ("batched", "Metres from the goal"),
+        ("from_logs", r"(?s)1,440 rows in 30 episodes.*{'pump': \d.*report.html.*array"),
         ("travel", "travel, at most 2.5"),
     ],
 )

@@ -42,6 +42,8 @@ if typing.TYPE_CHECKING:
     from tianshou_ext.judging.comparison import Comparison, compare
     from tianshou_ext.judging.report.curves import plot
     from tianshou_ext.judging.report.page import report
+    from tianshou_ext.logs.reading import read_logs
+    from tianshou_ext.logs.record import Logs
     from tianshou_ext.nets.recurrent import RecurrentNet
     from tianshou_ext.replay.buffers import FastPrioritizedReplayBuffer, FastReplayBuffer
     from tianshou_ext.store.checkpoint import load_checkpoint, save_checkpoint
@@ -81,6 +83,8 @@ _HOMES = {
     "judging.comparison": ("compare", "Comparison"),
     "judging.report.page": ("report",),
     "store.verdict_file": ("Finding", "Verdict"),
+    "logs.reading": ("read_logs",),
+    "logs.record": ("Logs",),
     "nets.recurrent": ("RecurrentNet",),
     "replay.buffers": ("FastPrioritizedReplayBuffer", "FastReplayBuffer"),
     "store.checkpoint": ("load_checkpoint", "save_checkpoint"),
@@ -106,6 +110,7 @@ __all__ = [
     "FastReplayBuffer",
     "Finding",
     "Hover",
+    "Logs",
     "MADDPGPolicy",
     "MAPPOPolicy",
     "PPOPolicy",
@@ -131,6 +136,7 @@ __all__ = [
     "load_checkpoint",
     "make_env",
     "plot",
+    "read_logs",
     "record",
     "report",
     "resume",

@@ -36,6 +36,22 @@ def standing(env, agent, baseline, most=40, seed=0, **settings):
         return Standing(contest, LAST)
 
 
+def test_a_lead_by_a_hair_is_level():
+    class Slope(gym.Env):
+        observation_space = action_space = spaces.Box(0, 1, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.worth = self.np_random.uniform(1, 2, 1).astype(np.float32)
+            return self.worth - 1, {}
+
+        def step(self, action):
+            return self.worth - 1, float(self.worth[0]) * float(action[0]), True, False, {}
+
+    outcomes = [standing(Slope, lambda obs: [1], lambda obs, less=less: [1 - less]).outcome for less in (1e-5, 1e-2)]
+    assert outcomes == ["level", "better"]
+
+
 def test_with_no_episode_nothing_is_known():
     verdict = quick_train("ppo", "Pendulum-v1", eval_max_steps=200).verdict
     assert (verdict.outcome, verdict.episodes) == ("unknown", 0)

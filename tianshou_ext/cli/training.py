@@ -3,23 +3,26 @@
 import dataclasses
 import itertools
 import re
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import tyro
 from tyro.conf import Positional
 
 import tianshou_ext as tx
 from tianshou_ext.cli.flags import Parsed, flag_names, parse_settings, stand_in
+from tianshou_ext.cli.logs import Columns, is_table, logs_from
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
 from tianshou_ext.settings.literals import read_pairs
 from tianshou_ext.settings.names import AUTO, check_algorithm
 
-_ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, or my_module:make_env."
+_NO_ENV = "ENV"
+_ENV_HELP = "ENV is a Gymnasium id, a PettingZoo id, my_module:make_env, or a CSV file of logs."
 
 
 @dataclasses.dataclass
@@ -56,9 +59,7 @@ class SweepOptions:
     """Share of a GPU for each trial. Default: a whole one locally, and none on Ray."""
 
 
-def _training_arguments(
-    args: Sequence[str], own: type[Parsed], prog: str
-) -> tuple[str | None, str | None, Parsed, Values]:
+def _training_arguments(args: Sequence[str], own: type[Parsed], prog: str) -> "tuple[str | None, Any, Parsed, Values]":
     """(algorithm, env, the command's own options, settings). The flags depend on the first two."""
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), args))
     flags = list(args[len(names) :])
@@ -72,6 +73,13 @@ def _training_arguments(
     if len(names) > 2 or (len(names) < 2 and not (config or wants_help)):
         raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
     algorithm, env = [*names, None, None][:2]
+    if is_table(env):
+        both = dataclasses.make_dataclass(own.__name__, [], bases=(Columns, own), namespace={"__doc__": own.__doc__})
+        _, _, options, settings = _training_arguments([str(algorithm), _NO_ENV, *flags], both, prog)
+        logs = logs_from(str(env), options, settings.get("episode_length"))
+        if settings.get("progress", True):
+            print(logs, file=sys.stderr)
+        return algorithm, logs, options, settings
     if algorithm is not None:
         check_algorithm(algorithm)
         flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
@@ -80,11 +88,12 @@ def _training_arguments(
     from tianshou_ext.store.plans import load_plan
 
     named = {algorithm, read_config(Path(config)).get("algorithm") if config else None} - {None}
-    if named == {AUTO} and not (wants_help and env):  # The choice depends on the flags.
-        plan = load_plan(stand_in(own, flags), "ENV", {})
+    describes = wants_help and env not in (None, _NO_ENV)
+    if named == {AUTO} and not describes:  # The choice depends on the flags.
+        plan = load_plan(stand_in(own, flags), _NO_ENV, {})
         return algorithm, env, *parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {AUTO} ENV")
-    plan = load_plan(algorithm, env or ("ENV" if wants_help else None), {}, config)
-    if wants_help and env:
+    plan = load_plan(algorithm, env or (_NO_ENV if wants_help else None), {}, config)
+    if describes:
         plan = plan.fitted(describe(plan).task)
     options, settings = parse_settings(plan.algorithm, plan.stored(), own, flags, f"{prog} {plan.algorithm} {plan.env}")
     return algorithm, env, options, settings

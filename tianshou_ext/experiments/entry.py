@@ -14,6 +14,8 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.race.running import GIVEN, begin_race, continue_race
 from tianshou_ext.experiments.race.sizing import race_for
 from tianshou_ext.experiments.workers import workers_for
+from tianshou_ext.logs.learnt import names_logs
+from tianshou_ext.logs.record import Logs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import TrainKeywords
@@ -32,13 +34,13 @@ from tianshou_ext.training.train import continue_run, start
 @shared_copies()
 def train(
     algorithm: str | None = None,
-    env: EnvSource | None = None,
+    env: EnvSource | Logs | None = None,
     *,
     config: str | os.PathLike | None = None,
     ray: bool | str = False,
     **settings: Unpack[TrainKeywords],
 ) -> Run:
-    """Train `algorithm` on `env`, an id or a function that makes one, and write a run folder.
+    """Train `algorithm` on `env`, which is an id, a function that makes one or `Logs`, and write a run folder.
 
     "auto" picks the algorithm. With `max_seconds` and no `steps`, it also fits the run into that time. Where
     the budget and the cores allow, it races several `candidates`: on Ray if `ray` is True or a cluster's address.
@@ -78,6 +80,8 @@ def resume_race(path: Path, race: Race, env: EnvSource | None, ray: bool | str, 
     saved = read_config(path / GIVEN)
     if is_unnamed(saved.get("start_from")) and "baseline" not in saved:  # The rule is both.
         given["start_from"] = given.get("start_from", given.pop("baseline", None))
+    if names_logs(saved["env"]):  # The folder has them.
+        del saved["demonstrations"]
     if lost := [name for name, own in saved.items() if is_unnamed(own) and not (given | {"env": env}).get(name)]:
         raise UsageError(f"The {lost[0]} of {path} cannot be imported. Give it again, as {lost[0]}= in Python.")
     plan = load_plan(None, env, given, path / GIVEN)

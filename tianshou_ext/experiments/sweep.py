@@ -22,6 +22,7 @@ from tianshou_ext.errors import UsageError
 from tianshou_ext.experiments.results import Sweep, describe_point, write_results
 from tianshou_ext.experiments.workers import Trial, default_workers, run_locally, run_on_ray
 from tianshou_ext.judging.preflight import try_out
+from tianshou_ext.logs.record import Logs
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.literals import plain
 from tianshou_ext.settings.names import AUTO
@@ -38,7 +39,7 @@ _ALIKE = "A sweep's runs must not depend on how fast the machine is,"
 
 def sweep(
     algorithm: str | None = None,
-    env: EnvSource | None = None,
+    env: EnvSource | Logs | None = None,
     *,
     seeds: Iterable[int] = (0, 1, 2),
     grid: Mapping[str, Sequence[object]] | None = None,
@@ -109,7 +110,7 @@ def sweep(
 
 
 def _chosen_once(
-    env: EnvSource | None,
+    env: EnvSource | Logs | None,
     settings: Values,
     grid: Mapping[str, Sequence[object]],
     config: Any,

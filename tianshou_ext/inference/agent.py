@@ -16,6 +16,7 @@ from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.ranges import far_outside, policy_paths
 from tianshou_ext.settings.own import Code
 from tianshou_ext.settings.references import find, is_unnamed
+from tianshou_ext.spaces.by_column import is_by_column, with_indices, with_labels
 from tianshou_ext.spaces.infos import InfoColumns
 from tianshou_ext.spaces.joint import ACTING, JointFormat
 from tianshou_ext.spaces.masks import INFO_KEYS, info_masks
@@ -43,6 +44,7 @@ class Agent:
         self._format = saved.interface.action_format()
         self._joint = saved.interface.joint() if saved.interface.agents else None
         self._stack = stacker(saved.interface.policy_spaces()[0])
+        self._by_column = is_by_column(interface.observation_space)
         self.reset()
 
     def reset(self, seed: int | None = None, *, rows: ArrayLike | None = None) -> None:
@@ -70,9 +72,10 @@ class Agent:
     ) -> Raw:
         """The action for `obs`. `reward` and `info` are what the env returned with it.
 
-        For several agents, `obs`, `info` and the result are dicts keyed by any subset of them.
+        For several agents, `obs`, `info` and the result are dicts keyed by any subset of them. An agent that
+        learnt from a table takes and gives a dict by column.
         """
-        actions = self.act_rows(
+        actions = self._act_on_own_rows(
             [obs], None if reward is None else [reward], None if info is None else [info], deterministic
         )
         return int(actions[0]) if isinstance(self.interface.action_space, spaces.Discrete) else actions[0]
@@ -99,7 +102,15 @@ class Agent:
             info = list(InfoColumns.of(info, INFO_KEYS, len(rows)))
         if not rows or any(part is not None and np.shape(part)[:1] != (len(rows),) for part in (reward, info)):
             raise UsageError("act_batch needs at least one observation, and a reward and an info for each or for none.")
-        return self.act_rows(rows, reward, info, deterministic)
+        return self._act_on_own_rows(rows, reward, info, deterministic)
+
+    def _act_on_own_rows(self, rows: Sequence[Raw], rewards: Raw, infos: Raw, deterministic: bool) -> Raw:
+        """`act_rows`, with a table's labels where the agent learnt from one."""
+        if not self._by_column:
+            return self.act_rows(rows, rewards, infos, deterministic)
+        rows = [with_indices(self.interface.observation_space, row, self._placeholders[""]) for row in rows]
+        actions = self.act_rows(rows, rewards, infos, deterministic)
+        return [with_labels(self.interface.action_space, action) for action in actions]
 
     def _is_whole_batch(self, obs: Raw) -> bool:
         """A list is one of rows, unless it has a team's batches by agent, as VMAS gives them."""

@@ -30,6 +30,7 @@ from tianshou_ext.envs.wrappers import layers
 from tianshou_ext.errors import UsageError, unknown
 from tianshou_ext.inference.agent import Agent, load_opponent
 from tianshou_ext.inference.intervals import mean_interval
+from tianshou_ext.logs.learnt import names_logs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.prepare.adapting import interface_of
@@ -40,10 +41,11 @@ from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.limits import Limits, excess, total_of
 from tianshou_ext.settings.own import SELF, Code
 from tianshou_ext.settings.references import find
+from tianshou_ext.spaces.by_column import is_by_column
 from tianshou_ext.store.config_file import CONFIG, read_config
 from tianshou_ext.store.folder import Run, folder_of
 from tianshou_ext.store.plans import saved_plan
-from tianshou_ext.store.policy_file import SavedPolicy
+from tianshou_ext.store.policy_file import SavedPolicy, read_policy
 
 _MAX_EPISODES = 10**7
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
@@ -203,6 +205,9 @@ def evaluation_plan(path: str | os.PathLike, again: Values) -> Plan:
     plan = saved_plan(Run(path), **again | {"log_info": None}, held_out=True)
     more = plan.run.converted({"log_info": again.get("log_info") or ()})["log_info"]
     plan = plan.with_run(log_info=tuple(dict.fromkeys([*plan.run.log_info, *more])))
+    with contextlib.suppress(UsageError):  # Whoever plays a missing or damaged policy says so.
+        if is_by_column((interface := read_policy(path)["interface"]).observation_space):
+            plan = dataclasses.replace(plan, trained_on=interface)
     trained = read_config(Path(path, CONFIG)).get("opponents")
     given = plan.run.opponents
     if isinstance(trained, dict) and again.get("opponents") is not None:
@@ -213,6 +218,13 @@ def evaluation_plan(path: str | os.PathLike, again: Values) -> Plan:
             else plan.with_run(opponents=dict.fromkeys(trained, given))
         )
     return plan
+
+
+def refuse_only_simulating(path: str | os.PathLike) -> None:
+    """A score in the simulator that an agent was trained in would pass for a real one."""
+    config = read_config(Run(folder_of(path)).path / CONFIG)
+    if names_logs(config.get("env")) and config.get("eval_env") == "none":
+        raise UsageError(f"{path} learnt from logs, so give a real env as env. Its verdict has the logs' estimate.")
 
 
 def replay_run(
@@ -292,6 +304,8 @@ def evaluate(
     With `deterministic=False` it acts as in training. None follows the run's `deterministic_eval`.
     `env_kwargs` go over the run's own, and `log_info` adds to the run's keys.
     """
+    if env is None:
+        refuse_only_simulating(path)
     return replay_run(
         path,
         episodes,

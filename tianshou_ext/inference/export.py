@@ -20,9 +20,11 @@ from tianshou_ext.errors import UsageError, require
 from tianshou_ext.inference.ranges import policy_paths
 from tianshou_ext.nets.distributions import distribution_for
 from tianshou_ext.nets.encoders import Encoder
+from tianshou_ext.plan.interface import Interface
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.own import Code
 from tianshou_ext.spaces.actions import torch_dtype
+from tianshou_ext.spaces.by_column import Labelled, Quantity, is_by_column
 from tianshou_ext.spaces.masks import mask_size, split_mask
 from tianshou_ext.spaces.observations import raw_paths, space_tree, zeros
 from tianshou_ext.spaces.privileged import hidden_paths
@@ -36,8 +38,18 @@ _EXAMPLE_ROWS = 3
 _NOT_IN_A_NAME = re.compile(r"[^\w-]+")
 
 
+def _has_numeric_labels(space: Space) -> bool:
+    return isinstance(space, Labelled) and not space.is_text
+
+
+def _numeric_label(space: Any, chosen: Tensor) -> Tensor:
+    """Of a choice among a table's numbers. An index would pass for one of them."""
+    return torch.tensor(space.labels, dtype=torch.float64)[chosen] if _has_numeric_labels(space) else chosen
+
+
 def _no_action(space: Any) -> Tensor:
     """NaN, or for whole numbers one that is far outside the space."""
+    space = Quantity() if _has_numeric_labels(space) else space
     if space.dtype.kind == "f":
         return torch.tensor(np.nan, dtype=torch_dtype(space.dtype))
     limits = np.iinfo(space.dtype)
@@ -84,6 +96,7 @@ class _Graph(nn.Module):
         if self.format is not None:
             parts = zip(self.format.split(action, torch.tensor), self.format.parts, strict=True)
             outputs = [value.to(torch_dtype(space.dtype)) for value, (_, space) in parts]
+            outputs = [_numeric_label(space, x) for (_, space), x in zip(self.format.parts, outputs, strict=True)]
         if not (floats := [x.reshape(x.shape[0], -1) for x in tensors if x.is_floating_point()]):
             return *outputs, *state
         # A comparison, a clip or an argmax would turn a NaN into an action like any other.
@@ -197,8 +210,17 @@ def export(
             for (who, name), (low, high) in paths.items()
             if who == agent and name not in graph.hidden
         }
-        _write(graph, file, {"algorithm": saved.algorithm, "step": saved.step, "training_range": own})
+        about = {"algorithm": saved.algorithm, "step": saved.step, "training_range": own}
+        _write(graph, file, about | _text_labels(saved.interface))
     return list(graphs)
+
+
+def _text_labels(interface: Interface) -> Values:
+    """What the indices of a table's categories stand for, by input and output."""
+    sides = {"obs": interface.observation_space, "action": interface.action_space}
+    parts = {f"{side}.{name}": own[name] for side, own in sides.items() if is_by_column(own) for name in own}
+    labels = {name: part.labels for name, part in parts.items() if isinstance(part, Labelled) and part.is_text}
+    return {"labels": labels} if labels else {}
 
 
 def _write(graph: _Graph, file: Path, about: Values) -> None:

@@ -27,6 +27,7 @@ from tianshou_ext.judging.play.arena import Arena, Played, open_arena
 from tianshou_ext.judging.play.data import finite_record
 from tianshou_ext.judging.play.players import agent_names
 from tianshou_ext.judging.play.words import number, with_interval
+from tianshou_ext.logs.record import Logs
 from tianshou_ext.plan.deadline import Observed, shows_deadline
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.probe import Probe
@@ -286,6 +287,8 @@ def check(
     An env that cannot be played at all raises a `UsageError` that says why.
     """
     check_episodes(1, seed)
+    if isinstance(env, Logs):
+        raise UsageError("check plays an env. To see how logs were understood, print them.")
     try:
         settings = {"env_kwargs": env_kwargs, "wrappers": wrappers, "opponents": opponents, "recipe": "classic"}
         with old_api_explained():

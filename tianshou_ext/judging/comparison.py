@@ -10,7 +10,13 @@ import numpy as np
 from tianshou_ext.envs.copies import shared_copies
 from tianshou_ext.envs.make import EnvSource
 from tianshou_ext.errors import UsageError, unknown
-from tianshou_ext.inference.evaluation import AFTER_TRAINING, Evaluation, check_episodes, evaluation_plan
+from tianshou_ext.inference.evaluation import (
+    AFTER_TRAINING,
+    Evaluation,
+    check_episodes,
+    evaluation_plan,
+    refuse_only_simulating,
+)
 from tianshou_ext.inference.intervals import mean_interval, paired
 from tianshou_ext.inference.observed import read_observed
 from tianshou_ext.judging.outcome import UNPAIRED, gave_costs
@@ -123,6 +129,8 @@ def _runs_among(players: Mapping[str, object]) -> dict[str, str]:
 
 def plan_for_players(players: Mapping[str, object], again: Values) -> Plan:
     """The env is the one given, or else the one that the runs among the players are evaluated on."""
+    for path in _runs_among(players).values() if again["env"] is None else ():
+        refuse_only_simulating(path)
     plans = [evaluation_plan(path, again) for path in _runs_among(players).values()]
     if not plans:
         if again["env"] is None:

@@ -17,6 +17,8 @@ _FEWEST = 3
 _FEWEST_FOR_A_LIMIT = 5
 _NARROW = 0.1
 """Of the gain over the better of random play and the constant action: how far a `level` interval reaches from 0."""
+_NEGLIGIBLE = 1e-3
+"""Of the same. A copy of a rule may lead or trail it by a hair in every episode, and is level all the same."""
 _ENOUGH_ALIKE = LOOKS[1]
 _ENOUGH_FOR_LEVEL = LOOKS[3]
 """The episodes after which play may end: if they were all the same, and if nothing rare is to be missed."""
@@ -62,13 +64,14 @@ class Standing:
             return "better" if gap.mean > rounding else "worse" if gap.mean < -rounding else "level"
         if self.count < _FEWEST or math.isnan(gap.low):
             return "unknown"
-        if gap.low > 0 or gap.high < 0:
+        floor = max((self.scores[simple] for simple in (RANDOM, "constant") if simple in self.scores), default=math.inf)
+        gain = max(self.scores["agent"], self.scores[name]) - floor
+        reach = max(abs(gap.low), abs(gap.high))
+        if (gap.low > 0 or gap.high < 0) and reach > _NEGLIGIBLE * gain:
             return "better" if gap.low > 0 else "worse"
         if gap.low == gap.high:
             return "level" if self.count >= LOOKS[0] else "unknown"
-        floor = max((self.scores[simple] for simple in (RANDOM, "constant") if simple in self.scores), default=math.inf)
-        gain = max(self.scores["agent"], self.scores[name]) - floor
-        return "level" if max(-gap.low, gap.high) <= _NARROW * gain else "unknown"
+        return "level" if reach <= _NARROW * gain else "unknown"
 
     @property
     def outcome(self) -> Outcome:

@@ -16,6 +16,7 @@ from tianshou_ext.inference.evaluation import CHOOSING, DELIVERING, SAMPLING, VE
 from tianshou_ext.inference.observed import read_observed
 from tianshou_ext.judging import findings
 from tianshou_ext.judging.delivery import choose_policy
+from tianshou_ext.judging.estimate import verdict_from_logs
 from tianshou_ext.judging.outcome import Standing, gave_costs, is_settled
 from tianshou_ext.judging.play.arena import Arena, Played, open_arena
 from tianshou_ext.judging.play.contest import EARLY, LAST, LOOKS, NAMES, Allowance, Contest, Lengths
@@ -216,6 +217,8 @@ def _judged(run: folder.Run, plan: Plan, deadline: float, with_baseline: bool) -
         arena = next_arena()
         share = evaluation.allowance.part(_DELIVERY_SHARE)
         policy, why = choose_policy(run.path, arena, (settings.seed, DELIVERING), share, evaluation.lengths(arena))
+        if plan.only_simulates:
+            return verdict_from_logs(run.path, plan, policy, with_baseline)
         evaluation.choose_constant(arena)
         contest = evaluation.begin(next_arena(), policy, settings.verdict_episodes or _MOST_EPISODES, with_baseline)
         return evaluation.verdict(evaluation.hear(contest), policy, why)
@@ -224,7 +227,7 @@ def _judged(run: folder.Run, plan: Plan, deadline: float, with_baseline: bool) -
 def _without_baseline(verdict: Verdict, cause: str) -> Verdict:
     summary = f"It is not known whether it beats your baseline, which {cause}. {verdict.summary}"
     return dataclasses.replace(
-        verdict, outcome="unknown", against="baseline", difference=_NO_DIFFERENCE, summary=summary
+        verdict, outcome="unknown", against="baseline", difference=_NO_DIFFERENCE, summary=summary, estimate=None
     )
 
 

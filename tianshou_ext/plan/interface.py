@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 
 from tianshou_ext.envs.wrappers import PreviousFormat
 from tianshou_ext.errors import UsageError
+from tianshou_ext.spaces.by_column import Labelled, Quantity
 from tianshou_ext.spaces.joint import JointFormat
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
 from tianshou_ext.spaces.text import is_text
@@ -83,6 +84,10 @@ def _to_data(space: object) -> object:
         return ["Dict", {key: _to_data(part) for key, part in space.spaces.items()}]
     if isinstance(space, spaces.Tuple):
         return ["Tuple", [_to_data(part) for part in space.spaces]]
+    if isinstance(space, Quantity):
+        return ["Quantity", float(space.low), float(space.high)]
+    if isinstance(space, Labelled):
+        return ["Labelled", space.labels]
     if isinstance(space, spaces.Box):
         return ["Box", {"low": space.low, "high": space.high, "dtype": str(space.dtype)}]
     if isinstance(space, spaces.Discrete):
@@ -102,6 +107,10 @@ def _from_data(data: Any) -> Any:
             return spaces.Dict([(key, _from_data(part)) for key, part in parts.items()])
         case ["Tuple", parts]:
             return spaces.Tuple([_from_data(part) for part in parts])
+        case ["Quantity", low, high]:
+            return Quantity(low, high)
+        case ["Labelled", labels]:
+            return Labelled(labels)
         case ["Box" | "Discrete" | "MultiDiscrete" | "MultiBinary" | "Text" as kind, arguments]:
             return getattr(spaces, kind)(**arguments)
     return data

@@ -8,6 +8,7 @@ from tianshou_ext.algorithms.base.recipe import USUAL_STEPS, Task
 from tianshou_ext.algorithms.base.settings import Learning
 from tianshou_ext.envs.make import EnvSource, source_name, still_open
 from tianshou_ext.errors import UsageError
+from tianshou_ext.logs.learnt import LearntEnv
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.probe import Probe
 from tianshou_ext.plan.record import Record
@@ -71,6 +72,11 @@ class Plan:
         return self.references["env"]
 
     @property
+    def only_simulates(self) -> bool:
+        """Whether it is also evaluated in a simulator that was learnt from logs, where a score proves nothing."""
+        return isinstance(self.env, LearntEnv) and self.run.eval_env is None
+
+    @property
     def entry(self) -> Entry:
         return entry_for(self.algorithm)
 
@@ -95,7 +101,8 @@ class Plan:
         recipe = given.get("recipe") or entry.preset(name, "auto").get("recipe", "auto")
         plan = cls._fitted(algorithm, env, entry.preset(name, recipe) | given | {"recipe": recipe}, Task(), Record())
         own = {key: value for key, value in plan.stored().items() if entry.declarations()[key].store}
-        return dataclasses.replace(plan, layers=layers, references=own | {"env": reference_to(env)})
+        columns = Interface(env.logs.observation_space, env.logs.action_space) if isinstance(env, LearntEnv) else None
+        return dataclasses.replace(plan, layers=layers, references=own | {"env": reference_to(env)}, trained_on=columns)
 
     @classmethod
     def _fitted(cls, algorithm: str, env: EnvSource, given: Values, task: Task, record: Record) -> "Plan":

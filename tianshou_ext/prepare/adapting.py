@@ -9,6 +9,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from tianshou_ext.envs.batched.env import batched_in
 from tianshou_ext.envs.batched.teams import JointVector
+from tianshou_ext.envs.by_column import as_columns
 from tianshou_ext.envs.logged import UNASKED, WithTotals, summed_up
 from tianshou_ext.envs.make import AnyEnv
 from tianshou_ext.envs.order import InOrder, TeamInOrder, is_reordered, ordered_like
@@ -25,6 +26,7 @@ from tianshou_ext.plan.plan import Plan
 from tianshou_ext.prepare.opponents import Opponents
 from tianshou_ext.settings.own import Wrapper
 from tianshou_ext.settings.references import call_problem, find, reference_to
+from tianshou_ext.spaces.by_column import is_by_column
 from tianshou_ext.spaces.joint import AGENT_INFO_KEYS
 from tianshou_ext.spaces.structured import ActionFormat, is_structured
 
@@ -105,6 +107,8 @@ def _for_one(plan: Plan, opponents: Opponents, env: AnyEnv, plain: bool, shown: 
     elif plan.run.opponents is not None:
         kind = "a vector env has" if isinstance(env, VectorEnv) else "this one has"
         raise UsageError(f"opponents needs an env with several agents, and {kind} one.")
+    if (then := plan.trained_on) and is_by_column(then.observation_space):
+        env = as_columns(env, then.observation_space, then.action_space)
     if isinstance(env, VectorEnv):
         native = NativeEnvs(env, (*plan.run.info_keys, *UNASKED))
         native.whole_infos = plain

@@ -21,6 +21,14 @@ from tianshou_ext.errors import UsageError, unknown
 _FIXED = (tuple, type, FunctionType, CodeType, functools.partial)
 
 
+class SelfNamed:
+    """One of the package's own objects, which knows what to be called in a run's settings."""
+
+    @property
+    def reference(self) -> str:
+        raise NotImplementedError
+
+
 def import_user_module(name: str) -> ModuleType:
     """Also from the working directory, which an installed command does not have on its path."""
     if os.getcwd() not in sys.path:
@@ -74,7 +82,7 @@ def reference_to(value: object, data: bool = True) -> str:
     """
     if isinstance(value, str):
         return value
-    if name := import_name(value):
+    if name := value.reference if isinstance(value, SelfNamed) else import_name(value):
         return name
     label = getattr(getattr(value, "func", value), "__name__", type(value).__name__).strip("<>")
     digest = hashlib.sha256()

@@ -25,6 +25,7 @@ from tianshou_ext.store.archive import atomic_write, unless_in_use
 from tianshou_ext.store.config_file import CONFIG, VERSIONS, config_text, read_config
 from tianshou_ext.store.migrations import added_after, check_version
 from tianshou_ext.store.race_file import RACE
+from tianshou_ext.store.simulator_file import SIMULATOR, keep_simulator
 from tianshou_ext.store.state_dicts import FORMAT_VERSION
 from tianshou_ext.store.verdict_file import Verdict
 from tianshou_ext.store.version import __version__
@@ -135,7 +136,8 @@ def never_began(path: Path) -> bool:
     """Whether a run made this folder, and stopped before it had saved or logged anything."""
     names = {entry.name.removesuffix(".partial") for entry in path.iterdir()}
     began = (
-        not names <= {_LOCK, VERSIONS, CONFIG, METRICS, TENSORBOARD, OBSERVED, COPY} or read_metrics(path / METRICS)[1]
+        not names <= {_LOCK, VERSIONS, CONFIG, METRICS, TENSORBOARD, OBSERVED, COPY, SIMULATOR}
+        or read_metrics(path / METRICS)[1]
     )
     is_ours = {entry.name for entry in path.iterdir()} <= {_LOCK, f"{VERSIONS}.partial"} or "format" in _versions(path)
     return is_ours and not began
@@ -175,7 +177,7 @@ def create_folder(plan: Plan) -> Path:
 
 def discard(path: Path) -> None:
     """Remove the files of a run that never began."""
-    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL, COPY, OBSERVED):
+    for name in (CONFIG, VERSIONS, METRICS, CHECKPOINT, FINAL, COPY, OBSERVED, SIMULATOR):
         (path / name).unlink(missing_ok=True)
     shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
 
@@ -211,6 +213,7 @@ def write_description(path: Path, plan: Plan) -> None:
         versions["first_steps"] = plan.run.steps
         versions["chosen_by_recipe"] = [*plan.chosen, *plan.derived]
         _write_versions(path, versions)
+    keep_simulator(path, plan.env)
     with atomic_write(path / CONFIG) as file:
         file.write(config_text(plan).encode())
 

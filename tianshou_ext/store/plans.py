@@ -7,9 +7,12 @@ from pathlib import Path
 from tianshou_ext.envs.make import EnvSource, still_open
 from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import UsageError
+from tianshou_ext.logs.learnt import LearntEnv, names_logs
+from tianshou_ext.logs.record import Logs
 from tianshou_ext.plan.plan import Plan
 from tianshou_ext.plan.run import RunSettings
 from tianshou_ext.prepare.choice import chosen_plan
+from tianshou_ext.prepare.from_logs import with_logs
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.names import AUTO
 from tianshou_ext.settings.own import is_rule
@@ -17,12 +20,13 @@ from tianshou_ext.settings.references import is_unnamed
 from tianshou_ext.store.config_file import CONFIG, read_config
 from tianshou_ext.store.folder import Run, saved_env_name, saved_version
 from tianshou_ext.store.policy_file import read_policy
+from tianshou_ext.store.simulator_file import read_simulator
 
 
 @old_api_explained()
 def load_plan(
     algorithm: str | None,
-    env: EnvSource | None,
+    env: EnvSource | Logs | None,
     settings: Mapping[str, object],
     config: str | os.PathLike | None = None,
     *,
@@ -34,7 +38,7 @@ def load_plan(
     saved_algorithm = saved.pop("algorithm", None)
     saved_env = saved.pop("env", None)
     algorithm = algorithm or saved_algorithm
-    env = env or saved_env
+    env = saved_env if env is None else env
     if not algorithm or not env:
         raise UsageError("Name an algorithm and an env, such as: ppo CartPole-v1.")
     if algorithm == AUTO:
@@ -50,6 +54,11 @@ def load_plan(
     if "opponents" in settings:  # The file's may be a folder that has moved since.
         saved.pop("opponents", None)
     record = _record_that_holds(saved, settings)
+    if config is not None and names_logs(env):
+        env = read_simulator(Path(config).parent)
+    if isinstance(env, Logs | LearntEnv):
+        algorithm, env, forced = with_logs(algorithm, env, saved | settings)
+        settings |= forced
     if algorithm == AUTO:
         return chosen_plan(env, saved, settings, earlier=_earlier_algorithm((saved | settings).get("start_from")))
     plan = Plan.resolve(algorithm, env, saved, settings).recording(**record)

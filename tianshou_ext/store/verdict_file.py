@@ -37,7 +37,7 @@ class Finding:
 class Verdict:
     outcome: Outcome
     """It is "unknown" where the episodes do not show which of the others is true."""
-    against: Literal["baseline", "constant", "random"]
+    against: Literal["baseline", "constant", "random", "logs"]
     difference: Difference
     """The agent's score less that yardstick's."""
     summary: str
@@ -55,6 +55,8 @@ class Verdict:
     """The file in the run folder that was judged, and that the run delivers. None if it has trained on since."""
     step: int | None = None
     """Where the run stood."""
+    estimate: Difference | None = None
+    """Of a run from logs alone: the gain over `against` in a second simulator. None where the logs allow none."""
 
     def outdated(self, step: int) -> "Verdict":
         """As it is kept once the run has trained on from `step`."""
@@ -69,6 +71,7 @@ class Verdict:
     def write(self, path: Path) -> None:
         content = dataclasses.asdict(self) | {"difference": self.difference._asdict()}
         content["costs"] = {who: {key: cost._asdict() for key, cost in own.items()} for who, own in self.costs.items()}
+        content["estimate"] = self.estimate and self.estimate._asdict()
         with atomic_write(path) as file:
             file.write(json.dumps(without_nan(content), indent=2).encode())
 
@@ -78,6 +81,7 @@ class Verdict:
             content = json.loads(path.read_bytes())
             costs = {who: {key: _read(own[key]) for key in own} for who, own in content.get("costs", {}).items()}
             findings = [Finding(**finding) for finding in content["findings"]]
+            content["estimate"] = content.get("estimate") and _read(content["estimate"])
             return cls(**content | {"difference": _read(content["difference"]), "findings": findings, "costs": costs})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} is damaged ({error!r}). Resume the run to get a new verdict.") from error

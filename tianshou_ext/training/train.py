@@ -18,6 +18,7 @@ from tianshou_ext.envs.results import old_api_explained
 from tianshou_ext.errors import RUN_STOPPED, TrainingError, UsageError
 from tianshou_ext.judging.preflight import try_out
 from tianshou_ext.judging.verdict import judge
+from tianshou_ext.logs.learnt import names_logs
 from tianshou_ext.plan.edits import check_edits, scores_differently
 from tianshou_ext.plan.plan import ENV_KWARGS, Plan
 from tianshou_ext.plan.probe import Probe
@@ -136,6 +137,8 @@ def continue_run(
         pass
     if "steps" in plan.open:
         raise UsageError(f"A run that has begun needs a number as its steps, not auto. Mend {run.path / CONFIG}.")
+    if names_logs(name := saved_env_name(run.path)) and name != plan.env_name:
+        raise UsageError(f"{run.path} goes on in the simulator of its own logs. For an env, train with start_from.")
     before: State = {}
     if (run.path / FINAL).exists():
         with contextlib.suppress(DamagedFile):
@@ -162,7 +165,6 @@ def continue_run(
             _check_same_env_kwargs(settings_before, run.path / CONFIG)
         if training.step >= plan.run.steps + plan.run.num_envs * (2 if setup.collector.stepper.lockstep else 1):
             raise UsageError(f"{run.path} is at step {training.step} already. steps is the run's total.")
-        name = saved_env_name(run.path)
         if saver.opponents_changed or scores_differently(settings_before or {"env": name}, plan):
             saver.rescore_best()
         if name and is_unnamed(plan.env_name):

@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from tianshou_ext.envs.players.rules import Rule, SharedState, own_copy, resets_of, takes_info
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.own import RANDOM
+from tianshou_ext.spaces.by_column import is_by_column, with_indices, with_labels
 from tianshou_ext.spaces.joint import AgentActions, legal_options, random_action
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.structured import is_structured, parts_of
@@ -88,6 +89,21 @@ class RulePlayer:
         if self._takes_info:
             return self._rule(copy.deepcopy(obs), map_nested(_copied_if_array, info))
         return self._rule(copy.deepcopy(obs))
+
+
+class _ByColumn:
+    """The player sees and gives a table's own labels."""
+
+    def __init__(self, player: Player, observation_space: Space, action_space: Space) -> None:
+        self._player = player
+        self._seen = observation_space
+        self._taken = action_space
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._player.reset(rng)
+
+    def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
+        return with_indices(self._taken, self._player.act(with_labels(self._seen, obs), reward, info))
 
 
 def _copied_if_array(value: Raw) -> Raw:
@@ -197,6 +213,8 @@ def player_for(
     if isinstance(who, str) and who == RANDOM:
         return RandomPlayer(observation_space, action_space)
     player = AgentPlayer(who, agent) if hasattr(who, "act_for") else rule_player(who, observation_space, name, alone)
+    if is_by_column(observation_space):
+        player = _ByColumn(player, observation_space, action_space)
     return CheckedPlayer(player, LegalActions(observation_space, action_space, name, clipped), name)
 
 

@@ -29,6 +29,7 @@ from tianshou_ext.store.archive import atomic_write
 from tianshou_ext.store.config_file import CONFIG, config_text
 from tianshou_ext.store.folder import Run, check_unused, create_folder, locked, wait_until_free
 from tianshou_ext.store.race_file import Race, Result
+from tianshou_ext.store.simulator_file import keep_simulator
 from tianshou_ext.training.build.setup import check_plan, with_probe
 from tianshou_ext.training.periodic.messages import quoted, say
 
@@ -52,6 +53,7 @@ def begin_race(plan: Plan, race: Race, workers: int, ray: bool | str, began: flo
         given = {name: value for name, value in tomllib.loads(config_text(plan)).items() if name in names}
         with atomic_write(folder / GIVEN) as file:
             file.write(tomli_w.dumps(given | {"algorithm": AUTO}).encode())
+        keep_simulator(folder, plan.env)
         race.write(folder)
         say(plan.run.progress, f"Racing {len(race.candidates)} candidates, {workers} at a time, in {folder}.")
         return _Running(plan, race, folder, began + (plan.run.max_seconds or np.inf)).finish(workers, ray)

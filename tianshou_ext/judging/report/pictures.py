@@ -96,6 +96,16 @@ def series(field: str, values: Mapping[str, np.ndarray]) -> Picture:
     return field, _encoded(axes.figure)
 
 
+def scatter(title: str, xlabel: str, points: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Picture:
+    axes = _axes(title, xlabel)
+    for name, (x, y) in points.items():
+        axes.scatter(
+            x, y, s=4, alpha=0.3, linewidths=0, label=name, color=COLORS["random" if name == "logs" else "agent"]
+        )
+    axes.legend(fontsize="x-small", markerscale=3)
+    return title, _encoded(axes.figure)
+
+
 def response(moved: Response) -> Picture:
     axes = _axes(title := f"{moved.action} against {moved.field}", moved.field)
     if moved.is_choice:

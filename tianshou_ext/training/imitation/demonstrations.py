@@ -10,6 +10,7 @@ from tianshou_ext.algorithms.base.expert_actions import expert_record
 from tianshou_ext.algorithms.base.policy import BasePolicy
 from tianshou_ext.collect.endings import ended_for_good
 from tianshou_ext.errors import TrainingError, UsageError, require
+from tianshou_ext.logs.record import Logs
 from tianshou_ext.plan.interface import Interface
 from tianshou_ext.plan.run import OffPolicyRun, RunSettings
 from tianshou_ext.prepare.description import Description
@@ -31,7 +32,7 @@ def read_episodes(run: RunSettings, env: Description, policy: BasePolicy) -> lis
     episodes = []
     given = set()
     limits = run.limits
-    for number, episode in enumerate(_episodes(run.demonstrations, env.interface)):
+    for number, episode in enumerate(_episodes(run.demonstrations, env)):
         try:
             episodes.append(rows := _rows(episode, env.interface, policy))
             if limits:
@@ -92,7 +93,8 @@ def add_episodes(episodes: list[Fields], policy: BasePolicy, buffer: RowWriter) 
             buffer.write(take(rows, slice(step, step + 1)), [buffer.buffer_num - 1])
 
 
-def _episodes(source: object, interface: Interface) -> Iterable[Raw]:
+def _episodes(source: object, env: Description) -> Iterable[Raw]:
+    interface = env.interface
     if isinstance(source, str) and ":" not in source and not is_unnamed(source):
         try:
             source = require("minari", "minari").load_dataset(source)
@@ -100,11 +102,17 @@ def _episodes(source: object, interface: Interface) -> Iterable[Raw]:
             raise UsageError(f"demonstrations names no Minari dataset on this machine: {error}") from error
     source = find(source, "demonstrations")
     source = source() if callable(source) else source
+    if isinstance(source, Logs):
+        if interface.agents:
+            raise UsageError("Logs from a table are of one agent. Give a team's as a list of episodes.")
+        return source.demonstrations(interface.observation_space, interface.action_space, env.task.deadline)
     _check_declared_spaces(source, interface)
     if hasattr(source, "iterate_episodes"):
         return source.iterate_episodes()
     if hasattr(source, "columns") or not isinstance(source, Iterable):
-        raise UsageError(f"demonstrations must be a Minari dataset or a list of episodes, not {type(source).__name__}.")
+        raise UsageError(
+            f"demonstrations must be Logs, a Minari dataset or a list of episodes, not {type(source).__name__}."
+        )
     return [source] if isinstance(source, Mapping) else source
 
 
