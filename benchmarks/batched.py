@@ -3,12 +3,12 @@
     python benchmarks/batched.py [PART ...] [--seeds 0 1 2]
 
 sooner: CPU seconds until the deployed policy is good, on 1,024 copies, beside rsl_rl.
-copies: the return after equal steps on 16 to 4,096 copies. redq: on 256 copies. vmas: the verdicts of mappo.
+copies: the return after equal steps on 16 to 4,096 copies. redq: on 256 copies. vmas: mappo's lead on a heuristic.
 """
 
 import argparse
 import functools
-import importlib.util
+import importlib
 import statistics
 import tempfile
 import time
@@ -123,15 +123,16 @@ def copies(seeds: list[int]) -> None:
 
 
 def vmas(seeds: list[int]) -> None:
-    """Navigation's own heuristic needs cvxpylayers, and plays only where that is installed."""
+    """Navigation's heuristic needs cvxpylayers 0.1.9, and solves a program for each move. So it gets few copies."""
     library = importlib.import_module("vmas")
-    for scenario in ("navigation", "balance"):
+    for scenario, episodes in (("balance", 80), ("navigation", 32)):
         heuristic = importlib.import_module(f"vmas.scenarios.{scenario}").HeuristicPolicy(continuous_action=True)
-        rule = {"baseline": lambda obs, own=heuristic: [own.compute_action(seen, 1.0) for seen in obs]}
-        rule = rule if scenario == "balance" or importlib.util.find_spec("cvxpylayers") else {}
-        make = functools.partial(library.make_env, scenario, 256, max_steps=100)
-        for seed in seeds:
-            show(f"{scenario}, seed {seed}", [trained("mappo", make, seed, lambda run: run.verdict.summary, **rule)])
+        make = functools.partial(library.make_env, scenario, max_steps=100)
+        players = {str(seed): trained("mappo", functools.partial(make, 256), seed, tx.load) for seed in seeds}
+        players["rule"] = lambda obs, own=heuristic: [own.compute_action(seen, 1.0) for seen in obs]
+        result = tx.compare(players, env=functools.partial(make, episodes), episodes=episodes)
+        leads = ["{:.3g} ({:.3g} to {:.3g})".format(*result.difference(str(seed), "rule")) for seed in seeds]
+        show(f"{scenario}, where the heuristic gets {result['rule'].mean:.3g}", leads)
 
 
 def main() -> None:

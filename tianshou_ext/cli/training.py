@@ -74,7 +74,9 @@ def _training_arguments(args: Sequence[str], own: type[Parsed], prog: str) -> "t
         raise UsageError(f"Name an algorithm and an env, then the flags.\n{usage}")
     algorithm, env = [*names, None, None][:2]
     if is_table(env):
-        both = dataclasses.make_dataclass(own.__name__, [], bases=(Columns, own), namespace={"__doc__": own.__doc__})
+        both: Any = dataclasses.make_dataclass(
+            own.__name__, [], bases=(Columns, own), namespace={"__doc__": own.__doc__}
+        )
         _, _, options, settings = _training_arguments([str(algorithm), _NO_ENV, *flags], both, prog)
         logs = logs_from(str(env), options, settings.get("episode_length"))
         if settings.get("progress", True):

@@ -41,7 +41,8 @@ def read_logs(
     `decimal` is a CSV file's decimal mark. With it, the other of "." and "," may separate thousands.
     """
     seen, taken, costs = (_names(own) for own in (observations, actions, costs))
-    reward, episode, time, end = (own if own is None else str(own).strip() for own in (reward, episode, time, end))
+    reward = str(reward or "").strip()
+    episode, time, end = (own if own is None else str(own).strip() for own in (episode, time, end))
     spaces = dict(spaces or {})
     _check_roles(seen, taken, reward, costs, spaces)
     if decimal not in (None, ".", ","):

@@ -212,6 +212,7 @@ def player_for(
     """`who` is "random", an `Agent` or a rule. `name` starts a sentence about it."""
     if isinstance(who, str) and who == RANDOM:
         return RandomPlayer(observation_space, action_space)
+    player: Player
     player = AgentPlayer(who, agent) if hasattr(who, "act_for") else rule_player(who, observation_space, name, alone)
     if is_by_column(observation_space):
         player = _ByColumn(player, observation_space, action_space)
