@@ -141,12 +141,8 @@ def tables(file: Path) -> str:
 
     lines = ["| env | logs, 15% | agent | logs, 3% | agent | agent, no noise |", "|---|---|---|---|---|---|"]
     for name in (kind.__name__ for kind in ENVS):
-        noises = (
-            cell(f"{name}/0.15", "logs", "agent"),
-            cell(f"{name}/0.03", "logs", "agent"),
-            cell(f"{name}/0", "agent"),
-        )
-        lines.append(f"| {name} | {' | '.join(noises)} |")
+        varied = " | ".join(cell(f"{name}/{noise}", "logs", "agent") for noise in (0.15, 0.03))
+        lines.append(f"| {name} | {varied} | {cell(f'{name}/0', 'agent')} |")
     lines += ["", "| env | logs | copy | agent | TD3+BC |", "|---|---|---|---|---|"]
     for case in fnmatch.filter(cases, "*/peer"):
         lines.append(f"| {case[:-5]} | {cell(case, 'logs', 'copy', 'agent', 'td3_bc', relative=False)} |")
