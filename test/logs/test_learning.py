@@ -89,6 +89,15 @@ def test_logs_whose_actions_never_vary_give_the_copy_and_no_estimate():
     assert tx.load(run).act(ROW)["valve"] == pytest.approx(0.5, abs=0.02)
 
 
+def test_a_copy_that_nothing_will_correct_keeps_a_timers_jumps():
+    def timer(obs):
+        return (0.9 - 0.2 * obs["heat"][0]) * (obs["clock"] in (2, 4, 5, 7))
+
+    frame = history(0, episodes=30, rule=timer)
+    agent = tx.load(tx.train("ppo", tx.read_logs(frame, **ROLES), **QUICK))
+    assert max(abs(agent.act(row)["valve"] - row["valve"]) for _, row in frame.iterrows()) < 0.1
+
+
 def test_where_actions_change_nothing_the_copy_is_delivered():
     frame = history(0.15).assign(profit=np.random.default_rng(1).normal(size=1000))
     verdict = tx.train("ppo", tx.read_logs(frame, **ROLES), steps=5000, **QUICK).verdict

@@ -204,3 +204,9 @@ def test_nothing_waits_for_a_build_before_compile_after(monkeypatch):
     monkeypatch.setattr("tianshou_ext.engine.steps.has_compiler", lambda: True)
     quick_train("ppo", "CartPole-v1", config="c.toml", callbacks=[lambda at: rows.append(at.step)])
     assert asked == [64, 64]
+
+
+def test_a_simulators_steps_are_scarce_only_if_the_user_counts_them():
+    few = {"env_kwargs": {"num_envs": 32}}
+    assert load_plan("auto", tx.Hover, few).algorithm == "ppo"
+    assert load_plan("auto", tx.Hover, few | {"steps": 32 * 1600}).algorithm == "redq"

@@ -28,8 +28,9 @@ from tianshou_ext.store.verdict_file import Difference, Finding, Verdict
 
 _STEPS_PER_MEMBER = 10_000
 _EPISODES_PER_MEMBER = (20, 200)
-_REACH = float(scipy.stats.t.ppf(0.975, MEMBERS - 1)) * math.sqrt(1 + 1 / MEMBERS)
-"""A 95% prediction interval in standard deviations, with the real thing taken as one more member."""
+_BOUND = 0.975
+_LIKELY = 0.8
+"""One-sided chances: of each end of an estimate, and of a gain that is worth leaving the copy of the logs for."""
 _MOST_UNSUPPORTED = 0.25
 _NO_DIFFERENCE = Difference(math.nan, math.nan, math.nan)
 _ONLY_REAL = "Only the real thing can give a verdict."
@@ -110,8 +111,8 @@ class _Trial:
             float(totals[:, 0].std()),
         )
 
-    def gain(self, ours: _Played, theirs: _Played) -> Difference:
-        mean, low, high = _between_members(ours.returns - theirs.returns)
+    def gain(self, ours: _Played, theirs: _Played, chance: float = _BOUND) -> Difference:
+        mean, low, high = _between_members(ours.returns - theirs.returns, chance)
         return Difference(mean, low - self.bias - max(ours.penalty - self.logged.penalty, 0), high + self.bias)
 
     def costs(self, played: _Played) -> dict[str, Difference]:
@@ -128,28 +129,27 @@ class _Trial:
         return excess({key: own.mean() for key, own in played.costs.items()}, self.plan.run.limits)
 
 
-def _between_members(values: np.ndarray) -> Difference:
-    mean, reach = float(values.mean()), _REACH * float(values.std(ddof=1))
+def _between_members(values: np.ndarray, chance: float = _BOUND) -> Difference:
+    """A prediction interval, with the real thing taken as one more member."""
+    mean = float(values.mean())
+    reach = float(scipy.stats.t.ppf(chance, MEMBERS - 1) * math.sqrt(1 + 1 / MEMBERS) * values.std(ddof=1))
     return Difference(mean, mean - reach, mean + reach)
 
 
 def _delivered(trial: _Trial, folder: Path, policy: str, chooses: bool) -> tuple[str, _Played, Finding | None]:
-    """`policy`, if it comes nearer to the limits than the copy of the logs, or plainly earns more. Else the copy."""
+    """`policy`, if it comes nearer to the limits than the copy of the logs, or likely earns more. Else the copy."""
     agent = trial.play(str(folder.resolve() / policy), "The agent")
     if policy == COPY or not chooses or not (folder / COPY).exists():
         return policy, agent, None
     copy = trial.play(str(folder.resolve() / COPY), "The copy")
-    gain = trial.gain(agent, copy)
-    DEBUG.update(gain=gain, bias=trial.bias, agent=agent, copy=copy, logged=trial.logged, policy=policy)
-    if (trial.excess(agent), -gain.low) < (trial.excess(copy), 0):
+    least = trial.gain(agent, copy, _LIKELY).low
+    if (trial.excess(agent), -least) < (trial.excess(copy), 0):
         return policy, agent, None
-    why = f"Training gained an estimated {with_interval(*gain)} over the copy of the logs, which may be nothing"
-    why = "Training led further from the limits than the copy of the logs is" if gain.low > 0 else why
+    gain = with_interval(*trial.gain(agent, copy))
+    why = f"Training gained an estimated {gain} over the copy of the logs, which may be nothing"
+    why = "Training led further from the limits than the copy of the logs is" if least > 0 else why
     advice = "More episodes, or more varied actions, would show more."
     return COPY, copy, Finding("no_plain_gain", f"{why}. So the run delivers the copy. {advice} {policy} is the other.")
-
-
-DEBUG: dict = {}
 
 
 def _of_limits(costs: dict[str, Difference], limits: dict[str, float]) -> tuple[bool | None, str]:

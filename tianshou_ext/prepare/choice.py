@@ -109,7 +109,8 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
         interface = interface_of(plan, env)
         goals = goals_of(env.observation_space, all_layers(env))
         steps: float = plan.run.steps
-        if (batched := batched_env(env)) and "steps" not in plan.given:
+        is_unbudgeted = "steps" not in plan.given
+        if (batched := batched_env(env)) and is_unbudgeted:
             steps = steps_for_batched(batched.num_envs, batched.max_episode_steps)
     actions = interface.policy_spaces()[1]
     merged = dataclasses.replace(interface, one_choice=True)
@@ -123,7 +124,8 @@ def _ranked(plan: Plan) -> list[tuple[str, str]]:
     else:
         budget = f"{steps:,} steps"
     # In a given time on a fast env, PPO takes dozens of steps for each that an off-policy algorithm would.
-    is_quick = "steps" in plan.open and seconds < SLOW_STEP
+    # Nor are a simulator's steps scarce, unless the user counts them.
+    is_quick = ("steps" in plan.open or (batched and is_unbudgeted)) and seconds < SLOW_STEP
     size = spaces.flatdim(actions) if isinstance(actions, spaces.Box) and not is_quick else 1
     enough = _ENOUGH_FOR_A_TEAM if team else ENOUGH_STEPS * size
     if not replaying or replaying == ["rnn-sac"]:

@@ -12,6 +12,7 @@ from tianshou_ext.algorithms.base.expert_actions import expert_rows
 from tianshou_ext.algorithms.ppo.policy import PPOPolicy
 from tianshou_ext.engine.global_rng import global_rng_state, restore_global_rng
 from tianshou_ext.engine.seeding import generator_state, restore_generator
+from tianshou_ext.logs.learnt import LearntEnv
 from tianshou_ext.plan.run import OffPolicyRun, whole_rounds
 from tianshou_ext.replay.buffers import RowWriter
 from tianshou_ext.replay.rows import Rows
@@ -27,6 +28,8 @@ from tianshou_ext.training.periodic.run_state import CopyingState
 _ROUNDS = 4
 """The rule plays the first. In the others the copy plays, and the rule labels its states (DAgger, Ross et al. 2011)."""
 _LAST_EFFORT = 3
+_UNCORRECTED_EFFORT = 12
+"""For a copy that no real env will correct. Its small errors lead to states where the logs say nothing, and grow."""
 _UNEXPLAINED = 0.4
 _FEWEST_TO_TELL = 200
 _ON_POLICY_UPDATES = 0.1
@@ -71,7 +74,8 @@ class Copying:
         else:
             if not run.earlier_run:
                 imitation.warp(Rows(self.buffer))
-            imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT)
+            is_corrected = run.steps and not isinstance(self.setup.plan.env, LearntEnv)
+            imitation.fit(rows := Rows(self.buffer), _LAST_EFFORT if is_corrected else _UNCORRECTED_EFFORT)
             say(run.progress, f"Copied the demonstrations: {_in_words(imitation.likeness(rows, expert_rows(rows)))}.")
         algorithm.protect_clone((run.total_at(jobs.step) - jobs.step) / run.collect_steps if run.steps else math.inf)
         if jobs.step < run.training_steps and self._cut_at(jobs) == math.inf:
