@@ -3,7 +3,8 @@
     python benchmarks/race.py [ENV ...] [--seeds 0 1 2] [--seconds 300] [--parts race single alone]
 
 Run `race` on an idle machine. The other parts take one core each, and `alone` needs the race's result. Each score goes
-into race.json as it arrives, and a second call finishes only what is missing.
+into race.json as it arrives, and a second call finishes only what is missing. With no part, it prints the table.
+house and newsvendor need the packages of outside.py.
 """
 
 import argparse
@@ -16,15 +17,27 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import tasks
+from outside_envs import CASES
 from user_envs import Heating, Pricing, Reservoir
 
 import tianshou_ext as tx
+
+
+def over_random(env_kwargs: dict[str, Any] | None, run: Path, make: Callable[..., Any]) -> float:
+    both = tx.compare({"agent": run, "random": "random"}, env=make, env_kwargs=env_kwargs)
+    return both.difference("agent", "random").mean
+
 
 ENVS: dict[str, tasks.Task] = {kind.__name__: tasks.business("ppo", kind) for kind in (Heating, Reservoir, Pricing)}
 ENVS |= {
     env.split("/")[-1]: tasks.plain("ppo", env, 0, None)
     for env in ("tianshou_ext/PendulumNoVel-v1", "popgym-RepeatPreviousEasy-v0", "Hopper-v5")
+}
+ENVS |= {
+    name: tasks.Task("ppo", name, CASES[name].make, 0, None, judge=functools.partial(over_random, CASES[name].held_out))
+    for name in ("house", "newsvendor")
 }
 
 
@@ -36,7 +49,11 @@ def measured(task: tasks.Task, algorithm: str, seed: int, seconds: float, **sett
         result = {"seconds": round(time.monotonic() - began), "score": float(f"{task.score(run.path):.4g}")}
         if (run.path / "race.json").exists():
             race = json.loads((run.path / "race.json").read_text())
-            result |= {"summary": race["summary"], "candidates": race["candidates"]}
+            runs = [
+                [own["round"], own["candidate"], own["steps"], float(f"{np.mean(own['scores'] or np.nan):.4g}")]
+                for own in race["runs"]
+            ]
+            result |= {"summary": race["summary"], "candidates": race["candidates"], "runs": runs}
         return result
 
 
@@ -55,12 +72,24 @@ def record(file: Path, key: str, measure: Callable[[], dict[str, Any]]) -> None:
             )
 
 
+def table(file: Path) -> str:
+    lines = ["| env | the race | `candidates=1` | the best candidate alone | seconds |", "|---|---|---|---|---|"]
+    for name in ENVS:
+        runs = [(key.split("/")[-1], run) for key, run in read(file).items() if key.startswith(f"{name}/")]
+        race, single = ([run for part, run in runs if part == wanted] for wanted in ("race", "single"))
+        alone = [(run["score"], part) for part, run in runs if part not in ("race", "single")]
+        cells = ["; ".join(f"{run['score']:,g}" for run in own) for own in (race, single)]
+        cells += ["{:,g}, {}".format(*max(alone)) if alone else "", "; ".join(str(run["seconds"]) for run in race)]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("envs", nargs="*", metavar="ENV")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--seconds", type=float, default=300)
-    parser.add_argument("--parts", nargs="+", default=["race", "single", "alone"])
+    parser.add_argument("--parts", nargs="*", default=["race", "single", "alone"])
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("race.json"))
     args = parser.parse_args()
     for seed in args.seeds:
@@ -73,6 +102,7 @@ def main() -> None:
             for own in read(args.scores)[f"{name}/{seed}/race"]["candidates"][1:] if "alone" in args.parts else ():
                 alone = functools.partial(run, own["algorithm"], **own["settings"])
                 record(args.scores, f"{name}/{seed}/{own['name']}", alone)
+    print(table(args.scores))
 
 
 if __name__ == "__main__":
