@@ -3,11 +3,10 @@
 Each is imported when it is first used, so that the command answers without waiting for torch.
 """
 
-import gc
-import importlib
 import typing
 
 from tianshou_ext import envs  # noqa: F401  Registers our env ids.
+from tianshou_ext.imports import import_part
 from tianshou_ext.store.version import __version__
 
 if typing.TYPE_CHECKING:
@@ -149,13 +148,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names:
-            collecting = gc.isenabled()
-            gc.disable()  # Importing torch and Tianshou makes little garbage, and looking for it takes a second.
-            try:
-                return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
-            finally:
-                if collecting:
-                    gc.enable()
+            return globals().setdefault(name, getattr(import_part(home), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -214,7 +214,7 @@ def test_the_cache_drops_the_libraries_that_were_used_longest_ago(monkeypatch, t
     assert [(tmp_path / name).exists() for name in names] == [True, True, False, True]
 
 
-def test_a_short_run_does_not_import_torchs_compiler():
+def test_a_short_run_imports_neither_torchs_compiler_nor_scipys_statistics():
     code = "import sys, tianshou_ext as tx; tx.train('redq', 'Pendulum-v1', steps=40)"
-    code += "; print('torch._dynamo' in sys.modules)"
+    code += "; print('torch._dynamo' in sys.modules or 'scipy.stats' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

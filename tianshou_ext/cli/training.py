@@ -16,6 +16,7 @@ import tianshou_ext as tx
 from tianshou_ext.cli.flags import Parsed, flag_names, parse_settings, stand_in
 from tianshou_ext.cli.logs import Columns, is_table, logs_from
 from tianshou_ext.errors import UsageError
+from tianshou_ext.imports import import_part
 from tianshou_ext.settings.declared import Values
 from tianshou_ext.settings.keywords import SETTINGS
 from tianshou_ext.settings.literals import read_pairs
@@ -85,6 +86,7 @@ def _training_arguments(args: Sequence[str], own: type[Parsed], prog: str) -> "t
     if algorithm is not None:
         check_algorithm(algorithm)
         flag_names(stand_in(own, flags) if algorithm == AUTO else algorithm, own, flags)
+    import_part("experiments.entry", own_process=True)
     from tianshou_ext.prepare.description import describe
     from tianshou_ext.store.config_file import read_config
     from tianshou_ext.store.plans import load_plan
@@ -163,6 +165,7 @@ def resume_command(
         ray: Finish a race on Ray: a local one, or the cluster at the address given.
     """
     total = cast(int, steps)  # Converted as every count is, so 1e6 works.
+    import_part("experiments.entry", own_process=True)
     from tianshou_ext.experiments.entry import resume_race, unfinished_race
     from tianshou_ext.store.plans import saved_plan
     from tianshou_ext.training.train import continue_run

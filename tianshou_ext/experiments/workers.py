@@ -164,7 +164,8 @@ def run_locally(waiting: collections.deque[Trial], workers: int) -> Generator[Tr
     """Yields each trial as it ends, when more may be added. After a signal, every worker saves before this returns."""
     running = dict[subprocess.Popen, Trial]()
     # A fresh interpreter, since multiprocessing would either fork torch or import the user's script again.
-    command = [sys.executable, "-c", f"from {__name__} import _work; _work({os.getpid()})"]
+    start_up = "from tianshou_ext.imports import import_part; import_part('experiments.workers', own_process=True)"
+    command = [sys.executable, "-c", f"{start_up}._work({os.getpid()})"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
     gpus = dict[subprocess.Popen, str]()
     with deferred_signals() as signals:

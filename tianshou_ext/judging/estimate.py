@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import scipy.stats
+import scipy
 import torch
 from torch import Tensor
 
@@ -132,7 +132,7 @@ class _Trial:
 def _between_members(values: np.ndarray, chance: float = _BOUND) -> Difference:
     """A prediction interval, with the real thing taken as one more member."""
     mean = float(values.mean())
-    reach = float(scipy.stats.t.ppf(chance, MEMBERS - 1) * math.sqrt(1 + 1 / MEMBERS) * values.std(ddof=1))
+    reach = float(scipy.special.stdtrit(MEMBERS - 1, chance) * math.sqrt(1 + 1 / MEMBERS) * values.std(ddof=1))
     return Difference(mean, mean - reach, mean + reach)
 
 

@@ -151,12 +151,14 @@ class JointFormat:
         return joint
 
 
-def random_action(space: Space, obs: Tree, info: Info, rng: np.random.Generator) -> Raw:
+def random_joint_action(space: JointActionSpace, obs: Tree, rng: np.random.Generator) -> np.ndarray:
+    """For `obs`, which is a batch of one. An illegal option's score is below all others."""
+    penalty = 3 * obs["legal"][0] - 3 if isinstance(obs, dict) and "legal" in obs else 0
+    return rng.uniform(-1, 1, space.shape) + penalty
+
+
+def random_action(agent: AgentActions, obs: Tree, info: Info, rng: np.random.Generator) -> Raw:
     """A random legal action in the env's form, for `obs`, which is a batch of one."""
-    if isinstance(space, JointActionSpace):  # An illegal option's score is below all others.
-        penalty = 3 * obs["legal"][0] - 3 if isinstance(obs, dict) and "legal" in obs else 0
-        return rng.uniform(-1, 1, space.shape) + penalty
-    agent = AgentActions("", space, 0)
     legal = legal_options(agent, obs, info)
     action = agent.map.to_env(random_actions(rng, agent.map, 1, None if legal is None else legal[None]))[0]
     return agent.format.restore(action) if agent.format else action

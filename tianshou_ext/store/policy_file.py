@@ -97,9 +97,11 @@ def policy_file(path: str | os.PathLike, best: bool = False) -> Path:
 def warn_if_over_limits(file: Path, excess: float) -> None:
     """`excess` is what the file says, from its last evaluation in training. A verdict on it knows better."""
     verdict = Run(file.parent).verdict if (file.parent / CONFIG).exists() else None
-    within = verdict.within_limits if verdict and (verdict.policy or FINAL) == file.name else None
+    judged = verdict if verdict and (verdict.policy or FINAL) == file.name else None
+    within = judged.within_limits if judged else None
     if within is False or (within is None and excess):
-        warnings.warn(f"{file} breaks the limits that it was trained for.", stacklevel=3)
+        verb = "may break" if judged and within is None else "breaks"
+        warnings.warn(f"{file} {verb} the limits that it was trained for.", stacklevel=3)
 
 
 def read_policy(path: str | os.PathLike, best: bool = False) -> State:

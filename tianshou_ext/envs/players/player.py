@@ -13,7 +13,7 @@ from tianshou_ext.envs.players.rules import Rule, SharedState, own_copy, resets_
 from tianshou_ext.errors import UsageError
 from tianshou_ext.settings.own import RANDOM
 from tianshou_ext.spaces.by_column import is_by_column, with_indices, with_labels
-from tianshou_ext.spaces.joint import AgentActions, legal_options, random_action
+from tianshou_ext.spaces.joint import AgentActions, JointActionSpace, legal_options, random_action, random_joint_action
 from tianshou_ext.spaces.observations import stacker
 from tianshou_ext.spaces.structured import is_structured, parts_of
 from tianshou_ext.tree import Info, Raw, map_nested
@@ -31,14 +31,20 @@ class Player(Protocol):
 
 class RandomPlayer:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self._space = action_space
+        self._actions: JointActionSpace | AgentActions
+        if isinstance(action_space, JointActionSpace):
+            self._actions = action_space
+        else:
+            self._actions = AgentActions("", action_space, 0)
         self._stack = stacker(observation_space)
 
     def reset(self, rng: np.random.Generator) -> None:
         self._rng = rng
 
     def act(self, obs: Raw, reward: Raw, info: Info) -> Raw:
-        return random_action(self._space, self._stack([obs]), info, self._rng)
+        if isinstance(self._actions, JointActionSpace):
+            return random_joint_action(self._actions, self._stack([obs]), self._rng)
+        return random_action(self._actions, self._stack([obs]), info, self._rng)
 
 
 class AgentPlayer:
