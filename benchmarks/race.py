@@ -25,9 +25,8 @@ from user_envs import Heating, Pricing, Reservoir
 import tianshou_ext as tx
 
 
-def over_random(env_kwargs: dict[str, Any] | None, run: Path, make: Callable[..., Any]) -> float:
-    both = tx.compare({"agent": run, "random": "random"}, env=make, env_kwargs=env_kwargs)
-    return both.difference("agent", "random").mean
+def held_out(env_kwargs: dict[str, Any] | None, run: Path, make: Callable[..., Any]) -> float:
+    return tx.evaluate(run, env=make, env_kwargs=env_kwargs).mean
 
 
 ENVS: dict[str, tasks.Task] = {kind.__name__: tasks.business("ppo", kind) for kind in (Heating, Reservoir, Pricing)}
@@ -36,7 +35,7 @@ ENVS |= {
     for env in ("tianshou_ext/PendulumNoVel-v1", "popgym-RepeatPreviousEasy-v0", "Hopper-v5")
 }
 ENVS |= {
-    name: tasks.Task("ppo", name, CASES[name].make, 0, None, judge=functools.partial(over_random, CASES[name].held_out))
+    name: tasks.Task("ppo", name, CASES[name].make, 0, None, judge=functools.partial(held_out, CASES[name].held_out))
     for name in ("house", "newsvendor")
 }
 
@@ -46,7 +45,7 @@ def measured(task: tasks.Task, algorithm: str, seed: int, seconds: float, **sett
         began = time.monotonic()
         usual = {"steps": "auto", "max_seconds": seconds, "seed": seed, "out": f"{folder}/run", "progress": False}
         run = tx.train(algorithm, task.make, **usual | settings)
-        result = {"seconds": round(time.monotonic() - began), "score": float(f"{task.score(run.path):.4g}")}
+        result = {"seconds": round(time.monotonic() - began), "score": float(f"{task.score(run.path):.5g}")}
         if (run.path / "race.json").exists():
             race = json.loads((run.path / "race.json").read_text())
             runs = [
