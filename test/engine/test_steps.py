@@ -36,6 +36,7 @@ slow = pytest.mark.slow
 
 
 @needs_compiler
+@slow
 def test_a_batch_with_other_goals_runs_compiled():
     both = [build(tx.DQN, Seek, recipe="auto", hindsight=1.0, compile=compile) for compile in (False, True)]
     buffer = collect(copy.deepcopy(both[0]), Seek, buffer=tx.FastReplayBuffer(100, 2))
@@ -70,12 +71,7 @@ def test_one_packed_block_carries_every_array():
 @needs_compiler
 @pytest.mark.parametrize(
     "name",
-    [
-        "dqn-auto",
-        "redq",
-        "rnn-sac-auto",
-        *(pytest.param(name, marks=slow) for name in ("dqn-sparse", "mappo", "maddpg")),
-    ],
+    ["dqn-auto", "redq", *(pytest.param(own, marks=slow) for own in ("rnn-sac-auto", "dqn-sparse", "mappo", "maddpg"))],
 )
 def test_compiled_and_eager_agree_and_nothing_recompiles(name):
     short = {"sequence_length": 2, "burn_in": 0, "n_step": 1} if name.startswith("rnn") else {}
@@ -115,6 +111,7 @@ def test_compiled_acting_follows_the_weights_of_a_critic_whose_memory_it_records
 
 
 @needs_compiler
+@slow
 def test_a_step_on_channels_last_images_compiles():
     def make():
         pixels = np.arange(50).reshape(5, 5, 2)

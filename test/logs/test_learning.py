@@ -143,7 +143,9 @@ def test_the_folder_alone_resumes_and_repeats_the_run():
         tx.resume("moved", env=Plant)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "recurrent-ppo", "dqn", "redq", "rnn-sac"])
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", "recurrent-ppo", "dqn", "redq", pytest.param("rnn-sac", marks=pytest.mark.slow)]
+)
 def test_every_algorithm_acts_and_exports_by_column(algorithm):
     frame = history(0.15, 30)
     actions = {"valve": (4 * frame["valve"]).round() * 25, "fan": np.where(frame["flow"] > 0.5, "on", "off")}
@@ -169,38 +171,8 @@ def test_every_algorithm_acts_and_exports_by_column(algorithm):
 
 def test_the_command_takes_a_file_and_the_report_keeps_its_text_as_text(capsys):
     history(0.15, 30).replace("day", "<b>$day$").rename(columns={"heat": "<i>heat"}).to_csv("plant.csv", sep=";")
-    columns = [
-        "--observations",
-        "shift",
-        "<i>heat",
-        "--actions",
-        "valve",
-        "--reward",
-        "profit",
-        "--episode",
-        "batch",
-        "--spaces",
-        "valve=0:1",
-    ]
-    assert (
-        main(
-            [
-                "train",
-                "auto",
-                "plant.csv",
-                *columns,
-                "--steps",
-                "640",
-                "--eps-clip",
-                "0.2",
-                "--num-envs",
-                "16",
-                "--out",
-                "run",
-            ]
-        )
-        == 0
-    )
+    columns = "--observations shift <i>heat --actions valve --reward profit --episode batch --spaces valve=0:1"
+    assert main(f"train auto plant.csv {columns} --steps 640 --eps-clip 0.2 --num-envs 16 --out run".split()) == 0
     said = capsys.readouterr()
     assert "300 rows in 30 episodes" in said.err and "Only the real thing" in said.out
     page = tx.report("run").read_text()
@@ -210,6 +182,7 @@ def test_the_command_takes_a_file_and_the_report_keeps_its_text_as_text(capsys):
     assert "--observations" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_race_and_a_sweep_run_in_the_simulator():
     run = tx.train("auto", varied_logs(), steps=1280, candidates=2, eps_clip=0.2, **QUICK)
     assert (run.path / "race.json").exists() and run.verdict.estimate is not None
