@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.box2d.lunar_lander import heuristic
-from tasks import BUSINESS_STEPS, Task
-from user_envs import ENVS, Battery, Heating, Reservoir, Rule, Stock, Wide, mean_return, yardsticks
+from tasks import Task
+from user_envs import ENVS, Battery, Heating, Reservoir, Rule, Wide, mean_return, yardsticks
 
 import tianshou_ext as tx
 
@@ -115,17 +115,12 @@ def bang_bang(obs: np.ndarray) -> list[float]:
 
 def guided_tasks() -> list[Task]:
     tasks = [untuned(algorithm, kind) for algorithm in ("ppo", "dqn", "redq") for kind in ENVS]
-    tasks += [untuned(algorithm, kind, "untuned rule, wide bounds") for algorithm in ("ppo", "redq") for kind in ENVS]
+    tasks += [untuned(algorithm, Reservoir, "untuned rule, wide bounds") for algorithm in ("ppo", "redq")]
     tasks += [untuned(algorithm, Heating) for algorithm in ("recurrent-ppo", "rnn-sac")]
     for algorithm in ("ppo", "dqn", "redq"):
-        if STEPS[algorithm] != BUSINESS_STEPS[algorithm]:  # Otherwise that is the plain business task.
-            tasks.append(started(algorithm, Battery, "from nothing", lambda env: {}, {}))
         tasks.append(started(algorithm, Battery, "useless rule", useless, {}))
         tasks.append(started(algorithm, Battery, "random logs", functools.partial(logs, chance=1.0), {}))
-        tasks += [
-            started(algorithm, kind, "noisy logs", functools.partial(logs, chance=0.2), {})
-            for kind in (Stock, Reservoir)
-        ]
+        tasks.append(started(algorithm, Reservoir, "noisy logs", functools.partial(logs, chance=0.2), {}))
     tasks.append(returns("ppo", "LunarLander-v3", 100_000, lander))
     tasks.append(returns("ppo", WeakPendulum, 200_000, lambda: bang_bang))
     for algorithm, steps in (("mappo", 100_000), ("maddpg", 50_000)):

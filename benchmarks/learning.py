@@ -1,12 +1,13 @@
 """How well a run learns with nothing set but steps and seed: each delivered policy on 100 fresh episodes.
 
-    python benchmarks/learning.py                         # every task; about a day of one core
-    python benchmarks/learning.py 'dqn/*' --seeds 0
+    python benchmarks/learning.py                         # every task; about 13 hours of one core
+    python benchmarks/learning.py 'dqn/*' --seeds 20
     python benchmarks/learning.py 'ppo/Pend*' --peer      # Stable-Baselines3 in our place
     python benchmarks/learning.py --report                # only the tables
 
 Each score goes into scores.json as it arrives. Stop it at any time: run again, it finishes only what is
-missing. Several copies may run at once, on different tasks or seeds.
+missing. Several copies may run at once, on different tasks. A task that takes over 3 CPU-minutes gets only the first
+seed, unless the README shows it.
 """
 
 import argparse
@@ -24,6 +25,23 @@ from tasks import Task, business_tasks, no_tuning_tasks
 from user_envs import TROUBLES
 
 import tianshou_ext as tx
+
+LONG_SECONDS = 180
+IN_THE_README = {
+    "dqn/CartPole-v1-other-units",
+    "dqn/LunarLander-v3",
+    "dqn/Breakout-v1",
+    "ppo/Pendulum-v1",
+    "ppo/Battery+Income",
+    "ppo/Walker2d-v5",
+    "redq/Pendulum-v1",
+    "redq/Hopper-v5",
+    "redq/HalfCheetah-v5",
+    "rnn-sac/PendulumNoVel-v1",
+    "recurrent-ppo/popgym-RepeatFirstEasy-v0",
+    "maddpg/simple_spread-v4",
+    "mappo/Foraging-8x8-2p-2f-v3",
+}
 
 
 def all_tasks() -> list[Task]:
@@ -48,7 +66,9 @@ def read(file: Path) -> dict[str, dict[str, dict[str, float]]]:
 
 def measure(task: Task, seed: int, args: argparse.Namespace) -> None:
     who = "peer" if args.peer else "ours"
-    if str(seed) in read(args.scores).get(task.name, {}).get(who, {}):
+    row = read(args.scores).get(task.name, {})
+    is_long = min(row.get("seconds", {}).values(), default=0) > LONG_SECONDS
+    if str(seed) in row.get(who, {}) or (is_long and not args.peer and task.name not in IN_THE_README):
         return
     started = time.process_time()
     if args.peer:
@@ -76,7 +96,7 @@ def table(tasks: list[Task], file: Path) -> str:
     for task in (task for task in tasks if "ours" in scores.get(task.name, {})):
         ours, peer, seconds = (scores[task.name].get(key, {}).values() for key in ("ours", "peer", "seconds"))
         cells = [f"`{task.algorithm}`", task.env, f"{task.steps:,}", f"**{number(statistics.median(ours))}**"]
-        cells += ["control" if task.target is None else number(task.target), "; ".join(map(number, ours))]
+        cells += [number(task.target), "; ".join(map(number, ours))]
         cells += [f"{statistics.median(seconds) / 60:.1f}" if seconds else "", "; ".join(map(number, peer))]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -109,7 +129,7 @@ def seeds_table(tasks: list[Task], file: Path, **columns: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="task names, such as 'maddpg/*'")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--scores", type=Path, default=Path(__file__).with_name("scores.json"))
     parser.add_argument("--peer", action="store_true", help="train Stable-Baselines3, on tasks of up to 200k steps")

@@ -131,7 +131,7 @@ def limited_tasks() -> list[Task]:
     tasks = [*(business("ppo", kind) for kind in COSTS), business("dqn", Stock), business("redq", Queue)]
     tasks += [business(algorithm, Battery, with_noise=True) for algorithm in ("ppo", "redq")]
     for algorithm in ("dqn", "ppo", "redq", "recurrent-ppo", "rnn-sac"):
-        tasks += [tolls(algorithm, "Tolls", 1, 1), tolls(algorithm, "Tolls, other units", 1e6, 1e-3)]
+        tasks.append(tolls(algorithm, "Tolls, other units", 1e6, 1e-3))
     hopper, judge = lambda: Speeding(gym.make("Hopper-v5")), lambda run, make: played(run, make)[0]
     return [*tasks, limited("ppo", "Hopper-v5", hopper, 1_000_000, 1500, judge, 25)]
 

@@ -31,11 +31,11 @@ def held_out(env_kwargs: dict[str, Any] | None, run: Path, make: Callable[..., A
 
 ENVS: dict[str, tasks.Task] = {kind.__name__: tasks.business("ppo", kind) for kind in (Heating, Reservoir, Pricing)}
 ENVS |= {
-    env.split("/")[-1]: tasks.plain("ppo", env, 0, None)
+    env.split("/")[-1]: tasks.plain("ppo", env, 0, 0)
     for env in ("tianshou_ext/PendulumNoVel-v1", "popgym-RepeatPreviousEasy-v0", "Hopper-v5")
 }
 ENVS |= {
-    name: tasks.Task("ppo", name, CASES[name].make, 0, None, judge=functools.partial(held_out, CASES[name].held_out))
+    name: tasks.Task("ppo", name, CASES[name].make, 0, 0, judge=functools.partial(held_out, CASES[name].held_out))
     for name in ("house", "newsvendor")
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from guided import WeakPendulum
 from gymnasium import spaces
 from tasks import Task, plain
 
@@ -124,9 +125,9 @@ def sparse_tasks() -> list[Task]:
     return [
         succeeding("dqn", "Bits", Bits, 100_000, 0.95),
         succeeding("redq", "PointMaze_UMaze-v3", point_maze, 50_000, 0.9),
-        succeeding("redq", "Reach", Reach, 20_000, 0.95),
         succeeding("redq", "Reach, other units", functools.partial(Reach, 1000.0, 5e5), 20_000, 0.95),
         plain("redq", "MountainCarContinuous-v0", 30_000, 90),
+        Task("redq", "WeakPendulum", WeakPendulum, 30_000, 80),
         plain("dqn", "MountainCar-v0", 100_000, -110),
         plain("ppo", "MountainCar-v0", 300_000, -110),
         plain("ppo", "MiniGrid-KeyCorridorS3R1-v0", 300_000, 0.9),

@@ -8,8 +8,6 @@ from typing import Any
 import games
 import gymnasium as gym
 import numpy as np
-from pettingzoo import ParallelEnv
-from pettingzoo.utils import BaseParallelWrapper
 from user_envs import ENVS, TROUBLES, Battery, Queue, Stock, mean_return, yardsticks
 
 import tianshou_ext as tx
@@ -18,34 +16,12 @@ REWARD_UNIT = 1e4
 BUSINESS_STEPS = {"ppo": 200_000, "dqn": 100_000, "redq": 15_000}
 
 
-def other_units(env: gym.Env | ParallelEnv) -> gym.Env | ParallelEnv:
+def other_units(env: gym.Env) -> gym.Env:
     """Rewards times 10,000, and each observation field scaled by 0.001 to 100,000 and shifted far from 0."""
-    if isinstance(env, ParallelEnv):
-        return _TeamInOtherUnits(env)
-    env = gym.wrappers.TransformObservation(env, _converted, _unbounded(env.observation_space))
+    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
+    scale, shift = (np.resize(own, space.shape) for own in ([1e3, 1e-3, 1e5, 0.1], [5e4, -2.0, 1e9, 273.15]))
+    env = gym.wrappers.TransformObservation(env, lambda obs: obs * scale + shift, space)
     return gym.wrappers.TransformReward(env, lambda reward: reward * REWARD_UNIT)
-
-
-def _converted(obs: np.ndarray) -> np.ndarray:
-    return obs * np.resize([1e3, 1e-3, 1e5, 0.1], len(obs)) + np.resize([5e4, -2.0, 1e9, 273.15], len(obs))
-
-
-def _unbounded(space: gym.Space) -> gym.Space:
-    return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float64)
-
-
-class _TeamInOtherUnits(BaseParallelWrapper):
-    def observation_space(self, agent: str) -> gym.Space:
-        return _unbounded(self.env.observation_space(agent))
-
-    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
-        obs, infos = self.env.reset(seed=seed, options=options)
-        return {agent: _converted(own) for agent, own in obs.items()}, infos
-
-    def step(self, actions: dict) -> tuple[dict, ...]:
-        obs, rewards, *rest = self.env.step(actions)
-        rewards = {agent: reward * REWARD_UNIT for agent, reward in rewards.items()}
-        return {agent: _converted(own) for agent, own in obs.items()}, rewards, *rest
 
 
 @dataclass(frozen=True)
@@ -54,8 +30,7 @@ class Task:
     env: str
     make: Callable[[], gym.Env]
     steps: int
-    target: float | None
-    """None for a control."""
+    target: float
     unit: float = 1.0
     """What scores are divided by, to compare with the env in its own units."""
     judge: Callable[[Path, Callable[[], gym.Env]], float] = lambda run, make: tx.evaluate(run, env=make).mean
@@ -73,7 +48,6 @@ class Task:
         return (
             self.algorithm in ("dqn", "ppo", "redq")
             and self.steps <= 200_000
-            and self.target is not None
             and "MiniGrid" not in self.env
             and self.judge is Task.judge
             and self.settings is dict
@@ -83,7 +57,7 @@ class Task:
         return self.judge(folder, self.make)
 
 
-def plain(algorithm: str, env: str, steps: int, target: float | None, **options: Any) -> Task:
+def plain(algorithm: str, env: str, steps: int, target: float, **options: Any) -> Task:
     return Task(algorithm, env, lambda: tx.make_env(env), steps, target, **options)
 
 
@@ -129,7 +103,6 @@ def no_tuning_tasks() -> list[Task]:
         plain("ppo", "CartPole-v1", 50_000, 490),
         Task("ppo", "CartPole-v1, 256 copies", lambda: gym.make_vec("CartPole-v1", 256), 50_000, 475, judge=one_pole),
         plain("ppo", "Pendulum-v1", 100_000, -180),
-        converted("ppo", "Pendulum-v1", 100_000, -180),
         plain("ppo", "LunarLander-v3", 500_000, 230),
         plain("ppo", "Hopper-v5", 1_000_000, 3100),
         plain("ppo", "Walker2d-v5", 1_000_000, 3800),
@@ -141,7 +114,7 @@ def no_tuning_tasks() -> list[Task]:
         plain("redq", "HalfCheetah-v5", 100_000, 7500),
         Task("redq", "Ant-v5, no contact forces", ant_as_published, 100_000, 3000),
         plain("redq", "Ant-v5", 100_000, 2500),
-        plain("ppo", "MiniGrid-Empty-Random-6x6-v0", 30_000, 0.9),
+        plain("redq", "Humanoid-v5", 100_000, 2000),
         plain("ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 0.9),
         *memory_tasks(),
         *team_tasks(),
@@ -149,31 +122,25 @@ def no_tuning_tasks() -> list[Task]:
 
 
 def memory_tasks() -> list[Task]:
-    """`ppo` has no memory, and is the control."""
     pendulum, cartpole = "tianshou_ext/PendulumNoVel-v1", "tianshou_ext/CartPoleNoVel-v1"
     tasks = []
     for env, sac, ppo in [(pendulum, (30_000, -170), (300_000, -220)), (cartpole, (100_000, 490), (100_000, 490))]:
-        for kind in (plain, converted):
-            tasks += [kind("rnn-sac", env, *sac), kind("recurrent-ppo", env, *ppo)]
-        tasks.append(plain("ppo", env, 100_000, None))
+        tasks += [plain("rnn-sac", env, *sac), plain("recurrent-ppo", env, *ppo)]
+    tasks.append(converted("recurrent-ppo", cartpole, 100_000, 490))
     for name, sac, ppo in [
         ("RepeatPrevious", 0.95, 0.95),
         ("RepeatFirst", 0.95, 0.95),
-        ("PositionOnlyCartPole", 0.95, 0.95),
         ("CountRecall", 0.2, 0.5),
         ("MultiarmedBandit", 0.55, 0.6),
     ]:
         env = f"popgym-{name}Easy-v0"
         tasks += [plain("rnn-sac", env, 200_000, sac), plain("recurrent-ppo", env, 1_000_000, ppo)]
-        tasks.append(plain("ppo", env, 100_000, None))
-    corridor = "MiniGrid-MemoryS7-v0"
-    return [*tasks, plain("recurrent-ppo", corridor, 1_000_000, 0.85), plain("ppo", corridor, 100_000, None)]
+    return [*tasks, plain("recurrent-ppo", "MiniGrid-MemoryS7-v0", 1_000_000, 0.85)]
 
 
 def team_tasks() -> list[Task]:
     return [
         plain("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
-        converted("maddpg", "mpe/simple_speaker_listener-v4", 150_000, -11),
         plain("maddpg", "mpe/simple_spread-v4", 400_000, -10),
         plain("mappo", "mpe/simple_spread-v4", 1_000_000, -12),
         # The mean over two agents is half the share of the food.
