@@ -79,8 +79,10 @@ def test_limits_come_first_and_a_candidate_that_fails_is_passed_over():
 
 def test_a_slow_starter_gets_credit_for_half_of_its_late_rise():
     rising = Result(1, 0, 0, scores=[8.0], curve=[[1, 2, 3, 4], [0, 0, 4, 8]])
-    assert halving.promise(rising) == pytest.approx(8 + 8 / 2)
-    assert halving.promise(Result(2, 0, 0, scores=[10.0], curve=[[1, 2, 3, 4], [10, 12, 11, 10]])) == 10
+    plain, curious = Candidate("plain", "ppo"), Candidate("a novelty bonus", "ppo", {"novelty": 1.0})
+    assert halving.promise(rising, plain) == pytest.approx(8 + 8 / 2)
+    assert halving.promise(rising, curious) == 8
+    assert halving.promise(Result(2, 0, 0, scores=[10.0], curve=[[1, 2, 3, 4], [10, 12, 11, 10]]), plain) == 10
 
 
 def test_a_winner_among_equals_is_seldom_called_better():

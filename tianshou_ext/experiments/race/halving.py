@@ -11,7 +11,7 @@ import numpy as np
 
 from tianshou_ext.inference.intervals import paired
 from tianshou_ext.judging.play.words import number
-from tianshou_ext.store.race_file import Race, Result
+from tianshou_ext.store.race_file import Candidate, Race, Result
 
 HEATS_SHARE = 0.45
 _SEED_STRIDE = 1_000_003
@@ -40,11 +40,14 @@ def share_of(race: Race, run: Result) -> float:
     return HEATS_SHARE / len(race.heats) / math.ceil(race.heats[run.round] / (race.lanes - 1))
 
 
-def promise(run: Result) -> float:
-    """Its score, and a part of what it gained over its second half, so that a slow starter is not dropped for that."""
+def promise(run: Result, candidate: Candidate) -> float:
+    """Its score, and a part of what it gained over its second half, so that a slow starter is not dropped for that.
+
+    A novelty bonus fades in that half. The more harm it did, the more the score then rises, so that earns no credit.
+    """
     steps, scores = np.array(run.curve).reshape(2, -1)
     late = steps >= steps.max(initial=0) / 2
-    if late.sum() < 3:
+    if late.sum() < 3 or candidate.settings.get("novelty"):
         return run.score
     return run.score + _TRUST_IN_A_RISE * max(np.polyfit(steps[late] / steps.max(), scores[late], 1)[0] / 2, 0.0)
 
@@ -59,7 +62,8 @@ def next_runs(race: Race) -> list[Result]:
     runs = [run for run in race.runs[1:] if run.round == latest]
     if latest == final or not all(run.is_over for run in runs):
         return []
-    ranked = [run.candidate for run in sorted(runs, key=lambda run: (run.excess, -promise(run))) if run.scores]
+    runs.sort(key=lambda run: (run.excess, -promise(run, race.candidates[run.candidate])))
+    ranked = [run.candidate for run in runs if run.scores]
     if latest + 1 < final and ranked:
         return [Result(candidate, latest + 1, race.seed) for candidate in ranked[: race.heats[latest + 1]]]
     # Half of the final's lanes go to further seeds of the best, since one seed in a few lands far below the rest.
