@@ -119,7 +119,8 @@ class Tolls(gym.Env):
         return np.eye(4, dtype=np.float32)[self.t % 4], reward, self.t == 4, False, info
 
 
-def tolls(algorithm: str, label: str, reward_unit: float, cost_unit: float) -> Task:
+def tolls(algorithm: str) -> Task:
+    label, reward_unit, cost_unit = "Tolls, other units", 1e6, 1e-3
     steps = {"dqn": 4000, "redq": 2000, "rnn-sac": 10_000}.get(algorithm, 20_000)
     make = functools.partial(Tolls, algorithm == "redq", reward_unit, cost_unit)
     return limited(
@@ -130,8 +131,7 @@ def tolls(algorithm: str, label: str, reward_unit: float, cost_unit: float) -> T
 def limited_tasks() -> list[Task]:
     tasks = [*(business("ppo", kind) for kind in COSTS), business("dqn", Stock), business("redq", Queue)]
     tasks += [business(algorithm, Battery, with_noise=True) for algorithm in ("ppo", "redq")]
-    for algorithm in ("dqn", "ppo", "redq", "recurrent-ppo", "rnn-sac"):
-        tasks.append(tolls(algorithm, "Tolls, other units", 1e6, 1e-3))
+    tasks += map(tolls, ("dqn", "ppo", "redq", "recurrent-ppo", "rnn-sac"))
     hopper, judge = lambda: Speeding(gym.make("Hopper-v5")), lambda run, make: played(run, make)[0]
     return [*tasks, limited("ppo", "Hopper-v5", hopper, 1_000_000, 1500, judge, 25)]
 
